@@ -1,0 +1,1 @@
+"""Benchmarks of one whole training step, against PyTorch, JAX and PyTensor."""
