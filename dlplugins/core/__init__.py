@@ -1,0 +1,1 @@
+"""The type class, the Factory, trees, hooks and errors: nothing about arrays."""

@@ -1,0 +1,106 @@
+"""The base of every plugin, and so of the hyperparameters object that a Factory makes."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dlplugins.core.errors import CompositionError, MissingPluginError, closest, suggestion
+from dlplugins.core.hooks import Hooks
+from dlplugins.core.hyperparameters import Hyperparameter, unknown_hyperparameter
+from dlplugins.core.merging import NestedClasses, is_builtin, merge
+from dlplugins.core.origins import user_frame
+
+
+class Context:
+    """Holds hyperparameters, hooks, and the merged nested classes, each of which has `hp`."""
+
+    plugins: ClassVar[tuple[type, ...]]
+    """The plugins, outermost first."""
+    hyperparameters: ClassVar[dict[str, Hyperparameter]]
+    """The declarations, by name."""
+    _nested: ClassVar[NestedClasses]
+
+    @cached_property
+    def hooks(self) -> Hooks:
+        return Hooks(self, self.plugins)
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        return {}
+
+    def _read_hyperparameter(self, name: str) -> Any:
+        return self._values[name]
+
+    def _write_hyperparameter(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+    def __repr__(self) -> str:
+        listed = ", ".join(plugin.__name__ for plugin in vars(type(self))["_listed"])
+        values = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.hyperparameters)
+        return f"Factory({listed}).new({values})"
+
+    # Hidden from type checkers, which would otherwise accept every misspelling.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise missing_attribute(self, name)
+
+        def __setattr__(self, name, value):
+            if not (name.startswith("_") or hasattr(type(self), name) or name in vars(self)):
+                _check_new_attribute(self, name)
+            super().__setattr__(name, value)
+
+
+class NestedClass:
+    """Merges a nested class for a context when it is first asked for."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, context: Context | None, owner: type[Context]) -> Any:
+        if context is None:
+            return self
+        name, nested = self._name, owner._nested
+        parents = [getattr(context, parent) for parent in nested.ancestors(name)]
+        merged = merge(name, [*parents, *nested.pieces[name], _Picklable], hp=context)
+        return vars(context).setdefault(name, merged)
+
+
+class _Picklable:
+    """A merged class cannot be imported, so its objects are rebuilt through their context."""
+
+    hp: Context
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if vars(self.hp).get(type(self).__name__) is not type(self):
+            return super().__reduce_ex__(protocol)
+        return _blank, (self.hp, type(self).__name__), self.__getstate__()
+
+
+def _blank(context: Context, name: str) -> object:
+    return object.__new__(getattr(context, name))
+
+
+def builtin_plugins(root: type = Context) -> Iterator[type]:
+    for plugin in type.__subclasses__(root):
+        if is_builtin(plugin) and "_listed" not in vars(plugin):
+            yield plugin
+            yield from builtin_plugins(plugin)
+
+
+def missing_attribute(context: Context, name: str) -> AttributeError:
+    """Names the plugin that would provide `name`, or else the closest spelling."""
+    providers = [] if name.startswith("_") else [p for p in builtin_plugins() if name in vars(p)]
+    if providers:
+        plugin = min(providers, key=lambda provider: len(provider.__mro__)).__name__
+        return MissingPluginError(f"`hp.{name}` needs the plugin {plugin}: add it to the Factory.")
+    public = [known for known in dir(type(context)) if not known.startswith("_")]
+    return MissingPluginError(f"No plugin of `hp` provides `{name}`.{suggestion(name, public)}")
+
+
+def _check_new_attribute(context: Context, name: str) -> None:
+    """Plugins may keep what they like on `hp`. From anyone else, a new name is a typo."""
+    writer = user_frame().f_code.co_qualname
+    by_plugin = any(writer.startswith(f"{plugin.__qualname__}.") for plugin in context.plugins)
+    if not by_plugin or closest(name, context.hyperparameters, cutoff=0.9):
+        raise CompositionError(unknown_hyperparameter(name, context.hyperparameters))

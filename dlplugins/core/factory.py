@@ -1,0 +1,88 @@
+"""The Factory, which merges plugins into one hyperparameters object."""
+
+from functools import cached_property
+from typing import Any, Generic, TypeVar, overload
+
+from dlplugins.core.context import Context, NestedClass, builtin_plugins
+from dlplugins.core.discovery import load_plugin
+from dlplugins.core.errors import CompositionError
+from dlplugins.core.hyperparameters import (
+    REQUIRED,
+    declared_hyperparameters,
+    unknown_hyperparameter,
+)
+from dlplugins.core.merging import NestedClasses, is_builtin, merge, order_plugins, own_pieces
+
+P = TypeVar("P")
+
+
+class Factory(Generic[P]):
+    """Composes plugins, given as classes or as installed names.
+
+    Built-in plugins are innermost. The rest apply in the order listed: in
+    `Factory(Builtins, A, B)`, B wraps A.
+    """
+
+    @overload
+    def __init__(self, first: type[P], /, *rest: type | str) -> None: ...
+    @overload
+    def __init__(self: "Factory[Any]", first: str, /, *rest: type | str) -> None: ...
+    def __init__(self, first: type | str, /, *rest: type | str) -> None:
+        listed = tuple(map(_as_plugin, (first, *rest)))
+        plugins = tuple(order_plugins([Context, *listed]))
+        hyperparameters = declared_hyperparameters(plugins)
+        nested = NestedClasses(plugins)
+        nested.refuse_near_misses(name for own in builtin_plugins() for name in own_pieces(own))
+        self._class = merge(
+            "Hyperparameters",
+            plugins,
+            plugins=plugins,
+            hyperparameters=hyperparameters,
+            _listed=listed,
+            _nested=nested,
+            __reduce__=_reduce,
+            **hyperparameters,
+            **{name: NestedClass(name) for name in nested.names},
+        )
+
+    def new(self, **values: Any) -> P:
+        """A context with these hyperparameters."""
+        declared = self._class.hyperparameters
+        for name in values:
+            if name not in declared:
+                raise CompositionError(unknown_hyperparameter(name, declared))
+        values = {name: values.get(name, each.default) for name, each in declared.items()}
+        missing = [str(declared[name]) for name, value in values.items() if value is REQUIRED]
+        if missing:
+            raise CompositionError(f"`new` needs a value for {' and '.join(missing)}.")
+        context = object.__new__(self._class)
+        for name, value in values.items():
+            setattr(context, name, value)
+        context.hooks  # noqa: B018 - made now, so that a faulty hook is reported here.
+        # Built-ins need no `__init__`, so a plugin's own may skip `super()`.
+        context.__init__()
+        made: P = context
+        return made
+
+
+def _as_plugin(given: object) -> type:
+    plugin = load_plugin(given) if isinstance(given, str) else given
+    if not isinstance(plugin, type):
+        raise CompositionError(f"A plugin is a class or an installed name, not {plugin!r}.")
+    return plugin
+
+
+def _reduce(context: Context) -> tuple[Any, ...]:
+    """Pickles the plugins and the state. Merged classes, hooks and caches are made again."""
+    derived = {"hooks", *context._nested.names} | {
+        name
+        for plugin in filter(is_builtin, context.plugins)
+        for name, member in vars(plugin).items()
+        if isinstance(member, cached_property) and name.endswith("_cache")
+    }
+    state = {name: value for name, value in vars(context).items() if name not in derived}
+    return _blank, vars(type(context))["_listed"], state
+
+
+def _blank(*plugins: type) -> object:
+    return object.__new__(Factory(*plugins)._class)

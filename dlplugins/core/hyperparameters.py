@@ -1,0 +1,187 @@
+"""Hyperparameters: the annotated attributes of plugins, and the checks on their values."""
+
+import inspect
+import math
+import numbers
+import os
+import sys
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from dlplugins.core.errors import CompositionError, closest, suggestion
+
+REQUIRED: Any = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Satisfies:
+    """A limit on a hyperparameter: `Annotated[float, Satisfies("above 0", lambda x: x > 0)]`."""
+
+    description: str
+    test: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda value: value
+
+
+NonNegative = Annotated[float, Satisfies("at least 0", lambda value: value >= 0)]
+Fraction = Annotated[float, Satisfies("at least 0 and below 1", lambda value: 0 <= value < 1)]
+
+
+@dataclass(frozen=True)
+class Hyperparameter:
+    """A declaration, which also serves as the attribute on the context's class."""
+
+    name: str
+    plugin: type
+    annotation: Any
+    default: Any
+
+    def __get__(self, context: Any, owner: type | None = None) -> Any:
+        return self if context is None else context._read_hyperparameter(self.name)
+
+    def __set__(self, context: Any, value: object) -> None:
+        context._write_hyperparameter(self.name, self.checked(value))
+
+    def __str__(self) -> str:
+        return f"`{self.name}` of {self.plugin.__name__}"
+
+    def checked(self, value: object) -> Any:
+        """`value` as the declared type."""
+        try:
+            return _convert(value, self.annotation)
+        except _MismatchError:
+            options = typing.get_args(self.annotation)
+            words = [option for option in options if isinstance(option, str)]
+            raise CompositionError(
+                f"The hyperparameter {self} must be {_describe(self.annotation)}, "
+                f"not {value!r} ({type(value).__name__})."
+                + (suggestion(value, words) if isinstance(value, str) else "")
+            ) from None
+
+
+def declared_hyperparameters(plugins: Sequence[type]) -> dict[str, Hyperparameter]:
+    """The hyperparameters of `plugins`, which are given outermost first."""
+    declarers: dict[str, dict[type, Any]] = {}
+    for plugin in plugins:
+        for name, annotation in _annotations(plugin).items():
+            declarers.setdefault(name, {})[plugin] = annotation
+    return {name: _declaration(name, by_plugin, plugins) for name, by_plugin in declarers.items()}
+
+
+def unknown_hyperparameter(name: str, known: Mapping[str, Hyperparameter]) -> str:
+    match = closest(name, known)
+    hint = f"Did you mean {known[match]}?" if match else f"There are: {', '.join(sorted(known))}."
+    return f"`{name}` is not a hyperparameter of these plugins. {hint}"
+
+
+def _declaration(name: str, declarers: dict[type, Any], plugins: Sequence[type]) -> Hyperparameter:
+    outermost, *_, innermost = [*declarers] * 2
+    for plugin in plugins:
+        taken = plugin not in declarers and hasattr(vars(plugin).get(name), "__get__")
+        if taken or (plugin in declarers and not issubclass(plugin, innermost)):
+            raise CompositionError(
+                f"{innermost.__name__} declares the hyperparameter `{name}`, and so "
+                f"{plugin.__name__} cannot also define it. Rename one, or declare it in a plugin "
+                "that both extend."
+            )
+    default = next((vars(plugin)[name] for plugin in plugins if name in vars(plugin)), REQUIRED)
+    return Hyperparameter(name, outermost, declarers[outermost], default)
+
+
+def _annotations(plugin: type) -> dict[str, Any]:
+    found = {}
+    for name, written in inspect.get_annotations(plugin).items():
+        annotation = _resolve(written, plugin)
+        is_state = hasattr(vars(plugin).get(name), "__set__")
+        is_shared = ClassVar in (annotation, typing.get_origin(annotation))
+        if not (name.startswith("_") or is_state or is_shared):
+            found[name] = annotation
+    return found
+
+
+def _resolve(annotation: object, plugin: type) -> Any:
+    if not isinstance(annotation, str):
+        return annotation
+    module = sys.modules.get(plugin.__module__)
+    try:
+        return eval(annotation, vars(module) if module else {})
+    except NameError:  # A type that is local to a function, or imported only for type checkers.
+        return Any
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _convert(value: Any, annotation: Any) -> Any:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        value = _convert(value, arguments[0])
+        for limit in (limit for limit in arguments if isinstance(limit, Satisfies)):
+            if not limit.test(value):
+                raise _MismatchError
+            value = limit.convert(value)
+        fits = True
+    elif origin in (typing.Union, types.UnionType):
+        return _convert_to_any(value, arguments)
+    elif origin is Literal:
+        fits = any(type(value) is type(option) and value == option for option in arguments)
+    elif annotation in (bool, int, float):
+        return _convert_number(value, annotation)
+    elif annotation is Path and isinstance(value, str | os.PathLike):
+        return Path(value)
+    elif origin in (tuple, list) and arguments and isinstance(value, tuple | list):
+        repeated = origin is list or arguments[-1] is ...
+        kinds = arguments[:1] * len(value) if repeated else arguments
+        if len(kinds) == len(value):
+            return origin(map(_convert, value, kinds))
+        fits = False
+    else:
+        fits = _is_instance(value, origin or annotation)
+    if not fits:
+        raise _MismatchError
+    return value
+
+
+def _convert_to_any(value: Any, options: tuple[Any, ...]) -> Any:
+    for option in sorted(options, key=lambda option: option is not type(value)):
+        try:
+            return _convert(value, option)
+        except _MismatchError:
+            continue
+    raise _MismatchError
+
+
+def _convert_number(value: Any, kind: type) -> Any:
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = value.item()
+    family = {bool: bool, int: numbers.Integral, float: numbers.Real}[kind]
+    if isinstance(value, family) and isinstance(value, bool) == (kind is bool):
+        number = kind(value)
+        if kind is not float or not math.isnan(number):
+            return number
+    raise _MismatchError
+
+
+def _is_instance(value: object, kind: Any) -> bool:
+    try:
+        return isinstance(value, kind)
+    except TypeError:  # `Any`, type variables and plain protocols cannot be tested.
+        return True
+
+
+def _describe(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        limits = [limit.description for limit in arguments if isinstance(limit, Satisfies)]
+        return ", ".join(limits if arguments[0] is Any else [_describe(arguments[0]), *limits])
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_describe, arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, arguments))
+    if annotation is type(None):
+        return "None"
+    return str(annotation) if origin else getattr(annotation, "__name__", str(annotation))

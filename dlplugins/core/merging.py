@@ -1,0 +1,129 @@
+"""Merges plugins, and their nested classes of the same name, into single classes."""
+
+from abc import ABCMeta
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dlplugins.core.errors import CompositionError, closest
+from dlplugins.core.typeclass import instance_types
+
+# How alike a new nested name and a known one must be to count as a typo.
+_NEAR_MISS = 0.85
+
+
+class Merged(ABCMeta):
+    """A class whose method resolution order is exactly its bases.
+
+    Python's own order would let a plugin's choice of base classes overrule the order that the
+    user listed, and the stages of optimizers.
+    """
+
+    def mro(cls) -> list[type]:
+        return [cls, *cls.__bases__, object]
+
+
+def merge(name: str, bases: Iterable[type], **members: Any) -> Any:
+    return Merged(name, tuple(bases), {"__module__": "dlplugins", **members})
+
+
+def is_builtin(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] == "dlplugins"
+
+
+def order_plugins(listed: Sequence[type]) -> list[type]:
+    """The listed plugins and their ancestors, outermost first, with the built-in ones last."""
+    optional = [plugin for plugin in listed if not is_builtin(plugin)]
+    for position, plugin in enumerate(optional):
+        for earlier in optional[:position]:
+            if earlier is plugin:
+                raise CompositionError(f"{plugin.__name__} is listed twice.")
+            if issubclass(earlier, plugin):
+                raise CompositionError(
+                    f"{plugin.__name__} cannot wrap {earlier.__name__}, which extends it. "
+                    f"List {plugin.__name__} first, or leave it out."
+                )
+    outer = _linearize(optional[::-1])
+    everything = [ancestor for plugin in listed[::-1] for ancestor in plugin.__mro__]
+    return outer + _last_occurrences(filter(is_builtin, everything))
+
+
+def _linearize(plugins: list[type]) -> list[type]:
+    """Python's C3 order, over the optional plugins alone."""
+    chains = [[cls for cls in plugin.__mro__[:-1] if not is_builtin(cls)] for plugin in plugins]
+    chains.append(list(plugins))
+    order: list[type] = []
+    while chains := [chain for chain in chains if chain]:
+        heads = [chain[0] for chain in chains]
+        free = [head for head in heads if not any(head in chain[1:] for chain in chains)]
+        if not free:
+            names = ", ".join(dict.fromkeys(head.__name__ for head in heads))
+            raise CompositionError(
+                f"No order of {names} agrees with both the order listed and what they inherit."
+            )
+        order.append(free[0])
+        chains = [[cls for cls in chain if cls is not free[0]] for chain in chains]
+    return order
+
+
+def _last_occurrences(classes: Iterable[type]) -> list[type]:
+    return list(dict.fromkeys(list(classes)[::-1]))[::-1]
+
+
+def own_pieces(plugin: type) -> dict[str, type]:
+    """The nested classes that a plugin contributes for merging."""
+    return {
+        name: member
+        for name, member in vars(plugin).items()
+        if type(member) in (type, ABCMeta)
+        and name[0].isupper()
+        and not issubclass(member, BaseException | tuple)
+        and not instance_types(member)
+    }
+
+
+class NestedClasses:
+    """For each nested name, the pieces to merge, in order, and the names that it extends."""
+
+    def __init__(self, plugins: Sequence[type]) -> None:
+        self._by_plugin = {plugin: own_pieces(plugin) for plugin in plugins}
+        self._name_of = {
+            piece: name for pieces in self._by_plugin.values() for name, piece in pieces.items()
+        }
+        self.names = list(dict.fromkeys(self._name_of.values()))
+        self.pieces = {name: self._collect(name) for name in self.names}
+
+    def ancestors(self, name: str) -> list[str]:
+        """The nested names that any plugin's class of this name extends, nearest first."""
+        found = [name]
+        for current in found:
+            for piece in (piece for piece, own in self._name_of.items() if own == current):
+                parents = (self._name_of.get(base) for base in piece.__mro__)
+                found.extend(parent for parent in parents if parent and parent not in found)
+        return found[1:]
+
+    def _collect(self, name: str) -> list[type]:
+        lineage = [name, *self.ancestors(name)]
+        pieces = [own[key] for own in self._by_plugin.values() for key in lineage if key in own]
+        order = _last_occurrences(
+            cls
+            for piece in pieces
+            for cls in piece.__mro__[:-1]
+            if cls is piece or cls not in self._name_of
+        )
+        # A class may reorder or wrap its own pieces, as optimizers do by stage.
+        arrange = next((cls for cls in order if "_arrange" in vars(cls)), None)
+        return list(vars(arrange)["_arrange"](order)) if arrange else order
+
+    def refuse_near_misses(self, well_known: Iterable[str]) -> None:
+        """A misspelt nested class would silently extend nothing."""
+        known = set(well_known)
+        for plugin, pieces in reversed(self._by_plugin.items()):
+            for name, piece in pieces.items():
+                stands_alone = name not in known and piece.__bases__ == (object,)
+                match = closest(name, known, _NEAR_MISS) if stands_alone else None
+                if match:
+                    raise CompositionError(
+                        f"{plugin.__name__}.{name} extends nothing. Did you mean `{match}`? "
+                        "If it is a new class, give it a base class or a more distinct name."
+                    )
+            known.update(pieces)

@@ -1,0 +1,46 @@
+"""Finds the user's own line, for messages."""
+
+import linecache
+import sys
+import warnings
+from pathlib import Path
+from types import CodeType, FrameType
+
+from dlplugins.core.errors import DLPluginsWarning
+
+# The code and a bytecode offset: a line number costs a table walk, and is seldom needed.
+Origin = tuple[CodeType, int]
+
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+
+
+def user_frame() -> FrameType:
+    """The innermost frame outside this package."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def current_origin() -> Origin:
+    frame = user_frame()
+    return frame.f_code, frame.f_lasti
+
+
+def line_of(origin: Origin) -> int:
+    code, offset = origin
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
+    return next(lines, code.co_firstlineno)
+
+
+def describe_origin(origin: Origin) -> str:
+    """`file:line`, and the line's text where it can be read."""
+    code, line = origin[0], line_of(origin)
+    text = linecache.getline(code.co_filename, line).strip()
+    return f"{code.co_filename}:{line}" + (f": {text}" if text else "")
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line."""
+    frame = user_frame()
+    warnings.warn_explicit(message, DLPluginsWarning, frame.f_code.co_filename, frame.f_lineno)
