@@ -1,0 +1,1 @@
+"""Nodes, programs, cells, the kinds of operation, and differentiation."""

@@ -1,0 +1,74 @@
+"""The border between users' data and ours."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlplugins.core.errors import DLPluginsError, DTypeError, ShapeError
+from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Value
+
+Array = NDArray[Any]
+
+CACHE_LINE = 64
+_PAGE = 4096
+_allocations = itertools.count()
+
+
+def snapshot(data: object) -> Value:
+    """A private copy of users' data: a Python number, or a C-ordered array of real numbers."""
+    if type(data) in PYTHON_NUMBERS:
+        return data if type(data) is not int or -(2**63) <= data < 2**63 else float(data)
+    if type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise DTypeError("The data has masked entries. Fill them first, as with `.filled(0)`.")
+    try:
+        array = np.array(data, order="C")
+    except DLPluginsError:
+        raise
+    except ValueError as error:
+        raise ShapeError(f"The data is not rectangular: {error}") from None
+    if array.dtype.kind not in "fiub":
+        array = _numbers_from(array, type(data).__name__)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _numbers_from(array: Array, holder: str) -> Array:
+    """Tables with mixed or nullable columns arrive as arrays of objects."""
+    if array.dtype.kind != "O":
+        kind = "text" if array.dtype.kind in "UST" else array.dtype.name
+        raise DTypeError(f"Expected real numbers, but the {holder} holds {kind}.")
+    for position, item in np.ndenumerate(array):
+        if not isinstance(item, int | float | np.integer | np.floating | np.bool_):
+            place = f"the {holder} holds {item!r} at {list(position)}" if position else None
+            raise DTypeError(f"Expected real numbers, but {place or f'got {item!r}'}.")
+    numbers = np.array(array.tolist()).reshape(array.shape)
+    return numbers if numbers.dtype.kind != "O" else numbers.astype(np.float64)
+
+
+def handed_out(value: Value) -> Value:
+    """A copy that is the caller's to keep: an array, or a NumPy scalar if it has no axes."""
+    array = np.array(value, order="C")
+    return array if array.ndim else array[()]
+
+
+def read_only(value: Value) -> Value:
+    if isinstance(value, np.ndarray):
+        value.flags.writeable = False
+    return value
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """Storage that starts on a cache line.
+
+    Large arrays start at different places in a page, so that a kernel which walks several
+    of them in step does not put them all in one cache set.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size <= dtype.itemsize:
+        return np.empty(shape, dtype)
+    period = _PAGE if size > 4 * _PAGE else CACHE_LINE
+    raw = np.empty(size + period, np.uint8)
+    start = (next(_allocations) * 9 * CACHE_LINE - raw.ctypes.data) % period
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,183 @@
+"""Everything that changes between runs, and the transactions that change it all or not at all."""
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dlplugins.graph.arrays import Array, aligned_empty
+from dlplugins.graph.spec import Spec, Value, spec_of
+
+T = TypeVar("T")
+
+# Held for the whole of a step or a prediction, so that every thread sees whole steps.
+LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
+
+
+class Clock:
+    """Counters that tell, in one comparison, that nothing has changed."""
+
+    commits = 0
+    settings = 0
+
+
+clock = Clock()
+
+
+class Setting(Generic[T]):
+    """A value that traced code may branch on. Changing it makes that code trace again."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    def get(self) -> T:
+        if transaction := current.get():
+            transaction.consult(self)
+        return self.value
+
+    def set(self, value: T, what: str) -> None:
+        refuse_if_traced(f"set {what}")
+        with LOCK:
+            clock.settings += 1
+            self.value = value
+
+
+class Cell:
+    """A number or an array that runs read and write.
+
+    It has two buffers. A step reads the front one and writes the spare, and swaps them only once
+    every check has passed.
+    """
+
+    def __init__(self, value: Value) -> None:
+        self.layout = Setting(spec_of(value))
+        self.buffers = _buffers_holding(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with LOCK:
+            return Cell, (self.stored() if self.layout.value.weak else self.stored().copy(),)
+
+    def stored(self) -> Value:
+        """The committed value. A later step overwrites an array, so copy one that is to be kept."""
+        front = self.buffers[0]
+        return front.item() if self.layout.value.weak else front
+
+    def read(self) -> Value:
+        transaction = current.get()
+        return transaction.read(self) if transaction else self.stored()
+
+    def write(self, value: Value) -> None:
+        """Takes ownership of `value`."""
+        if transaction := current.get():
+            transaction.write(self, value)
+        else:
+            with LOCK:
+                commit({self: value})
+
+
+def _buffers_holding(value: Value) -> list[Array]:
+    shape, dtype, _ = spec_of(value)
+    buffers = [aligned_empty(shape, dtype), aligned_empty(shape, dtype)]
+    buffers[0][...] = value
+    return buffers
+
+
+def commit(writes: dict[Cell, Value]) -> None:
+    actions: list[Callable[[], None]] = []
+    for cell, value in writes.items():
+        spec: Spec = spec_of(value)
+        if spec == cell.layout.value:
+            np.copyto(cell.buffers[1], value)
+            actions.append(cell.buffers.reverse)
+        else:
+            clock.settings += 1
+            actions.append(partial(cell.buffers.__setitem__, slice(None), _buffers_holding(value)))
+            actions.append(partial(setattr, cell.layout, "value", spec))
+    uninterrupted(actions)
+
+
+def uninterrupted(actions: Iterable[Callable[[], None]]) -> None:
+    """Runs built-in calls with no bytecode between them, so that Ctrl-C cannot split a commit."""
+    clock.commits += 1
+    any(map(operator.call, actions))
+
+
+class Transaction:
+    """Holds writes back until it ends without an error."""
+
+    traced = False
+    """Whether reads give nodes, so that the code runs once on behalf of many runs."""
+    defers = False
+    """Whether the traced code describes steps to be taken later, and is not part of one."""
+
+    def __init__(self) -> None:
+        self.parent = current.get()
+        self.writes: dict[Cell, Value] = {}
+
+    def read(self, cell: Cell) -> Value:
+        if cell in self.writes:
+            return self.writes[cell]
+        return self.parent.read(cell) if self.parent else cell.stored()
+
+    def write(self, cell: Cell, value: Value) -> None:
+        self.writes[cell] = value
+
+    def consult(self, setting: Setting[Any]) -> None:
+        """Notes that a setting was read."""
+
+    def refuse(self, action: str) -> None:
+        """Raises if `action` would happen only while tracing, and not at every run."""
+
+    def defer(self, step: Any) -> Any:
+        """Takes a training step that traced code asked for, and gives its future results."""
+        self.refuse("call `train()`")
+
+
+current: ContextVar[Transaction | None] = ContextVar("transaction", default=None)
+
+
+def is_tracing() -> bool:
+    transaction = current.get()
+    return transaction is not None and transaction.traced
+
+
+def refuse_if_traced(action: str) -> None:
+    if transaction := current.get():
+        transaction.refuse(action)
+
+
+@contextmanager
+def assigned(variable: ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def atomically(action: Callable[..., T], *arguments: Any) -> T:
+    """Calls `action`. If it raises, no cell changes."""
+    if is_tracing():
+        return action(*arguments)
+    transaction = Transaction()
+    with LOCK:
+        token = current.set(transaction)
+        try:
+            result = action(*arguments)
+        finally:
+            current.reset(token)
+        if transaction.parent:
+            transaction.parent.writes.update(transaction.writes)
+        elif transaction.writes:
+            commit(transaction.writes)
+    return result

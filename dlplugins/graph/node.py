@@ -1,0 +1,205 @@
+"""The one node type: an immutable, lazy expression that NumPy treats as an array."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from dlplugins.core.errors import TracingError, UnsupportedError
+from dlplugins.core.origins import Origin
+from dlplugins.graph.dispatch import IMPLEMENTATIONS, dispatch
+from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec
+
+if TYPE_CHECKING:
+    from dlplugins.graph.op import Op
+
+Params = tuple[tuple[str, Any], ...]
+
+
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Node", Any], Any]:
+    def forward(self: "Node", other: Any) -> Any:
+        return IMPLEMENTATIONS[ufunc](self, other)
+
+    def backward(self: "Node", other: Any) -> Any:
+        return IMPLEMENTATIONS[ufunc](other, self)
+
+    return backward if reflected else forward
+
+
+def _equality(ufunc: np.ufunc) -> Any:
+    def compare(self: "Node", other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return IMPLEMENTATIONS[ufunc](self, other)
+
+    return compare
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        return dispatch(function, arguments, keywords)
+
+    return method
+
+
+def _packed(arguments: tuple[Any, ...]) -> Any:
+    """`reshape(2, 3)` and `reshape((2, 3))` mean the same."""
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+class Node:
+    """An operation on other nodes, or a leaf."""
+
+    hp: Any = None
+    """Builds the nodes that are made from this one. A bare node has none."""
+    source: Any = None
+    """Where an input's value comes from: an array, a number or a cell. A placeholder has none."""
+    look: Any = None
+    """What the last evaluation on the spot left here."""
+    trained = False
+
+    def __init__(
+        self,
+        op: "Op",
+        operands: tuple["Node", ...],
+        params: Params,
+        spec: Spec,
+        origin: Origin | None = None,
+    ) -> None:
+        self.op = op
+        self.operands = operands
+        self.params = params
+        self.spec = spec
+        self.origin = origin
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    def describe(self) -> str | None:
+        """What to call this node in an error, if it has a name."""
+        return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"origin": None, "look": None}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.op.name} {self.spec}>"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if "out" in keywords:
+            raise UnsupportedError(
+                f"`{ufunc.__name__}` cannot write a layer into an array. "
+                "Write `total = total + layer`, not `total += layer` or `out=`."
+            )
+        if method != "__call__" or keywords:
+            asked = f"keyword `{next(iter(keywords))}`" if method == "__call__" else f"`.{method}`"
+            raise UnsupportedError(f"`{ufunc.__name__}` on layers does not support {asked}.")
+        result = dispatch(ufunc, inputs, keywords)
+        # On Python numbers, operators give a Python number, but NumPy's functions do not.
+        return result.astype(result.dtype) if result.spec.weak else result
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return dispatch(function, arguments, keywords)
+
+    __hash__ = object.__hash__
+    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __add__, __radd__ = _binary(np.add), _binary(np.add, True)
+    __sub__, __rsub__ = _binary(np.subtract), _binary(np.subtract, True)
+    __mul__, __rmul__ = _binary(np.multiply), _binary(np.multiply, True)
+    __truediv__, __rtruediv__ = _binary(np.divide), _binary(np.divide, True)
+    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _binary(np.floor_divide, True)
+    __mod__, __rmod__ = _binary(np.remainder), _binary(np.remainder, True)
+    __pow__, __rpow__ = _binary(np.power), _binary(np.power, True)
+    __matmul__, __rmatmul__ = _binary(np.matmul), _binary(np.matmul, True)
+    __and__, __rand__ = _binary(np.bitwise_and), _binary(np.bitwise_and, True)
+    __or__, __ror__ = _binary(np.bitwise_or), _binary(np.bitwise_or, True)
+    __xor__, __rxor__ = _binary(np.bitwise_xor), _binary(np.bitwise_xor, True)
+    __neg__, __pos__ = _method(np.negative), _method(np.positive)
+    __abs__, __invert__ = _method(np.absolute), _method(np.invert)
+    __getitem__ = _method(operator.getitem)
+
+    all, any = _method(np.all), _method(np.any)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    max, min = _method(np.max), _method(np.min)
+    mean, sum = _method(np.mean), _method(np.sum)
+    std, var = _method(np.std), _method(np.var)
+    astype, clip, copy = _method(np.astype), _method(np.clip), _method(np.copy)
+    dot, take = _method(np.dot), _method(np.take)
+    flatten, ravel = _method(np.ravel), _method(np.ravel)
+    squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
+
+    def reshape(self, *shape: Any, **keywords: Any) -> Any:
+        return dispatch(np.reshape, (self, _packed(shape)), keywords)
+
+    def transpose(self, *axes: Any) -> Any:
+        return dispatch(np.transpose, (self, _packed(axes) if axes else None), {})
+
+    def __len__(self) -> int:
+        if not self.spec.shape:
+            raise UnsupportedError("A scalar layer has no length, and cannot be iterated.")
+        return self.spec.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A layer is immutable. Build a new one with `np.where` or `np.concatenate`, "
+            "or assign a weight whole, with `weight.data = ...`."
+        )
+
+    def __bool__(self) -> bool:
+        raise TracingError(
+            "Traced code cannot branch on a value, since it runs only once. Write "
+            "`np.where(test, a, b)`, or remove `@fusible` so that it runs at every step."
+        )
+
+    def _refuse_conversion(self, target: str) -> NoReturn:
+        raise TracingError(
+            f"A traced value cannot become {target}, since it is not known yet. Use NumPy's "
+            "functions on it (`np.sqrt`, not `math.sqrt`), or remove `@fusible`."
+        )
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        self._refuse_conversion("an array")
+
+    def __float__(self) -> NoReturn:
+        self._refuse_conversion("a float")
+
+    def __int__(self) -> NoReturn:
+        self._refuse_conversion("an int")
+
+    def __index__(self) -> NoReturn:
+        self._refuse_conversion("an index")
+
+    def item(self) -> NoReturn:
+        self._refuse_conversion("a number")
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` is an array or a number, and so holds no node."""
+    return isinstance(value, np.ndarray | np.generic) or type(value) in PYTHON_NUMBERS

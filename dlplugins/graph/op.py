@@ -1,0 +1,152 @@
+"""The base of all operations, and the two kinds of leaf."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import DLPluginsError, UnsupportedError
+from dlplugins.graph.arrays import snapshot
+from dlplugins.graph.node import Node, Params, is_plain
+from dlplugins.graph.spec import Spec, Value, spec_of
+
+# Takes the result's delta, and gives one for each operand: None where there is none.
+Pullback = Callable[[Value], Sequence[Value]]
+
+OPERATIONS: dict[str, "Op"] = {}
+
+
+class Op:
+    """An operation. Called on arrays it computes; called on nodes it builds a node."""
+
+    differentiable = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._cached_infer = lru_cache(maxsize=1024)(
+            lambda specs, params: self.infer(*specs, **dict(params))
+        )
+        OPERATIONS[name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _operation_named, (self.name,)
+
+    def __call__(self, *operands: Value, **params: Any) -> Value:
+        symbolic = False
+        for operand in operands:
+            if isinstance(operand, Node):
+                if operand.hp is not None:
+                    return operand.hp.apply(self, *operands, **params)
+                symbolic = True
+        if not symbolic:
+            return self.evaluate(*operands, **params)
+        nodes = tuple(map(as_node, operands))
+        if any(node.hp is not None for node in nodes):  # A list held layers.
+            return self(*nodes, **params)
+        items = tuple(params.items())
+        return Node(self, nodes, items, self.result(nodes, items))
+
+    def result(self, operands: tuple[Node, ...], params: Params) -> Spec:
+        """The spec of the result. A mistake raises here, as the node is made."""
+        try:
+            spec: Spec = self._cached_infer(tuple([node.spec for node in operands]), params)
+        except DLPluginsError as error:
+            roles = ("left", "right") if len(operands) == 2 else range(1, len(operands) + 1)
+            named = [
+                f"\n  {f'The {role} operand' if isinstance(role, str) else f'Operand {role}'}"
+                f" is {description}."
+                for role, node in zip(roles, operands, strict=True)
+                if (description := node.describe())
+            ]
+            raise type(error)(str(error) + "".join(named)) from None
+        return spec
+
+    def infer(self, *specs: Any, **params: Any) -> Any:
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Any, **params: Any) -> Value:
+        raise NotImplementedError
+
+    def backward(
+        self, delta: Value, out: Value, operands: Sequence[Value], wanted: Sequence[bool], **_: Any
+    ) -> Sequence[Value]:
+        """A delta for each wanted operand. It may still be broadcast, or of another precision."""
+        raise UnsupportedError(f"`{self.name}` has no derivative.")
+
+    def linearize(
+        self, operands: Sequence[Value], wanted: Sequence[bool], params: dict[str, Any]
+    ) -> tuple[Value, Pullback]:
+        out = self(*operands, **params)
+        return out, lambda delta: self.backward(delta, out, operands, wanted, **params)
+
+
+def _operation_named(name: str) -> Op:
+    return OPERATIONS[name]
+
+
+class _Constant(Op):
+    """A literal in a rule. It is part of the program, compared by its bytes."""
+
+    def evaluate(self, *operands: Any, **params: Any) -> Value:
+        spec: Spec = params["spec"]
+        stored = np.frombuffer(params["data"], spec.dtype).reshape(params["stored"])
+        if not spec.shape:
+            return stored.item() if spec.weak else stored[()]
+        return np.broadcast_to(stored, spec.shape)
+
+
+INPUT = Op("input")
+CONSTANT = _Constant("constant")
+
+
+def input_node(spec: Spec, source: object = None) -> Node:
+    """A leaf whose value is given at each run. With no source, it is a placeholder."""
+    node = Node(INPUT, (), (), spec)
+    node.source = source
+    return node
+
+
+def constant_node(value: Value) -> Node:
+    array = np.asarray(value)
+    # A repeated axis is stored once.
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    spec = spec_of(value)
+    return Node(
+        CONSTANT, (), (("data", stored.tobytes()), ("stored", stored.shape), ("spec", spec)), spec
+    )
+
+
+def as_value(data: object) -> Value:
+    """Users' data as a node, an array or a number. A list that holds nodes is stacked."""
+    if isinstance(data, Node):
+        return data
+    if isinstance(data, list | tuple) and holds_node(data):
+        return np.stack([as_value(item) for item in data])
+    usable = type(data) is np.ndarray and data.dtype.kind in "fiub" and data.dtype.isnative
+    return data if usable else snapshot(data)
+
+
+def holds_node(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return any(holds_node(item) for item in data if not is_plain(item))
+    return isinstance(data, Node)
+
+
+def as_node(data: object) -> Node:
+    """A node in which plain data is a constant."""
+    value = as_value(data)
+    return value if isinstance(value, Node) else constant_node(value)
+
+
+def as_input(data: object) -> Node:
+    """A node in which plain data is an input, so that changing it compiles nothing."""
+    value = data if type(data) is np.ndarray else as_value(data)
+    if isinstance(value, Node):
+        return value
+    if value is data:
+        value = snapshot(data)
+    return input_node(spec_of(value), value)

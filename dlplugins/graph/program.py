@@ -1,0 +1,125 @@
+"""Programs: graphs in topological order, with their data taken out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlplugins.graph.node import Node, Params
+from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
+from dlplugins.graph.spec import Spec, Value
+
+# The operation, the slots of its operands, its parameters, and the spec of its result.
+Instruction = tuple[Op, tuple[int, ...], Params, Spec]
+
+
+class Program:
+    """Immutable, and equal to another only if it computes the same thing in the same way."""
+
+    __slots__ = ("_hash", "instructions", "outputs")
+
+    def __init__(self, instructions: tuple[Instruction, ...], outputs: tuple[int, ...]) -> None:
+        self.instructions = instructions
+        self.outputs = outputs
+        self._hash = hash((instructions, outputs))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Program)
+            and self.outputs == other.outputs
+            and self.instructions == other.instructions
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.instructions, self.outputs)
+
+    def __len__(self) -> int:
+        return len(self.instructions)
+
+    @property
+    def input_specs(self) -> list[Spec]:
+        return [spec for op, _, _, spec in self.instructions if op is INPUT]
+
+    @property
+    def output_specs(self) -> list[Spec]:
+        return [self.instructions[slot][3] for slot in self.outputs]
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        """Runs on arrays, or builds a copy of itself on nodes."""
+        values = self.values(inputs)
+        return [values[slot] for slot in self.outputs]
+
+    def values(self, inputs: Iterable[Value]) -> list[Value]:
+        """The value of every instruction."""
+        given = iter(inputs)
+        values: list[Value] = []
+        for op, slots, params, spec in self.instructions:
+            if op is INPUT:
+                values.append(next(given))
+            else:
+                values.append(execute(op, [values[slot] for slot in slots], params, spec))
+        return values
+
+
+def execute(op: Op, operands: Sequence[Value], params: Params, spec: Any) -> Value:
+    value = op(*operands, **dict(params))
+    # NumPy answers arithmetic on Python numbers with a scalar of its own, which is not weak.
+    return value.item() if isinstance(value, np.generic) and spec.weak else value
+
+
+class Graph(NamedTuple):
+    """A program, beside the node behind each of its instructions and of its inputs."""
+
+    program: Program
+    nodes: list[Node]
+    inputs: list[Node]
+
+
+def flatten(
+    roots: Sequence[Node],
+    given: Iterable[Node] = (),
+    is_known: Callable[[Node], bool] | None = None,
+) -> Graph:
+    """Orders a graph. The `given` nodes are its first inputs; leaves and known nodes follow."""
+    inputs = list(given)
+    slots = {node: slot for slot, node in enumerate(inputs)}
+    instructions: list[Instruction] = [(INPUT, (), (), node.spec) for node in inputs]
+    pending = list(roots)[::-1]
+    while pending:
+        node = pending.pop()
+        if node in slots:
+            continue
+        if node.op is INPUT or (is_known and is_known(node)):
+            inputs.append(node)
+            instructions.append((INPUT, (), (), node.spec))
+        else:
+            found: Any = tuple(map(slots.get, node.operands))
+            if None in found:
+                pending.append(node)
+                pending.extend(node.operands[::-1])
+                continue
+            instructions.append((node.op, found, node.params, node.spec))
+        slots[node] = len(slots)
+    program = Program(tuple(instructions), tuple([slots[root] for root in roots]))
+    return Graph(program, list(slots), inputs)
+
+
+def trace(function: Callable[..., Iterable[Value]], specs: Iterable[Spec]) -> Program:
+    """The program of a pure function that returns a sequence."""
+    placeholders = [input_node(spec) for spec in specs]
+    return flatten([as_node(out) for out in function(*placeholders)], placeholders).program
+
+
+def dependents(roots: Sequence[Node], sources: Iterable[Node]) -> tuple[set[Node], list[Node]]:
+    """The nodes under `roots` that depend on `sources`, and the other nodes that those use."""
+    inside = set(sources)
+    used: list[Node] = []
+    for node in flatten(roots, inside).nodes:
+        if not inside.isdisjoint(node.operands):
+            inside.add(node)
+            used.extend(node.operands)
+    outside = [node for node in (*used, *roots) if node not in inside and node.op is not CONSTANT]
+    return inside, list(dict.fromkeys(outside))

@@ -1,0 +1,90 @@
+"""`State`: an attribute that lives in a cell, so that it is compiled, and rolled back, with a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import CompositionError, DTypeError
+from dlplugins.graph.arrays import handed_out, read_only, snapshot
+from dlplugins.graph.cell import LOCK, Cell, assigned, current
+from dlplugins.graph.node import Node
+from dlplugins.graph.spec import Value
+
+
+class State:
+    """Declares state on a weight, a model or a plugin.
+
+    It starts as `initial`: a number, an array, or a function of the owner that gives one. With
+    none, it is zeros like the weight. It holds what is written to it exactly, in any shape or
+    dtype.
+    """
+
+    def __init__(self, initial: Callable[[Any], Any] | Any = None) -> None:
+        self._initial = initial
+        self.name = "state"
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def cell(self, owner: Any) -> Cell:
+        """Made at first use, from values as they were before the current step."""
+        cell: Cell | None = vars(owner).get(self.name)
+        if cell is None:
+            with LOCK, assigned(current, None):
+                cell = vars(owner).setdefault(self.name, Cell(self._stored(self._start(owner))))
+        return cell
+
+    def _start(self, owner: Any) -> Any:
+        if callable(self._initial):
+            return self._initial(owner)
+        if self._initial is not None:
+            return self._initial
+        if not isinstance(owner, Node):
+            raise CompositionError(
+                f"`{self.name} = State()` means zeros like a weight, but {type(owner).__name__} "
+                "is not one. Give it a starting value, as in `State(0.0)`."
+            )
+        return np.zeros(owner.shape, owner.dtype)
+
+    def _stored(self, value: object) -> Value:
+        try:
+            return snapshot(value)
+        except DTypeError as error:
+            raise DTypeError(f"The State `{self.name}` cannot hold that. {error}") from None
+
+    def __get__(self, owner: Any, owner_type: type | None = None) -> Any:
+        if owner is None:
+            return self
+        cell, transaction = self.cell(owner), current.get()
+        with LOCK:
+            value = cell.read()
+            if not isinstance(value, np.ndarray):
+                return value
+            if transaction is None or not value.ndim:
+                return read_only(handed_out(value))
+            # Within a step the array is the pending value itself, so that writing into it counts.
+            if cell not in transaction.writes:
+                transaction.write(cell, value.copy())
+            return transaction.writes[cell]
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        self.cell(owner).write(storable(value, f"the State `{self.name}`", self._stored))
+
+
+def storable(value: object, target: str, convert: Callable[[object], Value] = snapshot) -> Value:
+    """What a cell may take: a copy of plain data, or a bare node while tracing."""
+    if not isinstance(value, Node):
+        return convert(value)
+    transaction = current.get()
+    if value.hp is None and transaction is not None and transaction.traced:
+        return value
+    raise DTypeError(
+        f"A layer is a formula, and {target} takes numbers. Compute with `weight.data` in place "
+        "of the weight, or assign `layer.predict()`."
+    )
+
+
+def declared_states(cls: type) -> list[State]:
+    members = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
+    return [member for member in members.values() if isinstance(member, State)]

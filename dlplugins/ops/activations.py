@@ -1,0 +1,64 @@
+"""Activations whose textbook formulas overflow, written in forms that do not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlplugins.graph.kinds import Composite
+from dlplugins.graph.spec import Value
+from dlplugins.ops.elementwise import chain, stop_gradient
+from dlplugins.ops.reductions import Axes, greatest, total
+
+
+@Composite
+def relu(x: Value) -> Value:
+    return np.maximum(x, 0)
+
+
+@relu.derivative
+def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+    return [np.where(out > 0, delta, 0)]
+
+
+@Composite
+def sigmoid(x: Value) -> Value:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+@sigmoid.derivative
+def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+    return [chain(delta, out * (1 - out))]
+
+
+def _shift(x: Value, axes: Axes) -> Value:
+    """What to subtract so that no exponential overflows. A row that is all -inf needs nothing."""
+    peak = greatest(stop_gradient(x), axes=axes, keepdims=True)
+    return np.where(np.isfinite(peak), peak, 0)
+
+
+def _sum(x: Value, axes: Axes) -> Value:
+    return total(x, axes=axes, keepdims=True)
+
+
+@Composite
+def softmax(x: Value, axes: Axes) -> Value:
+    weights = np.exp(x - _shift(x, axes))
+    # The sum is at least 1, unless the whole row is masked: that row is then zeros.
+    return weights * (1 / np.maximum(_sum(weights, axes), 1))
+
+
+@softmax.derivative
+def _(delta: Value, out: Value, x: Value, axes: Axes) -> Sequence[Value]:
+    return [chain(out, delta - _sum(chain(out, delta), axes))]
+
+
+@Composite
+def log_softmax(x: Value, axes: Axes) -> Value:
+    shifted = x - _shift(x, axes)
+    return shifted - np.log(np.maximum(_sum(np.exp(shifted), axes), 1))
+
+
+@log_softmax.derivative
+def _(delta: Value, out: Value, x: Value, axes: Axes) -> Sequence[Value]:
+    return [delta - softmax(x, axes=axes) * _sum(delta, axes)]

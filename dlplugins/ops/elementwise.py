@@ -1,0 +1,159 @@
+"""Elementwise primitives. Each rule is `(delta, out, *operands)`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import DTypeError, UnsupportedError
+from dlplugins.graph.dispatch import implements
+from dlplugins.graph.kinds import Elementwise, Rule, promoted
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import as_value, constant_node
+from dlplugins.graph.spec import BOOL, PYTHON_NUMBERS, DType, Spec, Value
+
+
+def _ufunc(function: np.ufunc, *rules: Rule | None) -> Elementwise:
+    return implements(function)(Elementwise(function, *rules))
+
+
+def _chain(delta: Value, partial: Value) -> Value:
+    product = np.multiply(delta, partial)
+    return np.where(delta == 0, 0, product) if np.isnan(product).any() else product
+
+
+# A product in which a zero delta stays zero, so that a branch not taken leaks no NaN.
+chain: Elementwise = Elementwise(
+    _chain,
+    lambda d, out, delta, partial: chain(d, partial),
+    lambda d, out, delta, partial: chain(d, delta),
+    name="chain",
+    dtypes=lambda *specs: [promoted(*specs)] * 3,
+)
+
+
+def _unchanged(delta: Value, *_: Value, **params: Any) -> Value:
+    return delta
+
+
+def _share(delta: Value, wins: Value, ties: Value) -> Value:
+    return np.where(wins, delta, np.where(ties, delta * 0.5, 0))
+
+
+add = _ufunc(np.add, _unchanged, _unchanged)
+subtract = _ufunc(np.subtract, _unchanged, lambda d, out, a, b: -d)
+multiply = _ufunc(np.multiply, lambda d, out, a, b: chain(d, b), lambda d, out, a, b: chain(d, a))
+divide = _ufunc(
+    np.divide,
+    lambda d, out, a, b: chain(d, _reciprocal(b, out)),
+    lambda d, out, a, b: chain(d, -out / b),
+)
+negative = _ufunc(np.negative, lambda d, out, x: -d)
+absolute = _ufunc(np.absolute, lambda d, out, x: chain(d, np.sign(x)))
+sign = _ufunc(np.sign)
+sqrt = _ufunc(np.sqrt, lambda d, out, x: chain(d, 0.5 / out))
+exp = _ufunc(np.exp, lambda d, out, x: chain(d, out))
+expm1 = _ufunc(np.expm1, lambda d, out, x: chain(d, np.exp(x)))
+log = _ufunc(np.log, lambda d, out, x: chain(d, 1 / x))
+log1p = _ufunc(np.log1p, lambda d, out, x: chain(d, 1 / (1 + x)))
+tanh = _ufunc(np.tanh, lambda d, out, x: chain(d, 1 - out * out))
+maximum = _ufunc(
+    np.maximum,
+    lambda d, out, a, b: _share(d, a > b, a == b),
+    lambda d, out, a, b: _share(d, b > a, a == b),
+)
+minimum = _ufunc(
+    np.minimum,
+    lambda d, out, a, b: _share(d, a < b, a == b),
+    lambda d, out, a, b: _share(d, b < a, a == b),
+)
+# Adding `== 0` steps around 0 ** -1 and log(0), where the other factor is zero anyway.
+power = Elementwise(
+    np.power,
+    lambda d, out, a, b: chain(d, b * a ** (b + (b == 0) - 1)),
+    lambda d, out, a, b: chain(d, out * np.log(astype(a + (a == 0), dtype=out.dtype))),
+)
+
+less, less_equal = _ufunc(np.less), _ufunc(np.less_equal)
+greater, greater_equal = _ufunc(np.greater), _ufunc(np.greater_equal)
+equal, not_equal = _ufunc(np.equal), _ufunc(np.not_equal)
+bitwise_and, bitwise_or = _ufunc(np.bitwise_and), _ufunc(np.bitwise_or)
+bitwise_xor, invert = _ufunc(np.bitwise_xor), _ufunc(np.invert)
+isfinite = _ufunc(np.isfinite)
+
+
+def _reciprocal(x: Value, like: Value) -> Value:
+    """By NumPy's rules even for a Python number, whose division by zero would raise."""
+    return 1 / astype(x, dtype=like.dtype)
+
+
+def _where_dtypes(test: Spec, then: Spec, otherwise: Spec) -> Sequence[DType]:
+    return [BOOL, *[promoted(then, otherwise)] * 3]
+
+
+where = Elementwise(
+    np.where,
+    None,
+    lambda d, out, test, a, b: np.where(test, d, 0),
+    lambda d, out, test, a, b: np.where(test, 0, d),
+    dtypes=_where_dtypes,
+)
+astype = Elementwise(
+    lambda x, dtype: np.asarray(x).astype(dtype, copy=False),
+    _unchanged,
+    name="astype",
+    dtypes=lambda x, dtype: [dtype, dtype],
+)
+identity = Elementwise(np.asarray, _unchanged, name="identity", dtypes=lambda x: [x.dtype] * 2)
+stop_gradient = Elementwise(np.asarray, name="stop_gradient", dtypes=lambda x: [x.dtype] * 2)
+
+
+@implements(np.power)
+def _power(base: Value, exponent: Value) -> Value:
+    # A literal exponent belongs to the program, which can then multiply in place of calling pow.
+    literal = type(exponent) in PYTHON_NUMBERS or isinstance(exponent, np.number)
+    return power(base, constant_node(exponent) if literal else exponent)
+
+
+@implements(np.where)
+def _where(condition: Value, x: Value = None, y: Value = None, /) -> Value:
+    if x is None or y is None:
+        raise UnsupportedError(
+            "`np.where(layer)` has a shape that depends on values. Write `np.where(test, a, b)`."
+        )
+    return where(condition, x, y)
+
+
+@implements(np.astype)
+def cast(x: Value, dtype: Any, /, *, copy: bool = True) -> Value:
+    """Adds no node where `x` has that dtype already."""
+    dtype = np.dtype(dtype).newbyteorder("=")
+    if dtype.kind not in "fiub":
+        raise DTypeError(f"Layers hold real numbers, not {dtype}.")
+    if isinstance(x, Node) and x.spec.dtype == dtype and not x.spec.weak:
+        return x
+    return astype(x, dtype=dtype)
+
+
+def floating(x: Any) -> Value:
+    """Users' data as floating point, for functions that make no sense on integers."""
+    x = as_value(x)
+    dtype = x.dtype if hasattr(x, "dtype") else None
+    if dtype is None or (isinstance(x, Node) and x.spec.weak):
+        return astype(x, dtype=np.dtype(float))
+    return x if dtype.kind == "f" else astype(x, dtype=np.dtype(float))
+
+
+@implements(np.positive, np.copy)
+def _same(x: Value, /) -> Value:
+    return x
+
+
+@implements(np.square)
+def _square(x: Value, /) -> Value:
+    return _power(x, 2)
+
+
+@implements(np.isnan)
+def _isnan(x: Value, /) -> Value:
+    return not_equal(x, x)

@@ -1,0 +1,165 @@
+"""Indexing. Slices belong to the program; integers and integer arrays are its inputs."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import BoundsError, DTypeError, ShapeError, UnsupportedError
+from dlplugins.graph.dispatch import implements
+from dlplugins.graph.kinds import Composite, Primitive, broadcast_shape
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import as_value
+from dlplugins.graph.spec import Shape, Spec, Value, spec_of
+from dlplugins.ops.checks import bounded
+from dlplugins.ops.shapes import normal_axis, reshape, select, shape_of, transpose
+
+# For each axis of an operand, new ones included: the positions that a slice takes, or None for an
+# axis that an index operand picks from.
+Pattern = tuple[range | None, ...]
+
+
+def _infer_gather(x: Spec, *indices: Spec) -> Spec:
+    picked = broadcast_shape("Indexing", [index.shape for index in indices])
+    return Spec(picked + x.shape[len(indices) :], x.dtype)
+
+
+def _scatter(values: Value, *indices: Value, shape: Shape) -> Value:
+    out = np.zeros(shape, values.dtype)
+    np.add.at(out, indices, values)
+    return out
+
+
+gather: Primitive = Primitive(
+    "gather",
+    lambda x, *indices: x[indices],
+    _infer_gather,
+    [lambda d, out, x, *indices: scatter(d, *indices, shape=x.shape)],
+)
+# The transpose of `gather`: adds values into zeros, so that repeated indices add up.
+scatter: Primitive = Primitive(
+    "scatter",
+    _scatter,
+    lambda values, *indices, shape: Spec(shape, values.dtype),
+    [lambda d, out, values, *indices, shape: gather(d, *indices)],
+)
+
+
+@Composite
+def index(x: Value, *indices: Value, shape: Shape, pattern: Pattern, place: int) -> Value:
+    """`shape` is that of `x` with the new axes, and `place` is where the picked axes go."""
+    x = x if shape == shape_of(x) else reshape(x, shape=shape)
+    region = tuple(
+        range(n) if span is None else span for span, n in zip(pattern, shape, strict=True)
+    )
+    x = x if region == tuple(map(range, shape)) else select(x, region=region)
+    if not indices:
+        return x
+    picked = [axis for axis, span in enumerate(pattern) if span is None]
+    sliced = [axis for axis, span in enumerate(pattern) if span is not None]
+    safe = [
+        bounded(each, size=shape[axis], wraps=True, noun="index")
+        for each, axis in zip(indices, picked, strict=True)
+    ]
+    out = gather(_ordered(x, picked + sliced), *safe)
+    axes, made = list(range(out.ndim)), out.ndim - len(sliced)
+    return _ordered(out, axes[made : made + place] + axes[:made] + axes[made + place :])
+
+
+def _ordered(x: Value, axes: list[int]) -> Value:
+    return x if axes == sorted(axes) else transpose(x, axes=tuple(axes))
+
+
+@implements(operator.getitem)
+def getitem(x: Value, key: Any) -> Value:
+    extents = list(shape_of(x))
+    items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    used = sum(map(_axes_used, items))
+    if used > len(extents) or sum(item is ... for item in items) > 1:
+        raise BoundsError(f"Too many indices for a value of shape {shape_of(x)}.")
+    axes: list[tuple[int, range | None]] = []
+    indices: list[Value] = []
+    picks: list[int] = []
+    for position, item in enumerate(items if any(i is ... for i in items) else [*items, ...]):
+        taken = len(shape_of(x)) - used if item is ... else _axes_used(item)
+        mine, extents = extents[:taken], extents[taken:]
+        if item is None or item is ...:
+            axes += [(n, range(n)) for n in (mine if item is ... else [1])]
+        elif isinstance(item, slice):
+            axes.append((mine[0], _span(item, mine[0])))
+        else:
+            indices += _indices(item, mine)
+            axes += [(n, None) for n in mine or [1]]
+            picks.append(position)
+    shape, pattern = tuple(n for n, _ in axes), tuple(span for _, span in axes)
+    # NumPy's rule: picked axes stay where they are if they are neighbours, and else come first.
+    adjacent = bool(picks) and picks[-1] - picks[0] == len(picks) - 1
+    place = pattern.index(None) if adjacent else 0
+    return index(x, *indices, shape=shape, pattern=pattern, place=place)
+
+
+def _as_item(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    value = as_value(item)
+    kind = spec_of(value).dtype.kind
+    if kind == "b" and isinstance(value, Node):
+        raise UnsupportedError(
+            "A mask that is a layer would give a shape that depends on values. "
+            "Write `np.where(mask, x, 0)`, or index with `mask.predict()`."
+        )
+    if kind == "f" and isinstance(item, list | tuple) and not value.size:
+        return value.astype(np.int64)
+    if kind == "f":
+        raise DTypeError(f"An index must be an integer or a mask, not {spec_of(value).dtype}.")
+    return np.asarray(value) if kind == "b" else value
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype.kind == "b"
+
+
+def _axes_used(item: Any) -> int:
+    return int(item.ndim) if _is_mask(item) else int(item is not None and item is not ...)
+
+
+def _span(item: slice, extent: int) -> range:
+    if any(isinstance(part, Node) for part in (item.start, item.stop, item.step)):
+        raise UnsupportedError(
+            "A slice's bounds must be plain integers. For a start that is a layer, "
+            "write `x[start + np.arange(length)]`."
+        )
+    try:
+        return range(extent)[item]
+    except (TypeError, ValueError) as error:
+        raise ShapeError(f"Cannot slice by {item}: {error}.") from None
+
+
+def _indices(item: Value, extents: list[int]) -> list[Value]:
+    if _is_mask(item):
+        if list(item.shape) != extents:
+            raise BoundsError(f"A mask of shape {item.shape} does not fit axes {tuple(extents)}.")
+        return list(np.nonzero(np.atleast_1d(item)))
+    if not isinstance(item, Node) and not (type(item) is int and 0 <= item < extents[0]):
+        bounded(item, size=extents[0], wraps=True, noun="index")  # Raises at the user's line.
+    return [item]
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
+    arr, indices = as_value(arr), as_value(indices)
+    if axis is None:
+        arr, axis = arr.ravel(), 0
+    if arr.ndim != indices.ndim:
+        raise ShapeError(f"take_along_axis cannot take {indices.shape} from {arr.shape}.")
+    key: list[Value] = list(np.indices(arr.shape, sparse=True))
+    key[normal_axis(axis, arr.ndim)] = indices
+    return getitem(arr, tuple(key))
+
+
+@implements(np.take)
+def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
+    a = as_value(a)
+    if axis is None:
+        a, axis = a.ravel(), 0
+    return getitem(a, (*[slice(None)] * normal_axis(axis, a.ndim), indices))

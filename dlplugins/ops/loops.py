@@ -1,0 +1,232 @@
+"""`scan`, the one loop construct. Its derivative is another scan, run the other way."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ShapeError
+from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.differentiation import active_slots, linearize
+from dlplugins.graph.kinds import pick, promoted
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT, Op, Pullback, as_node, as_value, input_node
+from dlplugins.graph.program import Program, dependents, flatten
+from dlplugins.graph.spec import Bundle, Spec, Value, filled, spec_of
+from dlplugins.ops.elementwise import cast
+
+
+class _Scan(Op):
+    """The operands are carries, then sequences, then values that every step shares.
+
+    `body` takes one step's worth of each, and gives the next carries, then outputs to be stacked.
+    """
+
+    def infer(self, *specs: Spec, **params: Any) -> Bundle:
+        carries, outputs = params["carries"], params["body"].output_specs
+        stacked = [Spec((params["length"], *each.shape), each.dtype) for each in outputs[carries:]]
+        return Bundle((*specs[:carries], *stacked))
+
+    def evaluate(self, *operands: Value, **params: Any) -> tuple[Value, ...]:
+        body, carries, length = params["body"], params["carries"], params["length"]
+        carry, sequences, shared = _sections(operands, carries, params["sequences"])
+        stacked = [np.empty((length, *s.shape), s.dtype) for s in body.output_specs[carries:]]
+        for step in range(length)[:: -1 if params["reverse"] else 1]:
+            results = body(*carry, *(sequence[step] for sequence in sequences), *shared)
+            carry = results[:carries]
+            for stack, result in zip(stacked, results[carries:], strict=True):
+                stack[step] = result
+        return (*carry, *stacked)
+
+    def linearize(
+        self, operands: Sequence[Value], wanted: Sequence[bool], params: dict[str, Any]
+    ) -> tuple[Value, Pullback]:
+        return _linearize_scan(operands, wanted, **params)
+
+
+scan_op = _Scan("scan")
+
+
+def _sections(items: Sequence[Any], *lengths: int) -> list[list[Any]]:
+    """Consecutive runs of these lengths, then the rest."""
+    sections, rest = [], list(items)
+    for length in lengths:
+        sections.append(rest[:length])
+        rest = rest[length:]
+    return [*sections, rest]
+
+
+def _varying_inputs(body: Program, wanted: Sequence[bool], carries: int) -> list[bool]:
+    """A carry varies from the start if any step can make it vary."""
+    varying = list(wanted)
+    while True:
+        active = active_slots(body, varying)
+        reached = [varying[at] or active[body.outputs[at]] for at in range(carries)]
+        if reached == varying[:carries]:
+            return varying
+        varying[:carries] = reached
+
+
+def _linearize_scan(
+    operands: Sequence[Value],
+    wanted: Sequence[bool],
+    body: Program,
+    carries: int,
+    sequences: int,
+    length: int,
+    reverse: bool,
+) -> tuple[Value, Pullback]:
+    varying = _varying_inputs(body, wanted, carries)
+    inputs = [input_node(spec) for spec in body.input_specs]
+    results, step_pullback = linearize(body, inputs, varying)
+    results = [as_node(result) for result in results]
+    seeds = [input_node(spec) for spec in body.output_specs]
+    input_deltas = step_pullback(seeds)
+
+    # The backward step carries the deltas of the carries, and running sums for shared values.
+    moving = carries + sequences
+    carried = [at for at in range(carries) if varying[at]]
+    stacked = [at for at in range(carries, moving) if input_deltas[at] is not None]
+    summed = [at for at in range(moving, len(inputs)) if input_deltas[at] is not None]
+    sums = [input_node(inputs[at].spec) for at in summed]
+    backward = [
+        as_node(filled(inputs[at].spec, 0) if delta is None else delta)
+        for at, delta in (
+            *((at, input_deltas[at]) for at in carried),
+            *((at, total + input_deltas[at]) for at, total in zip(summed, sums, strict=True)),
+            *((at, input_deltas[at]) for at in stacked),
+        )
+    ]
+    # What the backward step needs of the forward one is stacked, unless it is an operand already.
+    _, needed = dependents(backward, seeds + sums)
+    per_step, _ = dependents(needed, inputs[:moving])
+    given = set(inputs[carries:])
+    residuals = [node for node in needed if node in per_step and node not in given]
+
+    shape = {"carries": carries, "sequences": sequences, "length": length}
+    out = scan_op(
+        *operands, body=flatten(results + residuals, inputs).program, reverse=reverse, **shape
+    )
+
+    def pullback(deltas: dict[int, Value]) -> Sequence[Value]:
+        def zeros(node: Node) -> Value:
+            return filled(node.spec, 0)
+
+        carry = {seeds[at]: deltas.get(at, zeros(seeds[at])) for at in carried}
+        carry |= {total: zeros(total) for total in sums}
+        steps = {
+            seed: deltas.get(at, filled(Spec((length, *seed.shape), seed.dtype), 0))
+            for at, seed in enumerate(seeds)
+            if at >= carries
+        }
+        steps |= {node: pick(out, part=len(results) + at) for at, node in enumerate(residuals)}
+        steps |= dict(zip(inputs[carries:moving], operands[carries:moving], strict=True))
+        bound = carry | steps | dict(zip(inputs[moving:], operands[moving:], strict=True))
+        back = scan_op(
+            *bound.values(),
+            body=flatten(backward, bound).program,
+            reverse=not reverse,
+            **shape | {"carries": len(carry), "sequences": len(steps)},
+        )
+        found = {at: pick(back, part=part) for part, at in enumerate(carried + summed + stacked)}
+        return [found.get(at) for at in range(len(operands))]
+
+    return out, pullback
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = f(carry, x)` along the first axis of `xs`, and stacks each `y`.
+
+    Returns the last carry and the stack. `carry`, `xs` and `y` may be trees, and `f` may use
+    weights from outside. `f` is traced, not called at each step. With no `xs`, give `length`.
+    """
+    starts, carry_structure = _values(carry)
+    sequences, sequence_structure = _values(xs)
+    steps = _common_length(sequences, length)
+    like = next((v for v in starts + sequences if isinstance(v, Node) and v.hp is not None), None)
+    items = [placeholder(Spec(each.shape[1:], each.dtype), like) for each in sequences]
+
+    def step(specs: Iterable[Spec]) -> tuple[list[Node], list[Value], list[Value], Any]:
+        held = [placeholder(spec, like) for spec in specs]
+        pair = f(unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items))
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise ShapeError(
+                "The function of a scan must return a pair: `carry, y`. `y` may be None."
+            )
+        following, structure = _values(pair[0])
+        if structure != carry_structure:
+            raise ShapeError("The function of a scan must return a carry of the structure it took.")
+        return held, following, *_values(pair[1])
+
+    # A carry takes the dtype that the steps promote it to, so that `0` can start a float sum.
+    specs = [spec_of(start) for start in starts]
+    while True:
+        held, following, outputs, output_structure = step(specs)
+        settled = [
+            _carried(spec, spec_of(each)) for spec, each in zip(specs, following, strict=True)
+        ]
+        if settled == specs:
+            break
+        specs = settled
+
+    following = [cast(each, spec.dtype) for each, spec in zip(following, specs, strict=True)]
+    roots = [as_node(each) for each in following + outputs]
+    _, shared = dependents(roots, held + items)
+    out = scan_op(
+        *(cast(start, spec.dtype) for start, spec in zip(starts, specs, strict=True)),
+        *sequences,
+        *shared,
+        body=flatten(roots, held + items + shared).program,
+        reverse=bool(reverse),
+        carries=len(held),
+        sequences=len(items),
+        length=steps,
+    )
+    parts = (pick(out, part=part) for part in range(len(roots)))
+    return unflatten_tree(carry_structure, parts), unflatten_tree(output_structure, parts)
+
+
+def placeholder(spec: Spec, like: Node | None) -> Node:
+    """An input of a body. Under a layer it is a layer, so that plugins see the body built."""
+    node: Node = input_node(spec) if like is None else like.hp.make_layer(INPUT, (), (), spec)
+    return node
+
+
+def is_data(tree: object) -> bool:
+    """Whether a list is an array written out, and so not a tree of separate values."""
+    return (
+        isinstance(tree, list)
+        and bool(tree)
+        and all(isinstance(item, int | float | np.number) or is_data(item) for item in tree)
+    )
+
+
+def _values(tree: object) -> tuple[list[Value], Any]:
+    leaves, structure = flatten_tree(tree, is_data)
+    return [as_value(leaf) for leaf in leaves], structure
+
+
+def _carried(before: Spec, after: Spec) -> Spec:
+    if before.shape != after.shape:
+        raise ShapeError(
+            f"A scan's carry must keep its shape: {before.shape} became {after.shape}."
+        )
+    return Spec(before.shape, promoted(before, after))
+
+
+def _common_length(sequences: Sequence[Value], length: int | None) -> int:
+    shapes = [spec_of(sequence).shape for sequence in sequences]
+    lengths = {shape[:1] for shape in shapes} | (set() if length is None else {(length,)})
+    if len(lengths) != 1 or min(lengths) < (0,):
+        raise ShapeError(
+            f"A scan needs one length, from the first axis of `xs` or from `length`, but got "
+            f"the shapes {shapes} and length={length}."
+        )
+    return int(lengths.pop()[0])

@@ -1,0 +1,266 @@
+"""Operations that move values without changing them. Most are views, and cost nothing compiled."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from dlplugins.core.errors import ShapeError
+from dlplugins.graph.dispatch import implements
+from dlplugins.graph.kinds import Primitive, broadcast_shape, promoted
+from dlplugins.graph.op import as_value
+from dlplugins.graph.spec import Shape, Spec, Value, spec_of
+
+# The positions taken along each axis.
+Region = tuple[range, ...]
+# For a sliding window: the axis, the window's size, its stride and its dilation.
+Window = tuple[int, int, int, int]
+
+
+def shape_of(x: Value) -> Shape:
+    return spec_of(x).shape
+
+
+def integers(given: Any, what: str) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    try:
+        several = isinstance(given, Sequence) or np.ndim(given) > 0
+        return tuple(map(operator.index, given if several else [given]))
+    except TypeError:
+        raise ShapeError(f"{what} must be made of plain integers, not {given!r}.") from None
+
+
+def normal_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    given = (axis,) if type(axis) is int else integers(axis, "An axis")
+    if not all(-ndim <= each < ndim for each in given):
+        raise ShapeError(f"Axis {axis} is out of range for a value with {ndim} axes.")
+    axes = tuple(each % ndim for each in given)
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"Axes {axis} name one axis twice.")
+    return axes
+
+
+def normal_axis(axis: Any, ndim: int) -> int:
+    axes = normal_axes(axis, ndim)
+    if len(axes) != 1:
+        raise ShapeError(f"Expected one axis, not {axis}.")
+    return axes[0]
+
+
+def _infer_broadcast(x: Spec, shape: Shape) -> Spec:
+    if broadcast_shape("broadcast_to", [x.shape, shape]) != shape:
+        raise ShapeError(f"broadcast_to cannot stretch {x.shape} to {shape}.")
+    return Spec(shape, x.dtype)
+
+
+def _slices(region: Region) -> tuple[Any, ...]:
+    ends = (span.stop if span.stop >= 0 else None for span in region)
+    taken = zip(region, ends, strict=True)
+    return (*(slice(span.start, end, span.step) if span else slice(0) for span, end in taken), ...)
+
+
+def _embed(x: Value, shape: Shape, region: Region) -> Value:
+    out = np.zeros(shape, spec_of(x).dtype)
+    out[_slices(region)] = x
+    return out
+
+
+def _windows(x: Value, windows: tuple[Window, ...]) -> Value:
+    spans = [(size - 1) * dilation + 1 for _, size, _, dilation in windows]
+    view = sliding_window_view(x, spans, [axis for axis, *_ in windows])  # type: ignore[call-overload]
+    strides = {axis: stride for axis, _, stride, _ in windows}
+    steps = [strides.get(axis) for axis in range(x.ndim)] + [window[3] for window in windows]
+    return view[tuple(slice(None, None, step) for step in steps)]
+
+
+def _infer_windows(x: Spec, windows: tuple[Window, ...]) -> Spec:
+    shape = list(x.shape)
+    for axis, size, stride, dilation in windows:
+        span = (size - 1) * dilation + 1
+        if not 0 < span <= shape[axis]:
+            raise ShapeError(
+                f"A window that spans {span} does not fit in a length of {shape[axis]}."
+            )
+        shape[axis] = (shape[axis] - span) // stride + 1
+    return Spec((*shape, *(window[1] for window in windows)), x.dtype)
+
+
+def _fold(delta: Value, out: Value, x: Value, windows: tuple[Window, ...]) -> Value:
+    """Adds each position within the window back where it came from."""
+    total = None
+    for offsets in itertools.product(*(range(window[1]) for window in windows)):
+        region = list(map(range, x.shape))
+        for (axis, _, stride, dilation), offset in zip(windows, offsets, strict=True):
+            region[axis] = range(offset * dilation, x.shape[axis], stride)[: out.shape[axis]]
+        within = (*map(range, out.shape[: x.ndim]), *(range(at, at + 1) for at in offsets))
+        part = reshape(select(delta, region=within), shape=out.shape[: x.ndim])
+        placed = embed(part, shape=x.shape, region=tuple(region))
+        total = placed if total is None else total + placed
+    return total
+
+
+reshape: Primitive = Primitive(
+    "reshape",
+    lambda x, shape: np.asarray(x).reshape(shape),
+    lambda x, shape: Spec(shape, x.dtype),
+    [lambda d, out, x, shape: reshape(d, shape=x.shape)],
+)
+transpose: Primitive = Primitive(
+    "transpose",
+    lambda x, axes: np.asarray(x).transpose(axes),
+    lambda x, axes: Spec(tuple(x.shape[axis] for axis in axes), x.dtype),
+    [lambda d, out, x, axes: transpose(d, axes=tuple(map(axes.index, range(len(axes)))))],
+)
+broadcast = Primitive("broadcast_to", np.broadcast_to, _infer_broadcast, [lambda d, *_, shape: d])
+select: Primitive = Primitive(
+    "select",
+    lambda x, region: np.asarray(x)[_slices(region)],
+    lambda x, region: Spec(tuple(map(len, region)), x.dtype),
+    [lambda d, out, x, region: embed(d, shape=x.shape, region=region)],
+)
+# Places its operand in a region of zeros: the transpose of `select`, and so also padding.
+embed: Primitive = Primitive(
+    "embed",
+    _embed,
+    lambda x, shape, region: Spec(shape, x.dtype),
+    [lambda d, out, x, shape, region: select(d, region=region)],
+)
+# Each windowed axis counts the windows, and positions within them are new, last axes.
+windows = Primitive("windows", _windows, _infer_windows, [_fold])
+
+
+def along(shape: Shape, axis: int, span: range) -> Region:
+    """The whole of `shape`, but for `span` along one axis."""
+    return tuple(span if each == axis else range(extent) for each, extent in enumerate(shape))
+
+
+def part_regions(shapes: Sequence[Shape], axis: int) -> list[Region]:
+    """Where each operand of a concatenation lies in the result."""
+    ends = itertools.accumulate(shape[axis] for shape in shapes)
+    return [
+        along(shape, axis, range(end - shape[axis], end))
+        for shape, end in zip(shapes, ends, strict=True)
+    ]
+
+
+class _Concatenate(Primitive):
+    def backward(
+        self,
+        delta: Value,
+        out: Value,
+        operands: Sequence[Value],
+        wanted: Sequence[bool],
+        **params: Any,
+    ) -> Sequence[Value]:
+        regions = part_regions([operand.shape for operand in operands], params["axis"])
+        return [
+            select(delta, region=region) if needed else None
+            for region, needed in zip(regions, wanted, strict=True)
+        ]
+
+
+def _infer_concatenate(*parts: Spec, axis: int) -> Spec:
+    first = parts[0].shape
+    for part in parts:
+        if len(part.shape) != len(first) or _without(part.shape, axis) != _without(first, axis):
+            raise ShapeError(f"Cannot join {first} and {part.shape} along axis {axis}.")
+    length = sum(part.shape[axis] for part in parts)
+    return Spec((*first[:axis], length, *first[axis + 1 :]), promoted(*parts))
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+concatenate = _Concatenate(
+    "concatenate", lambda *parts, axis: np.concatenate(parts, axis), _infer_concatenate
+)
+concatenate.differentiable = True
+
+
+@implements(np.reshape)
+def _reshape(a: Value, /, shape: Any) -> Value:
+    asked = integers(shape, "A shape")
+    size, known = math.prod(shape_of(a)), math.prod(extent for extent in asked if extent != -1)
+    resolved = tuple(size // known if extent == -1 and known else extent for extent in asked)
+    if asked.count(-1) > 1 or min(resolved, default=0) < 0 or math.prod(resolved) != size:
+        raise ShapeError(f"Cannot reshape {shape_of(a)}, which has {size} elements, to {asked}.")
+    return reshape(a, shape=resolved)
+
+
+@implements(np.ravel)
+def _ravel(a: Value) -> Value:
+    return _reshape(a, -1)
+
+
+@implements(np.transpose)
+def _transpose(a: Value, axes: Any = None) -> Value:
+    order = tuple(range(a.ndim))[::-1] if axes is None else normal_axes(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ShapeError(f"Axes {axes} are not an ordering of the {a.ndim} axes of {a.shape}.")
+    return transpose(a, axes=order)
+
+
+@implements(np.swapaxes)
+def _swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    first, second = normal_axis(axis1, a.ndim), normal_axis(axis2, a.ndim)
+    swapped = {first: second, second: first}
+    return transpose(a, axes=tuple(swapped.get(axis, axis) for axis in range(a.ndim)))
+
+
+@implements(np.moveaxis)
+def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    sources, destinations = normal_axes(source, a.ndim), normal_axes(destination, a.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"moveaxis cannot move axes {source} to {destination}.")
+    moved = dict(zip(destinations, sources, strict=True))
+    rest = (axis for axis in range(a.ndim) if axis not in sources)
+    return transpose(
+        a, axes=tuple(moved[to] if to in moved else next(rest) for to in range(a.ndim))
+    )
+
+
+@implements(np.expand_dims)
+def _expand_dims(a: Value, axis: Any) -> Value:
+    ndim = len(shape_of(a)) + len(integers(axis, "An axis"))
+    added, extents = normal_axes(axis, ndim), iter(shape_of(a))
+    return reshape(a, shape=tuple(1 if each in added else next(extents) for each in range(ndim)))
+
+
+@implements(np.squeeze)
+def _squeeze(a: Value, axis: Any = None) -> Value:
+    ones = [each for each, extent in enumerate(a.shape) if extent == 1]
+    dropped = ones if axis is None else normal_axes(axis, a.ndim)
+    if not set(dropped) <= set(ones):
+        raise ShapeError(f"Cannot squeeze axis {axis} of {a.shape}: its length is not 1.")
+    return reshape(a, shape=tuple(n for each, n in enumerate(a.shape) if each not in dropped))
+
+
+@implements(np.broadcast_to)
+def _broadcast_to(array: Value, shape: Any) -> Value:
+    return broadcast(array, shape=integers(shape, "A shape"))
+
+
+@implements(np.concatenate)
+def _concatenate(arrays: Sequence[Value], /, axis: int | None = 0) -> Value:
+    parts = [as_value(part) for part in arrays]
+    if axis is None:
+        parts, axis = [_ravel(part) for part in parts], 0
+    return concatenate(*parts, axis=normal_axis(axis, len(shape_of(parts[0]))))
+
+
+@implements(np.stack)
+def _stack(arrays: Sequence[Value], axis: int = 0) -> Value:
+    parts = [as_value(part) for part in arrays]
+    if len(shapes := dict.fromkeys(map(shape_of, parts))) > 1:
+        raise ShapeError(f"stack needs one shape, not {' and '.join(map(str, shapes))}.")
+    return _concatenate([_expand_dims(part, axis) for part in parts], axis)
+
+
+implements(np.shape)(shape_of)
+implements(np.ndim)(lambda a: a.ndim)
+implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
