@@ -1,0 +1,91 @@
+"""Gives each stage a schedule: a pure function of the stage and the target."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from dlplugins.graph.spec import FLOAT64
+from dlplugins.machines.cpu.products import factors_of, product_kernels
+from dlplugins.machines.cpu.target import Target
+from dlplugins.machines.cpu.tiling import (
+    even_size,
+    kernel_of,
+    map_nests,
+    reduction_nests,
+    simplest,
+    task_count,
+)
+from dlplugins.machines.kernel import (
+    Access,
+    Apply,
+    Buffer,
+    Expr,
+    Loop,
+    Stage,
+    Store,
+    Total,
+    Write,
+    converted,
+    dense_strides,
+)
+from dlplugins.machines.plan import Kernel
+
+# A longer reduction is made in pieces: they fit in cache, share out, and keep rounding small.
+_LONGEST_PRODUCT = 4096
+_LONGEST_REDUCTION = 32768
+
+
+def schedule(steps: Sequence[Any], target: Target) -> list[Any]:
+    scheduled: list[Any] = []
+    for step in steps:
+        if isinstance(step, Loop):
+            scheduled.append(Loop(step.length, step.slices, schedule(step.body, target)))
+        else:
+            for stage in _in_pieces(simplest(step)):
+                scheduled += _kernels(simplest(stage), target)
+    return scheduled
+
+
+def _kernels(stage: Stage, target: Target) -> list[Kernel]:
+    if factors_of(stage) and (kernels := product_kernels(stage, target)):
+        return kernels
+    nests, cost = (map_nests if stage.body is None else reduction_nests)(stage, target)
+    # Two tasks could add to one element.
+    collides = any(store.mode is Write.ADD for store in stage.stores)
+    return [kernel_of(nests, 1 if collides else task_count(cost, target))]
+
+
+def _in_pieces(stage: Stage) -> list[Stage]:
+    """Splits a long reduction by its shape alone, so that no result depends on the threads."""
+    longest = _LONGEST_PRODUCT if factors_of(stage) else _LONGEST_REDUCTION
+    if stage.body is None or stage.depth <= longest:
+        return [stage]
+    axis, dtype = stage.rank, stage.body.dtype
+    extent = stage.extents[axis]
+    size = even_size(extent, extent * longest // (2 * stage.depth))
+    count, outputs = math.ceil(extent / size), stage.outputs
+    partials = Buffer(count * outputs, dtype)
+    within = dense_strides(stage.extents[:axis])
+
+    stages, done = [], 0
+    for piece in stage.cut(axis, size):
+        order = [axis, *range(axis), *range(axis + 1, len(piece.extents))]
+        piece = piece.permuted(order, stage.reduced)
+        target = Access(partials, done * outputs, (outputs, *within, *[0] * stage.reduced))
+        stages += _in_pieces(simplest(piece.with_stores([Store(target, Total(dtype))])))
+        done += piece.extents[0]
+
+    wide = FLOAT64 if dtype.kind == "f" else dtype
+    last = stage.permuted([*range(axis), None], reduced=1)
+    stores = [store._replace(value=_narrowed(store.value, Total(wide))) for store in last.stores]
+    body = converted(Access(partials, 0, (*within, outputs)), wide)
+    extents = (*stage.extents[:axis], count)
+    return [*stages, replace(last, extents=extents, body=body, stores=tuple(stores))]
+
+
+def _narrowed(expr: Expr, total: Total) -> Expr:
+    """Reads a wider accumulator in place of the stage's own."""
+    if isinstance(expr, Apply):
+        return expr._replace(operands=tuple(_narrowed(each, total) for each in expr.operands))
+    return converted(total, expr.dtype) if isinstance(expr, Total) else expr

@@ -1,0 +1,170 @@
+"""The moves that schedules are made of, and the schedule of a stage that is not a product."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from dlplugins.machines.cpu.target import Target
+from dlplugins.machines.kernel import Access, Apply, Expr, Stage, Write, accesses, subexpressions
+from dlplugins.machines.plan import Kernel, Nest, Part
+
+# Costs are in cycles. They only rank schedules, so rough figures do.
+SMALLEST_TASK = 2500
+TASKS_PER_THREAD = 8
+HORIZONTAL_COST = 5
+_FUNCTION_COSTS = {
+    "divide": 4,
+    "sqrt": 6,
+    "exp": 10,
+    "expm1": 10,
+    "tanh": 16,
+    "log": 16,
+    "log1p": 22,
+}
+
+
+def simplest(stage: Stage, fixed: int = 0) -> Stage:
+    """Orders the axes after the first `fixed` as they lie in memory, and merges those that it can."""
+    everything = list(dict.fromkeys([*stage.in_memory(), *stage.loads()]))
+    guides = [store.target for store in stage.stores if store.mode is Write.SET] + everything
+    if stage.body is not None:
+        guides = accesses(stage.body) + guides
+
+    def merged(axes: Iterable[int]) -> list[tuple[int, int]]:
+        axes = [axis for axis in axes if stage.extents[axis] > 1]
+        guide = next((each for each in guides if all(each.strides[axis] for axis in axes)), None)
+        groups: list[tuple[int, int]] = []
+        for axis in sorted(axes, key=lambda axis: -abs(guide.strides[axis]) if guide else 0):
+            extent = stage.extents[axis]
+            if groups and all(
+                a.strides[groups[-1][0]] == a.strides[axis] * extent for a in everything
+            ):
+                extent *= groups.pop()[1]
+            groups.append((axis, extent))
+        return groups
+
+    reduced = merged(range(stage.rank, len(stage.extents)))
+    kept = [*enumerate(stage.extents[:fixed]), *merged(range(fixed, stage.rank)), *reduced]
+    return stage.reindexed(
+        [extent for _, extent in kept],
+        lambda offset, old: (offset, tuple(old[axis] for axis, _ in kept)),
+        len(reduced),
+    )
+
+
+def arithmetic_cost(exprs: Iterable[Expr]) -> float:
+    """For one vector."""
+    applied = (part for expr in exprs for part in subexpressions(expr) if isinstance(part, Apply))
+    return sum(_FUNCTION_COSTS.get(part.function, 0.4) for part in applied)
+
+
+def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> float:
+    """For one vector of `width` along `axis`. What is not contiguous moves a lane at a time."""
+    return sum(
+        width if axis is not None and each.varies(axis) and not each.is_contiguous(axis) else 0.6
+        for each in touched
+    )
+
+
+def stores_cost(stage: Stage, axis: int | None, lanes: int) -> float:
+    """For all of a stage's stores, with vectors along `axis`."""
+    in_body = set(accesses(stage.body)) if stage.body else set()
+    touched = [each for each in stage.in_memory() if each not in in_body]
+    extent = 1 if axis is None else stage.extents[axis]
+    each = arithmetic_cost(store.value for store in stage.stores)
+    each += memory_cost(touched, axis, min(lanes, extent))
+    return stage.outputs / extent * math.ceil(extent / lanes) * each
+
+
+def lanes_of(stage: Stage, target: Target) -> int:
+    if stage.body is not None:
+        return target.vector_bytes // max(stage.body.dtype.itemsize, 4)
+    moving = [each for each in stage.in_memory() if any(each.strides)]
+    narrowest = min((each.dtype.itemsize for each in moving if each.dtype.kind != "b"), default=4)
+    return target.vector_bytes // max(narrowest, 4)
+
+
+def with_last(
+    stage: Stage, rows: int | None, columns: int | None, folded: int | None = None
+) -> Stage:
+    """Moves two axes, or new ones, to the end of those not reduced, and `folded` to the very end."""
+    loops = [axis for axis in range(stage.rank) if axis not in (rows, columns)]
+    reduced = sorted(range(stage.rank, len(stage.extents)), key=lambda axis: axis == folded)
+    return stage.permuted([*loops, rows, columns, *reduced])
+
+
+def tiles(stage: Stage, rows: int, columns: int) -> list[Stage]:
+    """Cuts the last two axes that are not reduced into tiles."""
+    at = stage.rank - 2
+    return [
+        with_last(piece, at + 1, at + 3)
+        for strip in stage.cut(at + 1, columns)
+        for piece in strip.cut(at, rows)
+    ]
+
+
+def even_size(extent: int, ideal: int) -> int:
+    """A size for pieces, at most `ideal`, that leaves no remainder if one that is close does."""
+    ideal = max(1, min(ideal, extent))
+    candidates = range(ideal, max(ideal // 2, ideal - 256), -1)
+    return next((size for size in candidates if extent % size == 0), ideal)
+
+
+def task_count(cost: float, target: Target) -> int:
+    if target.threads == 1 or cost < 3 * SMALLEST_TASK:
+        return 1
+    return min(int(cost / SMALLEST_TASK), TASKS_PER_THREAD * target.threads)
+
+
+def distributed(nest: Nest, tasks: float) -> list[Part]:
+    """Makes about `tasks` tasks from a nest's outer loops."""
+    stage = nest.stage
+    for axis in range(stage.rank - 2):
+        extent = stage.extents[axis]
+        if tasks < 2:
+            return [Part(axis, [nest])]
+        if extent >= tasks:
+            pieces = stage.cut(axis, even_size(extent, math.ceil(extent / tasks)))
+            return [Part(axis + 1, [Nest(piece, nest.lanes, nest.folds)]) for piece in pieces]
+        tasks /= extent
+    return [Part(stage.rank - 2, [nest])]
+
+
+def kernel_of(nests: Sequence[Nest], tasks: int) -> Kernel:
+    outputs = sum(nest.stage.outputs for nest in nests)
+    parts = [p for nest in nests for p in distributed(nest, tasks * nest.stage.outputs / outputs)]
+    return Kernel(parts, parallel=tasks > 1)
+
+
+def map_nests(stage: Stage, target: Target, fixed: int = 0) -> tuple[list[Nest], float]:
+    """The nests of a stage that reduces nothing, and their cost."""
+    stage = simplest(stage, fixed)
+    lanes = lanes_of(stage, target)
+    candidates = [*range(stage.rank - 1, fixed - 1, -1)] or [None]
+    axis = min(candidates, key=lambda axis: stores_cost(stage, axis, lanes))
+    short = axis is not None and stage.extents[axis] < 2 * lanes
+    pieces = tiles(with_last(stage, None, axis), 1, 2 * lanes if short else lanes)
+    return [Nest(piece, lanes) for piece in pieces], stores_cost(stage, axis, lanes)
+
+
+def reduction_nests(stage: Stage, target: Target) -> tuple[list[Nest], float]:
+    """The nests of a reduction, with vectors across its results or along what it reduces."""
+    assert stage.body is not None
+    lanes, loads = lanes_of(stage, target), set(accesses(stage.body))
+    arithmetic = arithmetic_cost([stage.body]) + 0.5
+
+    def cost(axis: int | None) -> float:
+        extent = 1 if axis is None else stage.extents[axis]
+        vectors = stage.outputs * stage.depth / extent * math.ceil(extent / lanes)
+        inner = vectors * (arithmetic + memory_cost(loads, axis, min(lanes, extent)))
+        if axis is not None and axis >= stage.rank:
+            return inner + stage.outputs * HORIZONTAL_COST + stores_cost(stage, None, lanes)
+        return inner + stores_cost(stage, axis, lanes)
+
+    axis = min([*reversed(range(len(stage.extents)))] or [None], key=cost)
+    # Several accumulators hide the latency of combining, where the body is too light to.
+    unroll = 4 if arithmetic < 4 else 1
+    if axis is not None and axis >= stage.rank:
+        wide = lanes * unroll if stage.extents[axis] >= 4 * lanes * unroll else lanes
+        return [Nest(with_last(stage, None, None, axis), wide, folds=True)], cost(axis)
+    pieces = tiles(with_last(stage, None, axis), 1, lanes * unroll)
+    return [Nest(piece, lanes) for piece in pieces], cost(axis)

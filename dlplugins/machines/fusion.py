@@ -1,0 +1,151 @@
+"""Attaches elementwise stages to the stage that produces their input, as further stores.
+
+This is what puts a bias and an activation, or a whole optimizer, on a product's tile.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dlplugins.machines.kernel import Access, Buffer, Home, Loop, Stage, Write
+
+_MOST_STORES = 48
+
+
+def fuse(steps: Sequence[Any]) -> list[Any]:
+    fused = _fuse_block(steps)
+    readers = Counter(
+        buffer for stage in stages_of(fused) for buffer in {load.buffer for load in stage.loads()}
+    )
+    sliced = {piece.buffer.parent for loop in _loops_of(fused) for piece in loop.slices}
+    return _localised(fused, readers, sliced)
+
+
+def stages_of(steps: Sequence[Any]) -> Iterator[Stage]:
+    for step in steps:
+        yield from stages_of(step.body) if isinstance(step, Loop) else [step]
+
+
+def _loops_of(steps: Sequence[Any]) -> Iterator[Loop]:
+    for step in steps:
+        if isinstance(step, Loop):
+            yield step
+            yield from _loops_of(step.body)
+
+
+def _written(step: Any) -> set[Buffer]:
+    if isinstance(step, Loop):
+        return {piece.buffer.parent for piece in step.slices if piece.buffer.parent}
+    return {store.target.buffer for store in step.stores}
+
+
+def _fuse_block(steps: Sequence[Any]) -> list[Any]:
+    # Scalars that need only the inputs go first, so that they never hold a consumer back.
+    fused: list[Any] = [Stage((), ())]
+    last_writer: dict[Buffer, int] = {}
+    for step in steps:
+        position = None
+        if isinstance(step, Loop):
+            step = Loop(step.length, step.slices, _fuse_block(step.body))
+        elif step.body is None and all(store.mode is not Write.ADD for store in step.stores):
+            needed = {load.buffer for load in step.loads()} | _written(step)
+            needed = {buffer for buffer in needed if buffer.home is not Home.STATUS}
+            latest = max((last_writer.get(buffer, 0) for buffer in needed), default=0)
+            if merged := _attached(fused[latest], step):
+                fused[latest], position = merged, latest
+        if position is None:
+            position = len(fused)
+            fused.append(step)
+        last_writer.update(dict.fromkeys(_written(step), position))
+    return fused if fused[0].stores else fused[1:]
+
+
+def _attached(producer: Any, consumer: Stage) -> Stage | None:
+    if not isinstance(producer, Stage) or producer.outputs != consumer.outputs:
+        return None
+    if len(producer.stores) >= _MOST_STORES and producer.extents:
+        return None
+    written = {
+        store.target.buffer: store for store in producer.stores if store.mode is not Write.FLAG
+    }
+    if any(store.mode is Write.ADD for store in written.values()) or _written(consumer) & set(
+        written
+    ):
+        return None
+    link = next((load for load in consumer.loads() if load.buffer in written), None)
+    if consumer.outputs == 1:
+        aligned = producer, consumer.permuted([None] * len(producer.extents))
+    elif link is None or not (
+        pair := _aligned(producer, written[link.buffer].target, consumer, link)
+    ):
+        return None
+    else:
+        aligned = pair
+    producer, consumer = aligned
+    targets = {store.target for store in producer.stores}
+    if any(load.buffer in written and load not in targets for load in consumer.loads()):
+        return None
+    return producer.with_stores(producer.stores + consumer.stores)
+
+
+def _aligned(
+    producer: Stage, store: Access, consumer: Stage, load: Access
+) -> tuple[Stage, Stage] | None:
+    """Both stages over the same axes, if `load` visits each element of `store` exactly once."""
+    ours, theirs = _dense_axes(producer, store), _dense_axes(consumer, load)
+    if ours is None or theirs is None or load.via or load.offset != store.offset:
+        return None
+    strides = sorted({*ours, *theirs, producer.outputs})
+    if any(outer % inner for inner, outer in itertools.pairwise(strides)):
+        return None
+    producer, our_strides = _refined(producer, store, strides)
+    consumer, their_strides = _refined(consumer, load, strides)
+    order = [their_strides.index(stride) if stride else None for stride in our_strides]
+    return producer, consumer.permuted(order)
+
+
+def _dense_axes(stage: Stage, access: Access) -> list[int] | None:
+    """The access's strides, smallest first, if they leave no gap and no overlap."""
+    axes = sorted(
+        (access.strides[axis], extent)
+        for axis, extent in enumerate(stage.extents[: stage.rank])
+        if extent > 1
+    )
+    expected = 1
+    for stride, extent in axes:
+        if stride != expected:
+            return None
+        expected *= extent
+    return [stride for stride, _ in axes]
+
+
+def _refined(stage: Stage, access: Access, boundaries: list[int]) -> tuple[Stage, list[int]]:
+    """Splits axes until each spans just one gap between `boundaries`. Gives the new strides too."""
+    strides = [s if n > 1 else 0 for s, n in zip(access.strides, stage.extents, strict=True)]
+    for boundary in boundaries:
+        for axis, stride in enumerate(strides):
+            if stride < boundary < stride * stage.extents[axis]:
+                size = boundary // stride
+                stage = stage.split(axis, stage.extents[axis] // size, size)
+                strides.insert(axis, boundary)
+                break
+    return stage, strides
+
+
+def _localised(steps: Sequence[Any], readers: Counter[Buffer], sliced: set[Any]) -> list[Any]:
+    """Keeps out of memory whatever no other stage reads."""
+    result: list[Any] = []
+    for step in steps:
+        if isinstance(step, Loop):
+            result.append(Loop(step.length, step.slices, _localised(step.body, readers, sliced)))
+            continue
+        own = {load.buffer for load in step.loads()}
+        stores = []
+        for store in step.stores:
+            buffer = store.target.buffer
+            private = buffer.home is Home.ARENA and buffer not in sliced
+            is_local = private and store.mode is Write.SET and readers[buffer] == (buffer in own)
+            stores.append(store._replace(mode=Write.LOCAL) if is_local else store)
+        result.append(step.with_stores(stores))
+    return result

@@ -1,0 +1,115 @@
+"""Writes functions of LLVM IR. Text is several times quicker to make than llvmlite's objects."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Module:
+    """Functions with the same text are defined once, and so compiled once."""
+
+    def __init__(self) -> None:
+        self._declarations: dict[str, None] = {}
+        self._functions: dict[str, str] = {}
+
+    def declare(self, declaration: str) -> None:
+        self._declarations[declaration] = None
+
+    def define(self, function: "Function", name: str | None = None) -> str:
+        """Returns the function's name. Only one that is given a name can be called from outside."""
+        return self._functions.setdefault(function.text(), name or f"f{len(self._functions)}.own")
+
+    def text(self) -> str:
+        definitions = [
+            f"define {'internal ' * name.endswith('.own')}{text.replace('@', '@' + name, 1)}"
+            for text, name in self._functions.items()
+        ]
+        return "\n".join([*self._declarations, *definitions])
+
+
+class Function:
+    def __init__(self, module: Module, parameters: list[str], result: str = "void") -> None:
+        self.module = module
+        self.parameters = [f"%p{position}" for position in range(len(parameters))]
+        typed = ", ".join(map(" ".join, zip(parameters, self.parameters, strict=True)))
+        self._header = f"{result} @({typed}) nounwind {{\nentry:"
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._names = 0
+        self._block = "entry"
+        self._known: dict[str, str] = {}
+
+    def text(self) -> str:
+        return "\n".join([self._header, *self._variables, *self._lines, "}"])
+
+    def _fresh(self, prefix: str) -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def effect(self, instruction: str) -> str:
+        """An instruction with a result, which must run even if the same one ran before."""
+        name = self._fresh("%v")
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        """An instruction whose result is reused if an enclosing block has it already."""
+        if instruction not in self._known:
+            self._known[instruction] = self.effect(instruction)
+        return self._known[instruction]
+
+    def variable(self, kind: str) -> str:
+        name = self._fresh("%v")
+        self._variables.append(f"{name} = alloca {kind}, align 64")
+        return name
+
+    def offset(self, pointer: str, nbytes: int | str) -> str:
+        return self.pure(f"getelementptr i8, ptr {pointer}, i64 {nbytes}") if nbytes else pointer
+
+    def advance(self, pointer: str, counter: str, nbytes: int) -> str:
+        if not nbytes or counter == "0":
+            return pointer
+        return self.offset(pointer, self.pure(f"mul i64 {counter}, {nbytes}"))
+
+    def _enter(self, block: str) -> None:
+        self._lines.append(f"{block}:")
+        self._block = block
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        known = len(self._known)
+        yield
+        while len(self._known) > known:
+            self._known.popitem()
+
+    @contextmanager
+    def loop(self, count: int) -> Iterator[str]:
+        """Runs its block `count` times, which is at least once. Yields the counter."""
+        if count == 1:
+            yield "0"
+            return
+        body, after = self._fresh("loop"), self._fresh("after")
+        counter, before = self._fresh("%i"), self._block
+        self.do(f"br label %{body}")
+        self._enter(body)
+        phi = len(self._lines)
+        self.do("")
+        with self._scope():
+            yield counter
+        following = self.effect(f"add nuw nsw i64 {counter}, 1")
+        self._lines[phi] = f"{counter} = phi i64 [0, %{before}], [{following}, %{self._block}]"
+        done = self.effect(f"icmp eq i64 {following}, {count}")
+        self.do(f"br i1 {done}, label %{after}, label %{body}")
+        self._enter(after)
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        then, after = self._fresh("then"), self._fresh("after")
+        self.do(f"br i1 {condition}, label %{then}, label %{after}")
+        self._enter(then)
+        with self._scope():
+            yield
+        self.do(f"br label %{after}")
+        self._enter(after)

@@ -1,0 +1,172 @@
+"""A vector in a register, with operators that write the IR for NumPy's arithmetic."""
+
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from dlplugins.graph.spec import BOOL, DType
+from dlplugins.machines.llvm.builder import Function
+
+
+def element_type(dtype: DType) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
+
+
+def _arithmetic(for_float: str, for_integer: str, for_bool: str = "", flip: bool = False) -> Any:
+    def method(self: "Vector", other: Any) -> "Vector":
+        instruction = {"f": for_float, "b": for_bool or for_integer}.get(
+            self.dtype.kind, for_integer
+        )
+        return (
+            self.like(other).binary(instruction, self) if flip else self.binary(instruction, other)
+        )
+
+    return method
+
+
+def _comparison(ordered: str, integer: str) -> Callable[["Vector", Any], "Vector"]:
+    def method(self: "Vector", other: Any) -> "Vector":
+        if self.dtype.kind == "f":
+            return self.binary(f"fcmp {ordered}", other, BOOL)
+        sign = "" if integer in ("eq", "ne") else "s" if self.dtype.kind == "i" else "u"
+        return self.binary(f"icmp {sign}{integer}", other, BOOL)
+
+    return method
+
+
+class Vector:
+    """One of width 1 stands for the same value in every lane."""
+
+    __slots__ = ("code", "dtype", "name", "width")
+
+    def __init__(self, code: Function, name: str, dtype: DType, width: int) -> None:
+        self.code = code
+        self.name = name
+        self.dtype = dtype
+        self.width = width
+
+    @classmethod
+    def constant(cls, code: Function, number: Any, dtype: DType) -> "Vector":
+        if dtype.kind == "f":
+            text = "0x" + struct.pack(">d", dtype.type(number)).hex()
+        else:
+            text = str(int(number))
+        return cls(code, f"splat ({element_type(dtype)} {text})", dtype, 1)
+
+    @property
+    def type(self) -> str:
+        return f"<{self.width} x {element_type(self.dtype)}>"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def like(self, other: Any) -> "Vector":
+        return other if isinstance(other, Vector) else Vector.constant(self.code, other, self.dtype)
+
+    def made(self, instruction: str, dtype: DType | None = None, width: int = 0) -> "Vector":
+        dtype = self.dtype if dtype is None else dtype
+        return Vector(self.code, self.code.pure(instruction), dtype, width or self.width)
+
+    def shuffled(self, lanes: Iterable[int], other: "Vector | None" = None) -> "Vector":
+        """Picks lanes from this vector followed by `other`."""
+        picks = [f"i32 {lane}" for lane in lanes]
+        second = other or f"{self.type} poison"
+        mask = f"<{len(picks)} x i32> <{', '.join(picks)}>"
+        return self.made(f"shufflevector {self}, {second}, {mask}", width=len(picks))
+
+    def widened(self, width: int) -> "Vector":
+        if width == self.width:
+            return self
+        if self.name.startswith("splat"):
+            return Vector(self.code, self.name, self.dtype, width)
+        return self.shuffled([0] * width)
+
+    def lane(self, index: int) -> str:
+        return self.code.pure(f"extractelement {self}, i32 {index if self.width > 1 else 0}")
+
+    def binary(self, instruction: str, other: Any, dtype: DType | None = None) -> "Vector":
+        left, right = matched(self, self.like(other))
+        return left.made(f"{instruction} {left}, {right.name}", dtype)
+
+    def intrinsic(self, name: str, *others: Any) -> "Vector":
+        operands = matched(self, *map(self.like, others))
+        first = operands[0]
+        suffix = f"v{first.width}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        function = f"{first.type} @llvm.{name}.{suffix}"
+        self.code.module.declare(f"declare {function}({', '.join([first.type] * len(operands))})")
+        return first.made(f"call {function}({', '.join(map(str, operands))})")
+
+    def by_lane(self, function: str, *others: "Vector") -> "Vector":
+        """Calls a scalar function, such as one of the C library's, on each lane."""
+        operands = matched(self, *others)
+        first, element = operands[0], element_type(self.dtype)
+        result = "poison"
+        for lane in range(first.width):
+            arguments = ", ".join(f"{element} {operand.lane(lane)}" for operand in operands)
+            value = self.code.pure(f"call {element} @{function}({arguments})")
+            result = self.code.pure(
+                f"insertelement {first.type} {result}, {element} {value}, i32 {lane}"
+            )
+        return Vector(self.code, result, self.dtype, first.width)
+
+    def where(self, then: Any, otherwise: Any) -> "Vector":
+        model = then if isinstance(then, Vector) else otherwise
+        test, then, otherwise = matched(self, model.like(then), model.like(otherwise))
+        return then.made(f"select {test}, {then}, {otherwise}")
+
+    def _converted(self, instruction: str, dtype: DType) -> "Vector":
+        return self.made(f"{instruction} {self} to <{self.width} x {element_type(dtype)}>", dtype)
+
+    def view(self, dtype: Any) -> "Vector":
+        """The same bits as another type."""
+        return self._converted("bitcast", np.dtype(dtype))
+
+    def astype(self, dtype: Any) -> "Vector":
+        old, new = self.dtype, np.dtype(dtype)
+        if element_type(old) == element_type(new):
+            return Vector(self.code, self.name, new, self.width)
+        if new.kind == "b":
+            return self.differs(0)
+        grows = new.itemsize > old.itemsize or old.kind == "b"
+        if old.kind == "f" and new.kind == "f":
+            return self._converted("fpext" if grows else "fptrunc", new)
+        if new.kind == "f":
+            return self._converted("sitofp" if old.kind == "i" else "uitofp", new)
+        if old.kind == "f":
+            whole = self._converted("fptoui" if new == np.uint64 else "fptosi", np.dtype(np.int64))
+            # Out of range the result is arbitrary, but it must be one value: it may be an index.
+            return whole.made(f"freeze {whole}").astype(new)
+        return self._converted(("sext" if old.kind == "i" else "zext") if grows else "trunc", new)
+
+    # `contract` allows fused multiply-add, and nothing else of fast-math.
+    __add__ = __radd__ = _arithmetic("fadd contract", "add", "or")
+    __mul__ = __rmul__ = _arithmetic("fmul contract", "mul", "and")
+    __sub__ = _arithmetic("fsub contract", "sub")
+    __rsub__ = _arithmetic("fsub contract", "sub", flip=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", flip=True)
+    __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+    __lt__, __le__ = _comparison("olt", "lt"), _comparison("ole", "le")
+    __gt__, __ge__ = _comparison("ogt", "gt"), _comparison("oge", "ge")
+    equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
+
+    def __neg__(self) -> "Vector":
+        negated: Vector = self.made(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
+        return negated
+
+    def __invert__(self) -> "Vector":
+        return self.binary("xor", 1 if self.dtype.kind == "b" else -1)
+
+    def __abs__(self) -> "Vector":
+        if self.dtype.kind == "f":
+            return self.intrinsic("fabs")
+        return (self < 0).where(-self, self) if self.dtype.kind == "i" else self
+
+
+def matched(*vectors: Vector) -> list[Vector]:
+    width = max(vector.width for vector in vectors)
+    return [vector.widened(width) for vector in vectors]

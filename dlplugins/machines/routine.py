@@ -1,0 +1,113 @@
+"""A Python function over cells, traced once, and then run as one native call."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlplugins.core.caches import RecentlyUsed
+from dlplugins.core.errors import TracingError
+from dlplugins.graph.cell import assigned, commit, current, uninterrupted
+from dlplugins.graph.op import as_node, input_node
+from dlplugins.graph.program import Program, flatten
+from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.tracing import Tracing
+from dlplugins.ops.checks import check
+
+if TYPE_CHECKING:
+    from dlplugins.machines.cpu.machine import Executable
+
+# Takes values and returns a list of them, in which None may stand for one that does not exist.
+Body = Callable[..., Sequence[Value]]
+
+_FRONT, _SPARE = itemgetter(0), itemgetter(1)
+_NOTHING = np.empty(0, bool)
+_executables: RecentlyUsed["Executable"] = RecentlyUsed(capacity=128)
+
+
+class Routine:
+    """Its program takes the arguments and then the cells read. It gives the results, then the
+    cells written, then the check.
+    """
+
+    def __init__(self, body: Body, specs: Sequence[Spec]) -> None:
+        tracing, arguments = Tracing(), [input_node(spec) for spec in specs]
+        with assigned(current, tracing):
+            results = body(*arguments)
+        self.assumptions = tracing.assumptions
+        self._gaps = [position for position, result in enumerate(results) if result is None]
+        outputs = [as_node(result) for result in results if result is not None]
+        self._outputs = [(node.shape, node.dtype) for node in outputs]
+        self._reads = list(tracing.reads)
+        self._read_specs = [node.spec for node in tracing.reads.values()]
+        self._writes = {cell: node.spec for cell, node in tracing.writes.items()}
+        given = [*arguments, *tracing.reads.values()]
+        checked = as_node(check(*tracing.conditions))
+        graph = flatten([*outputs, *tracing.writes.values(), checked], given)
+        if len(graph.inputs) > len(given):
+            raise TracingError(
+                "A `@fusible` method used a layer, or a value kept from another trace. "
+                "Compute with `weight.data`, `State` and hyperparameters."
+            )
+        self.program: Program = graph.program
+        self.executable: Executable | None = None
+        self._keeps_layouts = all(cell.layout.value == spec for cell, spec in self._writes.items())
+        self._read_buffers = [cell.buffers for cell in self._reads]
+        self._write_buffers = [cell.buffers for cell in self._writes]
+        self._swaps = [buffers.reverse for buffers in self._write_buffers]
+
+    def compile(self) -> bool:
+        """Returns whether LLVM had to run, since an equal program may be compiled already."""
+        from dlplugins.machines.cpu.machine import Executable  # LLVM takes long to import.
+
+        made: list[Executable] = []
+
+        def make() -> Executable:
+            made.append(Executable(self.program))
+            return made[0]
+
+        self.executable = _executables.get(self.program, make)
+        return bool(made)
+
+    def __call__(self, arguments: Sequence[Value]) -> list[Value] | None:
+        """The results; or None, with nothing changed, if the interpreter must take over."""
+        assert self.executable is not None
+        results: list[Value] = [np.empty(*output) for output in self._outputs]
+        if self._keeps_layouts and current.get() is None:
+            if self.executable.run(
+                (
+                    *map(np.ascontiguousarray, arguments),
+                    *map(_FRONT, self._read_buffers),
+                    *results,
+                    *map(_SPARE, self._write_buffers),
+                    _NOTHING,
+                )
+            ):
+                return None
+            if self._swaps:
+                uninterrupted(self._swaps)
+        elif not self._run_with_copies(arguments, results):
+            return None
+        for position in self._gaps:
+            results.insert(position, None)
+        return results
+
+    def _run_with_copies(self, arguments: Sequence[Value], results: list[Value]) -> bool:
+        """For a run inside a transaction, or one that changes the shape or dtype of a cell."""
+        assert self.executable is not None
+        inputs = [*arguments, *(cell.read() for cell in self._reads)]
+        if list(map(spec_of, inputs[len(arguments) :])) != self._read_specs:
+            return False  # A pending write has changed a cell's spec.
+        written = [np.empty(spec.shape, spec.dtype) for spec in self._writes.values()]
+        if self.executable.run((*map(np.ascontiguousarray, inputs), *results, *written, _NOTHING)):
+            return False
+        writes = {
+            cell: array.item() if spec.weak else array
+            for (cell, spec), array in zip(self._writes.items(), written, strict=True)
+        }
+        if transaction := current.get():
+            transaction.writes.update(writes)
+        elif writes:
+            commit(writes)
+        return True

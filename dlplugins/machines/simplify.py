@@ -1,0 +1,148 @@
+"""Rewrites a program into primitives alone, with nothing computed twice or for no one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import DLPluginsError
+from dlplugins.graph.kinds import Composite, Elementwise, Primitive
+from dlplugins.graph.node import Node, Params
+from dlplugins.graph.op import CONSTANT, INPUT, Op, constant_node, input_node
+from dlplugins.graph.program import Program, execute, flatten
+from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.ops import elementwise, shapes
+from dlplugins.ops.checks import check
+
+_LARGEST_FOLDED = 4096
+_LARGEST_UNROLLED_POWER = 4
+
+
+def simplify(program: Program) -> Program:
+    inputs = [input_node(spec) for spec in program.input_specs]
+    with np.errstate(all="ignore"):
+        return flatten(_Simplifier().inline(program, inputs), inputs).program
+
+
+def constant_value(node: Node) -> Value:
+    return CONSTANT.evaluate(**dict(node.params))
+
+
+def _repeated_number(node: Node) -> Any:
+    """The one number that a constant holds throughout, if there is one."""
+    if node.op is CONSTANT and all(extent == 1 for extent in dict(node.params)["stored"]):
+        return np.asarray(constant_value(node)).flat[0] if node.size else None
+    return None
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self._made: dict[Any, Node] = {}
+
+    def inline(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
+        given = iter(inputs)
+        nodes: list[Node] = []
+        for op, slots, params, spec in program.instructions:
+            operands = tuple(nodes[slot] for slot in slots)
+            nodes.append(next(given) if op is INPUT else self._node(op, operands, params, spec))
+        return [nodes[slot] for slot in program.outputs]
+
+    def _node(self, op: Op, operands: tuple[Node, ...], params: Params, spec: Spec) -> Node:
+        key = (op, tuple(map(id, operands)), params)
+        if key not in self._made:
+            self._made[key] = self._simplest(Node(op, operands, params, spec))
+        return self._made[key]
+
+    def _simplest(self, node: Node) -> Node:
+        op, operands = node.op, node.operands
+        if isinstance(op, Composite):
+            body = op.body(tuple(operand.spec for operand in operands), node.params)
+            return self.inline(body, operands)[0]
+        if op is CONSTANT:
+            return node
+        rewrite = _REWRITES.get(op)
+        better = _folded(node)
+        if better is None and rewrite:
+            better = rewrite(node, *operands)
+        if better is not None and better.spec == node.spec:
+            distinct = list(dict.fromkeys(operands))
+            return self.inline(flatten([better], distinct).program, distinct)[0]
+        node.params = tuple(
+            (name, simplify(value) if isinstance(value, Program) else value)
+            for name, value in node.params
+        )
+        return node
+
+
+def _folded(node: Node) -> Node | None:
+    if not isinstance(node.op, Primitive) or node.op is check:
+        return None
+    if any(operand.op is not CONSTANT for operand in node.operands):
+        return None
+    values = [constant_value(operand) for operand in node.operands]
+    numbers = [_repeated_number(operand) for operand in node.operands]
+    try:
+        if isinstance(node.op, Elementwise) and node.shape and all(n is not None for n in numbers):
+            scalars = [v if np.ndim(v) == 0 else n for v, n in zip(values, numbers, strict=True)]
+            return constant_node(
+                np.broadcast_to(node.op(*scalars, **dict(node.params)), node.shape)
+            )
+        if node.size <= _LARGEST_FOLDED or node.op is shapes.broadcast:
+            value = execute(node.op, values, node.params, node.spec)
+            return constant_node(value) if spec_of(value) == node.spec else None
+    except (DLPluginsError, ArithmeticError, ValueError):
+        pass  # It fails again when it runs, and is reported then.
+    return None
+
+
+def _first_operand(node: Node, x: Node) -> Node:
+    """Taken only where it has the node's spec."""
+    return x
+
+
+def _unguarded(node: Node, delta: Node, partial: Node) -> Node | None:
+    """`chain` needs no guard if the delta is never zero, or the partial is always finite."""
+    known_delta = _repeated_number(delta)
+    finite = partial.op is CONSTANT and np.isfinite(constant_value(partial)).all()
+    if finite or (known_delta is not None and known_delta != 0):
+        product: Node = elementwise.multiply(delta, partial)
+        return product
+    return None
+
+
+def _without_unit(node: Node, left: Node, right: Node) -> Node | None:
+    for factor, other in ((left, right), (right, left)):
+        if _repeated_number(factor) == 1 and other.spec == node.spec:
+            return other
+    return None
+
+
+def _power_by_products(node: Node, base: Node, exponent: Node) -> Node | None:
+    number = _repeated_number(exponent)
+    if number is None or base.spec != node.spec:
+        return None
+    is_float = node.dtype.kind == "f"
+    result: Node | None = None
+    if number == 0:
+        result = constant_node(np.broadcast_to(node.dtype.type(1), node.shape))
+    elif number == 0.5:
+        result = elementwise.sqrt(base)
+    elif number == -1 and is_float:
+        result = 1 / base
+    elif number in range(1, _LARGEST_UNROLLED_POWER + 1):
+        result = base
+        for _ in range(int(number) - 1):
+            result = result * base
+    return result
+
+
+_REWRITES: dict[Op, Callable[..., Node | None]] = {
+    elementwise.identity: _first_operand,
+    elementwise.stop_gradient: _first_operand,
+    elementwise.astype: _first_operand,
+    shapes.reshape: _first_operand,
+    shapes.broadcast: _first_operand,
+    elementwise.chain: _unguarded,
+    elementwise.multiply: _without_unit,
+    elementwise.power: _power_by_products,
+}

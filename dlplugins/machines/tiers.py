@@ -1,0 +1,117 @@
+"""Chooses between the interpreter and native code, by counts and estimates and never by the clock."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from dlplugins.core.caches import RecentlyUsed
+from dlplugins.core.errors import UnsupportedError
+from dlplugins.graph.cell import Cell, atomically
+from dlplugins.graph.spec import Value, spec_of
+from dlplugins.machines.routine import Body, Routine
+
+Machine = Literal["auto", "numpy", "native"]
+
+LARGEST_COMPILED = 5000
+"""In operations. LLVM would take longer on more than it is likely to save."""
+WARM_UP_RUNS = 8
+EAGER_COMPILATIONS = 8
+_MOST_VARIANTS = 8
+
+# Rough costs in seconds. Only their ratios matter.
+_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 10e-6, 1e-9
+_COMPILE_PROGRAM, _COMPILE_OPERATION = 30e-3, 5e-3
+
+
+class Tiers:
+    """A context's jobs, and how much compiling they have cost it."""
+
+    def __init__(self, machine: Callable[[], Machine]) -> None:
+        self.machine = machine
+        self.compilations = 0
+        self.jobs: RecentlyUsed[Job] = RecentlyUsed(capacity=50_000)
+        self.abandoned: list[Cell] = []
+        """Cells that no one can reach any more, but for the jobs that use them."""
+
+    def job(
+        self, key: Hashable, cells: tuple[Any, ...], operations: int, elements: Callable[[], int]
+    ) -> "Job":
+        """`key` and `cells` together must fix the arguments' specs and what the body does."""
+        if self.abandoned:
+            gone, self.abandoned = set(self.abandoned), []
+            self.jobs.discard(lambda known: not gone.isdisjoint(known[1]))
+        return self.jobs.get(
+            (key, cells), lambda: Job(self, operations, elements), operations + 100
+        )
+
+
+class Job:
+    """A body that is interpreted until it has run often enough to be worth compiling."""
+
+    def __init__(self, tiers: Tiers, operations: int, elements: Callable[[], int]) -> None:
+        self._tiers = tiers
+        self.operations = operations
+        self._saving = operations * _INTERPRET_OPERATION + elements() * _INTERPRET_ELEMENT
+        self.runs = 0
+        """Since it was last compiled."""
+        self.urgent = False
+        """Whether the user has said that it will run often."""
+        self.obstacle: str | None = None
+        if operations > LARGEST_COMPILED:
+            self.obstacle = f"it has {operations} operations, over the limit of {LARGEST_COMPILED}"
+        self._routines: list[Routine] = []
+
+    def run(self, body: Body, arguments: Sequence[Value]) -> Sequence[Value]:
+        """Runs `body` whole or not at all. Results are the caller's. Hold the lock on cells."""
+        routine = self.compiled() or self._compile_if_due(body, arguments)
+        results = routine(arguments) if routine else None
+        if results is None:  # After a failed check too: only the interpreter can name the cause.
+            with np.errstate(all="ignore"):
+                results = atomically(_copied_results, body, arguments)
+        return results
+
+    def compiled(self) -> Routine | None:
+        for routine in self._routines:
+            if routine.assumptions.hold():
+                return routine
+        return None
+
+    def trace(self, body: Body, arguments: Sequence[Value]) -> Routine:
+        def on_this_machine(*placeholders: Value) -> Sequence[Value]:
+            self._tiers.machine()  # Read while tracing, so that a change of machine is noticed.
+            return body(*placeholders)
+
+        return Routine(on_this_machine, [spec_of(argument) for argument in arguments])
+
+    def _is_due(self) -> bool:
+        if self.urgent and not self._routines:
+            return True
+        if self._tiers.compilations < EAGER_COMPILATIONS and (
+            self.urgent or self.runs >= WARM_UP_RUNS
+        ):
+            return True
+        # Compile once interpreting has cost as much: never worse than twice the best choice.
+        return self.runs * self._saving >= _COMPILE_PROGRAM + self.operations * _COMPILE_OPERATION
+
+    def _compile_if_due(self, body: Body, arguments: Sequence[Value]) -> Routine | None:
+        self.runs += 1
+        machine = self._tiers.machine()
+        if machine == "numpy" or self.obstacle or not (machine == "native" or self._is_due()):
+            return None
+        routine = self.trace(body, arguments)
+        try:
+            self._tiers.compilations += routine.compile()
+        except UnsupportedError as error:
+            if machine == "native":
+                raise UnsupportedError(f'{error} Set `hp.machine` to "auto" or "numpy".') from None
+            self.obstacle = str(error)
+            return None
+        self._routines = [routine, *self._routines[: _MOST_VARIANTS - 1]]
+        self.runs = 0
+        return routine
+
+
+def _copied_results(body: Body, arguments: Sequence[Value]) -> list[Value]:
+    """An interpreted result may be a view of an argument, of a cell or of another result."""
+    return [None if result is None else np.array(result, order="C") for result in body(*arguments)]
