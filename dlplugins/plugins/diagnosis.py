@@ -1,0 +1,98 @@
+"""Finds where a failed run went wrong, by interpreting it again and looking at every value."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlplugins.core.errors import BoundsError, NonFiniteError
+from dlplugins.core.origins import describe_origin
+from dlplugins.graph.differentiation import linearize
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT
+from dlplugins.graph.program import execute
+from dlplugins.graph.spec import Value, filled
+from dlplugins.plugins.formulas import Formula
+
+UNCHANGED = "The step changed nothing."
+
+
+def _parts(value: Value) -> list[Value]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, tuple) else [value]
+
+
+def kind_of_fault(value: Value) -> str | None:
+    if any(np.isnan(part).any() for part in _parts(value)):
+        return "NaN"
+    return "infinity" if any(np.isinf(part).any() for part in _parts(value)) else None
+
+
+def _at(node: Node) -> str:
+    return f"\n  It was built at {describe_origin(node.origin)}" if node.origin else ""
+
+
+def non_finite_value(
+    formula: Formula, inputs: Sequence[Value], roots: int
+) -> NonFiniteError | None:
+    """Follows the fault back from the loss, since other infinities may be harmless masks."""
+    values, program = formula.program.values(inputs), formula.program
+    slot = next((slot for slot in program.outputs[:roots] if kind_of_fault(values[slot])), None)
+    if slot is None:
+        return None
+    fault, user = kind_of_fault(values[slot]), slot
+    while True:
+        operands = program.instructions[slot][1]
+        sources = [each for each in operands if kind_of_fault(values[each]) == fault]
+        sources = sources or [each for each in operands if kind_of_fault(values[each])]
+        if not sources:
+            break
+        user, slot = slot, sources[0]
+        fault = kind_of_fault(values[slot])
+    node, consumer = formula.nodes[slot], formula.nodes[user]
+    if node.op is not INPUT:
+        return NonFiniteError(f"`{node.op.name}` gave {fault}. {UNCHANGED}{_at(node)}")
+    position = [int(each) for each in np.argwhere(~np.isfinite(np.atleast_1d(values[slot])))[0]]
+    subject = node.describe() or f"an input of shape {node.shape}"
+    return NonFiniteError(
+        f"`{consumer.op.name}` was given {subject}, which holds {fault} at {position}. "
+        f"{UNCHANGED}{_at(consumer)}"
+    )
+
+
+def non_finite_delta(
+    formula: Formula, inputs: Sequence[Value], roots: int, weight: Node
+) -> NonFiniteError | None:
+    culprits: list[tuple[Node, str]] = []
+
+    def observe(slot: int, delta: Value) -> None:
+        if not culprits and (fault := kind_of_fault(delta)):
+            culprits.append((formula.nodes[slot], fault))
+
+    _, pullback = linearize(
+        formula.program, inputs, [leaf is weight for leaf in formula.inputs], observe
+    )
+    specs = formula.program.output_specs
+    pullback([filled(spec, 1) if at < roots else None for at, spec in enumerate(specs)])
+    if not culprits:
+        return None
+    node, fault = culprits[0]
+    return NonFiniteError(
+        f"The derivative of `{node.op.name}` gave {fault}, which reached {weight.describe()}. "
+        f"{UNCHANGED}{_at(node)}"
+    )
+
+
+def locate(error: BoundsError, formula: Formula, inputs: Sequence[Value]) -> None:
+    """Adds the line that built the failing operation, which may be far from the line that ran it."""
+    given = iter(inputs)
+    values: list[Value] = []
+    for node, (op, slots, params, spec) in zip(
+        formula.nodes, formula.program.instructions, strict=True
+    ):
+        try:
+            operands = [values[slot] for slot in slots]
+            values.append(next(given) if op is INPUT else execute(op, operands, params, spec))
+        except BoundsError:
+            error.args = (f"{error}\n  It was given to `{op.name}`.{_at(node)}",)
+            return

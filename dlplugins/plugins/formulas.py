@@ -1,0 +1,112 @@
+"""Layers made ready to run: their program, and where each of its inputs comes from."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlplugins.core.errors import DTypeError, ShapeError, TracingError
+from dlplugins.graph.arrays import snapshot
+from dlplugins.graph.cell import Cell, is_tracing
+from dlplugins.graph.node import Node
+from dlplugins.graph.program import flatten
+from dlplugins.graph.spec import Bundle, Value
+from dlplugins.machines.tiers import Job, Tiers
+
+
+class Mode:
+    """The source of `hp.training`: whichever mode the run is in."""
+
+
+class Foreign(NamedTuple):
+    """The source of a layer that stands for something with its own `DeepLearning` instance."""
+
+    hp: Any
+    differentiable: Any
+
+
+@dataclass
+class Run:
+    """What the layers and tapes of one evaluation share."""
+
+    training: bool
+    bound: dict[Node, Value] = field(default_factory=dict)
+    """Values for placeholders, and for inputs that the run has taken over."""
+    step: Any = None
+    """The training step that the run belongs to, if any."""
+    reached: dict[Any, None] = field(default_factory=dict)
+    """The weights that tapes have read."""
+    collected: dict[Any, Value] | None = None
+    """While tapes run backward, each weight's delta so far."""
+    is_updating: bool = False
+    """Whether a fusible update is under way, which needs no job for its parts."""
+
+
+active: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+class Formula:
+    def __init__(
+        self, roots: Sequence[Node], is_known: Callable[[Node], bool] | None = None
+    ) -> None:
+        self.roots = roots
+        self.program, self.nodes, self.inputs = flatten(roots, (), is_known)
+        self.live = tuple(
+            [
+                leaf.source if type(leaf.source) is Cell or leaf.source is Mode else None
+                for leaf in self.inputs
+            ]
+        )
+        """For each input, its cell or the mode. None marks one that is an argument."""
+        self.arguments = [
+            leaf for leaf, live in zip(self.inputs, self.live, strict=True) if not live
+        ]
+        self.has_foreign = any(type(leaf.source) is Foreign for leaf in self.arguments)
+
+    def job(self, tiers: Tiers, purpose: Hashable, extra_operations: int = 0) -> Job:
+        def elements() -> int:
+            specs = (instruction[3] for instruction in self.program.instructions)
+            return sum(spec.size for spec in specs if not isinstance(spec, Bundle))
+
+        return tiers.job(
+            (self.program, purpose), self.live, len(self.program) + extra_operations, elements
+        )
+
+    def argument_values(self, bound: Mapping[Node, Value]) -> list[Value]:
+        return [bound[leaf] if leaf in bound else _own_value(leaf) for leaf in self.arguments]
+
+    def input_values(self, arguments: Sequence[Value], training: bool) -> list[Value]:
+        given = iter(arguments)
+        return [
+            next(given) if live is None else np.bool_(training) if live is Mode else live.read()
+            for live in self.live
+        ]
+
+
+def _own_value(leaf: Node) -> Value:
+    source = leaf.source
+    if type(source) is Foreign:
+        return foreign_data(leaf, source.hp.forward(source.differentiable).data)
+    if source is not None:
+        return source
+    if is_tracing():
+        return leaf
+    raise TracingError(
+        "This layer depends on an argument of a `@symbolic` function or of a scan's step, "
+        "which has no value here. Return the layer from that function instead."
+    )
+
+
+def foreign_data(leaf: Node, data: object) -> Value:
+    """What an instance's `forward` gave, as the layer that stands for it promised."""
+    array = np.asarray(snapshot(data))
+    name = type(leaf.source.differentiable).__name__
+    if array.shape != leaf.shape:
+        raise ShapeError(
+            f"A {name} gave data of shape {array.shape}, but its layer is {leaf.spec}."
+        )
+    if not np.can_cast(array.dtype, leaf.dtype, "same_kind"):
+        raise DTypeError(f"A {name} gave {array.dtype} data, but its layer is {leaf.spec}.")
+    return array.astype(leaf.dtype, copy=False)

@@ -1,0 +1,76 @@
+"""Layers: immutable, lazy expressions that NumPy builds."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dlplugins.core.errors import ShapeError
+from dlplugins.core.merging import is_builtin
+from dlplugins.core.origins import current_origin
+from dlplugins.graph.arrays import snapshot
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT, as_input
+from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Spec
+from dlplugins.ops.elementwise import astype, stop_gradient
+from dlplugins.plugins.differentiable import Differentiable
+from dlplugins.plugins.formulas import Foreign
+from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
+
+
+class Layers(Training):
+    class Layer(Differentiable):
+        """A formula. Each run uses the weights as they are then."""
+
+        hp: "Layers"
+        scalar_dtype: ClassVar[DType | None] = None
+
+        def __init__(self, differentiable: Any) -> None:
+            """A layer for anything that has a `DeepLearning` instance."""
+            hp, dtype = self.hp, self.scalar_dtype
+            if hp.is_array_like(differentiable):
+                inner = as_input(differentiable)
+                dtype = inner.dtype if dtype is None else dtype
+                Node.__init__(self, astype, (inner,), (("dtype", dtype),), Spec(inner.shape, dtype))
+            else:
+                hp.instance_for(differentiable)
+                if dtype is None:  # Only running it can tell its shape.
+                    data = np.asarray(snapshot(hp.predict(differentiable)))
+                    spec = Spec(data.shape, data.dtype)
+                else:
+                    spec = Spec((), dtype)
+                Node.__init__(self, INPUT, (), (), spec)
+                self.source = Foreign(hp, differentiable)
+            self.origin = current_origin()
+            if self.scalar_dtype is not None and self.shape:
+                raise ShapeError(f"A {type(self).__name__} is a scalar, not of shape {self.shape}.")
+
+    def is_array_like(self, thing: object) -> bool:
+        """Whether `thing` is a layer or plain data, and not a type with an instance of its own."""
+        found = self.declared_instance(type(thing))
+        if found is None or is_builtin(type(found)):
+            return isinstance(thing, float | int | list | tuple) or hasattr(thing, "__array__")
+        return False
+
+    def constant(self, data: Any) -> Any:
+        """An untrained layer that holds a copy of `data`."""
+        node = as_input(data)
+        if node.source is None or isinstance(data, Node):
+            return self.apply(stop_gradient, node)
+        layer = self.make_layer(INPUT, (), (), Spec(node.shape, node.dtype))
+        layer.source = np.asarray(node.source)
+        return layer
+
+
+class FloatLayers(Layers, FloatTraining):
+    class FloatLayer(Layers.Layer):
+        scalar_dtype = FLOAT32
+
+
+class DoubleLayers(Layers, DoubleTraining):
+    class DoubleLayer(Layers.Layer):
+        scalar_dtype = FLOAT64
+
+
+class NDArrayLayers(Layers, NDArrayTraining):
+    class NDArrayLayer(Layers.Layer):
+        pass

@@ -1,0 +1,35 @@
+"""Instances for plain numbers and arrays, which have nothing to train."""
+
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.typeclass import DeepLearning, Tape, instance
+from dlplugins.graph.arrays import snapshot
+from dlplugins.plugins.tapes import Tapes
+
+
+class Literal(DeepLearning):
+    Data = Delta = object
+
+    def forward(self, literal: Any, /) -> Tape:
+        data = snapshot(literal) if isinstance(literal, np.ndarray) else literal
+        return Tape(data, lambda delta: None)
+
+
+class FloatLiterals(Tapes):
+    @instance(np.float32)
+    class FloatDeepLearning(Literal):
+        Data = Delta = np.float32
+
+
+class DoubleLiterals(Tapes):
+    @instance(float, int, np.float64, np.integer, np.bool_)
+    class DoubleDeepLearning(Literal):
+        Data = Delta = float
+
+
+class NDArrayLiterals(Tapes):
+    @instance(np.ndarray)
+    class NDArrayDeepLearning(Literal):
+        Data = Delta = np.ndarray

@@ -1,0 +1,106 @@
+"""Evaluates layers on the spot, for `predict` and for branches in Python."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlplugins.core.errors import BoundsError, UnsupportedError
+from dlplugins.graph.cell import LOCK, assigned, clock, current, refuse_if_traced
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT
+from dlplugins.graph.spec import Value
+from dlplugins.machines.tiers import Job
+from dlplugins.plugins.diagnosis import locate
+from dlplugins.plugins.formulas import Formula, Mode, Run, active
+
+# A graph that repeats this many nodes of an earlier look is taken for a loop that looks as it goes.
+_REPEATS_TOLERATED = 24
+
+
+class _Look(NamedTuple):
+    """Good for as long as no cell changes, and in one mode."""
+
+    moment: object
+    value: Value = None
+
+
+def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Value]:
+    """The values of `roots`. With no mode, layers that depend on one are refused."""
+    refuse_if_traced("evaluate a layer, as `predict()` and `bool(layer)` do")
+    with LOCK:
+        # Writes that are still pending do not move the clock, so nothing is reused under them.
+        moment = object() if current.get() else (clock.commits, training)
+
+        def is_known(node: Node) -> bool:
+            return (
+                node.look is not None and node.look.value is not None and node.look.moment == moment
+            )
+
+        formula = Formula(roots, is_known)
+        if training is None and Mode in formula.live:
+            raise UnsupportedError(
+                "This layer depends on whether the run trains, so Python cannot branch on it. "
+                "Use `cond` or `np.where`, or branch on `layer.predict()`."
+            )
+        outer = active.get()
+        known = {node: node.look.value for node in formula.arguments if node.op is not INPUT}
+        with assigned(active, Run(bool(training), outer.bound | known if outer else known)) as run:
+            assert run is not None
+            arguments = formula.argument_values(run.bound)
+        if not formula.has_foreign and (known or _continues(formula, moment)):
+            return _remembering(formula, formula.input_values(arguments, run.training), moment)
+        mark = _Look(moment)
+        for node in formula.nodes:
+            if node.operands:
+                node.look = mark
+        return evaluate(formula, prediction_job(hp, formula, run.training), arguments, run.training)
+
+
+def prediction_job(hp: Any, formula: Formula, training: bool) -> Job:
+    return formula.job(hp._tiers_cache, ("predict", training))
+
+
+def evaluate(
+    formula: Formula, job: Job, arguments: Sequence[Value], training: bool
+) -> Sequence[Value]:
+    def body(*given: Value) -> list[Value]:
+        return run_forward(formula, formula.input_values(given, training))
+
+    return job.run(body, arguments)
+
+
+def run_forward(formula: Formula, inputs: Sequence[Value]) -> list[Value]:
+    try:
+        return formula.program(*inputs)
+    except BoundsError as error:
+        locate(error, formula, inputs)
+        raise
+
+
+def values_within(
+    roots: Sequence[Node], bound: Mapping[Node, Value], training: bool
+) -> list[Value]:
+    """Evaluates layers as part of a run that is under way."""
+    formula = Formula(roots)
+    return run_forward(formula, formula.input_values(formula.argument_values(bound), training))
+
+
+def _continues(formula: Formula, moment: object) -> bool:
+    def is_marked(node: Node) -> bool:
+        return node.look is not None and node.look.moment == moment
+
+    return (
+        not all(map(is_marked, formula.roots))
+        and sum(map(is_marked, formula.nodes)) >= _REPEATS_TOLERATED
+    )
+
+
+def _remembering(formula: Formula, inputs: Sequence[Value], moment: object) -> list[Value]:
+    """Interprets, and leaves each node its value, so that the next look computes only what is new."""
+    with np.errstate(all="ignore"):
+        values = formula.program.values(inputs)
+    for node, value in zip(formula.nodes, values, strict=True):
+        if node.operands and not isinstance(value, tuple):
+            node.look = _Look(moment, value)
+    return [np.array(values[slot], order="C") for slot in formula.program.outputs]

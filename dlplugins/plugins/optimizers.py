@@ -1,0 +1,83 @@
+"""The base of optimizers: one object for each update, whose pieces run by stage."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from dlplugins.core.errors import CompositionError, suggestion
+from dlplugins.core.fusible import fusible
+from dlplugins.core.merging import is_builtin
+from dlplugins.graph.spec import Value
+from dlplugins.plugins.runtime import guard_attribute
+
+STAGES = ("gradient", "direction", "decay", "rate", "step")
+
+
+def _own_copy(delta: Value) -> Value:
+    """So that a plugin which changes its delta in place changes nothing else."""
+    return delta.copy() if isinstance(delta, np.ndarray) else delta
+
+
+class BaseOptimizer:
+    """Made anew for each update of a weight."""
+
+    stage: ClassVar[str] = "direction"
+    """When this piece runs: one of "gradient", "direction", "decay", "rate" and "step"."""
+    hp: Any
+    weight: Any
+    original_delta: Value
+
+    def __init__(self, weight: Any, original_delta: Value) -> None:
+        vars(self).update(weight=weight, original_delta=original_delta)
+
+    @fusible
+    def delta(self) -> Value:
+        """What is subtracted from the weight. Each plugin refines `super().delta()`."""
+        return _own_copy(self.original_delta)
+
+    @staticmethod
+    def _arrange(pieces: Sequence[type]) -> list[type]:
+        """Later stages wrap earlier ones, whatever order their plugins were listed in."""
+        arranged: list[type] = []
+        for piece in sorted(pieces, key=_rank, reverse=True):
+            runs_once = "delta" in vars(piece) and not is_builtin(piece)
+            arranged += [_once(piece), piece] if runs_once else [piece]
+        return arranged
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            guard_attribute(self, name, "self")
+            super().__setattr__(name, value)
+
+
+def _rank(piece: type) -> int:
+    if is_builtin(piece):
+        return -1
+    stage = vars(piece).get("stage", BaseOptimizer.stage)
+    if stage not in STAGES:
+        raise CompositionError(
+            f"{piece.__qualname__} has the stage {stage!r}.{suggestion(str(stage), STAGES)} "
+            f"The stages are {', '.join(STAGES)}."
+        )
+    return STAGES.index(stage)
+
+
+def _once(piece: type) -> type:
+    """A class to put just outside `piece`, so that asking twice advances its state once."""
+
+    class Once:
+        @fusible
+        def delta(self) -> Value:
+            results = vars(self).setdefault("_results", {})
+            if piece not in results:
+                result = super().delta()  # type: ignore[misc]
+                if result is None:
+                    raise CompositionError(
+                        f"{piece.__qualname__}.delta returned None, not a delta."
+                    )
+                results[piece] = _own_copy(result)
+            return _own_copy(results[piece])
+
+    return Once

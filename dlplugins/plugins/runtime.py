@@ -1,0 +1,78 @@
+"""The plugin under all the others: it keeps hyperparameters where compiled steps can read them."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+
+from dlplugins.core.context import Context
+from dlplugins.core.hyperparameters import Satisfies
+from dlplugins.graph.arrays import read_only
+from dlplugins.graph.cell import Cell, Setting, is_tracing, refuse_if_traced
+from dlplugins.machines.tiers import Machine, Tiers
+
+
+class Knob:
+    """A hyperparameter's value. A float is a live input of compiled code; all else is a setting."""
+
+    def __init__(self) -> None:
+        self._held: Setting[Any] = Setting(None)
+
+    def read(self) -> Any:
+        held = self._held.get()
+        return held.read() if type(held) is Cell else held
+
+    def write(self, name: str, value: Any) -> None:
+        refuse_if_traced(f"set `hp.{name}`")
+        if type(value) is float and type(self._held.value) is Cell:
+            self._held.value.write(value)
+        elif type(value) is float:
+            self._held.set(Cell(value), name)
+        else:
+            self._held.set(
+                read_only(value.copy()) if isinstance(value, np.ndarray) else value, name
+            )
+
+
+# While a weight is updated: its context, and what its groups override there.
+overrides: ContextVar[tuple[Any, Mapping[str, Knob]]] = ContextVar("overrides", default=(None, {}))
+
+
+class Runtime(Context):
+    """Chooses the machine, and holds the seed."""
+
+    machine: Machine = "auto"
+    seed: Annotated[int, Satisfies("at least 0", lambda seed: seed >= 0)] | None = None
+
+    def _read_hyperparameter(self, name: str) -> Any:
+        context, knobs = overrides.get()
+        knob = knobs[name] if context is self and name in knobs else self._values[name]
+        return knob.read()
+
+    def _write_hyperparameter(self, name: str, value: Any) -> None:
+        self._values.setdefault(name, Knob()).write(name, value)
+        if name == "seed":
+            vars(self).pop("rng", None)
+
+    @cached_property
+    def rng(self) -> "np.random.Generator":
+        """What initialises weights. It starts from `seed`."""
+        return np.random.default_rng(self.seed)
+
+    @cached_property
+    def _tiers_cache(self) -> Tiers:
+        return Tiers(lambda: self.machine)
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            guard_attribute(self, name, "hp")
+            super().__setattr__(name, value)
+
+
+def guard_attribute(owner: object, name: str, title: str) -> None:
+    """Refuses a write that tracing would make once, where the author means it for every step."""
+    if is_tracing() and not hasattr(getattr(type(owner), name, None), "__set__"):
+        refuse_if_traced(f"set `{title}.{name}`, which is not `State`")

@@ -1,0 +1,254 @@
+"""One training step, written once: it runs on arrays, and the same code is traced to compile it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import NonFiniteError, UnsupportedError
+from dlplugins.core.origins import warn
+from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
+from dlplugins.core.typeclass import Tape
+from dlplugins.graph.arrays import handed_out
+from dlplugins.graph.cell import LOCK, assigned, atomically, is_tracing
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import as_input
+from dlplugins.graph.spec import Value
+from dlplugins.machines.tiers import Job
+from dlplugins.plugins import diagnosis
+from dlplugins.plugins.differentiable import NO_AUX
+from dlplugins.plugins.formulas import Formula, Run, active
+from dlplugins.plugins.gradient import Gradient
+from dlplugins.plugins.looking import values_within
+from dlplugins.plugins.updating import (
+    OPERATIONS_PER_UPDATE,
+    contexts_of,
+    finish,
+    fitted,
+    is_weight,
+    observed,
+    python_overrides,
+    warn_if_no_optimizer,
+    weights_in,
+)
+
+_GROWTH_TOLERATED = 4
+
+
+def layers_of(hp: Any, tree: object) -> tuple[list[Node], Structure] | None:
+    """The leaves of a tree of layers. None if it holds anything that needs its own instance."""
+    if isinstance(tree, Node):
+        return [tree], None
+    containers = hp.declared_instance(tuple)
+    leaves, structure = flatten_tree(
+        tree, lambda part: hp.declared_instance(type(part)) not in (None, containers)
+    )
+    return (leaves, structure) if all(isinstance(leaf, Node) for leaf in leaves) else None
+
+
+class Step:
+    """A loss, made ready to be trained. It can run many times, with new arguments."""
+
+    def __init__(self, hp: Any, loss: Any, only: Any = None, aux: Any = NO_AUX) -> None:
+        self.hp, self.loss = hp, loss
+        self.has_aux = aux is not NO_AUX
+        aux_leaves, self.aux_structure = flatten_tree(aux) if self.has_aux else ([], None)
+        self.aux = [as_input(leaf) for leaf in aux_leaves]
+        layers = layers_of(hp, loss)
+        self.roots, self.structure = layers or ([], None)
+        self.formula = Formula(self.roots + self.aux)
+        self.is_taped = layers is None or self.formula.has_foreign
+        """Whether other instances take part, so that tapes must carry the deltas."""
+        self._only = None if only is None else set(weights_in(only))
+        self._choose(filter(is_weight, self.formula.inputs))
+        self.job = None if self.is_taped or self.obstacles() else self._job()
+        self.aux_values: Sequence[Value] | None = None
+        self.tape: Tape | None = None
+        self.is_urgent = False
+        self._value: Any = None
+        if not all(root.dtype.kind == "f" for root in self.roots):
+            kinds = ", ".join(str(root.dtype) for root in self.roots)
+            raise UnsupportedError(
+                f"Only floating-point layers have derivatives to train by, not {kinds}."
+            )
+
+    def _choose(self, weights: Any) -> None:
+        only = self._only
+        self.weights = [w for w in weights if w.trainable and (only is None or w in only)]
+        self.contexts = contexts_of(self.hp, self.weights)
+        warn_if_no_optimizer(self.weights)
+
+    def compile_at_once(self) -> None:
+        self.is_urgent = True
+        if self.job is not None:
+            self.job.urgent = True
+
+    def obstacles(self) -> list[str]:
+        """The overrides that keep the step from being one native call."""
+        found: list[str] = self.hp._python_overrides_cache["deltas"]
+        return found + python_overrides(self.contexts, self.weights)
+
+    def _job(self) -> Job:
+        purpose = (len(self.roots), tuple([weight.source for weight in self.weights]))
+        return self.formula.job(
+            self.hp._tiers_cache, purpose, OPERATIONS_PER_UPDATE * len(self.weights)
+        )
+
+    def run(self, arguments: Sequence[Value]) -> Any:
+        """Takes the step, and gives what `train` returns."""
+        try:
+            for hp in self.contexts:
+                if hp.hooks.implemented:
+                    break
+            else:
+                if self.job is not None:
+                    with LOCK:
+                        return self._result(self.job.run(self.body, arguments))
+            if self.is_taped:
+                return self._run_taped(arguments)
+            return self._run_observed(arguments)
+        except Exception as error:
+            if not isinstance(self.loss, Node) or self.loss.hp is None or is_weight(self.loss):
+                raise
+            return self.loss.handle_exception(error)  # type: ignore[attr-defined]
+
+    def _run_observed(self, arguments: Sequence[Value]) -> Any:
+        def act() -> Any:
+            wants_deltas = any("after_deltas" in hp.hooks.implemented for hp in self.contexts)
+            with LOCK:
+                if self.job is not None and not wants_deltas:
+                    return self._result(self.job.run(self.body, arguments))
+                with np.errstate(all="ignore"):
+                    results = atomically(
+                        lambda: [handed_out(each) for each in self.body(*arguments)]
+                    )
+                return self._result(results)
+
+        return observed(self.contexts, act, lambda result: result[0] if self.has_aux else result)
+
+    def _run_taped(self, arguments: Sequence[Value]) -> Any:
+        """Which weights an instance uses is known only once it has run forward."""
+        with LOCK:
+            with assigned(active, self._new_run(arguments)) as run:
+                assert run is not None
+                tape = self.hp.forward(self.loss)
+            self._choose(run.reached)
+            may_change = any("before_train" in hp.hooks.implemented for hp in self.contexts)
+            self.tape = None if may_change else tape
+            return self._run_observed(arguments)
+
+    def _new_run(self, arguments: Sequence[Value]) -> Run:
+        pairs = zip(self.formula.arguments, arguments, strict=True)
+        return Run(True, {leaf: value for leaf, value in pairs if value is not None}, step=self)
+
+    def arguments(self, bound: Mapping[Node, Value]) -> list[Value]:
+        """A taped step leaves its instances for the tapes to run."""
+        if self.is_taped:
+            return [bound.get(leaf) for leaf in self.formula.arguments]
+        return self.formula.argument_values(bound)
+
+    def body(self, *arguments: Value) -> list[Value]:
+        run = self._new_run(arguments)
+
+        def diagnose(weight: Any) -> NonFiniteError | None:
+            inputs = self.formula.input_values(self.formula.argument_values(run.bound), True)
+            if weight is None:
+                return diagnosis.non_finite_value(self.formula, inputs, len(self.roots))
+            return diagnosis.non_finite_delta(self.formula, inputs, len(self.roots), weight)
+
+        self.aux_values = None
+        with assigned(active, run):
+            value, deltas = self.hp.deltas(self.loss, list(self.weights))
+            aux = (
+                values_within(self.aux, run.bound, True)
+                if self.aux_values is None
+                else self.aux_values
+            )
+            self.aux_values = None
+            finish(self.contexts, value, deltas, diagnose)
+        if self.is_taped:
+            self._value = value
+            return list(aux)
+        leaves = flatten_tree(value)[0]
+        return [
+            *(
+                fitted(x, root.spec, "The value")
+                for x, root in zip(leaves, self.roots, strict=True)
+            ),
+            *aux,
+        ]
+
+    def _result(self, arrays: Sequence[Value]) -> Any:
+        if self.structure is None and not (self.has_aux or self.is_taped):
+            return arrays[0] if arrays[0].ndim else arrays[0][()]
+        leaves = iter([array if array.ndim else array[()] for array in arrays])
+        value = self._value if self.is_taped else unflatten_tree(self.structure, leaves)
+        return (value, unflatten_tree(self.aux_structure, leaves)) if self.has_aux else value
+
+    def watch_growth(self) -> None:
+        """Warns once if each step drags in more of the layers that earlier steps trained."""
+        if self.job is not None and self.job.compiled():
+            return
+        history = self.hp._growth_cache
+        old = 0
+        for node in self.formula.nodes:
+            if node.operands:
+                old += node.trained
+                node.trained = True
+        history[:] = [*history, old] if history and old > history[-1] else [old]
+        if len(history) > _GROWTH_TOLERATED and "growth" not in self.hp._checked_cache:
+            self.hp._checked_cache.add("growth")
+            warn(
+                "The graph grows at every step, through layers that were already trained. To carry "
+                "a value on, take it as an array: `value, state = loss.train(aux=state)`."
+            )
+        del history[: -_GROWTH_TOLERATED - 1]
+
+
+def find_deltas(hp: Any, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
+    """The value of `loss`, and its derivative by each of `weights` that it depends on."""
+    run = active.get() or Run(training=True)
+    step = run.step if isinstance(run.step, Step) else None
+    if step is not None and loss is step.loss:
+        layers = None if step.is_taped else (step.roots, step.structure)
+        formula = step.formula
+    else:
+        layers = layers_of(hp, loss)
+        formula = Formula([*(layers[0] if layers else []), *(step.aux if step else [])])
+    if layers is None or formula.has_foreign:
+        return _deltas_by_tape(hp, loss, weights, run, step)
+
+    gradient = Gradient(hp, formula, len(layers[0]), weights)
+    arguments = formula.argument_values(run.bound)
+    if is_tracing():
+        results = gradient.body(*arguments)
+    else:
+        with LOCK:
+            job = gradient.job()
+            job.urgent = job.urgent or (step is not None and step.is_urgent)
+            results = [
+                x if x is None or x.ndim else x[()] for x in job.run(gradient.body, arguments)
+            ]
+    outputs = len(formula.roots)
+    if step is not None and step.aux_values is None:
+        step.aux_values = results[len(layers[0]) : outputs]
+    found = zip(gradient.weights, results[outputs:], strict=True)
+    return unflatten_tree(layers[1], results), {w: delta for w, delta in found if delta is not None}
+
+
+def _deltas_by_tape(
+    hp: Any, loss: Any, weights: Sequence[Any], run: Run, step: Step | None
+) -> tuple[Any, dict[Any, Value]]:
+    collected: dict[Any, Value] = {}
+    with LOCK, assigned(active, Run(True, run.bound, run.step, collected=collected)):
+        tape = None
+        if step is not None and loss is step.loss:
+            tape, step.tape = step.tape, None
+        if tape is None:
+            tape = hp.forward(loss)
+        tape.backward(map_tree(_one_like, tape.data))
+    return tape.data, {weight: collected[weight] for weight in weights if weight in collected}
+
+
+def _one_like(data: Any) -> Any:
+    return np.ones_like(data)[()] if isinstance(data, np.ndarray | np.generic) else 1.0

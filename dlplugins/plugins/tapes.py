@@ -1,0 +1,158 @@
+"""The type class at work: finding a type's instance, and the instances for containers and nodes."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.context import builtin_plugins
+from dlplugins.core.errors import MissingPluginError, ShapeError, UnsupportedError
+from dlplugins.core.trees import assemble, children
+from dlplugins.core.typeclass import DeepLearning, Tape, instance, instance_types
+from dlplugins.graph.arrays import handed_out, snapshot
+from dlplugins.graph.cell import LOCK, Cell, assigned, refuse_if_traced
+from dlplugins.graph.differentiation import linearize
+from dlplugins.graph.node import Node
+from dlplugins.graph.spec import Value
+from dlplugins.plugins.formulas import Foreign, Formula, Run, active, foreign_data
+from dlplugins.plugins.operators import Operators
+from dlplugins.plugins.updating import apply_collected, fitted, is_weight
+
+
+def instances_of(plugin: type) -> dict[type, type]:
+    nested = (member for member in vars(plugin).values() if isinstance(member, type))
+    return {kind: member for member in nested for kind in instance_types(member)}
+
+
+class Tapes(Operators):
+    def forward(self, differentiable: Any) -> Tape:
+        """Runs anything that has an instance. Outside a run, the tape's `backward` is one step."""
+        refuse_if_traced("call `hp.forward`")
+        with LOCK, assigned(active, active.get() or Run(training=True)):
+            tape = self.instance_for(differentiable).forward(differentiable)
+        name = type(differentiable).__name__
+        if not isinstance(tape, Tape):
+            raise UnsupportedError(f"The instance for {name} must return a `Tape`, not {tape!r}.")
+
+        def backward(delta: Any) -> None:
+            run = active.get()
+            if not callable(tape.backward):
+                raise UnsupportedError(
+                    f"No derivative can pass through {name}: its tape has no `backward`."
+                )
+            if run is not None and run.collected is not None:
+                tape.backward(delta)
+            else:
+                apply_collected(self, tape, delta)
+
+        return Tape(tape.data, backward)
+
+    def instance_for(self, differentiable: object) -> DeepLearning:
+        found = self.declared_instance(type(differentiable))
+        if found is not None:
+            return found
+        if children(differentiable) is not None:
+            return self._instances_cache[tuple]
+        kinds = type(differentiable).__mro__
+        for kind in kinds:
+            for plugin in builtin_plugins():
+                if kind in instances_of(plugin):
+                    raise MissingPluginError(
+                        f"{kinds[0].__name__} needs the plugin {plugin.__name__}: add it to the Factory."
+                    )
+        raise UnsupportedError(
+            f"{kinds[0].__name__} has no `DeepLearning` instance. Add a plugin with a nested class "
+            f"marked `@instance({kinds[0].__name__})`."
+        )
+
+    def declared_instance(self, kind: type) -> DeepLearning | None:
+        """The instance of the nearest base class that has one, from the outermost plugin."""
+        instances = self._instances_cache
+        return next((instances[base] for base in kind.__mro__ if base in instances), None)
+
+    @cached_property
+    def _instances_cache(self) -> dict[type, DeepLearning]:
+        found = {}
+        for plugin in reversed(self.plugins):
+            for kind, instance_class in instances_of(plugin).items():
+                found[kind] = instance_class()
+                found[kind].hp = self
+        return found
+
+    @instance(tuple, list, dict)
+    class ContainerDeepLearning(DeepLearning):
+        """Dataclasses too. Data and delta have the structure of the container."""
+
+        Data = Delta = object
+
+        def forward(self, container: Any, /) -> Tape:
+            tapes = {
+                key: self.hp.forward(part) for key, part in (children(container) or {}).items()
+            }
+
+            def backward(delta: Any) -> None:
+                parts = children(delta)
+                if parts is None or parts.keys() != tapes.keys():
+                    raise ShapeError(
+                        f"The delta {delta!r} does not have the structure of its data."
+                    )
+                for key, tape in tapes.items():
+                    if parts[key] is not None:
+                        tape.backward(parts[key])
+
+            data = assemble(type(container), tapes, [tape.data for tape in tapes.values()])
+            return Tape(data, backward)
+
+    @instance(Node)
+    class NodeDeepLearning(DeepLearning):
+        """Layers and weights."""
+
+        Data = Delta = np.ndarray
+
+        def forward(self, node: Node, /) -> Tape:
+            run = active.get() or Run(training=True)
+            formula = Formula([node])
+            tapes = {
+                leaf: leaf.source.hp.forward(leaf.source.differentiable)
+                for leaf in formula.arguments
+                if type(leaf.source) is Foreign
+            }
+            bound = run.bound | {
+                leaf: foreign_data(leaf, tape.data) for leaf, tape in tapes.items()
+            }
+            inputs = formula.input_values(formula.argument_values(bound), run.training)
+            # A tape may outlive the step that overwrites what it read.
+            inputs = [
+                snapshot(x) if type(live) is Cell else x
+                for x, live in zip(inputs, formula.live, strict=True)
+            ]
+            receivers: dict[Node, Callable[[Value], None]] = {
+                leaf: tape.backward for leaf, tape in tapes.items()
+            }
+            for weight in filter(is_weight, formula.inputs):
+                run.reached[weight] = None
+                receivers[weight] = _collector(weight)
+            with np.errstate(all="ignore"):
+                (data,), pullback = linearize(
+                    formula.program, inputs, [leaf in receivers for leaf in formula.inputs]
+                )
+
+            def backward(delta: Any) -> None:
+                with np.errstate(all="ignore"):
+                    deltas = pullback([fitted(delta, node.spec, "A delta")])
+                for leaf, own in zip(formula.inputs, deltas, strict=True):
+                    if own is not None:
+                        receivers[leaf](handed_out(own))
+
+            return Tape(handed_out(data), backward)
+
+
+def _collector(weight: Node) -> Callable[[Value], None]:
+    def collect(delta: Value) -> None:
+        run = active.get()
+        assert run is not None
+        assert run.collected is not None
+        run.collected[weight] = run.collected[weight] + delta if weight in run.collected else delta
+
+    return collect

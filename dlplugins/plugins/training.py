@@ -1,0 +1,109 @@
+"""`train` and `predict`, and the two methods by which plugins change a whole step."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from dlplugins.core.fusible import fusible, unfused_overrides
+from dlplugins.core.trees import unflatten_tree
+from dlplugins.graph.cell import LOCK, assigned, current
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT
+from dlplugins.graph.spec import BOOL, Spec, Value
+from dlplugins.graph.state import State
+from dlplugins.plugins.differentiable import NO_AUX
+from dlplugins.plugins.formulas import Mode, Run, active
+from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
+from dlplugins.plugins.looking import look
+from dlplugins.plugins.step import Step, find_deltas, layers_of
+from dlplugins.plugins.tapes import Tapes
+from dlplugins.plugins.updating import Deltas, fitted, is_weight, run_fusible, step_with
+
+
+class Training(Tapes):
+    step = State(0)
+    """How many steps this context has taken."""
+
+    def train(self, differentiable: Any, *, only: Any = None, aux: Any = NO_AUX) -> Any:
+        """Takes one step on anything that has an instance. See `Layer.train`."""
+        step = Step(self, differentiable, only, aux)
+        transaction = current.get()
+        if transaction is not None and transaction.traced:
+            return transaction.defer(step)
+        step.watch_growth()
+        outer = active.get()
+        return step.run(step.arguments(outer.bound if outer else {}))
+
+    def predict(self, differentiable: Any, *, training: bool = False) -> Any:
+        """The value of anything that has an instance, in inference mode unless `training`."""
+        layers = layers_of(self, differentiable)
+        if layers is None:
+            outer = active.get()
+            with LOCK, assigned(active, Run(bool(training), outer.bound if outer else {})):
+                return self.forward(differentiable).data
+        try:
+            arrays = look(self, layers[0], bool(training))
+        except Exception as error:
+            if layers[1] is not None or differentiable.hp is None or is_weight(differentiable):
+                raise
+            return differentiable.handle_exception(error)
+        return unflatten_tree(layers[1], [array if array.ndim else array[()] for array in arrays])
+
+    @fusible
+    def deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
+        """Returns `(value, {weight: delta})`, and changes nothing. Override it to take two passes."""
+        return find_deltas(self, loss, weights)
+
+    @fusible
+    def update(self, deltas: Deltas) -> None:
+        """Gives each weight its delta. Override it to act on a whole step's deltas at once."""
+        run = active.get()
+        if run is None or run.step is None:
+            step_with(self, None, deltas, update=lambda checked: Training.update(self, checked))
+            return
+        fused = {
+            weight: fitted(delta, weight.spec, f"The delta of `{weight.name}`")
+            for weight, delta in deltas.items()
+            if not weight._python_overrides()
+        }
+        if fused:
+            run_fusible(self, "backward", _each_backward, fused)
+        _each_backward({weight: delta for weight, delta in deltas.items() if weight not in fused})
+
+    @property
+    def training(self) -> Any:
+        """The mode, as a boolean layer: true in `train`, and false in `predict`."""
+        layer: Node = self.make_layer(INPUT, (), (), Spec((), BOOL))
+        layer.source = Mode
+        return layer
+
+    @cached_property
+    def _python_overrides_cache(self) -> dict[Any, list[str]]:
+        """By method of the context, and by class of weight."""
+        return {name: unfused_overrides(type(self), name) for name in ("deltas", "update")}
+
+    @cached_property
+    def _checked_cache(self) -> set[Any]:
+        """What has been warned of, or found to need no warning."""
+        return set()
+
+    @cached_property
+    def _growth_cache(self) -> list[int]:
+        return []
+
+
+def _each_backward(deltas: Deltas) -> None:
+    for weight, delta in deltas.items():
+        weight.backward(delta)
+
+
+class FloatTraining(Training, FloatLiterals):
+    """`train` and `predict` for float32 scalars."""
+
+
+class DoubleTraining(Training, DoubleLiterals):
+    """`train` and `predict` for float64 scalars and Python numbers."""
+
+
+class NDArrayTraining(Training, NDArrayLiterals):
+    """`train` and `predict` for arrays."""

@@ -1,0 +1,209 @@
+"""The second half of a step: checking deltas, updating weights, and telling observers."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, NonFiniteError, ShapeError
+from dlplugins.core.merging import is_builtin
+from dlplugins.core.origins import warn
+from dlplugins.core.trees import children, flatten_tree
+from dlplugins.core.typeclass import Tape
+from dlplugins.graph.arrays import handed_out, read_only
+from dlplugins.graph.cell import LOCK, Cell, assigned, atomically, is_tracing
+from dlplugins.graph.node import Node
+from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.state import storable
+from dlplugins.ops.checks import require
+from dlplugins.ops.elementwise import cast
+from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
+from dlplugins.plugins.formulas import Run, active
+
+T = TypeVar("T")
+Deltas = Mapping[Any, Value]
+
+# About what an optimizer adds to a step for each weight.
+OPERATIONS_PER_UPDATE = 10
+
+
+def is_weight(node: Node) -> bool:
+    return type(node.source) is Cell and hasattr(type(node), "backward")
+
+
+def weights_in(holder: Any) -> list[Any]:
+    """The weights of a weight, a model, or any container or iterable of those."""
+    if isinstance(holder, Node) and is_weight(holder):
+        return [holder]
+    if not isinstance(holder, Node | str | np.ndarray):
+        if callable(getattr(holder, "weights", None)):
+            return list(holder.weights().values())
+        parts = children(holder)
+        if parts is not None or isinstance(holder, Iterable):
+            found = [
+                w
+                for part in (holder if parts is None else parts.values())
+                for w in weights_in(part)
+            ]
+            return list(dict.fromkeys(found))
+    raise ArgumentError(f"Expected weights or models, not {holder!r}.")
+
+
+def fitted(value: Any, spec: Spec, what: str) -> Value:
+    """`value` in the shape and dtype of `spec`. Only a scalar is broadcast."""
+    value = (
+        value
+        if type(value) is np.ndarray and value.dtype == spec.dtype
+        else storable(value, what.lower())
+    )
+    shape = spec_of(value).shape
+    if shape not in (spec.shape, ()):
+        raise ShapeError(f"{what} must have the shape {spec.shape}, not {shape}.")
+    value = cast(value, spec.dtype)
+    return value if shape == spec.shape else np.broadcast_to(value, spec.shape)
+
+
+def python_overrides(contexts: Iterable[Any], weights: Iterable[Any]) -> list[str]:
+    """The methods that keep an update of `weights` in Python."""
+    found = [name for hp in contexts for name in hp._python_overrides_cache["update"]]
+    return found + [name for weight in weights for name in weight._python_overrides()]
+
+
+def contexts_of(leader: Any, weights: Iterable[Any]) -> list[Any]:
+    """Each context counts the step, and tells its observers."""
+    contexts = dict.fromkeys([leader, *(weight.hp for weight in weights)])
+    return [hp for hp in contexts if hp is leader or hasattr(type(hp), "update")]
+
+
+def observed(contexts: Sequence[Any], act: Callable[[], T], value_of: Callable[[T], Any]) -> T:
+    """Takes a step between the hooks."""
+    steps = [hp.step for hp in contexts]
+    for hp, step in zip(contexts, steps, strict=True):
+        if "before_train" in hp.hooks.implemented:
+            hp.hooks.hook.before_train(step=step)
+    result = act()
+    for hp, step in zip(contexts, steps, strict=True):
+        if "after_train" in hp.hooks.implemented:
+            hp.hooks.hook.after_train(step=step, value=value_of(result))
+    return result
+
+
+def finish(
+    contexts: Sequence[Any],
+    value: Any,
+    deltas: Deltas,
+    diagnose: Callable[[Any], NonFiniteError | None] = lambda weight: None,
+    update: Callable[[Deltas], None] | None = None,
+) -> None:
+    """Checks, updates and counts. `diagnose` explains a weight's delta, or, given None, the value."""
+    deltas = {w: fitted(delta, w.spec, f"The delta of `{w.name}`") for w, delta in deltas.items()}
+
+    def require_finite(checked: Value, weight: Any) -> None:
+        def failure() -> NonFiniteError:
+            subject = "The value" if weight is None else f"The delta of {weight.describe()}"
+            return diagnose(weight) or NonFiniteError(
+                f"{subject} holds {kind_of_fault(checked)}. {UNCHANGED}"
+            )
+
+        require(np.isfinite(checked), failure)
+
+    for leaf in flatten_tree(value)[0]:
+        if isinstance(leaf, Node | np.ndarray | np.number | float):
+            require_finite(leaf, None)
+    for weight, delta in deltas.items():
+        require_finite(delta, weight)
+
+    for hp in contexts:
+        if "after_deltas" in hp.hooks.implemented and not is_tracing():
+            own = {w: read_only(handed_out(d)) for w, d in deltas.items() if w.hp is hp}
+            hp.hooks.hook.after_deltas(step=hp.step, deltas=own)
+    if update:
+        update(deltas)
+    else:
+        _update_by_context(deltas)
+    for hp in contexts:
+        hp.step += 1
+
+
+def _update_by_context(deltas: Deltas) -> None:
+    by_context: dict[Any, dict[Any, Value]] = {}
+    for weight, delta in deltas.items():
+        by_context.setdefault(weight.hp, {})[weight] = delta
+    for hp, own in by_context.items():
+        if python_overrides([hp], own):
+            hp.update({weight: handed_out(delta) for weight, delta in own.items()})
+        else:
+            run_fusible(hp, "update", hp.update, own)
+
+
+def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas: Deltas) -> None:
+    """Runs an update that is fusible throughout, natively once it has repeated."""
+    run = active.get()
+    assert run is not None
+    if is_tracing() or run.is_updating:
+        update(deltas)
+        return
+
+    def body(*given: Value) -> list[Value]:
+        with assigned(active, Run(True, run.bound, run.step, is_updating=True)):
+            update(
+                {
+                    w: d if isinstance(d, Node) else handed_out(d)
+                    for w, d in zip(deltas, given, strict=True)
+                }
+            )
+        return []
+
+    cells = tuple(weight.source for weight in deltas)
+    operations = OPERATIONS_PER_UPDATE * len(cells)
+    job = hp._tiers_cache.job(
+        purpose, cells, operations, lambda: OPERATIONS_PER_UPDATE * sum(w.size for w in deltas)
+    )
+    arguments = list(deltas.values())
+    # A broken promise is reported at the first update, on any machine, and not when it compiles.
+    if not all(purpose in weight._traced_for for weight in deltas):
+        job.trace(body, arguments)
+        for weight in deltas:
+            weight._traced_for.add(purpose)
+    job.run(body, arguments)
+
+
+def step_with(
+    hp: Any, value: Any, deltas: Deltas, update: Callable[[Deltas], None] | None = None
+) -> None:
+    """One whole step, from deltas that were found outside any."""
+    contexts = contexts_of(hp, deltas)
+
+    def act() -> None:
+        with assigned(active, Run(training=True, step=deltas)), np.errstate(all="ignore"):
+            atomically(lambda: finish(contexts, value, deltas, update=update))
+
+    warn_if_no_optimizer(deltas)
+    observed(contexts, act, lambda _: value)
+
+
+def apply_collected(hp: Any, tape: Tape, delta: Any) -> None:
+    """Runs a tape backward as a step of its own."""
+    collected: dict[Any, Value] = {}
+    with LOCK, assigned(active, Run(training=True, collected=collected)):
+        tape.backward(delta)
+    step_with(hp, tape.data, {weight: own for weight, own in collected.items() if weight.trainable})
+
+
+def warn_if_no_optimizer(weights: Iterable[Any]) -> None:
+    for weight in weights:
+        hp = weight.hp
+        if type(weight) not in hp._checked_cache:
+            chains = (
+                (weight._optimizer_class(), "delta"),
+                (type(weight), "backward"),
+                (type(hp), "update"),
+            )
+            owners = (owner for cls, name in chains for owner in cls.__mro__ if name in vars(owner))
+            if all(map(is_builtin, owners)) and "optimizer" not in hp._checked_cache:
+                hp._checked_cache.add("optimizer")
+                warn(
+                    "No plugin optimizes these weights, so each step subtracts the whole gradient. "
+                    "Add one to the Factory, such as `LearningRate` or `Adam` from plugins_contrib."
+                )
+            hp._checked_cache.add(type(weight))

@@ -1,0 +1,248 @@
+"""Weights: the leaves that training changes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+import numpy as np
+
+from dlplugins.core.errors import (
+    CompositionError,
+    NonFiniteError,
+    ShapeError,
+    UnsupportedError,
+)
+from dlplugins.core.fusible import fusible, unfused_overrides
+from dlplugins.core.hyperparameters import unknown_hyperparameter
+from dlplugins.graph.arrays import handed_out, read_only
+from dlplugins.graph.cell import (
+    LOCK,
+    Cell,
+    Setting,
+    assigned,
+    atomically,
+    current,
+    is_tracing,
+    refuse_if_traced,
+)
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT
+from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
+from dlplugins.graph.state import declared_states, storable
+from dlplugins.ops.checks import require
+from dlplugins.ops.elementwise import cast
+from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
+from dlplugins.plugins.differentiable import Differentiable
+from dlplugins.plugins.formulas import active
+from dlplugins.plugins.optimizers import BaseOptimizer
+from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
+from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
+from dlplugins.plugins.updating import fitted, step_with, weights_in
+
+_serial_numbers = itertools.count(1)
+
+
+class _WholeUpdate:
+    """The outermost piece of every weight: what all overrides of `backward` run inside."""
+
+    @fusible
+    def backward(self: Any, delta: Value) -> None:
+        run = active.get()
+        if run is None or run.step is None:
+            step_with(self.hp, None, {self: delta}, lambda deltas: self.backward(deltas[self]))
+            return
+        if not self._has_states:
+            # All of them, before the first update, so that none starts from an updated weight.
+            for state in declared_states(type(self)):
+                state.cell(self)
+            vars(self)["_has_states"] = True
+        delta = fitted(delta, self.spec, f"The delta of `{self.name}`")
+        inner = super().backward  # type: ignore[misc]
+        with assigned(overrides, (self.hp, self._overrides.get())):
+            if is_tracing():
+                inner(delta)
+                return
+            try:
+                atomically(inner, handed_out(delta))
+            except Exception as error:
+                self.handle_exception(error)
+
+
+class Weights(Training):
+    class Weight(Differentiable):
+        """A value that training changes. It is a layer too: `np.tanh(weight)` builds on it."""
+
+        hp: "Weights"
+        source: Cell
+        scalar_dtype: ClassVar[DType | None] = None
+        optimizer_name: ClassVar[str] = "Optimizer"
+        _has_states = False
+
+        def __init__(self, data: Any, *, name: str | None = None, trainable: bool = True) -> None:
+            refuse_if_traced("make a weight")
+            array = np.asarray(storable(data, "a weight"))
+            if self.scalar_dtype is not None and array.shape:
+                raise ShapeError(
+                    f"A {type(self).__name__} is a scalar, not of shape {array.shape}."
+                )
+            dtype = array.dtype if array.dtype.kind == "f" else FLOAT64
+            array = array.astype(
+                dtype if self.scalar_dtype is None else self.scalar_dtype, copy=False
+            )
+            Node.__init__(self, INPUT, (), (), spec_of(array))
+            self.source = Cell(array)
+            self._name = Setting(name or f"weight{next(_serial_numbers)}")
+            self._named_by: object = "user" if name else None
+            self._trainable = Setting(bool(trainable))
+            self._overrides: Setting[dict[str, Knob]] = Setting({})
+            self._traced_for: set[str] = set()
+
+        @property
+        def data(self) -> Any:
+            """A read-only snapshot. Assigning checks the shape, and keeps the dtype."""
+            transaction = current.get()
+            if transaction is not None and transaction.defers:
+                transaction.refuse(
+                    f"read `{self.name}.data`; use the weight itself, which stays live"
+                )
+            with LOCK:
+                value = self.source.read()
+                return value if isinstance(value, Node) else read_only(handed_out(value))
+
+        @data.setter
+        def data(self, value: Any) -> None:
+            value = storable(value, f"`{self.name}.data`")
+            if spec_of(value).shape != self.shape:
+                raise ShapeError(
+                    f"`{self.name}` has the shape {self.shape}, not {spec_of(value).shape}."
+                )
+            with np.errstate(over="ignore"):
+                value = cast(value, self.dtype)
+            run = active.get()
+            if run is not None and run.step is not None:
+                require(
+                    np.isfinite(value) | (value == self.source.read()),
+                    lambda: NonFiniteError(
+                        f"The update would put {kind_of_fault(value)} in {self.describe()}, "
+                        f"though its delta was finite. {UNCHANGED}"
+                    ),
+                )
+            self.source.write(value)
+
+        @property
+        def name(self) -> str:
+            """Its path in its model, or else unique."""
+            return self._name.get()
+
+        @name.setter
+        def name(self, name: str) -> None:
+            self._name.set(str(name), "a weight's name")
+            self._named_by = "user"
+
+        @property
+        def trainable(self) -> bool:
+            return self._trainable.get()
+
+        @trainable.setter
+        def trainable(self, trainable: bool) -> None:
+            if bool(trainable) != self._trainable.value:
+                self._trainable.set(bool(trainable), "`trainable`")
+
+        @fusible
+        def backward(self, delta: Value) -> None:
+            """Runs the optimizer on `delta`, and subtracts what it gives."""
+            change = self._optimizer_class()(self, delta).delta()
+            self.data = self.source.read() - fitted(
+                change, self.spec, f"The optimizer's delta for `{self.name}`"
+            )
+
+        def describe(self) -> str:
+            return f"the weight `{self._name.value}`"
+
+        def _optimizer_class(self) -> Any:
+            return getattr(self.hp, self.optimizer_name)
+
+        def _python_overrides(self) -> list[str]:
+            known = self.hp._python_overrides_cache
+            if type(self) not in known:
+                found = unfused_overrides(type(self), "backward")
+                known[type(self)] = found + unfused_overrides(self._optimizer_class(), "delta")
+            return known[type(self)]
+
+        @staticmethod
+        def _arrange(pieces: Sequence[type]) -> list[type]:
+            return [_WholeUpdate, *pieces]
+
+        def __repr__(self) -> str:
+            return f"<{type(self).__name__} {self._name.value} {self.spec}>"
+
+        def __del__(self) -> None:
+            tiers = vars(self.hp).get("_tiers_cache")
+            if tiers is not None and len(tiers.jobs) and self.source is not None:
+                tiers.abandoned.append(self.source)
+
+        def _refuse_in_place(self, other: Any) -> NoReturn:
+            raise UnsupportedError(
+                "Changing a weight in place would rebind its name to a layer, and the weight "
+                "would stay as it is. Write `weight.data = weight.data - x`."
+            )
+
+        __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_in_place
+        __ipow__ = __imatmul__ = __ifloordiv__ = __imod__ = _refuse_in_place
+
+        if not TYPE_CHECKING:
+
+            def __setattr__(self, name, value):
+                guard_attribute(self, name, "weight")
+                super().__setattr__(name, value)
+
+    class Optimizer(BaseOptimizer):
+        """Extend it, and refine `delta`."""
+
+    def group(self, weights_or_model: Any, /, **values: Any) -> None:
+        """Overrides hyperparameters while these weights are updated. Call it again to change them."""
+        for name in values:
+            if name not in self.hyperparameters:
+                raise CompositionError(unknown_hyperparameter(name, self.hyperparameters))
+        checked = {
+            name: self.hyperparameters[name].checked(value) for name, value in values.items()
+        }
+        weights = weights_in(weights_or_model)
+        for weight in weights:
+            if weight.hp is not self:
+                raise CompositionError(
+                    f"`{weight.name}` belongs to another context: use its `hp.group`."
+                )
+        for weight in weights:
+            knobs = weight._overrides.value
+            if not checked.keys() <= knobs.keys():
+                knobs = {name: Knob() for name in checked} | knobs
+                weight._overrides.set(knobs, "a group")
+            for name, value in checked.items():
+                knobs[name].write(name, value)
+
+
+class FloatWeights(Weights, FloatTraining):
+    class FloatWeight(Weights.Weight):
+        scalar_dtype = FLOAT32
+        optimizer_name = "FloatOptimizer"
+
+    class FloatOptimizer(Weights.Optimizer):
+        pass
+
+
+class DoubleWeights(Weights, DoubleTraining):
+    class DoubleWeight(Weights.Weight):
+        scalar_dtype = FLOAT64
+        optimizer_name = "DoubleOptimizer"
+
+    class DoubleOptimizer(Weights.Optimizer):
+        pass
+
+
+class NDArrayWeights(Weights, NDArrayTraining):
+    class NDArrayWeight(Weights.Weight):
+        optimizer_name = "NDArrayOptimizer"
+
+    class NDArrayOptimizer(Weights.Optimizer):
+        pass
