@@ -6,5 +6,5 @@ from dlplugins.plugins.names import Names
 from dlplugins.plugins.weights import DoubleWeights, FloatWeights
 
 
-class Builtins(Logging, Names, Models, FloatWeights, DoubleWeights):
+class Builtins(Logging, Names, Models, FloatWeights, DoubleWeights):  # type: ignore[misc]
     """Literals, weights, layers and training of every kind, with names, logging and models."""

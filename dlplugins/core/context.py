@@ -82,7 +82,8 @@ def _blank(context: Context, name: str) -> object:
 
 
 def builtin_plugins(root: type = Context) -> Iterator[type]:
-    for plugin in type.__subclasses__(root):
+    subclasses: list[type] = type.__subclasses__(root)
+    for plugin in subclasses:
         if is_builtin(plugin) and "_listed" not in vars(plugin):
             yield plugin
             yield from builtin_plugins(plugin)

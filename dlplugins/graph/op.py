@@ -14,6 +14,8 @@ from dlplugins.graph.spec import Spec, Value, spec_of
 # Takes the result's delta, and gives one for each operand: None where there is none.
 Pullback = Callable[[Value], Sequence[Value]]
 
+_COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
+
 OPERATIONS: dict[str, "Op"] = {}
 
 
@@ -122,7 +124,7 @@ def constant_node(value: Value) -> Node:
 
 def as_value(data: object) -> Value:
     """Users' data as a node, an array or a number. A list that holds nodes is stacked."""
-    if isinstance(data, Node):
+    if isinstance(data, Node) or (type(data) is np.ndarray and data.dtype in _COMMON_DTYPES):
         return data
     if isinstance(data, list | tuple) and holds_node(data):
         return np.stack([as_value(item) for item in data])
@@ -144,9 +146,9 @@ def as_node(data: object) -> Node:
 
 def as_input(data: object) -> Node:
     """A node in which plain data is an input, so that changing it compiles nothing."""
-    value = data if type(data) is np.ndarray else as_value(data)
+    if type(data) is np.ndarray and data.dtype in _COMMON_DTYPES:
+        return input_node(Spec(data.shape, data.dtype), data.copy())
+    value = as_value(data) if holds_node(data) else snapshot(data)
     if isinstance(value, Node):
         return value
-    if value is data:
-        value = snapshot(data)
     return input_node(spec_of(value), value)

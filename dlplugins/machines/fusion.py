@@ -61,7 +61,7 @@ def _fuse_block(steps: Sequence[Any]) -> list[Any]:
     return fused if fused[0].stores else fused[1:]
 
 
-def _attached(producer: Any, consumer: Stage) -> Stage | None:
+def _attached(producer: Stage | Loop, consumer: Stage) -> Stage | None:
     if not isinstance(producer, Stage) or producer.outputs != consumer.outputs:
         return None
     if len(producer.stores) >= _MOST_STORES and producer.extents:

@@ -204,7 +204,7 @@ class _Lowering:
 
     def embed(self, spec: Spec, x: Lazy, shape: Shape, region: Region) -> Lazy:
         out = _stored(spec)
-        is_box = all(abs(span.step) == 1 for span in region) and math.prod(x.shape)
+        is_box = all(abs(span.step) == 1 for span in region) and all(x.shape)
         for margin in _margins(shape, region) if is_box else [tuple(map(range, shape))]:
             self.copy(_zeros(spec).selected(margin), out.selected(margin))
         self.copy(x, out.selected(region))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dlplugins.graph.arrays import CACHE_LINE
@@ -13,8 +12,7 @@ _STAGGER = 5 * CACHE_LINE
 _STAGGERED_FROM = 16384
 
 
-@dataclass(frozen=True)
-class Nest:
+class Nest(NamedTuple):
     """A stage with its schedule.
 
     Its axes are those of the task grid, then loops, then the rows and the columns of a register
@@ -43,6 +41,8 @@ class Kernel(NamedTuple):
 
     parts: list[Part]
     parallel: bool
+    stage: Stage | None = None
+    """What it computes, as it was before scheduling. A copy that packs a factor has none."""
 
     @property
     def tasks(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import TracingError
-from dlplugins.graph.cell import assigned, commit, current, uninterrupted
+from dlplugins.graph.cell import Cell, assigned, commit, current, uninterrupted
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -59,12 +59,12 @@ class Routine:
 
     def compile(self) -> bool:
         """Returns whether LLVM had to run, since an equal program may be compiled already."""
-        from dlplugins.machines.cpu.machine import Executable  # LLVM takes long to import.
+        from dlplugins.machines.cpu.machine import prepare  # LLVM is slow to import.
 
         made: list[Executable] = []
 
-        def make() -> Executable:
-            made.append(Executable(self.program))
+        def make() -> "Executable":
+            made.append(prepare(self.program))
             return made[0]
 
         self.executable = _executables.get(self.program, make)
@@ -92,6 +92,26 @@ class Routine:
         for position in self._gaps:
             results.insert(position, None)
         return results
+
+    def rehearsal(self, arguments: Sequence[Value]) -> list[tuple[Value, ...]]:
+        """Arrays to run the program on for no effect: copies of the cells, each way round."""
+        copies = {cell: Cell(cell.read()).buffers for cell in (*self._reads, *self._writes)}
+        for front, spare in copies.values():
+            spare[...] = front
+        turns = []
+        for turn in (0, 1):
+            reads = [copies[cell][turn * (cell in self._writes)] for cell in self._reads]
+            writes = [
+                copies[cell][1 - turn]
+                if spec == cell.layout.value
+                else np.empty(spec.shape, spec.dtype)
+                for cell, spec in self._writes.items()
+            ]
+            results = [np.empty(*output) for output in self._outputs]
+            turns.append(
+                (*map(np.ascontiguousarray, arguments), *reads, *results, *writes, _NOTHING)
+            )
+        return turns
 
     def _run_with_copies(self, arguments: Sequence[Value], results: list[Value]) -> bool:
         """For a run inside a transaction, or one that changes the shape or dtype of a cell."""

@@ -12,7 +12,7 @@ from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import log_softmax, softmax
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
-from dlplugins.ops.reductions import average_over, total
+from dlplugins.ops.reductions import mean, total
 from dlplugins.ops.shapes import shape_of
 
 Reduction = Literal["mean", "sum", "none"]
@@ -20,7 +20,7 @@ Reduction = Literal["mean", "sum", "none"]
 
 def reduced(losses: Value, reduction: Reduction) -> Value:
     if reduction == "mean":
-        return average_over(losses)
+        return mean(losses, axes=tuple(range(losses.ndim)), keepdims=False)
     if reduction == "sum":
         return total.over(losses)
     if reduction == "none":

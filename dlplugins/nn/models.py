@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import numpy as np
 
 from dlplugins.core.hyperparameters import Satisfies
-from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value
 from dlplugins.nn.convolution import per_axis
+from dlplugins.nn.linear import dense
 from dlplugins.nn.model import Model
-from dlplugins.ops.elementwise import cast
 from dlplugins.plugins.layers import DoubleLayers, FloatLayers, NDArrayLayers
 from dlplugins.plugins.weights import NDArrayWeights
 
@@ -43,8 +42,7 @@ class Models(NDArrayWeights, NDArrayLayers, FloatLayers, DoubleLayers):
             self.bias = self.hp.uniform_weight((outputs,), bound) if bias else None
 
         def forward(self, x: Any) -> Value:
-            out = cast(as_value(x), self.weight.dtype) @ self.weight
-            return out if self.bias is None else out + self.bias
+            return dense(x, self.weight) if self.bias is None else dense(x, self.weight, self.bias)
 
     def uniform_weight(self, shape: tuple[int, ...], bound: float) -> Any:
         return self.NDArrayWeight(self.rng.uniform(-bound, bound, shape).astype(self.dtype))

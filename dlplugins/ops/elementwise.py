@@ -10,7 +10,7 @@ from dlplugins.graph.dispatch import implements
 from dlplugins.graph.kinds import Elementwise, Rule, promoted
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value, constant_node
-from dlplugins.graph.spec import BOOL, PYTHON_NUMBERS, DType, Spec, Value
+from dlplugins.graph.spec import BOOL, FLOAT64, PYTHON_NUMBERS, DType, Spec, Value, spec_of
 
 
 def _ufunc(function: np.ufunc, *rules: Rule | None) -> Elementwise:
@@ -98,7 +98,7 @@ where = Elementwise(
     lambda d, out, test, a, b: np.where(test, 0, d),
     dtypes=_where_dtypes,
 )
-astype = Elementwise(
+astype: Elementwise = Elementwise(
     lambda x, dtype: np.asarray(x).astype(dtype, copy=False),
     _unchanged,
     name="astype",
@@ -138,10 +138,8 @@ def cast(x: Value, dtype: Any, /, *, copy: bool = True) -> Value:
 def floating(x: Any) -> Value:
     """Users' data as floating point, for functions that make no sense on integers."""
     x = as_value(x)
-    dtype = x.dtype if hasattr(x, "dtype") else None
-    if dtype is None or (isinstance(x, Node) and x.spec.weak):
-        return astype(x, dtype=np.dtype(float))
-    return x if dtype.kind == "f" else astype(x, dtype=np.dtype(float))
+    _, dtype, weak = x.spec if isinstance(x, Node) else spec_of(x)
+    return x if dtype.kind == "f" and not weak else astype(x, dtype=FLOAT64)
 
 
 @implements(np.positive, np.copy)

@@ -53,7 +53,7 @@ class Formula:
     ) -> None:
         self.roots = roots
         self.program, self.nodes, self.inputs = flatten(roots, (), is_known)
-        self.live = tuple(
+        self.live: tuple[Any, ...] = tuple(
             [
                 leaf.source if type(leaf.source) is Cell or leaf.source is Mode else None
                 for leaf in self.inputs

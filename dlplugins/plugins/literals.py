@@ -1,6 +1,6 @@
 """Instances for plain numbers and arrays, which have nothing to train."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from dlplugins.plugins.tapes import Tapes
 
 
 class Literal(DeepLearning):
-    Data = Delta = object
+    Data: ClassVar[Any] = object
+    Delta: ClassVar[Any] = object
 
     def forward(self, literal: Any, /) -> Tape:
         data = snapshot(literal) if isinstance(literal, np.ndarray) else literal

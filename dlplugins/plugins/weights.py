@@ -58,7 +58,7 @@ class _WholeUpdate:
             vars(self)["_has_states"] = True
         delta = fitted(delta, self.spec, f"The delta of `{self.name}`")
         inner = super().backward  # type: ignore[misc]
-        with assigned(overrides, (self.hp, self._overrides.get())):
+        with assigned(overrides, (self.hp, dict(self._overrides.get()))):
             if is_tracing():
                 inner(delta)
                 return
@@ -94,7 +94,7 @@ class Weights(Training):
             self._name = Setting(name or f"weight{next(_serial_numbers)}")
             self._named_by: object = "user" if name else None
             self._trainable = Setting(bool(trainable))
-            self._overrides: Setting[dict[str, Knob]] = Setting({})
+            self._overrides: Setting[tuple[tuple[str, Knob], ...]] = Setting(())
             self._traced_for: set[str] = set()
 
         @property
@@ -214,10 +214,10 @@ class Weights(Training):
                     f"`{weight.name}` belongs to another context: use its `hp.group`."
                 )
         for weight in weights:
-            knobs = weight._overrides.value
+            knobs = dict(weight._overrides.value)
             if not checked.keys() <= knobs.keys():
                 knobs = {name: Knob() for name in checked} | knobs
-                weight._overrides.set(knobs, "a group")
+                weight._overrides.set(tuple(knobs.items()), "a group")
             for name, value in checked.items():
                 knobs[name].write(name, value)
 

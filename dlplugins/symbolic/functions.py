@@ -33,7 +33,9 @@ def symbolic(function: Any) -> Any:
     body runs once for each signature.
     """
     if isinstance(function, type):
-        function.compile = lambda self, **options: Symbolic(self).compile(**options)
+        type.__setattr__(
+            function, "compile", lambda self, **options: Symbolic(self).compile(**options)
+        )
         return function
     return Symbolic(function)
 

@@ -139,7 +139,7 @@ class Replay:
 
 def _without_random_draws(body: Callable[..., Any], placeholders: Sequence[Node]) -> Any:
     def states() -> tuple[Any, ...]:
-        return random.getstate(), generator_state(np.random.get_bit_generator())
+        return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
     before = states()
     returned = body(*placeholders)

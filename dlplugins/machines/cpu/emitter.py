@@ -1,44 +1,26 @@
 """The one emitter: a nest becomes a function, with one axis in vectors and its tile unrolled."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.graph.spec import BOOL, DType
-from dlplugins.machines.kernel import (
-    Access,
-    Apply,
-    Expr,
-    Literal,
-    Store,
-    Total,
-    Write,
-    subexpressions,
-)
+from dlplugins.machines.cpu.places import Known, Place, read, write
+from dlplugins.machines.kernel import Access, Expr, Total, Write, accesses
 from dlplugins.machines.llvm.builder import Function, Module
 from dlplugins.machines.llvm.functions import FUNCTIONS
-from dlplugins.machines.llvm.vectors import Vector, element_type
+from dlplugins.machines.llvm.vectors import Vector
 from dlplugins.machines.plan import Nest
 
-_BYTE: DType = np.dtype(np.uint8)
-
-
-class _Place(NamedTuple):
-    """Where in the nest an expression is evaluated: a pointer for each access, and the vector."""
-
-    pointers: dict[Access, str]
-    axis: int
-    width: int
+# A buffer this large has left the nearer caches by the time that a tile's stores come back to it.
+_PREFETCHED_FROM = 128 * 1024
 
 
 def emit_nest(module: Module, nest: Nest, grid: int) -> str:
     """Defines a function that takes a pointer for each access in memory, and returns its name."""
-    emitter = _Emitter(module, nest)
-    emitter.emit(grid)
-    return module.define(emitter.code)
+    return _Emitter(module, nest).emit(grid)
 
 
 def _identity(combine: str, dtype: DType) -> Any:
@@ -53,93 +35,56 @@ def _identity(combine: str, dtype: DType) -> Any:
 
 class _Emitter:
     def __init__(self, module: Module, nest: Nest) -> None:
-        self.nest, self.stage = nest, nest.stage
-        self.touched = self.stage.in_memory()
-        self.code = Function(module, ["ptr noalias"] * len(self.touched))
+        self.module, self.nest, self.stage = module, nest, nest.stage
         self.rows_axis, self.columns_axis = self.stage.rank - 2, self.stage.rank - 1
         self.rows, self.columns = self.stage.extents[self.rows_axis : self.stage.rank]
+        lanes = 1 if nest.folds else nest.lanes
+        self.cells = [
+            (row, column, min(lanes, self.columns - column))
+            for row in range(self.rows)
+            for column in range(0, self.columns, lanes)
+        ]
+        """The row, first column and width of each accumulator."""
+        self.start = self._function(self.stage.in_memory())
+        self.code = self.start.code
         self.failures = self.code.variable("i64")
 
-    def emit(self, grid: int) -> None:
+    def _function(self, touched: list[Access], extra_pointers: int = 0) -> Place:
+        code = Function(self.module, ["ptr noalias"] * (len(touched) + extra_pointers))
+        return Place(code, dict(zip(touched, code.parameters, strict=False)), self.columns_axis)
+
+    def _cell(self, corner: Place, row: int, column: int, width: int) -> Place:
+        return corner.shifted({self.rows_axis: row, self.columns_axis: column}).wide(width)
+
+    def emit(self, grid: int) -> str:
         code, stage = self.code, self.stage
-        start = _Place(dict(zip(self.touched, code.parameters, strict=True)), self.columns_axis, 1)
         code.do(f"store i64 0, ptr {self.failures}")
-        self._hoist_invariants(start, grid)
-        with self._loops(start, range(grid, self.rows_axis)) as corner:
+        if stage.outputs > 1:
+            values, written = [s.value for s in stage.stores], {s.target for s in stage.stores}
+            self.start.hoist(values, range(grid, len(stage.extents)), written)
+        with self.start.loops(stage.extents, range(grid, self.rows_axis)) as corner:
             if stage.body is None:
-                for row, (column, width) in itertools.product(range(self.rows), self._vectors()):
-                    self._stores(self._in_tile(corner, row, column)._replace(width=width), {})
+                for cell in self.cells:
+                    self._store(self._cell(corner, *cell), {})
+            elif len(self.cells) == 1:
+                (total,) = self._totals(corner, stage.body)
+                self._store(corner.wide(self.columns), {Total(total.dtype): total})
             else:
-                self._reduce_tile(corner, stage.body)
+                self._prefetch(corner, stage.body)
+                self._store_tile(corner, self._spilled_tile(corner, stage.body), stage.body.dtype)
         for status in {store.target for store in stage.stores if store.mode is Write.FLAG}:
             failures = code.effect(f"load i64, ptr {self.failures}")
             with code.when(code.effect(f"icmp ne i64 {failures}, 0")):
-                code.do(f"store atomic i64 1, ptr {start.pointers[status]} monotonic, align 8")
+                code.do(f"store atomic i64 1, ptr {self.start.pointers[status]} monotonic, align 8")
         code.do("ret void")
+        return self.module.define(code)
 
-    def _hoist_invariants(self, place: _Place, grid: int) -> None:
-        """Evaluates what no loop changes. Later uses then find it known."""
-        written = {store.target for store in self.stage.stores}
-        looped = range(grid, len(self.stage.extents))
-
-        def hoist(expr: Expr) -> bool:
-            if isinstance(expr, Apply):
-                invariant = all([hoist(operand) for operand in expr.operands])  # noqa: C419
-            elif isinstance(expr, Access):
-                invariant = (
-                    expr not in written and not expr.via and not any(map(expr.varies, looped))
-                )
-            else:
-                invariant = isinstance(expr, Literal)
-            if invariant:
-                self._value(expr, place, {})
-            return invariant
-
-        if self.stage.outputs * self.stage.depth > 1:
-            for expr in (self.stage.body, *(store.value for store in self.stage.stores)):
-                if expr is not None:
-                    hoist(expr)
-
-    def _vectors(self) -> list[tuple[int, int]]:
-        """The first column and the width of each vector in a row of the tile."""
-        lanes = 1 if self.nest.folds else self.nest.lanes
-        return [(at, min(lanes, self.columns - at)) for at in range(0, self.columns, lanes)]
-
-    def _advanced(self, place: _Place, axis: int, counter: str, step: int = 1) -> _Place:
-        pointers = {
-            access: self.code.advance(
-                pointer, counter, step * access.strides[axis] * access.dtype.itemsize
-            )
-            for access, pointer in place.pointers.items()
-        }
-        return place._replace(pointers=pointers)
-
-    def _shifted(self, place: _Place, steps: dict[int, int]) -> _Place:
-        def nbytes(access: Access) -> int:
-            return (
-                sum(n * access.strides[axis] for axis, n in steps.items()) * access.dtype.itemsize
-            )
-
-        pointers = {each: self.code.offset(at, nbytes(each)) for each, at in place.pointers.items()}
-        return place._replace(pointers=pointers)
-
-    def _in_tile(self, place: _Place, row: int, column: int) -> _Place:
-        return self._shifted(place, {self.rows_axis: row, self.columns_axis: column})
-
-    @contextmanager
-    def _loops(self, place: _Place, axes: Sequence[int]) -> Iterator[_Place]:
-        with ExitStack() as loops:
-            for axis in axes:
-                counter = loops.enter_context(self.code.loop(self.stage.extents[axis]))
-                place = self._advanced(place, axis, counter)
-            yield place
-
-    def _reduce_tile(self, corner: _Place, body: Expr) -> None:
-        code, stage, lanes = self.code, self.stage, self.nest.lanes
+    def _totals(self, corner: Place, body: Expr) -> list[Vector]:
+        """Runs the reduced axes, with an accumulator in a register for each cell of the tile."""
+        code, stage, (_, lanes, folds) = corner.code, self.stage, self.nest
         identity = Vector.constant(code, _identity(stage.combine, body.dtype), body.dtype)
         combine = FUNCTIONS[stage.combine]
-        cells = [(row, *vector) for row in range(self.rows) for vector in self._vectors()]
-        starts = [identity.widened(lanes if self.nest.folds else width) for *_, width in cells]
+        starts = [identity.widened(lanes if folds else width) for *_, width in self.cells]
         sums = [code.variable(start.type) for start in starts]
         for start, variable in zip(starts, sums, strict=True):
             code.do(f"store {start}, ptr {variable}")
@@ -148,140 +93,98 @@ class _Emitter:
             name = code.effect(f"load {starts[at].type}, ptr {sums[at]}")
             return Vector(code, name, body.dtype, starts[at].width)
 
-        def accumulate(place: _Place, folded: int = 0) -> None:
-            for at, (row, column, width) in enumerate(cells):
-                here = self._in_tile(place, row, column)._replace(width=folded or width)
-                term = self._value(body, here, {}).widened(here.width)
+        def accumulate(place: Place, folded: int = 0) -> None:
+            for at, (row, column, width) in enumerate(self.cells):
+                term = self._cell(place, row, column, folded or width).value(body, {})
+                term = term.widened(folded or width)
                 if 0 < folded < lanes:
-                    term = term.shuffled(
-                        [min(n, folded) for n in range(lanes)], identity.widened(folded)
-                    )
+                    picks = [min(lane, folded) for lane in range(lanes)]
+                    term = term.shuffled(picks, identity.widened(folded))
                 code.do(f"store {combine(current(at), term)}, ptr {sums[at]}")
 
-        in_body = {
-            part: corner.pointers[part] for part in subexpressions(body) if isinstance(part, Access)
-        }
         last = len(stage.extents) - 1
-        axes = range(stage.rank, last + (not self.nest.folds))
-        with self._loops(corner._replace(pointers=in_body), axes) as place:
-            if self.nest.folds:
+        corner = corner._replace(pointers={each: corner.pointers[each] for each in accesses(body)})
+        with corner.loops(stage.extents, range(stage.rank, last + (not folds))) as place:
+            if folds:
                 place = place._replace(axis=last)
                 whole, rest = divmod(stage.extents[last], lanes)
                 if whole:
                     with code.loop(whole) as counter:
-                        accumulate(self._advanced(place, last, counter, lanes), lanes)
+                        accumulate(place.advanced(last, counter, lanes), lanes)
                 if rest:
-                    accumulate(self._shifted(place, {last: whole * lanes}), rest)
+                    accumulate(place.shifted({last: whole * lanes}), rest)
             else:
                 accumulate(place)
+        totals = [current(at) for at in range(len(sums))]
+        return [_folded(total, combine) for total in totals] if folds else totals
 
-        totals = [current(at) for at in range(len(cells))]
-        if self.nest.folds:
-            totals = [_folded(total, combine) for total in totals]
-        self._finish_tile(corner, cells, totals)
+    def _spilled_tile(self, corner: Place, body: Expr) -> str:
+        """Reduces a tile onto the stack, in a function of its own.
 
-    def _finish_tile(self, corner: _Place, cells: Sequence[Any], totals: Sequence[Vector]) -> None:
-        """Spills the tile and loops over it, so that the stores are compiled once, not for each."""
-        code, dtype = self.code, totals[0].dtype
-        lanes = self.nest.lanes
-        if len(totals) == 1:
-            self._stores(corner._replace(width=self.columns), {Total(dtype): totals[0]})
-            return
-        tile = code.variable(f"[{self.rows * self.columns * dtype.itemsize} x i8]")
-        for (row, column, _), total in zip(cells, totals, strict=True):
-            self._write(total, code.offset(tile, (row * self.columns + column) * dtype.itemsize))
+        Inline, LLVM would spill accumulators to keep what the stores need in registers.
+        """
+        loads, size = list(dict.fromkeys(accesses(body))), body.dtype.itemsize
+        inner = self._function(loads, extra_pointers=1)
+        for (row, column, _), total in zip(self.cells, self._totals(inner, body), strict=True):
+            write(
+                total,
+                inner.code.offset(inner.code.parameters[-1], (row * self.columns + column) * size),
+            )
+        inner.code.do("ret void")
+        tile = self.code.variable(f"[{self.rows * self.columns * size} x i8]")
+        self.code.call(
+            self.module.define(inner.code), [*(corner.pointers[each] for each in loads), tile]
+        )
+        return tile
+
+    def _prefetch(self, corner: Place, body: Expr) -> None:
+        """Asks for what the stores will touch, so that it arrives while the tile is reduced."""
+        in_body = accesses(body)
+        far = {
+            each: pointer
+            for each, pointer in corner.pointers.items()
+            if each not in in_body and each.buffer.nbytes >= _PREFETCHED_FROM
+            if each.is_contiguous(self.columns_axis)
+            and not each.via
+            and each.varies(self.rows_axis)
+        }
+        if far:
+            self.module.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+            with corner._replace(pointers=far).loops(self.stage.extents, [self.rows_axis]) as row:
+                for each, pointer in row.pointers.items():
+                    for nbytes in range(0, self.columns * each.dtype.itemsize, CACHE_LINE):
+                        line = self.code.offset(pointer, nbytes)
+                        self.code.do(
+                            f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 3, i32 1)"
+                        )
+
+    def _store_tile(self, corner: Place, tile: str, dtype: DType) -> None:
+        """Loops over the tile, so that the stores are compiled once and not for each cell."""
+        code, lanes, size = self.code, self.nest.lanes, dtype.itemsize
         whole, rest = divmod(self.columns, lanes)
         with code.loop(self.rows) as row:
-            place = self._advanced(corner, self.rows_axis, row)
-            spilled = code.advance(tile, row, self.columns * dtype.itemsize)
+            place = corner.advanced(self.rows_axis, row)
+            spilled = code.advance(tile, row, self.columns * size)
             for first, count, width in ((0, whole, lanes), (whole * lanes, 1, rest)):
                 if count and width:
                     with code.loop(count) as vector:
-                        here = self._shifted(place, {self.columns_axis: first})
-                        here = self._advanced(here, self.columns_axis, vector, lanes)
-                        at = code.offset(spilled, first * dtype.itemsize)
-                        total = self._read(
-                            code.advance(at, vector, lanes * dtype.itemsize), dtype, width, True
+                        at = code.advance(code.offset(spilled, first * size), vector, lanes * size)
+                        here = place.shifted({self.columns_axis: first})
+                        here = here.advanced(self.columns_axis, vector, lanes).wide(width)
+                        self._store(
+                            here, {Total(dtype): read(code, at, dtype, width, changes=True)}
                         )
-                        self._stores(here._replace(width=width), {Total(dtype): total})
 
-    def _value(self, expr: Expr, place: _Place, known: dict[Expr, Vector]) -> Vector:
-        if isinstance(expr, Apply):
-            operands = [self._value(operand, place, known) for operand in expr.operands]
-            if expr.function == "astype":
-                return operands[0].astype(expr.dtype)
-            return FUNCTIONS[expr.function](*operands)
-        if isinstance(expr, Literal):
-            return Vector.constant(self.code, expr.number, expr.dtype)
-        if isinstance(expr, Total) or expr in known:
-            return known[expr]
-        if expr.is_contiguous(place.axis) or not expr.varies(place.axis) or place.width == 1:
-            width = place.width if expr.varies(place.axis) else 1
-            return self._read(self._address(expr, place, known), expr.dtype, width)
-        stored = _BYTE if expr.dtype == BOOL else expr.dtype
-        element, vector = element_type(stored), Vector(self.code, "poison", stored, place.width)
-        for lane in range(place.width):
-            value = self.code.pure(
-                f"load {element}, ptr {self._address(expr, place, known, lane)}, align 1"
-            )
-            vector = vector.made(f"insertelement {vector}, {element} {value}, i32 {lane}")
-        return vector.astype(expr.dtype)
-
-    def _address(
-        self, access: Access, place: _Place, known: dict[Expr, Vector], lane: int = 0
-    ) -> str:
-        size = access.dtype.itemsize
-        pointer = self.code.offset(place.pointers[access], lane * access.strides[place.axis] * size)
-        for index, stride in access.via:
-            if index in known:
-                position = known[index].lane(lane)
-            else:
-                position = self.code.pure(
-                    f"load i64, ptr {self._address(index, place, known, lane)}, align 1"
-                )
-            pointer = self.code.advance(pointer, position, stride * size)
-        return pointer
-
-    def _read(self, pointer: str, dtype: DType, width: int, changes: bool = False) -> Vector:
-        stored = _BYTE if dtype == BOOL else dtype
-        load = f"load <{width} x {element_type(stored)}>, ptr {pointer}, align 1"
-        name = self.code.effect(load) if changes else self.code.pure(load)
-        return Vector(self.code, name, stored, width).astype(dtype)
-
-    def _write(self, value: Vector, pointer: str, mode: Write = Write.SET) -> None:
-        if mode is Write.ADD:
-            value = self._read(pointer, value.dtype, value.width, changes=True) + value
-        stored = value.astype(_BYTE) if value.dtype == BOOL else value
-        self.code.do(f"store {stored}, ptr {pointer}, align 1")
-
-    def _stores(self, place: _Place, known: dict[Expr, Vector]) -> None:
-        failed: Vector | None = None
-        for store in self.stage.stores:
-            value = self._value(store.value, place, known)
-            if store.mode is Write.FLAG:
-                failed = value if failed is None else failed | value
-                continue
-            if store.mode is not Write.LOCAL:
-                self._store(store, value.widened(place.width), place, known)
-            known[store.target] = value
+    def _store(self, place: Place, known: Known) -> None:
+        code, failed = self.code, place.store(self.stage.stores, known)
         if failed is not None:
-            code = self.code
             bits = code.effect(f"bitcast {failed} to i{failed.width}")
             bits = code.effect(f"zext i{failed.width} {bits} to i64")
             before = code.effect(f"load i64, ptr {self.failures}")
             code.do(f"store i64 {code.effect(f'or i64 {before}, {bits}')}, ptr {self.failures}")
 
-    def _store(self, store: Store, value: Vector, place: _Place, known: dict[Expr, Vector]) -> None:
-        if store.target.is_contiguous(place.axis) or place.width == 1:
-            self._write(value, self._address(store.target, place, known), store.mode)
-            return
-        for lane in range(place.width):
-            self._write(
-                value.shuffled([lane]), self._address(store.target, place, known, lane), store.mode
-            )
 
-
-def _folded(vector: Vector, combine: Any) -> Vector:
+def _folded(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
     while vector.width > 1:
         half = vector.width // 2
         vector = combine(vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))

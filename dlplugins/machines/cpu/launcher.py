@@ -13,14 +13,19 @@ ENTRY = "run"
 
 
 def emit_plan(
-    arguments: Sequence[Buffer], steps: Sequence[Any], memory: Memory, constants: dict[Buffer, int]
+    arguments: Sequence[Buffer],
+    steps: Sequence[Any],
+    memory: Memory,
+    constants: dict[Buffer, int],
+    timers: int | None,
 ) -> str:
     """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless a check failed.
 
     `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
-    for one in Python costs more than a small step does.
+    for one in Python costs more than a small step does. Given the address of `timers`, it adds
+    the ticks of each kernel to one, and leaves the counter itself in the last.
     """
-    launcher = _Launcher(memory, constants)
+    launcher = _Launcher(memory, constants, timers)
     code = launcher.code
     arena, _, arrays = code.parameters
     for position, buffer in enumerate(arguments):
@@ -29,14 +34,16 @@ def emit_plan(
         launcher.pointers[buffer] = code.effect(f"load ptr, ptr {data}")
     code.do(f"store i64 0, ptr {arena}")
     launcher.steps(steps)
+    if timers:
+        code.do(f"store i64 {launcher.ticks()}, ptr {launcher.next_timer()}")
     code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
     code.module.define(code, ENTRY)
     return code.module.text()
 
 
 class _Launcher:
-    def __init__(self, memory: Memory, constants: dict[Buffer, int]) -> None:
-        self.memory, self.constants = memory, constants
+    def __init__(self, memory: Memory, constants: dict[Buffer, int], timers: int | None) -> None:
+        self.memory, self.constants, self.timer = memory, constants, timers
         self.code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
         self.pointers: dict[Buffer, str] = {}
 
@@ -56,10 +63,23 @@ class _Launcher:
         for step in steps:
             if isinstance(step, Loop):
                 self._loop(step)
-            elif step.parallel and step.tasks > 1:
-                self._launch(step)
-            else:
-                self._run_here(step)
+                continue
+            start = self.timer and self.ticks()
+            (self._launch if step.parallel and step.tasks > 1 else self._run_here)(step)
+            if start:
+                code, timer = self.code, self.next_timer()
+                spent = code.effect(f"sub i64 {self.ticks()}, {start}")
+                total = code.effect(f"add i64 {code.effect(f'load i64, ptr {timer}')}, {spent}")
+                code.do(f"store i64 {total}, ptr {timer}")
+
+    def ticks(self) -> str:
+        self.code.module.declare("declare i64 @llvm.readcyclecounter()")
+        return self.code.effect("call i64 @llvm.readcyclecounter()")
+
+    def next_timer(self) -> str:
+        assert self.timer is not None
+        self.timer += 8
+        return f"inttoptr (i64 {self.timer - 8} to ptr)"
 
     def _loop(self, loop: Loop) -> None:
         code = self.code
@@ -122,5 +142,5 @@ def _call_nests(
             pointer = code.offset(pointers[access.buffer], access.offset * size)
             for counter, stride in zip(position, access.strides, strict=False):
                 pointer = code.advance(pointer, counter, stride * size)
-            arguments.append(f"ptr {pointer}")
-        code.do(f"call void @{emit_nest(code.module, nest, part.grid)}({', '.join(arguments)})")
+            arguments.append(pointer)
+        code.call(emit_nest(code.module, nest, part.grid), arguments)

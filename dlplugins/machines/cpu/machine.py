@@ -1,12 +1,13 @@
 """The native machine, from a program to an executable."""
 
 import ctypes
+import time
 from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from dlplugins.graph.arrays import aligned_empty
+from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.program import Program
 from dlplugins.machines.cpu.jit import MachineCode
 from dlplugins.machines.cpu.launcher import ENTRY, emit_plan
@@ -21,25 +22,26 @@ from dlplugins.machines.simplify import simplify
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
 
 # Only one executable runs at a time, so those of about the same size share their temporaries.
-_arenas: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+_arenas: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 
 class Plan:
     """A program as scheduled kernels over planned memory."""
 
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target | None = None) -> None:
+        self.target = target or host()
         self.arguments, stages = lower(simplify(program))
-        self.stages = fuse(stages)
-        self.steps = schedule(self.stages, target)
+        self.steps = schedule(fuse(stages), self.target)
         self.kernels = list(kernels_of(self.steps))
         self.memory = Memory(self.steps)
-        self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * target.threads
+        self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * self.target.threads
         buffers = (buffer for kernel in self.kernels for buffer in kernel.buffers())
         self.constants = {buffer: buffer.data for buffer in buffers if buffer.data is not None}
 
-    def ir(self) -> str:
+    def ir(self, timers: Array | None = None) -> str:
         addresses = {buffer: data.ctypes.data for buffer, data in self.constants.items()}
-        return emit_plan(self.arguments, self.steps, self.memory, addresses)
+        timers_at = None if timers is None else timers.ctypes.data
+        return emit_plan(self.arguments, self.steps, self.memory, addresses, timers_at)
 
 
 class Executable:
@@ -47,21 +49,36 @@ class Executable:
     program's specs. It returns 0 unless a check failed. The caller holds the lock on cells.
     """
 
-    def __init__(self, program: Program, target: Target | None = None) -> None:
-        target = target or host()
-        plan = Plan(program, target)
+    def __init__(self, plan: Plan, timers: Array | None = None) -> None:
         size = _size_class(plan.nbytes)
         arena = _arenas.get(size)
         if arena is None:
             arena = _arenas[size] = aligned_empty((size,), np.dtype(np.uint8))
-        code = MachineCode(plan.ir(), target)
+        code = MachineCode(plan.ir(timers), plan.target)
         self._kept_alive = (code, arena, list(plan.constants.values()))
         launch = launch_address() if any(kernel.parallel for kernel in plan.kernels) else None
-        self.run = partial(
-            _SIGNATURE(code.address(ENTRY)),
-            ctypes.c_void_p(arena.ctypes.data),
-            ctypes.c_void_p(launch),
-        )
+        pointers = map(ctypes.c_void_p, (arena.ctypes.data, launch))
+        self.run = partial(_SIGNATURE(code.address(ENTRY)), *pointers)
+
+
+def prepare(program: Program) -> Executable:
+    return Executable(Plan(program))
+
+
+def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 0.3) -> list[float]:
+    """The seconds that each kernel takes in a run: medians over about `budget` seconds of runs."""
+    timers = np.zeros(len(plan.kernels) + 1, np.int64)
+    executable = Executable(plan, timers)
+    samples: list[tuple[float, Array]] = []
+    start = time.perf_counter()
+    while len(samples) < 3 or time.perf_counter() - start < budget:
+        timers[:-1] = 0
+        executable.run(turns[len(samples) % len(turns)])
+        samples.append((time.perf_counter(), timers.copy()))
+    # The last timer holds the counter itself, which gives its rate against the clock.
+    (began, first), (ended, last) = samples[0], samples[-1]
+    tick = (ended - began) / max(int(last[-1] - first[-1]), 1)
+    return list(np.median([ticks[:-1] for _, ticks in samples[1:]], axis=0) * tick)
 
 
 def _size_class(nbytes: int) -> int:

@@ -8,6 +8,7 @@ a step.
 import ctypes
 import os
 from functools import cache
+from typing import Any
 
 from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.machines.cpu.jit import MachineCode
@@ -168,7 +169,7 @@ exit:
 """
 
 
-def _python(name: str, result: type | None, *parameters: type) -> "ctypes._CFuncPtr":
+def _python(name: str, result: type | None, *parameters: type) -> Any:
     """A function of Python's own portable layer for threads and memory."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
@@ -187,7 +188,7 @@ def launch_address() -> int:
     target = host()
     size = (_THREADS + target.threads) * CACHE_LINE
     # Neither the state nor the code is ever freed, since workers outlive the interpreter's objects.
-    raw = _python("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(size + CACHE_LINE)
+    raw: int = _python("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(size + CACHE_LINE)
     state = raw + -raw % CACHE_LINE
     pause = "@llvm.x86.sse2.pause(" if target.triple.startswith("x86") else "@llvm.donothing("
     code = MachineCode(

@@ -90,7 +90,8 @@ def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int
         (cycles(rows, vectors), rows, vectors)
         for rows in range(1, min(height, 12) + 1)
         for vectors in range(1, min(width, 8) + 1)
-        if rows * vectors + (vectors if rows > 1 else 1) + 1 <= registers
+        # LLVM loads the next single value early, and spills unless a register is left for it.
+        if rows * vectors + (vectors if rows > 1 else 1) + 2 <= registers
     )
 
 
@@ -147,11 +148,16 @@ class _Blocking(NamedTuple):
         reduced = range(stage.rank, len(stage.extents))
         stage = stage.permuted([*own, *shared, *tile, *reduced])
         before, stage = self._with_narrow_packed(stage)
+        wide = factors_of(stage)[choice.wide]
 
         batch = math.prod(stage.extents[: len(own)])
         panels = math.ceil(stage.extents[stage.rank - 1] / choice.columns)
         # With panels enough for every thread, a task takes all rows and packs for itself.
         by_block = batch * panels >= min(self.tasks, 2 * self.target.threads)
+        # Where it is small and the result is tall, whole rows keep threads' stores far apart.
+        is_small = footprint(wide, stage.extents) * wide.dtype.itemsize <= _BLOCK_BYTES // 2
+        if is_small and batch == 1 and stage.outputs >= stage.extents[stage.rank - 1] ** 2:
+            by_block = False
         per_block = _BLOCK_BYTES // (stage.depth * choice.columns * wide.dtype.itemsize)
         if by_block:
             per_block = min(per_block, math.ceil(batch * panels / self.tasks))

@@ -21,6 +21,7 @@ from dlplugins.machines.kernel import (
     Apply,
     Buffer,
     Expr,
+    Home,
     Loop,
     Stage,
     Store,
@@ -29,11 +30,14 @@ from dlplugins.machines.kernel import (
     converted,
     dense_strides,
 )
+from dlplugins.machines.lazy import footprint
 from dlplugins.machines.plan import Kernel
 
 # A longer reduction is made in pieces: they fit in cache, share out, and keep rounding small.
 _LONGEST_PRODUCT = 4096
 _LONGEST_REDUCTION = 32768
+_SHARED_WEIGHT_BYTES = 512 * 1024
+_PAGE = 4096
 
 
 def schedule(steps: Sequence[Any], target: Target) -> list[Any]:
@@ -42,8 +46,10 @@ def schedule(steps: Sequence[Any], target: Target) -> list[Any]:
         if isinstance(step, Loop):
             scheduled.append(Loop(step.length, step.slices, schedule(step.body, target)))
         else:
-            for stage in _in_pieces(simplest(step)):
-                scheduled += _kernels(simplest(stage), target)
+            step = simplest(step)
+            for stage in _in_pieces(step, _piece_size(step)):
+                *packing, last = _kernels(simplest(stage), target)
+                scheduled += [*packing, last._replace(stage=stage)]
     return scheduled
 
 
@@ -56,14 +62,34 @@ def _kernels(stage: Stage, target: Target) -> list[Kernel]:
     return [kernel_of(nests, 1 if collides else task_count(cost, target))]
 
 
-def _in_pieces(stage: Stage) -> list[Stage]:
-    """Splits a long reduction by its shape alone, so that no result depends on the threads."""
-    longest = _LONGEST_PRODUCT if factors_of(stage) else _LONGEST_REDUCTION
-    if stage.body is None or stage.depth <= longest:
+def _piece_size(stage: Stage) -> int | None:
+    """How much of the first reduced axis a piece takes, if the stage is made in pieces.
+
+    It depends on the shape alone, so that no result depends on the threads.
+    """
+    if not stage.reduced:
+        return None
+    extent, factors = stage.extents[stage.rank], factors_of(stage)
+    longest = _LONGEST_PRODUCT if factors else _LONGEST_REDUCTION
+    if stage.depth > longest:
+        return even_size(extent, extent * longest // (2 * stage.depth))
+    # Threads that share out the columns of a weight with short rows prefetch each other's cache
+    # lines. Halving the rows instead leaves each thread the half that it also updates.
+    for factor in factors:
+        row, size = factor.strides[stage.rank], footprint(factor, stage.extents)
+        is_large = (
+            size * factor.dtype.itemsize >= _SHARED_WEIGHT_BYTES and size >= 8 * stage.outputs
+        )
+        if is_large and row * extent == size and row * factor.dtype.itemsize <= _PAGE:
+            return math.ceil(extent / 2) if factor.buffer.home is Home.ARGUMENT else None
+    return None
+
+
+def _in_pieces(stage: Stage, size: int | None) -> list[Stage]:
+    if stage.body is None or size is None:
         return [stage]
     axis, dtype = stage.rank, stage.body.dtype
     extent = stage.extents[axis]
-    size = even_size(extent, extent * longest // (2 * stage.depth))
     count, outputs = math.ceil(extent / size), stage.outputs
     partials = Buffer(count * outputs, dtype)
     within = dense_strides(stage.extents[:axis])
@@ -73,8 +99,9 @@ def _in_pieces(stage: Stage) -> list[Stage]:
         order = [axis, *range(axis), *range(axis + 1, len(piece.extents))]
         piece = piece.permuted(order, stage.reduced)
         target = Access(partials, done * outputs, (outputs, *within, *[0] * stage.reduced))
-        stages += _in_pieces(simplest(piece.with_stores([Store(target, Total(dtype))])))
         done += piece.extents[0]
+        piece = simplest(piece.with_stores([Store(target, Total(dtype))]))
+        stages += _in_pieces(piece, _piece_size(piece) if piece.depth > _LONGEST_PRODUCT else None)
 
     wide = FLOAT64 if dtype.kind == "f" else dtype
     last = stage.permuted([*range(axis), None], reduced=1)

@@ -160,7 +160,7 @@ def reduction_nests(stage: Stage, target: Target) -> tuple[list[Nest], float]:
             return inner + stage.outputs * HORIZONTAL_COST + stores_cost(stage, None, lanes)
         return inner + stores_cost(stage, axis, lanes)
 
-    axis = min([*reversed(range(len(stage.extents)))] or [None], key=cost)
+    axis = min(reversed(range(len(stage.extents))), key=cost, default=None)
     # Several accumulators hide the latency of combining, where the body is too light to.
     unroll = 4 if arithmetic < 4 else 1
     if axis is not None and axis >= stage.rank:

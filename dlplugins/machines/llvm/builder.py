@@ -60,6 +60,9 @@ class Function:
             self._known[instruction] = self.effect(instruction)
         return self._known[instruction]
 
+    def call(self, function: str, pointers: list[str]) -> None:
+        self.do(f"call void @{function}({', '.join(f'ptr {pointer}' for pointer in pointers)})")
+
     def variable(self, kind: str) -> str:
         name = self._fresh("%v")
         self._variables.append(f"{name} = alloca {kind}, align 64")

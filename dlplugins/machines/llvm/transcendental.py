@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _LN2_LOW = -2.1219444005469058e-4
 
 
 class _Format(NamedTuple):
-    bits: Any
+    bits: type
     mantissa: int
     bias: int
     exp_terms: int

@@ -16,7 +16,9 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
-def _arithmetic(for_float: str, for_integer: str, for_bool: str = "", flip: bool = False) -> Any:
+def _arithmetic(
+    for_float: str, for_integer: str, for_bool: str = "", flip: bool = False
+) -> Callable[["Vector", Any], "Vector"]:
     def method(self: "Vector", other: Any) -> "Vector":
         instruction = {"f": for_float, "b": for_bool or for_integer}.get(
             self.dtype.kind, for_integer
@@ -114,9 +116,9 @@ class Vector:
         return Vector(self.code, result, self.dtype, first.width)
 
     def where(self, then: Any, otherwise: Any) -> "Vector":
-        model = then if isinstance(then, Vector) else otherwise
-        test, then, otherwise = matched(self, model.like(then), model.like(otherwise))
-        return then.made(f"select {test}, {then}, {otherwise}")
+        model: Vector = then if isinstance(then, Vector) else otherwise
+        test, yes, no = matched(self, model.like(then), model.like(otherwise))
+        return yes.made(f"select {test}, {yes}, {no}")
 
     def _converted(self, instruction: str, dtype: DType) -> "Vector":
         return self.made(f"{instruction} {self} to <{self.width} x {element_type(dtype)}>", dtype)

@@ -1,0 +1,136 @@
+"""A position in a nest, and the evaluation of expressions and stores there, a vector at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from dlplugins.graph.spec import BOOL, DType, Shape
+from dlplugins.machines.kernel import Access, Apply, Expr, Literal, Store, Total, Write
+from dlplugins.machines.llvm.builder import Function
+from dlplugins.machines.llvm.functions import FUNCTIONS
+from dlplugins.machines.llvm.vectors import Vector, element_type
+
+_BYTE: DType = np.dtype(np.uint8)
+
+# What is in registers at one position: the accumulator, and what earlier stores wrote.
+Known = dict[Expr, Vector]
+
+
+def read(code: Function, pointer: str, dtype: DType, width: int, changes: bool = False) -> Vector:
+    stored = _BYTE if dtype == BOOL else dtype
+    load = f"load <{width} x {element_type(stored)}>, ptr {pointer}, align 1"
+    return Vector(code, code.effect(load) if changes else code.pure(load), stored, width).astype(
+        dtype
+    )
+
+
+def write(value: Vector, pointer: str, mode: Write = Write.SET) -> None:
+    if mode is Write.ADD:
+        value = read(value.code, pointer, value.dtype, value.width, changes=True) + value
+    stored = value.astype(_BYTE) if value.dtype == BOOL else value
+    value.code.do(f"store {stored}, ptr {pointer}, align 1")
+
+
+class Place(NamedTuple):
+    """A pointer for each access, and the `width` positions along `axis` that a vector covers."""
+
+    code: Function
+    pointers: dict[Access, str]
+    axis: int
+    width: int = 1
+
+    def wide(self, width: int) -> "Place":
+        return self._replace(width=width)
+
+    def advanced(self, axis: int, counter: str, step: int = 1) -> "Place":
+        pointers = {
+            each: self.code.advance(at, counter, step * each.strides[axis] * each.dtype.itemsize)
+            for each, at in self.pointers.items()
+        }
+        return self._replace(pointers=pointers)
+
+    def shifted(self, steps: dict[int, int]) -> "Place":
+        def nbytes(access: Access) -> int:
+            return (
+                sum(n * access.strides[axis] for axis, n in steps.items()) * access.dtype.itemsize
+            )
+
+        pointers = {each: self.code.offset(at, nbytes(each)) for each, at in self.pointers.items()}
+        return self._replace(pointers=pointers)
+
+    @contextmanager
+    def loops(self, extents: Shape, axes: Iterable[int]) -> Iterator["Place"]:
+        place = self
+        with ExitStack() as loops:
+            for axis in axes:
+                place = place.advanced(axis, loops.enter_context(self.code.loop(extents[axis])))
+            yield place
+
+    def value(self, expr: Expr, known: Known) -> Vector:
+        if isinstance(expr, Apply):
+            operands = [self.value(operand, known) for operand in expr.operands]
+            if expr.function == "astype":
+                return operands[0].astype(expr.dtype)
+            return FUNCTIONS[expr.function](*operands)
+        if isinstance(expr, Literal):
+            return Vector.constant(self.code, expr.number, expr.dtype)
+        if isinstance(expr, Total) or expr in known:
+            return known[expr]
+        width = self.width if expr.varies(self.axis) else 1
+        if width == 1 or expr.is_contiguous(self.axis):
+            return read(self.code, self._address(expr, known), expr.dtype, width)
+        stored = _BYTE if expr.dtype == BOOL else expr.dtype
+        element, vector = element_type(stored), Vector(self.code, "poison", stored, width)
+        for lane in range(width):
+            one = self.code.pure(f"load {element}, ptr {self._address(expr, known, lane)}, align 1")
+            vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
+        return vector.astype(expr.dtype)
+
+    def _address(self, access: Access, known: Known, lane: int = 0) -> str:
+        code, size = self.code, access.dtype.itemsize
+        pointer = code.offset(self.pointers[access], lane * access.strides[self.axis] * size)
+        for index, stride in access.via:
+            if index in known:
+                position = known[index].lane(lane)
+            else:
+                position = code.pure(f"load i64, ptr {self._address(index, known, lane)}, align 1")
+            pointer = code.advance(pointer, position, stride * size)
+        return pointer
+
+    def hoist(self, exprs: Iterable[Expr], looped: Sequence[int], written: set[Access]) -> None:
+        """Evaluates the parts that no loop changes. Later uses then find them made."""
+
+        def visit(expr: Expr) -> bool:
+            if isinstance(expr, Apply):
+                invariant = sum(map(visit, expr.operands)) == len(expr.operands)
+            elif isinstance(expr, Access):
+                invariant = not (expr in written or expr.via or any(map(expr.varies, looped)))
+            else:
+                invariant = isinstance(expr, Literal)
+            if invariant:
+                self.value(expr, {})
+            return invariant
+
+        for expr in exprs:
+            visit(expr)
+
+    def store(self, stores: Sequence[Store], known: Known) -> Vector | None:
+        """Makes the stores, and gives the lanes in which a check failed, if there are checks."""
+        failed: Vector | None = None
+        for target, expr, mode in stores:
+            value = self.value(expr, known)
+            if mode is Write.FLAG:
+                failed = value if failed is None else failed | value
+                continue
+            known[target] = value
+            if mode is Write.LOCAL:
+                continue
+            value = value.widened(self.width)
+            if self.width == 1 or target.is_contiguous(self.axis):
+                write(value, self._address(target, known), mode)
+            else:
+                for lane in range(self.width):
+                    write(value.shuffled([lane]), self._address(target, known, lane), mode)
+        return failed

@@ -1,0 +1,43 @@
+"""A plan as text, a line for each kernel."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dlplugins.machines.kernel import Apply, Loop, Stage, subexpressions
+from dlplugins.machines.plan import Kernel
+
+
+def outline(steps: Sequence[Any], seconds: Iterator[float] | None, depth: int = 1) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Loop):
+            yield f"{'  ' * depth}loop of {step.length} steps"
+            yield from outline(step.body, seconds, depth + 1)
+        else:
+            time = f"{next(seconds) * 1e6:9.1f} us  " if seconds else ""
+            yield "  " * depth + time + _describe_kernel(step)
+
+
+def _describe_kernel(kernel: Kernel) -> str:
+    what = "pack a factor" if kernel.stage is None else _describe_stage(kernel.stage)
+    nest = max(
+        (nest for part in kernel.parts for nest in part.nests),
+        key=lambda nest: nest.stage.outputs * nest.stage.depth,
+    )
+    rows, columns = nest.stage.extents[nest.stage.rank - 2 : nest.stage.rank]
+    notes = [f"tile {rows}x{columns}"] * (rows > 1) + [f"{kernel.tasks} tasks"] * kernel.parallel
+    return what + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _describe_stage(stage: Stage) -> str:
+    def functions(*exprs: Any) -> str:
+        parts = (part for expr in exprs for part in subexpressions(expr))
+        return " ".join(dict.fromkeys(part.function for part in parts if isinstance(part, Apply)))
+
+    shape = list(stage.extents[: stage.rank])
+    stores = functions(*(store.value for store in stage.stores))
+    if stage.body is None:
+        return f"{shape} {stores or 'copy'}"
+    reduction = f"{shape} {stage.combine} over {list(stage.extents[stage.rank :])}"
+    return f"{reduction} of {functions(stage.body) or 'values'}" + (
+        f", then {stores}" if stores else ""
+    )
