@@ -7,6 +7,7 @@ from dlplugins.core.errors import (
     ArgumentError,
     BoundsError,
     CompositionError,
+    DerivativeError,
     DLPluginsError,
     DLPluginsWarning,
     DTypeError,
@@ -23,8 +24,19 @@ from dlplugins.core.hyperparameters import Fraction, NonNegative, Satisfies
 from dlplugins.core.typeclass import DeepLearning, Tape, instance
 from dlplugins.graph.state import State
 from dlplugins.nn.models import Models
-from dlplugins.ops.derivatives import stop_gradient
+from dlplugins.ops.branches import cond
+from dlplugins.ops.custom import operation
+from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.loops import scan
+from dlplugins.plugins.derivatives import (
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    stop_gradient,
+    substitute,
+    vjp,
+)
 from dlplugins.plugins.explaining import explain
 from dlplugins.plugins.layers import DoubleLayers, FloatLayers, Layers, NDArrayLayers
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
@@ -44,6 +56,7 @@ __all__ = [
     "DLPluginsWarning",
     "DTypeError",
     "DeepLearning",
+    "DerivativeError",
     "DoubleLayers",
     "DoubleLiterals",
     "DoubleTraining",
@@ -55,6 +68,7 @@ __all__ = [
     "FloatWeights",
     "Fraction",
     "Layers",
+    "LinAlgError",
     "Logging",
     "MissingPluginError",
     "Models",
@@ -75,12 +89,20 @@ __all__ = [
     "UnsupportedError",
     "Weights",
     "available_plugins",
+    "cond",
     "explain",
     "fusible",
+    "grad",
+    "hessian",
     "hookimpl",
     "instance",
+    "jacobian",
+    "jvp",
     "nn",
+    "operation",
     "scan",
     "stop_gradient",
+    "substitute",
     "symbolic",
+    "vjp",
 ]

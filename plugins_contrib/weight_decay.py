@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from dlplugins import NonNegative, Weights, fusible
 
 
@@ -16,4 +18,6 @@ class WeightDecay(Weights):
 
         @fusible
         def delta(self) -> Any:
-            return super().delta() + self.hp.weight_decay * self.weight.data
+            decay = self.hp.weight_decay
+            # With no decay, an infinite entry must not become 0 * inf.
+            return super().delta() + decay * np.where(decay == 0, 0, self.weight.data)

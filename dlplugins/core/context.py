@@ -1,8 +1,9 @@
 """The base of every plugin, and so of the hyperparameters object that a Factory makes."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from dlplugins.core.errors import CompositionError, MissingPluginError, closest, suggestion
 from dlplugins.core.hooks import Hooks
@@ -19,6 +20,11 @@ class Context:
     hyperparameters: ClassVar[dict[str, Hyperparameter]]
     """The declarations, by name."""
     _nested: ClassVar[NestedClasses]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        raise CompositionError(
+            f"A plugin is not made directly. Write `Factory({cls.__name__}).new()`."
+        )
 
     @cached_property
     def hooks(self) -> Hooks:
@@ -104,4 +110,12 @@ def _check_new_attribute(context: Context, name: str) -> None:
     writer = user_frame().f_code.co_qualname
     by_plugin = any(writer.startswith(f"{plugin.__qualname__}.") for plugin in context.plugins)
     if not by_plugin or closest(name, context.hyperparameters, cutoff=0.9):
-        raise CompositionError(unknown_hyperparameter(name, context.hyperparameters))
+        raise CompositionError(unknown_keyword(name, context.hyperparameters))
+
+
+def unknown_keyword(name: str, known: Mapping[str, Hyperparameter]) -> str:
+    """Names the built-in plugin that declares `name`, or else the closest spelling."""
+    for plugin in builtin_plugins():
+        if name in inspect.get_annotations(plugin):
+            return f"`{name}` needs the plugin {plugin.__name__}: add it to the Factory."
+    return unknown_hyperparameter(name, known)

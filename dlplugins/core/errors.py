@@ -36,6 +36,10 @@ class NonFiniteError(DLPluginsError, FloatingPointError):
     """A step met NaN or infinity, and so changed nothing."""
 
 
+class DerivativeError(DLPluginsError, ValueError):
+    """A derivative was asked for that does not exist, or that cannot be found."""
+
+
 class UnsupportedError(DLPluginsError, TypeError):
     """A layer was used in a way that is not differentiable, or not implemented."""
 

@@ -1,17 +1,25 @@
 """The Factory, which merges plugins into one hyperparameters object."""
 
+import copy
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, Generic, TypeVar, overload
 
-from dlplugins.core.context import Context, NestedClass, builtin_plugins
+from dlplugins.core.context import Context, NestedClass, builtin_plugins, unknown_keyword
 from dlplugins.core.discovery import load_plugin
 from dlplugins.core.errors import CompositionError
 from dlplugins.core.hyperparameters import (
     REQUIRED,
     declared_hyperparameters,
-    unknown_hyperparameter,
 )
-from dlplugins.core.merging import NestedClasses, is_builtin, merge, order_plugins, own_pieces
+from dlplugins.core.merging import (
+    NestedClasses,
+    is_builtin,
+    merge,
+    order_plugins,
+    own_pieces,
+    refuse_clashing_state,
+)
 
 P = TypeVar("P")
 
@@ -33,14 +41,18 @@ class Factory(Generic[P]):
         hyperparameters = declared_hyperparameters(plugins)
         nested = NestedClasses(plugins)
         nested.refuse_near_misses(name for own in builtin_plugins() for name in own_pieces(own))
+        for pieces in (plugins, *nested.pieces.values()):
+            refuse_clashing_state(pieces, nested.plugin_of)
         self._class = merge(
             "Hyperparameters",
-            plugins,
+            _with_stops(plugins),
             plugins=plugins,
             hyperparameters=hyperparameters,
             _listed=listed,
             _nested=nested,
             __reduce__=_reduce,
+            __setstate__=_restore,
+            __copy__=lambda context: copy.deepcopy(context),  # Sharing cells would not be a copy.
             **hyperparameters,
             **{name: NestedClass(name) for name in nested.names},
         )
@@ -50,7 +62,7 @@ class Factory(Generic[P]):
         declared = self._class.hyperparameters
         for name in values:
             if name not in declared:
-                raise CompositionError(unknown_hyperparameter(name, declared))
+                raise CompositionError(unknown_keyword(name, declared))
         values = {name: values.get(name, each.default) for name, each in declared.items()}
         missing = [str(declared[name]) for name, value in values.items() if value is REQUIRED]
         if missing:
@@ -59,10 +71,25 @@ class Factory(Generic[P]):
         for name, value in values.items():
             setattr(context, name, value)
         context.hooks  # noqa: B018 - made now, so that a faulty hook is reported here.
-        # Built-ins need no `__init__`, so a plugin's own may skip `super()`.
-        context.__init__()
+        _initialise(context, reversed(context.plugins))
         made: P = context
         return made
+
+
+def _initialise(context: Context, plugins: Iterable[type]) -> None:
+    """Runs each plugin's `__init__`, innermost first."""
+    for plugin in plugins:
+        # A dataclass's `__init__` would only put the defaults back.
+        if "__init__" in vars(plugin) and "__dataclass_fields__" not in vars(plugin):
+            vars(plugin)["__init__"](context)
+
+
+def _with_stops(plugins: Iterable[type]) -> Iterator[type]:
+    """Ends the chain after each `__init__`, so that one which calls `super()` runs no other twice."""
+    for plugin in plugins:
+        yield plugin
+        if "__init__" in vars(plugin):
+            yield type("InitStop", (), {"__init__": lambda self: None, "__module__": "dlplugins"})
 
 
 def _as_plugin(given: object) -> type:
@@ -81,7 +108,14 @@ def _reduce(context: Context) -> tuple[Any, ...]:
         if isinstance(member, cached_property) and name.endswith("_cache")
     }
     state = {name: value for name, value in vars(context).items() if name not in derived}
-    return _blank, vars(type(context))["_listed"], state
+    return _blank, vars(type(context))["_listed"], (state, context.hooks.registered())
+
+
+def _restore(context: Context, saved: tuple[dict[str, Any], list[tuple[str, object]]]) -> None:
+    state, observers = saved
+    vars(context).update(state)
+    for name, observer in observers:
+        context.hooks.register(observer, None if name.isdecimal() else name)
 
 
 def _blank(*plugins: type) -> object:

@@ -15,10 +15,14 @@ def fusible(method: F) -> F:
     return method
 
 
+def is_fusible(method: object) -> bool:
+    return getattr(method, "__fusible__", False) is True
+
+
 def unfused_overrides(cls: type, name: str) -> list[str]:
     """The overrides of a method that make no such promise, as `Plugin.Class.method`."""
     return [
         f"{owner.__qualname__.rpartition('<locals>.')[2]}.{name}"
         for owner in cls.__mro__
-        if name in vars(owner) and not getattr(vars(owner)[name], "__fusible__", False)
+        if name in vars(owner) and not is_fusible(vars(owner)[name])
     ]

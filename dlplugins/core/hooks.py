@@ -1,6 +1,7 @@
 """Observer hooks: they watch training, need no `super()`, and leave the step native."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import pluggy
@@ -57,13 +58,16 @@ class Hooks(pluggy.PluginManager):
                 self.register(_OwnHooks(plugin, context), f"{plugin.__name__} (plugin {position})")
 
     def register(self, plugin: object, name: str | None = None) -> str | None:
+        if isinstance(plugin, type):
+            raise CompositionError(f"Register an object, `{plugin.__name__}()`, and not its class.")
         title = name or type(plugin).__name__
         members = {key: getattr(type(plugin), key, None) for key in dir(type(plugin))}
         _check_hooks(title, members | getattr(plugin, "__dict__", {}))
         try:
             return super().register(plugin, name)
         except pluggy.PluginValidationError as error:
-            super().unregister(plugin)
+            with suppress(ValueError, AssertionError):  # Newer pluggy has undone it already.
+                super().unregister(plugin)
             raise CompositionError(f"{title} has a hook that does not fit. {error}") from None
         finally:
             self._take_stock()
@@ -72,6 +76,10 @@ class Hooks(pluggy.PluginManager):
         removed = super().unregister(plugin, name)
         self._take_stock()
         return removed
+
+    def registered(self) -> list[tuple[str, object]]:
+        """The objects that were given to `register`, with their names."""
+        return [pair for pair in self.list_name_plugin() if not isinstance(pair[1], _OwnHooks)]
 
     def _take_stock(self) -> None:
         # Steps test this set, since a call through pluggy costs more than a small step.

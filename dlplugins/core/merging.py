@@ -1,7 +1,7 @@
 """Merges plugins, and their nested classes of the same name, into single classes."""
 
 from abc import ABCMeta
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dlplugins.core.errors import CompositionError, closest
@@ -89,6 +89,9 @@ class NestedClasses:
         self._name_of = {
             piece: name for pieces in self._by_plugin.values() for name, piece in pieces.items()
         }
+        self.plugin_of = {
+            piece: plugin for plugin, own in self._by_plugin.items() for piece in own.values()
+        }
         self.names = list(dict.fromkeys(self._name_of.values()))
         self.pieces = {name: self._collect(name) for name in self.names}
 
@@ -127,3 +130,25 @@ class NestedClasses:
                         "If it is a new class, give it a base class or a more distinct name."
                     )
             known.update(pieces)
+
+
+def refuse_clashing_state(pieces: Sequence[type], plugin_of: Mapping[type, type]) -> None:
+    """Two plugins that did not know of each other would silently share, or hide, an attribute."""
+    for piece in pieces:
+        for name, member in vars(piece).items():
+            if not getattr(type(member), "is_state", False):
+                continue
+            for other in pieces:
+                declares = name in vars(other) or name in vars(other).get("__annotations__", ())
+                if other is not piece and declares and not _extends(piece, other, name, plugin_of):
+                    raise CompositionError(
+                        f"{piece.__qualname__} declares the State `{name}`, but "
+                        f"{other.__qualname__} uses that name too. Rename it."
+                    )
+
+
+def _extends(piece: type, other: type, name: str, plugin_of: Mapping[type, type]) -> bool:
+    """Whether one redeclares the State on purpose: its plugin extends that of the other."""
+    first, second = (plugin_of.get(cls, cls) for cls in (piece, other))
+    related = issubclass(first, second) or issubclass(second, first)
+    return related and type(vars(other).get(name)) is type(vars(piece)[name])

@@ -1,34 +1,91 @@
-"""Reverse mode. On arrays it computes deltas; on nodes it builds the graph that does."""
+"""Both modes of differentiation. On arrays they compute; on nodes they build the graph that does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dlplugins.graph.dispatch import IMPLEMENTATIONS
-from dlplugins.graph.op import INPUT, Pullback
-from dlplugins.graph.program import Program, execute
-from dlplugins.graph.spec import Bundle, Spec, Value
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT, Op, Pullback, as_node, input_node
+from dlplugins.graph.program import Program, dependents, execute, flatten
+from dlplugins.graph.spec import Bundle, Spec, Value, filled
 
 # Called with an instruction's slot and the delta that it passes to an operand.
 DeltaObserver = Callable[[int, Value], None]
+# Gives the value of a slot, where the graph has been built already and must not be built again.
+Existing = Callable[[int], Value]
 
 
 def carries_delta(spec: Any) -> bool:
-    return isinstance(spec, Bundle) or (spec.dtype.kind == "f" and not spec.weak)
+    return isinstance(spec, Bundle) or spec.dtype.kind == "f"
 
 
-def active_slots(program: Program, wanted: Sequence[bool]) -> list[bool]:
-    """Which instructions vary smoothly with a wanted input."""
-    given = iter(wanted)
+def chosen_inputs(program: Program, wanted: Sequence[Any]) -> dict[int, Any]:
+    """By slot, the entries of `wanted` that are neither None nor False."""
+    pairs = zip(program.input_slots, wanted, strict=True)
+    return {slot: entry for slot, entry in pairs if entry is not None and entry is not False}
+
+
+def active_slots(program: Program, sources: Collection[int]) -> list[bool]:
+    """Which instructions vary smoothly with the slots in `sources`."""
     active: list[bool] = []
-    for op, slots, _, spec in program.instructions:
-        if op is INPUT:
-            varies = next(given)
-        else:
-            varies = op.differentiable and any(map(active.__getitem__, slots))
+    for slot, (op, slots, _, spec) in enumerate(program.instructions):
+        varies = slot in sources or (op.differentiable and any(map(active.__getitem__, slots)))
         active.append(varies and carries_delta(spec))
     return active
+
+
+class Sweep:
+    """A forward pass that keeps what the backward pass will need."""
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[Value],
+        sources: Collection[int],
+        existing: Existing | None = None,
+    ) -> None:
+        self._program, self._sources = program, sources
+        self._active = active = active_slots(program, sources)
+        self._tape: list[tuple[int, tuple[int, ...], Pullback]] = []
+        given = iter(inputs)
+        values: list[Value] = []
+        for slot, (op, slots, params, spec) in enumerate(program.instructions):
+            operands, wanted = [values[each] for each in slots], [active[each] for each in slots]
+            value = existing(slot) if existing else None
+            if active[slot] and op.differentiable and any(wanted):
+                made, pull = op.linearize(operands, wanted, dict(params), value)
+                self._tape.append((slot, slots, pull))
+                value = made if value is None else value
+            elif value is None:
+                value = next(given) if op is INPUT else execute(op, operands, params, spec)
+            values.append(value)
+        self.outputs = [values[slot] for slot in program.outputs]
+
+    def backward(
+        self, output_deltas: Sequence[Value], observe: DeltaObserver | None = None
+    ) -> dict[int, Value]:
+        """The deltas of the sources, by slot. One that nothing reaches is left out."""
+        instructions, active = self._program.instructions, self._active
+        deltas: dict[int, Value] = {}
+
+        def accumulate(slot: int, delta: Value) -> None:
+            delta = conform(delta, instructions[slot][3])
+            deltas[slot] = _add(deltas[slot], delta) if slot in deltas else delta
+
+        for slot, delta in zip(self._program.outputs, output_deltas, strict=True):
+            if delta is not None and active[slot]:
+                accumulate(slot, delta)
+        for slot, slots, pull in reversed(self._tape):
+            if slot in deltas:
+                own = deltas[slot] if slot in self._sources else deltas.pop(slot)
+                for operand, delta in zip(slots, pull(own), strict=True):
+                    if delta is not None and active[operand]:
+                        accumulate(operand, delta)
+                        if observe:
+                            observe(slot, deltas[operand])
+        return deltas
 
 
 def linearize(
@@ -38,43 +95,71 @@ def linearize(
     observe: DeltaObserver | None = None,
 ) -> tuple[list[Value], Pullback]:
     """The outputs, and a function from their deltas to those of the inputs. None means zero."""
-    instructions = program.instructions
-    active = active_slots(program, wanted)
-    values: list[Value] = []
-    input_slots: list[int] = []
-    tape: list[tuple[int, tuple[int, ...], Pullback]] = []
-    for slot, (op, slots, params, spec) in enumerate(instructions):
-        operands = [values[each] for each in slots]
-        if op is INPUT:
-            value = inputs[len(input_slots)]
-            input_slots.append(slot)
-        elif active[slot]:
-            value, pull = op.linearize(operands, [active[each] for each in slots], dict(params))
-            tape.append((slot, slots, pull))
+    slots = program.input_slots
+    sweep = Sweep(program, inputs, chosen_inputs(program, wanted))
+    return sweep.outputs, lambda deltas: list(map(sweep.backward(deltas, observe).get, slots))
+
+
+def push_forward(
+    program: Program,
+    inputs: Sequence[Node],
+    seeds: Mapping[int, Value],
+    existing: Existing | None = None,
+) -> tuple[list[Node], list[Value]]:
+    """The outputs and their tangents, in one pass. `seeds` are tangents to add, by slot."""
+    given = iter(inputs)
+    values: list[Node] = []
+    tangents: list[Value] = []
+    for slot, (op, slots, params, spec) in enumerate(program.instructions):
+        operands, incoming = [values[each] for each in slots], [tangents[each] for each in slots]
+        if existing:
+            value = existing(slot)
         else:
-            value = execute(op, operands, params, spec)
+            value = next(given) if op is INPUT else Node(op, tuple(operands), params, spec)
+        tangent = None
+        if op.differentiable and carries_delta(spec) and any(each is not None for each in incoming):
+            pushed = op.push(operands, incoming, dict(params), value)
+            made, tangent = pushed or _transposed(op, operands, incoming, dict(params), value)
+            value = value if existing else as_node(made)
+        if slot in seeds:
+            tangent = seeds[slot] if tangent is None else tangent + seeds[slot]
         values.append(value)
+        tangents.append(None if tangent is None else _stretched(tangent, spec))
+    return [values[slot] for slot in program.outputs], [tangents[slot] for slot in program.outputs]
 
-    def pullback(output_deltas: Sequence[Value]) -> list[Value]:
-        deltas: dict[int, Value] = {}
 
-        def accumulate(slot: int, delta: Value) -> None:
-            delta = conform(delta, instructions[slot][3])
-            deltas[slot] = _add(deltas[slot], delta) if slot in deltas else delta
+def _transposed(
+    op: Op, operands: Sequence[Node], tangents: Sequence[Value], params: dict[str, Any], out: Any
+) -> tuple[Value, Value]:
+    """A pullback is linear, so its own pullback is the forward rule: no rule is written twice."""
+    is_bundle = isinstance(out.spec, Bundle)
+    parts = enumerate(out.spec.parts if is_bundle else [out.spec])
+    seeds = {part: input_node(spec) for part, spec in parts if carries_delta(spec)}
+    _, pull = op.linearize(operands, [each is not None for each in tangents], params, out)
+    pairs = [
+        (as_node(conform(delta, operand.spec)), tangent)
+        for delta, operand, tangent in zip(
+            pull(seeds if is_bundle else seeds[0]), operands, tangents, strict=True
+        )
+        if delta is not None and tangent is not None
+    ]
+    deltas = [delta for delta, _ in pairs]
+    _, fixed = dependents(deltas, seeds.values())
+    program = flatten(deltas, [*seeds.values(), *fixed]).program
+    zeros = [as_node(filled(seed.spec, 0)) for seed in seeds.values()]
+    _, transpose = linearize(program, zeros + fixed, [True] * len(seeds) + [False] * len(fixed))
+    found = zip(seeds, transpose([tangent for _, tangent in pairs]), strict=False)
+    by_part = {part: tangent for part, tangent in found if tangent is not None}
+    return out, by_part if is_bundle else by_part.get(0)
 
-        for slot, delta in zip(program.outputs, output_deltas, strict=True):
-            if delta is not None and active[slot]:
-                accumulate(slot, delta)
-        for slot, slots, pull in reversed(tape):
-            if slot in deltas:
-                for operand, delta in zip(slots, pull(deltas.pop(slot)), strict=True):
-                    if delta is not None and active[operand]:
-                        accumulate(operand, delta)
-                        if observe:
-                            observe(slot, deltas[operand])
-        return [deltas.get(slot) for slot in input_slots]
 
-    return [values[slot] for slot in program.outputs], pullback
+def _stretched(tangent: Value, spec: Any) -> Value:
+    """A node with the spec of the value. A bundle's tangent is a dict, like its delta."""
+    if isinstance(tangent, dict):
+        return {part: _stretched(each, spec.parts[part]) for part, each in tangent.items()}
+    tangent = as_node(tangent)
+    tangent = tangent if tangent.shape == spec.shape else np.broadcast_to(tangent, spec.shape)
+    return tangent.astype(spec.dtype)
 
 
 def _add(left: Value, right: Value) -> Value:

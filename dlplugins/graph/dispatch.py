@@ -28,6 +28,8 @@ def dispatch(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
             f"`{function.__name__}` is not supported on layers. Write it with functions that "
             "are, or call it on `layer.predict()` if no gradient should pass through it."
         )
+    if keywords.get("out", ...) is None:
+        keywords = {name: value for name, value in keywords.items() if name != "out"}
     try:
         return implementation(*arguments, **keywords)
     except TypeError as error:

@@ -1,6 +1,6 @@
 """The kinds of operation. Rules are plain NumPy, so each runs on arrays and on nodes alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import DTypeError, ShapeError
-from dlplugins.graph.differentiation import linearize
-from dlplugins.graph.node import Params
-from dlplugins.graph.op import Op, Pullback
+from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
+from dlplugins.graph.node import Node, Params
+from dlplugins.graph.op import Op, Pullback, sum_of
 from dlplugins.graph.program import Program, trace
 from dlplugins.graph.spec import Bundle, DType, Shape, Spec, Value, spec_of
 
@@ -25,11 +25,17 @@ class Primitive(Op):
     """
 
     def __init__(
-        self, name: str, evaluate: Rule, infer: Rule | None, rules: Sequence[Rule | None] = ()
+        self,
+        name: str,
+        evaluate: Rule,
+        infer: Rule | None,
+        rules: Sequence[Rule | None] = (),
+        linear: int = 0,
+        listed: bool = True,
     ) -> None:
-        super().__init__(name)
+        super().__init__(name, listed)
         vars(self).update(evaluate=evaluate, **({"infer": infer} if infer else {}))
-        self.rules = rules
+        self.rules, self.linear = rules, linear
         self.differentiable = any(rules)
 
     def backward(
@@ -44,6 +50,10 @@ class Primitive(Op):
             rule(delta, out, *operands, **params) if rule and needed else None
             for rule, needed in zip_longest(self.rules, wanted)
         ]
+
+
+class Hosted(Primitive):
+    """An operation that native code calls back into Python for, such as one of LAPACK's."""
 
 
 class Elementwise(Primitive):
@@ -79,6 +89,19 @@ class Elementwise(Primitive):
             given = " and ".join(str(spec.dtype) for spec in specs)
             raise DTypeError(f"{self.name} is not defined on {given}.") from None
 
+    def push(
+        self,
+        operands: Sequence[Node],
+        tangents: Sequence[Value],
+        params: dict[str, Any],
+        out: Value,
+    ) -> tuple[Value, Value]:
+        return out, sum_of(
+            rule(tangent, out, *operands, **params)
+            for rule, tangent in zip(self.rules, tangents, strict=False)
+            if rule and tangent is not None
+        )
+
     def infer(self, *specs: Spec, **params: Any) -> Spec:
         shape = broadcast_shape(self.name, [spec.shape for spec in specs])
         weak = self._dtypes is None and all(spec.weak for spec in specs)
@@ -101,9 +124,9 @@ def promoted(*specs: Spec) -> DType:
 class Composite(Op):
     """One node whose body is other operations, so that no machine needs code for it."""
 
-    def __init__(self, function: Rule, name: str | None = None) -> None:
-        super().__init__(name or function.__name__.lstrip("_"))
-        self._function = function
+    def __init__(self, function: Rule, name: str | None = None, listed: bool = True) -> None:
+        super().__init__(name or function.__name__.lstrip("_"), listed)
+        self._function = self._on_arrays = function
         self._rule: Rule | None = None
         self.body = lru_cache(maxsize=256)(self._trace)
 
@@ -116,6 +139,11 @@ class Composite(Op):
         self._rule = rule
         return rule
 
+    def interpreted(self, function: Rule) -> Rule:
+        """Sets a quicker way than the body to compute the result from arrays."""
+        self._on_arrays = function
+        return function
+
     def _trace(self, specs: tuple[Spec, ...], params: Params) -> Program:
         return trace(lambda *operands: [self._function(*operands, **dict(params))], specs)
 
@@ -123,29 +151,95 @@ class Composite(Op):
         return self.body(specs, tuple(params.items())).output_specs[0]
 
     def evaluate(self, *operands: Value, **params: Any) -> Value:
-        return self._function(*operands, **params)
+        try:
+            return self._on_arrays(*operands, **params)
+        except ValueError:  # NumPy's own complaint: tracing the body may give a clearer one.
+            self.infer(*map(spec_of, operands), **params)
+            raise
+
+    def programs(self, specs: Sequence[Any], params: Params) -> Iterable[tuple[Program, int]]:
+        return [(self.body(tuple(specs), params), 1)]
 
     def linearize(
-        self, operands: Sequence[Value], wanted: Sequence[bool], params: dict[str, Any]
+        self,
+        operands: Sequence[Value],
+        wanted: Sequence[bool],
+        params: dict[str, Any],
+        out: Value = None,
     ) -> tuple[Value, Pullback]:
         if rule := self._rule:
-            out = self(*operands, **params)
+            out = self(*operands, **params) if out is None else out
             return out, lambda delta: [
                 (part() if callable(part) else part) if needed else None
                 for part, needed in zip(rule(delta, out, *operands, **params), wanted, strict=True)
             ]
         body = self.body(tuple(map(spec_of, operands)), tuple(params.items()))
-        (out,), pullback = linearize(body, operands, wanted)
-        return out, lambda delta: pullback([delta])
+        (made,), pullback = linearize(body, operands, wanted)
+        return made, lambda delta: pullback([delta])
+
+    def push(
+        self,
+        operands: Sequence[Node],
+        tangents: Sequence[Value],
+        params: dict[str, Any],
+        out: Value,
+    ) -> tuple[Value, Value] | None:
+        if self._rule:
+            return super().push(operands, tangents, params, out)
+        body = self.body(tuple(map(spec_of, operands)), tuple(params.items()))
+        (made,), (tangent,) = push_forward(body, operands, chosen_inputs(body, tangents))
+        return made, tangent
 
 
-def _infer_part(bundle: Bundle, part: int) -> Spec:
-    return bundle.parts[part]
+class _Pick(Primitive):
+    """One of several results. A bundle's delta or tangent is a dict, by the position of the part."""
+
+    def push(
+        self,
+        operands: Sequence[Node],
+        tangents: Sequence[Value],
+        params: dict[str, Any],
+        out: Value,
+    ) -> tuple[Value, Value]:
+        return out, tangents[0].get(params["part"])
 
 
-pick = Primitive(
+class _Bundle(Op):
+    def infer(self, *specs: Spec, **params: Any) -> Bundle:
+        return Bundle(specs)
+
+    def evaluate(self, *operands: Value, **params: Any) -> tuple[Value, ...]:
+        return operands
+
+    def backward(
+        self, delta: Value, out: Value, operands: Sequence[Value], wanted: Sequence[bool], **_: Any
+    ) -> Sequence[Value]:
+        return [delta.get(part) for part in range(len(operands))]
+
+    def push(
+        self,
+        operands: Sequence[Node],
+        tangents: Sequence[Value],
+        params: dict[str, Any],
+        out: Value,
+    ) -> tuple[Value, Value]:
+        return out, {part: each for part, each in enumerate(tangents) if each is not None}
+
+
+bundle = _Bundle("bundle")
+pick = _Pick(
     "pick",
-    lambda bundle, part: bundle[part],
-    _infer_part,
-    [lambda delta, out, bundle, part: {part: delta}],
+    lambda whole, part: whole[part],
+    lambda whole, part: whole.parts[part],
+    [lambda delta, out, whole, part: {part: delta}],
 )
+identity = Primitive("identity", lambda x: x, lambda x: x, [lambda delta, out, x: delta], linear=1)
+
+
+def unbundled(whole: Value, count: int) -> list[Value]:
+    return [pick(whole, part=part) for part in range(count)]
+
+
+def bare(node: Node) -> Node:
+    """The same value with no context, for rules to build on unseen by plugins."""
+    return node if node.hp is None else Node(identity, (node,), (), node.spec)

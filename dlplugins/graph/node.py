@@ -1,5 +1,6 @@
 """The one node type: an immutable, lazy expression that NumPy treats as an array."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -7,12 +8,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from dlplugins.core.errors import TracingError, UnsupportedError
-from dlplugins.core.origins import Origin
+from dlplugins.core.origins import Origin, current_origin, describe_origin
 from dlplugins.graph.dispatch import IMPLEMENTATIONS, dispatch
 from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec
 
 if TYPE_CHECKING:
     from dlplugins.graph.op import Op
+
+# Numbers nodes as they are made, which tells those that a traced function made from the rest.
+births = itertools.count()
 
 Params = tuple[tuple[str, Any], ...]
 
@@ -58,6 +62,11 @@ class Node:
     look: Any = None
     """What the last evaluation on the spot left here."""
     trained = False
+    written_as: "tuple[Node, tuple[Node, ...]] | None" = None
+    """For a stabilised node: the form that the user wrote, and the nodes that this one skips."""
+    derived_from: tuple["Node", ...] = ()
+    """For a derivative: what was differentiated, even if the result no longer uses it."""
+    __pandas_priority__ = 5000  # Above a DataFrame's, so that `table * layer` comes here.
 
     def __init__(
         self,
@@ -72,6 +81,7 @@ class Node:
         self.params = params
         self.spec = spec
         self.origin = origin
+        self.birth = next(births)
 
     @property
     def shape(self) -> Shape:
@@ -102,7 +112,7 @@ class Node:
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"origin": None, "look": None}
+        return vars(self) | {"origin": None, "look": None, "birth": -1}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.op.name} {self.spec}>"
@@ -113,12 +123,15 @@ class Node:
                 f"`{ufunc.__name__}` cannot write a layer into an array. "
                 "Write `total = total + layer`, not `total += layer` or `out=`."
             )
+        if method == "__call__" and (dtype := keywords.pop("dtype", None)) is not None:
+            inputs = tuple(IMPLEMENTATIONS[np.astype](each, dtype) for each in inputs)
         if method != "__call__" or keywords:
             asked = f"keyword `{next(iter(keywords))}`" if method == "__call__" else f"`.{method}`"
             raise UnsupportedError(f"`{ufunc.__name__}` on layers does not support {asked}.")
         result = dispatch(ufunc, inputs, keywords)
         # On Python numbers, operators give a Python number, but NumPy's functions do not.
-        return result.astype(result.dtype) if result.spec.weak else result
+        is_weak = isinstance(result, Node) and result.spec.weak
+        return result.astype(result.dtype) if is_weak else result
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         return dispatch(function, arguments, keywords)
@@ -138,9 +151,15 @@ class Node:
     __and__, __rand__ = _binary(np.bitwise_and), _binary(np.bitwise_and, True)
     __or__, __ror__ = _binary(np.bitwise_or), _binary(np.bitwise_or, True)
     __xor__, __rxor__ = _binary(np.bitwise_xor), _binary(np.bitwise_xor, True)
+    __lshift__, __rlshift__ = _binary(np.left_shift), _binary(np.left_shift, True)
+    __rshift__, __rrshift__ = _binary(np.right_shift), _binary(np.right_shift, True)
+    __divmod__, __rdivmod__ = _binary(np.divmod), _binary(np.divmod, True)
     __neg__, __pos__ = _method(np.negative), _method(np.positive)
     __abs__, __invert__ = _method(np.absolute), _method(np.invert)
-    __getitem__ = _method(operator.getitem)
+    __getitem__, __round__ = _method(operator.getitem), _method(np.round)
+    at = property(
+        _method(operator.setitem), doc="`x.at[index].set(v)` or `.add(v)`: a changed copy."
+    )
 
     all, any = _method(np.all), _method(np.any)
     argmax, argmin = _method(np.argmax), _method(np.argmin)
@@ -150,7 +169,13 @@ class Node:
     astype, clip, copy = _method(np.astype), _method(np.clip), _method(np.copy)
     dot, take = _method(np.dot), _method(np.take)
     flatten, ravel = _method(np.ravel), _method(np.ravel)
+    prod, cumsum, cumprod = _method(np.prod), _method(np.cumsum), _method(np.cumprod)
+    argsort, round, repeat = _method(np.argsort), _method(np.round), _method(np.repeat)
+    diagonal, trace = _method(np.diagonal), _method(np.trace)
     squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
+
+    def sort(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise UnsupportedError("A layer cannot be sorted in place. Write `np.sort(layer)`.")
 
     def reshape(self, *shape: Any, **keywords: Any) -> Any:
         return dispatch(np.reshape, (self, _packed(shape)), keywords)
@@ -168,7 +193,7 @@ class Node:
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise UnsupportedError(
-            "A layer is immutable. Build a new one with `np.where` or `np.concatenate`, "
+            "A layer is immutable. Write `layer = layer.at[index].set(value)`, "
             "or assign a weight whole, with `weight.data = ...`."
         )
 
@@ -176,6 +201,7 @@ class Node:
         raise TracingError(
             "Traced code cannot branch on a value, since it runs only once. Write "
             "`np.where(test, a, b)`, or remove `@fusible` so that it runs at every step."
+            f"\n  It branched at {describe_origin(current_origin())}"
         )
 
     def _refuse_conversion(self, target: str) -> NoReturn:

@@ -1,6 +1,6 @@
 """The base of all operations, and the two kinds of leaf."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -23,18 +23,25 @@ class Op:
     """An operation. Called on arrays it computes; called on nodes it builds a node."""
 
     differentiable = True
+    linear = 0
+    """In how many of its first operands it is linear, each on its own. Forward mode reapplies it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, listed: bool = True) -> None:
         self.name = name
         self._cached_infer = lru_cache(maxsize=1024)(
             lambda specs, params: self.infer(*specs, **dict(params))
         )
-        OPERATIONS[name] = self
+        if listed:
+            OPERATIONS[name] = self
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if OPERATIONS.get(self.name) is not self:
+            raise UnsupportedError(
+                f"A layer built by the operation `{self.name}` cannot be pickled."
+            )
         return _operation_named, (self.name,)
 
     def __call__(self, *operands: Value, **params: Any) -> Value:
@@ -80,10 +87,43 @@ class Op:
         raise UnsupportedError(f"`{self.name}` has no derivative.")
 
     def linearize(
-        self, operands: Sequence[Value], wanted: Sequence[bool], params: dict[str, Any]
+        self,
+        operands: Sequence[Value],
+        wanted: Sequence[bool],
+        params: dict[str, Any],
+        out: Value = None,
     ) -> tuple[Value, Pullback]:
-        out = self(*operands, **params)
+        """The result, which the caller may have already, and its pullback."""
+        out = self(*operands, **params) if out is None else out
         return out, lambda delta: self.backward(delta, out, operands, wanted, **params)
+
+    def push(
+        self,
+        operands: Sequence[Node],
+        tangents: Sequence[Value],
+        params: dict[str, Any],
+        out: Value,
+    ) -> tuple[Value, Value] | None:
+        """Forward mode: the result and its tangent. None asks for the pullback to be transposed."""
+        if not self.linear:
+            return None
+        return out, sum_of(
+            self(*operands[:at], tangent, *operands[at + 1 :], **params)
+            for at, tangent in enumerate(tangents[: self.linear])
+            if tangent is not None
+        )
+
+    def programs(self, specs: Sequence[Any], params: Params) -> Iterable[tuple[Any, int]]:
+        """The programs that one evaluation runs, and how many times each."""
+        return ()
+
+
+def sum_of(terms: Iterable[Value]) -> Value:
+    """None if there are no terms."""
+    total = None
+    for term in terms:
+        total = term if total is None else total + term
+    return total
 
 
 def _operation_named(name: str) -> Op:

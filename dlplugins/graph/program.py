@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlplugins.core.errors import TracingError
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
 from dlplugins.graph.spec import Spec, Value
@@ -38,6 +39,12 @@ class Program:
 
     def __len__(self) -> int:
         return len(self.instructions)
+
+    @property
+    def input_slots(self) -> list[int]:
+        return [
+            slot for slot, instruction in enumerate(self.instructions) if instruction[0] is INPUT
+        ]
 
     @property
     def input_specs(self) -> list[Spec]:
@@ -110,7 +117,33 @@ def flatten(
 def trace(function: Callable[..., Iterable[Value]], specs: Iterable[Spec]) -> Program:
     """The program of a pure function that returns a sequence."""
     placeholders = [input_node(spec) for spec in specs]
-    return flatten([as_node(out) for out in function(*placeholders)], placeholders).program
+    graph = flatten([as_node(out) for out in function(*placeholders)], placeholders)
+    if len(graph.inputs) > len(placeholders):
+        raise TracingError(
+            "An operation's body used a weight or a layer from outside. Pass it as an operand."
+        )
+    return graph.program
+
+
+def rebuilt(roots: Sequence[Node], replacements: dict[Node, Node]) -> dict[Node, Node]:
+    """Copies whatever under `roots` depends on a replaced node. Maps the old nodes to the new."""
+    copies = dict(replacements)
+    for node in flatten(roots, replacements).nodes:
+        if node not in copies and any(operand in copies for operand in node.operands):
+            copy = copies[node] = object.__new__(type(node))
+            operands = tuple(copies.get(operand, operand) for operand in node.operands)
+            Node.__init__(copy, node.op, operands, node.params, node.spec, node.origin)
+    return copies
+
+
+def operation_count(program: Program) -> int:
+    """How many primitives the interpreter runs, with composites opened and loops unrolled."""
+    count = 0
+    for op, slots, params, _ in program.instructions:
+        specs = [program.instructions[slot][3] for slot in slots]
+        inner = sum(times * operation_count(body) for body, times in op.programs(specs, params))
+        count += inner or bool(slots)
+    return count
 
 
 def dependents(roots: Sequence[Node], sources: Iterable[Node]) -> tuple[set[Node], list[Node]]:

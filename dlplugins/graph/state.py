@@ -1,15 +1,40 @@
 """`State`: an attribute that lives in a cell, so that it is compiled, and rolled back, with a step."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import CompositionError, DTypeError
+from dlplugins.core.errors import CompositionError, DTypeError, ShapeError
 from dlplugins.graph.arrays import handed_out, read_only, snapshot
 from dlplugins.graph.cell import LOCK, Cell, assigned, current
+from dlplugins.graph.kinds import identity
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
+
+
+def _writing_back(operation: Callable[[Any, Any], Any]) -> Callable[["_Mutable", Any], Node]:
+    def in_place(self: "_Mutable", other: Any) -> Node:
+        result = operation(self, other).astype(self.dtype)
+        if result.shape != self.shape:
+            raise ShapeError(f"A State of shape {self.shape} cannot take {result.shape} in place.")
+        self.cell.write(result)
+        return _Mutable(result, self.cell)
+
+    return in_place
+
+
+class _Mutable(Node):
+    """A traced State array. As with the real one, `velocity *= 0.5` changes the State."""
+
+    def __init__(self, value: Node, cell: Cell) -> None:
+        super().__init__(identity, (value,), (), value.spec)
+        self.cell = cell
+
+    __iadd__, __isub__ = _writing_back(operator.add), _writing_back(operator.sub)
+    __imul__, __itruediv__ = _writing_back(operator.mul), _writing_back(operator.truediv)
+    __ipow__ = _writing_back(operator.pow)
 
 
 class State:
@@ -19,6 +44,9 @@ class State:
     none, it is zeros like the weight. It holds what is written to it exactly, in any shape or
     dtype.
     """
+
+    is_state = True
+    """For the Factory, which refuses two of one name."""
 
     def __init__(self, initial: Callable[[Any], Any] | Any = None) -> None:
         self._initial = initial
@@ -59,6 +87,8 @@ class State:
         cell, transaction = self.cell(owner), current.get()
         with LOCK:
             value = cell.read()
+            if isinstance(value, Node) and value.shape:
+                return _Mutable(value, cell)
             if not isinstance(value, np.ndarray):
                 return value
             if transaction is None or not value.ndim:

@@ -1,6 +1,12 @@
 """The transaction under which code runs once, on nodes, on behalf of many runs."""
 
+import pickle
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
 
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.cell import Cell, Setting, Transaction, clock
@@ -51,6 +57,7 @@ class Tracing(Transaction):
         self.reads: dict[Cell, Node] = {}
         self.conditions: list[Node] = []
         self.assumptions = Assumptions()
+        self.watched: set[int] = set()
 
     def read(self, cell: Cell) -> Value:
         if cell in self.writes:
@@ -70,4 +77,27 @@ class Tracing(Transaction):
         raise TracingError(
             f"A `@fusible` method cannot {action}: it is traced once, and that would not happen "
             "again. Keep what changes in `State`, or remove `@fusible`."
+        )
+
+
+def _state_of(generator: Any) -> object:
+    return generator.getstate() if isinstance(generator, random.Random) else pickle.dumps(generator)
+
+
+@contextmanager
+def no_random_draws(generators: Sequence[Any] = ()) -> Iterator[None]:
+    """Raises if the block draws from the global random states, or from `generators`."""
+
+    def states() -> list[object]:
+        return [
+            random.getstate(),
+            *map(_state_of, [np.random.get_state(legacy=False), *generators]),
+        ]
+
+    before = states()
+    yield
+    if states() != before:
+        raise TracingError(
+            "Traced code drew from NumPy's or Python's random state, so every run would see the "
+            "same draw. Use `hp.random`, pass the draw as an argument, or remove `@fusible`."
         )

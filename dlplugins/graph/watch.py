@@ -1,6 +1,7 @@
 """Notices changes to Python objects, quickly enough to run before every compiled call."""
 
 import operator
+import pickle
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -49,6 +50,9 @@ class Watch:
         if isinstance(holder, np.ndarray):
             if holder.flags.writeable or holder.base is not None:
                 self.value(holder.tobytes)
+            return []
+        if hasattr(type(holder), "to_numpy"):  # A table or a column, whose cells change in place.
+            self.value(lambda: pickle.dumps(np.asarray(holder)))
             return []
         if not depth or not isinstance(holder, tuple | list | dict | set):
             return []

@@ -5,38 +5,30 @@ This is what puts a bias and an activation, or a whole optimizer, on a product's
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from dlplugins.machines.kernel import Access, Buffer, Home, Loop, Stage, Write
+from dlplugins.machines.kernel import Access, Buffer, Callback, Home, Loop, Stage, Write, all_steps
 
 _MOST_STORES = 48
 
 
 def fuse(steps: Sequence[Any]) -> list[Any]:
     fused = _fuse_block(steps)
-    readers = Counter(
-        buffer for stage in stages_of(fused) for buffer in {load.buffer for load in stage.loads()}
-    )
-    sliced = {piece.buffer.parent for loop in _loops_of(fused) for piece in loop.slices}
-    return _localised(fused, readers, sliced)
-
-
-def stages_of(steps: Sequence[Any]) -> Iterator[Stage]:
-    for step in steps:
-        yield from stages_of(step.body) if isinstance(step, Loop) else [step]
-
-
-def _loops_of(steps: Sequence[Any]) -> Iterator[Loop]:
-    for step in steps:
-        if isinstance(step, Loop):
-            yield step
-            yield from _loops_of(step.body)
+    readers: Counter[Buffer] = Counter()
+    for step in all_steps(fused):
+        readers.update(
+            {load.buffer for load in step.loads()} if isinstance(step, Stage) else step.buffers()
+        )
+    return _localised(fused, readers)
 
 
 def _written(step: Any) -> set[Buffer]:
     if isinstance(step, Loop):
-        return {piece.buffer.parent for piece in step.slices if piece.buffer.parent}
+        return set(step.buffers()).union(*map(_written, step.body))
+    if isinstance(step, Callback):
+        return {buffer for buffer, _ in step.outputs}
     return {store.target.buffer for store in step.stores}
 
 
@@ -47,8 +39,8 @@ def _fuse_block(steps: Sequence[Any]) -> list[Any]:
     for step in steps:
         position = None
         if isinstance(step, Loop):
-            step = Loop(step.length, step.slices, _fuse_block(step.body))
-        elif step.body is None and all(store.mode is not Write.ADD for store in step.stores):
+            step = replace(step, body=_fuse_block(step.body))
+        elif isinstance(step, Stage) and step.body is None and not step.scatters:
             needed = {load.buffer for load in step.loads()} | _written(step)
             needed = {buffer for buffer in needed if buffer.home is not Home.STATUS}
             latest = max((last_writer.get(buffer, 0) for buffer in needed), default=0)
@@ -61,7 +53,7 @@ def _fuse_block(steps: Sequence[Any]) -> list[Any]:
     return fused if fused[0].stores else fused[1:]
 
 
-def _attached(producer: Stage | Loop, consumer: Stage) -> Stage | None:
+def _attached(producer: object, consumer: Stage) -> Stage | None:
     if not isinstance(producer, Stage) or producer.outputs != consumer.outputs:
         return None
     if len(producer.stores) >= _MOST_STORES and producer.extents:
@@ -69,9 +61,7 @@ def _attached(producer: Stage | Loop, consumer: Stage) -> Stage | None:
     written = {
         store.target.buffer: store for store in producer.stores if store.mode is not Write.FLAG
     }
-    if any(store.mode is Write.ADD for store in written.values()) or _written(consumer) & set(
-        written
-    ):
+    if producer.scatters or _written(consumer) & set(written):
         return None
     link = next((load for load in consumer.loads() if load.buffer in written), None)
     if consumer.outputs == 1:
@@ -133,18 +123,21 @@ def _refined(stage: Stage, access: Access, boundaries: list[int]) -> tuple[Stage
     return stage, strides
 
 
-def _localised(steps: Sequence[Any], readers: Counter[Buffer], sliced: set[Any]) -> list[Any]:
+def _localised(steps: Sequence[Any], readers: Counter[Buffer]) -> list[Any]:
     """Keeps out of memory whatever no other stage reads."""
     result: list[Any] = []
     for step in steps:
         if isinstance(step, Loop):
-            result.append(Loop(step.length, step.slices, _localised(step.body, readers, sliced)))
+            result.append(replace(step, body=_localised(step.body, readers)))
+            continue
+        if isinstance(step, Callback):
+            result.append(step)
             continue
         own = {load.buffer for load in step.loads()}
         stores = []
         for store in step.stores:
             buffer = store.target.buffer
-            private = buffer.home is Home.ARENA and buffer not in sliced
+            private = buffer.home is Home.ARENA
             is_local = private and store.mode is Write.SET and readers[buffer] == (buffer in own)
             stores.append(store._replace(mode=Write.LOCAL) if is_local else store)
         result.append(step.with_stores(stores))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.spec import INT64, DType, Shape
+from dlplugins.graph.spec import INT64, DType, Shape, Spec
 
 
 class Home(Enum):
@@ -21,6 +21,7 @@ class Home(Enum):
     SCRATCH = auto()  # Private to the thread that runs a task.
     SLICE = auto()  # A part of another buffer, which moves with a loop's counter.
     STATUS = auto()
+    COUNTER = auto()  # Nowhere: each element is its own position.
 
 
 @dataclass(eq=False)
@@ -38,6 +39,7 @@ class Buffer:
 
 # Set when a check fails.
 STATUS = Buffer(1, INT64, Home.STATUS)
+COUNTER = Buffer(0, INT64, Home.COUNTER)
 
 
 class Access(NamedTuple):
@@ -85,6 +87,11 @@ class Total(NamedTuple):
 Expr = Access | Literal | Apply | Total
 # Gives an access's new offset and strides, from its old ones.
 Reindex = Callable[[int, tuple[int, ...]], tuple[int, tuple[int, ...]]]
+
+
+def is_native(dtype: DType) -> bool:
+    """Whether native code can compute with it, and not just move it."""
+    return dtype.kind != "f" or dtype.itemsize in (4, 8)
 
 
 def literal(number: Any, dtype: DType) -> Literal:
@@ -172,6 +179,11 @@ class Stage:
     def depth(self) -> int:
         return math.prod(self.extents[self.rank :])
 
+    @property
+    def scatters(self) -> bool:
+        """Whether two positions may store to one element, so that their order matters."""
+        return any(store.target.via or store.mode is Write.ADD for store in self.stores)
+
     def loads(self) -> list[Access]:
         read = [self.body] if self.body else []
         for store in self.stores:
@@ -233,6 +245,36 @@ class Slice(NamedTuple):
 
 @dataclass
 class Loop:
+    """Steps that run `length` times. With a `guard`, they run only if that boolean is true."""
+
     length: int
     slices: list[Slice] = field(default_factory=list)
     body: list[Any] = field(default_factory=list)
+    guard: Buffer | None = None
+
+    def buffers(self) -> list[Buffer]:
+        """Those that the loop itself uses, apart from its steps."""
+        return [
+            each for each in (self.guard, *(piece.buffer.parent for piece in self.slices)) if each
+        ]
+
+
+@dataclass
+class Callback:
+    """A call into Python, from and to buffers in C order."""
+
+    name: str
+    function: Callable[..., Sequence[Any]]
+    inputs: list[tuple[Buffer, Spec]]
+    outputs: list[tuple[Buffer, Spec]]
+
+    def buffers(self) -> list[Buffer]:
+        return [buffer for buffer, _ in self.inputs + self.outputs]
+
+
+def all_steps(steps: Sequence[Any]) -> Iterator[Any]:
+    """In order, with each loop before the steps in it."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from all_steps(step.body)

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlplugins.core.errors import UnsupportedError
-from dlplugins.graph.kinds import Elementwise, pick
+from dlplugins.graph.kinds import Elementwise, Hosted, bundle, pick
 from dlplugins.graph.op import CONSTANT, INPUT, Op
 from dlplugins.graph.program import Program
-from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec
+from dlplugins.graph.spec import BOOL, FLOAT64, INT64, Bundle, DType, Shape, Spec
 from dlplugins.machines.kernel import (
+    COUNTER,
     STATUS,
     Access,
     Apply,
     Buffer,
+    Callback,
     Expr,
     Home,
     Literal,
@@ -32,11 +33,12 @@ from dlplugins.machines.kernel import (
     Write,
     converted,
     dense_strides,
+    is_native,
     literal,
     subexpressions,
 )
 from dlplugins.machines.lazy import Lazy
-from dlplugins.ops import checks, indexing, loops, products, shapes
+from dlplugins.ops import assignment, branches, checks, indexing, loops, products, shapes
 from dlplugins.ops.reductions import Axes, Reduction
 from dlplugins.ops.shapes import Region
 
@@ -74,6 +76,10 @@ def _zeros(spec: Spec) -> Lazy:
     return Lazy(spec.shape, literal(0, spec.dtype))
 
 
+def _positions(shape: Shape) -> Lazy:
+    return Lazy(shape, Access(COUNTER, 0, dense_strides(shape)))
+
+
 def _apply(function: str, *operands: Expr, dtype: DType = BOOL) -> Apply:
     return Apply(function, operands, dtype)
 
@@ -99,19 +105,37 @@ class _Lowering:
         for slot, target in zip(program.outputs, outputs, strict=True):
             self.copy(values[slot], target)
 
-    def _lower(self, op: Op, operands: list[Any], specs: list[Spec], spec: Any, params: Any) -> Any:
-        if isinstance(spec, Spec):
-            if spec.dtype.kind == "f" and spec.dtype.itemsize not in (4, 8):
-                raise UnsupportedError(f"The native machine has no {spec.dtype}.")
-            if not spec.size and op is not checks.check:
-                return _zeros(spec)
+    def _lower(self, op: Op, operands: list[Any], specs: list[Any], spec: Any, params: Any) -> Any:
+        is_exotic = any(
+            isinstance(each, Spec) and not is_native(each.dtype) for each in (spec, *specs)
+        )
+        if isinstance(op, Hosted) or (is_exotic and op not in _ANY_DTYPE):
+            return self._callback(op, operands, specs, spec, params)
+        if isinstance(spec, Spec) and not spec.size and op is not checks.check:
+            return _zeros(spec)
         if isinstance(op, Elementwise):
             return self._elementwise(op, operands, specs, spec, params)
         if isinstance(op, Reduction):
             return self._reduce(op, operands[0], spec, params["axes"])
-        if op not in _RULES:
-            raise UnsupportedError(f"The native machine has no `{op.name}`.")
         return _RULES[op](self, spec, *operands, **params)
+
+    def _callback(
+        self, op: Op, operands: list[Lazy], specs: list[Spec], spec: Any, params: Any
+    ) -> Any:
+        several = isinstance(spec, Bundle)
+        parts = spec.parts if several else [spec]
+        outputs = [_stored(part) for part in parts]
+
+        def call(*arrays: Any) -> Any:
+            result = op.evaluate(*arrays, **params)
+            return result if several else [result]
+
+        inputs = [_access(self._dense(operand)).buffer for operand in operands]
+        written = [
+            (_access(output).buffer, part) for output, part in zip(outputs, parts, strict=True)
+        ]
+        self.steps.append(Callback(op.name, call, list(zip(inputs, specs, strict=True)), written))
+        return tuple(outputs) if several else outputs[0]
 
     def emit(self, stage: Stage) -> None:
         if stage.outputs:
@@ -130,7 +154,11 @@ class _Lowering:
 
     def addressable(self, value: Lazy) -> Lazy:
         """The value as a plain strided access."""
-        if isinstance(value.expr, Access) and not value.expr.via:
+        if (
+            isinstance(value.expr, Access)
+            and not value.expr.via
+            and value.expr.buffer is not COUNTER
+        ):
             return value
         return self.in_memory(value, value.natural_order())
 
@@ -152,7 +180,7 @@ class _Lowering:
             if own.weak and own.dtype.kind == "i" and dtype.kind in "iu" and dtype != INT64:
                 self._require_fit(operand, dtype)
             arguments.append(converted(self.stretched(operand, spec.shape).expr, dtype))
-        if op.name in ("astype", "identity", "stop_gradient"):
+        if op.name in ("astype", "stop_gradient"):
             return Lazy(spec.shape, arguments[0])
         if op.name == "power" and spec.dtype.kind == "i":
             self.fail_if(spec.shape, _apply("less", arguments[1], literal(0, spec.dtype)))
@@ -264,6 +292,21 @@ class _Lowering:
         self.copy(values, self._indexed(out, indices, values.shape), Write.ADD)
         return out
 
+    def last_writers(self, spec: Spec, places: Lazy, size: int) -> Lazy:
+        out = self.in_memory(Lazy(spec.shape, literal(-1, INT64)))
+        self.copy(_positions(places.shape), self._indexed(out, [places], places.shape))
+        return out
+
+    def cond(self, spec: Bundle, test: Lazy, *operands: Lazy, **sides: Program) -> tuple[Lazy, ...]:
+        inputs, outputs = list(map(self.computed, operands)), list(map(_stored, spec.parts))
+        test = self.in_memory(test)
+        guards = [test, self.in_memory(Lazy((), _apply("invert", test.expr)))]
+        for guard, side in zip(guards, (sides["then"], sides["otherwise"]), strict=True):
+            inner = _Lowering()
+            inner.run(side, inputs, outputs)
+            self.steps.append(Loop(1, body=inner.steps, guard=_access(guard).buffer))
+        return tuple(outputs)
+
     def check(self, spec: Spec, *conditions: Lazy) -> Lazy:
         for condition in conditions:
             self.fail_if(condition.shape, _apply("invert", condition.expr))
@@ -293,28 +336,40 @@ class _Lowering:
             return one.permuted(tuple(range(1, len(pair.shape))))
 
         # Each carry has two slots that swap roles, so a step never writes what it reads.
-        pairs = [_stored(Spec((2, *each.shape), each.dtype)) for each in spec.parts[:carries]]
-        for start, pair in zip(operands, pairs, strict=False):
-            self.copy(start, slot(pair, 0))
+        # A single number is copied instead, which lets it stay in a register.
+        held: list[tuple[Lazy, Lazy, Lazy]] = []  # As a step reads it, writes it, and leaves it.
+        ending = _Lowering()
+        for start, part in zip(operands, spec.parts[:carries], strict=False):
+            if part.size == 1:
+                now, following = self.in_memory(start), _stored(part)
+                ending.copy(following, now)
+                held.append((now, following, now))
+            else:
+                pair = _stored(Spec((2, *part.shape), part.dtype))
+                self.copy(start, slot(pair, 0))
+                held.append((moving(pair, 0, 1, 2), moving(pair, 1, 1, 2), slot(pair, length % 2)))
         stacks = [_stored(each) for each in spec.parts[carries:]]
         inputs = [
-            *(moving(pair, 0, 1, 2) for pair in pairs),
+            *(now for now, _, _ in held),
             *(moving(self._dense(x), *walk) for x in operands[carries : carries + sequences]),
             *map(self.computed, operands[carries + sequences :]),
         ]
-        outputs = [moving(pair, 1, 1, 2) for pair in pairs] + [moving(s, *walk) for s in stacks]
+        outputs = [following for _, following, _ in held] + [moving(s, *walk) for s in stacks]
         if length:
             inner = _Lowering()
             inner.run(body, inputs, outputs)
-            loop.body = inner.steps
+            loop.body = [
+                *inner.steps,
+                Loop(1, body=ending.steps),
+            ]  # A block, so nothing fuses across it.
             self.steps.append(loop)
-        return (*(slot(pair, length % 2) for pair in pairs), *stacks)
+        return (*(last for _, _, last in held), *stacks)
 
     def _dense(self, value: Lazy) -> Lazy:
         """The value in C order from the start of a buffer."""
         expr = value.expr
         fits = isinstance(expr, Access) and expr[1:] == (0, dense_strides(value.shape), ())
-        return value if fits else self.in_memory(value)
+        return value if fits and _access(value).buffer is not COUNTER else self.in_memory(value)
 
 
 def _is_large(expr: Expr) -> bool:
@@ -355,4 +410,11 @@ _RULES: dict[Op, Callable[..., Any]] = {
     checks.bounded: _Lowering.bounded,
     checks.check: _Lowering.check,
     loops.scan_op: _Lowering.scan,
+    branches.cond_op: _Lowering.cond,
+    bundle: lambda _, spec, *parts: parts,
+    shapes.positions: lambda _, spec, anchor, shape: _positions(shape),
+    assignment.last_writers: _Lowering.last_writers,
 }
+# These only move values. Any other operation on float16 or long double is left to NumPy.
+_ANY_DTYPE = {CONSTANT, bundle, pick, loops.scan_op, branches.cond_op}
+_ANY_DTYPE |= {shapes.reshape, shapes.transpose, shapes.broadcast, shapes.select}

@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dlplugins.machines.kernel import Apply, Loop, Stage, subexpressions
+from dlplugins.machines.kernel import Apply, Callback, Loop, Stage, subexpressions
 from dlplugins.machines.plan import Kernel
 
 
 def outline(steps: Sequence[Any], seconds: Iterator[float] | None, depth: int = 1) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Loop):
-            yield f"{'  ' * depth}loop of {step.length} steps"
+            if step.guard or step.length > 1:
+                yield "  " * depth + ("branch" if step.guard else f"loop of {step.length} steps")
             yield from outline(step.body, seconds, depth + 1)
+        elif isinstance(step, Callback):
+            yield f"{'  ' * depth}{step.name}, in Python"
         else:
             time = f"{next(seconds) * 1e6:9.1f} us  " if seconds else ""
             yield "  " * depth + time + _describe_kernel(step)

@@ -1,7 +1,7 @@
 """Scheduled work, and where its buffers lie."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dlplugins.graph.arrays import CACHE_LINE
@@ -53,11 +53,6 @@ class Kernel(NamedTuple):
         return list(dict.fromkeys(each.buffer for stage in stages for each in stage.in_memory()))
 
 
-def kernels_of(steps: Sequence[Any]) -> Iterator[Kernel]:
-    for step in steps:
-        yield from kernels_of(step.body) if isinstance(step, Loop) else [step]
-
-
 def padded(nbytes: int) -> int:
     return -(-nbytes // CACHE_LINE) * CACHE_LINE + _STAGGER * (nbytes >= _STAGGERED_FROM)
 
@@ -81,11 +76,12 @@ class Memory:
                 self._walk_loop(step)
             else:
                 self._touch(step.buffers())
+            if isinstance(step, Kernel):
                 self._place_scratch(step)
 
     def _walk_loop(self, loop: Loop) -> None:
         start = self._now
-        self._touch([piece.buffer.parent for piece in loop.slices if piece.buffer.parent])
+        self._touch(loop.buffers())
         self._walk(loop.body)
         # What was made before the loop and is used in it is needed again at the next step.
         for life in self._lives.values():

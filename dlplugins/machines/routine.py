@@ -12,7 +12,7 @@ from dlplugins.graph.cell import Cell, assigned, commit, current, uninterrupted
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
-from dlplugins.graph.tracing import Tracing
+from dlplugins.graph.tracing import Tracing, no_random_draws
 from dlplugins.ops.checks import check
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Routine:
 
     def __init__(self, body: Body, specs: Sequence[Spec]) -> None:
         tracing, arguments = Tracing(), [input_node(spec) for spec in specs]
-        with assigned(current, tracing):
+        with assigned(current, tracing), no_random_draws():
             results = body(*arguments)
         self.assumptions = tracing.assumptions
         self._gaps = [position for position, result in enumerate(results) if result is None]

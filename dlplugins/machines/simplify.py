@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import DLPluginsError
-from dlplugins.graph.kinds import Composite, Elementwise, Primitive
+from dlplugins.graph.kinds import Composite, Elementwise, Hosted, Primitive, bundle, identity, pick
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op, constant_node, input_node
 from dlplugins.graph.program import Program, execute, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.ops import elementwise, shapes
+from dlplugins.ops.branches import cond_op
 from dlplugins.ops.checks import check
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
+_ANCHOR = constant_node(0)
 
 
 def simplify(program: Program) -> Program:
@@ -60,6 +62,18 @@ class _Simplifier:
             return self.inline(body, operands)[0]
         if op is CONSTANT:
             return node
+        if op is pick and operands[0].op is bundle:
+            return operands[0].operands[int(dict(node.params)["part"])]
+        if op is cond_op and operands[0].op is CONSTANT:
+            taken = dict(node.params)["then" if constant_value(operands[0]) else "otherwise"]
+            return Node(bundle, tuple(self.inline(taken, operands[1:])), (), node.spec)
+        if op is shapes.positions and operands[0].op is not CONSTANT:
+            return self._node(
+                op,
+                (self._node(CONSTANT, (), _ANCHOR.params, _ANCHOR.spec),),
+                node.params,
+                node.spec,
+            )
         rewrite = _REWRITES.get(op)
         better = _folded(node)
         if better is None and rewrite:
@@ -75,7 +89,11 @@ class _Simplifier:
 
 
 def _folded(node: Node) -> Node | None:
-    if not isinstance(node.op, Primitive) or node.op is check:
+    if (
+        not isinstance(node.op, Primitive)
+        or isinstance(node.op, Hosted)
+        or node.op in (check, shapes.positions)
+    ):
         return None
     if any(operand.op is not CONSTANT for operand in node.operands):
         return None
@@ -137,7 +155,7 @@ def _power_by_products(node: Node, base: Node, exponent: Node) -> Node | None:
 
 
 _REWRITES: dict[Op, Callable[..., Node | None]] = {
-    elementwise.identity: _first_operand,
+    identity: _first_operand,
     elementwise.stop_gradient: _first_operand,
     elementwise.astype: _first_operand,
     shapes.reshape: _first_operand,

@@ -6,12 +6,13 @@ from typing import Any, Literal
 import numpy as np
 
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.core.errors import UnsupportedError
 from dlplugins.graph.cell import Cell, atomically
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.machines.routine import Body, Routine
 
 Machine = Literal["auto", "numpy", "native"]
+# Gives the primitives that the interpreter runs, loops unrolled, and the elements that they make.
+Size = Callable[[], tuple[int, int]]
 
 LARGEST_COMPILED = 5000
 """In operations. LLVM would take longer on more than it is likely to save."""
@@ -20,7 +21,7 @@ EAGER_COMPILATIONS = 8
 _MOST_VARIANTS = 8
 
 # Rough costs in seconds. Only their ratios matter.
-_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 10e-6, 1e-9
+_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 5e-6, 1e-9
 _COMPILE_PROGRAM, _COMPILE_OPERATION = 30e-3, 5e-3
 
 
@@ -34,25 +35,22 @@ class Tiers:
         self.abandoned: list[Cell] = []
         """Cells that no one can reach any more, but for the jobs that use them."""
 
-    def job(
-        self, key: Hashable, cells: tuple[Any, ...], operations: int, elements: Callable[[], int]
-    ) -> "Job":
+    def job(self, key: Hashable, cells: tuple[Any, ...], operations: int, size: Size) -> "Job":
         """`key` and `cells` together must fix the arguments' specs and what the body does."""
         if self.abandoned:
             gone, self.abandoned = set(self.abandoned), []
             self.jobs.discard(lambda known: not gone.isdisjoint(known[1]))
-        return self.jobs.get(
-            (key, cells), lambda: Job(self, operations, elements), operations + 100
-        )
+        return self.jobs.get((key, cells), lambda: Job(self, operations, size), operations + 100)
 
 
 class Job:
     """A body that is interpreted until it has run often enough to be worth compiling."""
 
-    def __init__(self, tiers: Tiers, operations: int, elements: Callable[[], int]) -> None:
+    def __init__(self, tiers: Tiers, operations: int, size: Size) -> None:
         self._tiers = tiers
         self.operations = operations
-        self._saving = operations * _INTERPRET_OPERATION + elements() * _INTERPRET_ELEMENT
+        primitives, elements = size()
+        self._saving = primitives * _INTERPRET_OPERATION + elements * _INTERPRET_ELEMENT
         self.runs = 0
         """Since it was last compiled."""
         self.urgent = False
@@ -100,13 +98,7 @@ class Job:
         if machine == "numpy" or self.obstacle or not (machine == "native" or self._is_due()):
             return None
         routine = self.trace(body, arguments)
-        try:
-            self._tiers.compilations += routine.compile()
-        except UnsupportedError as error:
-            if machine == "native":
-                raise UnsupportedError(f'{error} Set `hp.machine` to "auto" or "numpy".') from None
-            self.obstacle = str(error)
-            return None
+        self._tiers.compilations += routine.compile()
         self._routines = [routine, *self._routines[: _MOST_VARIANTS - 1]]
         self.runs = 0
         return routine

@@ -1,6 +1,16 @@
 """Functions and models for neural networks. Functions take layers or plain arrays."""
 
-from dlplugins.nn.activations import log_softmax, relu, sigmoid, softmax, tanh
+from dlplugins.nn.activations import (
+    erf,
+    log_softmax,
+    logsumexp,
+    one_hot,
+    relu,
+    sigmoid,
+    softmax,
+    softplus,
+    tanh,
+)
 from dlplugins.nn.convolution import conv2d
 from dlplugins.nn.losses import cross_entropy, mse_loss
 from dlplugins.nn.model import Model, Sequential
@@ -10,10 +20,14 @@ __all__ = [
     "Sequential",
     "conv2d",
     "cross_entropy",
+    "erf",
     "log_softmax",
+    "logsumexp",
     "mse_loss",
+    "one_hot",
     "relu",
     "sigmoid",
     "softmax",
+    "softplus",
     "tanh",
 ]

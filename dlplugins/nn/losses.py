@@ -9,8 +9,8 @@ from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value
+from dlplugins.nn.activations import is_label
 from dlplugins.ops.activations import log_softmax, softmax
-from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import mean, total
 from dlplugins.ops.shapes import shape_of
@@ -45,12 +45,6 @@ def mse_loss(input: Any, target: Any, *, reduction: Reduction = "mean") -> Value
     return reduced(np.square(x - y), reduction)
 
 
-def _is_label(logits: Value, labels: Value) -> Value:
-    classes = logits.shape[-1]
-    safe = bounded(labels, size=classes, wraps=False, noun="label")
-    return safe[..., None] == np.arange(classes)
-
-
 @Composite
 def _cross_entropy(logits: Value, labels: Value) -> Value:
     if not shape_of(logits) or shape_of(labels) != shape_of(logits)[:-1]:
@@ -59,13 +53,15 @@ def _cross_entropy(logits: Value, labels: Value) -> Value:
             f"axis, but the logits are {shape_of(logits)} and the labels {shape_of(labels)}."
         )
     last = (logits.ndim - 1,)
-    chosen = np.where(_is_label(logits, labels), log_softmax(logits, axes=last), 0)
+    chosen = np.where(is_label(labels, logits.shape[-1]), log_softmax(logits, axes=last), 0)
     return -total(chosen, axes=last, keepdims=False)
 
 
 @_cross_entropy.derivative
 def _(delta: Value, out: Value, logits: Value, labels: Value) -> Sequence[Value]:
-    error = softmax(logits, axes=(logits.ndim - 1,)) - cast(_is_label(logits, labels), logits.dtype)
+    error = softmax(logits, axes=(logits.ndim - 1,)) - cast(
+        is_label(labels, logits.shape[-1]), logits.dtype
+    )
     return [chain(delta[..., None], error), None]
 
 

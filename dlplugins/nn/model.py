@@ -15,6 +15,9 @@ from dlplugins.plugins.updating import is_weight
 class Model:
     """Subclass it and define `forward`. There is no need to call `super().__init__()`."""
 
+    is_model = True
+    """Tells compiled functions to watch all of its attributes."""
+
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no `forward` method to call.")
 

@@ -1,5 +1,5 @@
 """Operations by family. Importing a family registers its NumPy names."""
 
-from dlplugins.ops import elementwise, indexing, products, reductions, shapes
+from dlplugins.ops import arranging, assignment, einsum, linalg, stabilising, statistics, ufuncs
 
-__all__ = ["elementwise", "indexing", "products", "reductions", "shapes"]
+__all__ = ["arranging", "assignment", "einsum", "linalg", "stabilising", "statistics", "ufuncs"]

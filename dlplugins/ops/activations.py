@@ -6,8 +6,9 @@ import numpy as np
 
 from dlplugins.graph.kinds import Composite
 from dlplugins.graph.spec import Value
-from dlplugins.ops.elementwise import chain, stop_gradient
-from dlplugins.ops.reductions import Axes, greatest, total
+from dlplugins.ops.elementwise import chain, log, log1p, stop_gradient
+from dlplugins.ops.reductions import Axes, greatest, kept, reduced_shape, total
+from dlplugins.ops.shapes import reshape
 
 
 @Composite
@@ -33,6 +34,8 @@ def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
 
 def _shift(x: Value, axes: Axes) -> Value:
     """What to subtract so that no exponential overflows. A row that is all -inf needs nothing."""
+    if not x.size:
+        return 0
     peak = greatest(stop_gradient(x), axes=axes, keepdims=True)
     return np.where(np.isfinite(peak), peak, 0)
 
@@ -62,3 +65,25 @@ def log_softmax(x: Value, axes: Axes) -> Value:
 @log_softmax.derivative
 def _(delta: Value, out: Value, x: Value, axes: Axes) -> Sequence[Value]:
     return [delta - softmax(x, axes=axes) * _sum(delta, axes)]
+
+
+@Composite
+def logsumexp(x: Value, axes: Axes, keepdims: bool) -> Value:
+    shift = _shift(x, axes)
+    out = log(_sum(np.exp(x - shift), axes)) + shift
+    return reshape(out, shape=reduced_shape(x.shape, axes, keepdims))
+
+
+@logsumexp.derivative
+def _(delta: Value, out: Value, x: Value, axes: Axes, keepdims: bool) -> Sequence[Value]:
+    return [chain(kept(delta, x.shape, axes), softmax(x, axes=axes))]
+
+
+@Composite
+def softplus(x: Value) -> Value:
+    return np.maximum(x, 0) + log1p(np.exp(-np.abs(x)))
+
+
+@softplus.derivative
+def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+    return [chain(delta, sigmoid(x))]

@@ -24,6 +24,9 @@ def correlate(x: Value, kernel: Value, strides: Steps, dilations: Steps) -> Valu
     return contract(windows(x, windows=tuple(sliding)), kernel, labels=labels)
 
 
+correlate.linear = 2
+
+
 def _swap_ends(x: Value) -> Value:
     return transpose(x, axes=(x.ndim - 1, *range(1, x.ndim - 1), 0))
 

@@ -13,7 +13,7 @@ from dlplugins.graph.op import as_value, constant_node
 from dlplugins.graph.spec import BOOL, FLOAT64, PYTHON_NUMBERS, DType, Spec, Value, spec_of
 
 
-def _ufunc(function: np.ufunc, *rules: Rule | None) -> Elementwise:
+def ufunc(function: np.ufunc, *rules: Rule | None) -> Elementwise:
     return implements(function)(Elementwise(function, *rules))
 
 
@@ -32,7 +32,7 @@ chain: Elementwise = Elementwise(
 )
 
 
-def _unchanged(delta: Value, *_: Value, **params: Any) -> Value:
+def unchanged(delta: Value, *_: Value, **params: Any) -> Value:
     return delta
 
 
@@ -40,29 +40,29 @@ def _share(delta: Value, wins: Value, ties: Value) -> Value:
     return np.where(wins, delta, np.where(ties, delta * 0.5, 0))
 
 
-add = _ufunc(np.add, _unchanged, _unchanged)
-subtract = _ufunc(np.subtract, _unchanged, lambda d, out, a, b: -d)
-multiply = _ufunc(np.multiply, lambda d, out, a, b: chain(d, b), lambda d, out, a, b: chain(d, a))
-divide = _ufunc(
+add = ufunc(np.add, unchanged, unchanged)
+subtract = ufunc(np.subtract, unchanged, lambda d, out, a, b: -d)
+multiply = ufunc(np.multiply, lambda d, out, a, b: chain(d, b), lambda d, out, a, b: chain(d, a))
+divide = ufunc(
     np.divide,
     lambda d, out, a, b: chain(d, _reciprocal(b, out)),
     lambda d, out, a, b: chain(d, -out / b),
 )
-negative = _ufunc(np.negative, lambda d, out, x: -d)
-absolute = _ufunc(np.absolute, lambda d, out, x: chain(d, np.sign(x)))
-sign = _ufunc(np.sign)
-sqrt = _ufunc(np.sqrt, lambda d, out, x: chain(d, 0.5 / out))
-exp = _ufunc(np.exp, lambda d, out, x: chain(d, out))
-expm1 = _ufunc(np.expm1, lambda d, out, x: chain(d, np.exp(x)))
-log = _ufunc(np.log, lambda d, out, x: chain(d, 1 / x))
-log1p = _ufunc(np.log1p, lambda d, out, x: chain(d, 1 / (1 + x)))
-tanh = _ufunc(np.tanh, lambda d, out, x: chain(d, 1 - out * out))
-maximum = _ufunc(
+negative = ufunc(np.negative, lambda d, out, x: -d)
+absolute = ufunc(np.absolute, lambda d, out, x: chain(d, np.sign(x)))
+sign = ufunc(np.sign)
+sqrt = ufunc(np.sqrt, lambda d, out, x: chain(d, 0.5 / out))
+exp = ufunc(np.exp, lambda d, out, x: chain(d, out))
+expm1 = ufunc(np.expm1, lambda d, out, x: chain(d, np.exp(x)))
+log = ufunc(np.log, lambda d, out, x: chain(d, 1 / x))
+log1p = ufunc(np.log1p, lambda d, out, x: chain(d, 1 / (1 + x)))
+tanh = ufunc(np.tanh, lambda d, out, x: chain(d, 1 - out * out))
+maximum = ufunc(
     np.maximum,
     lambda d, out, a, b: _share(d, a > b, a == b),
     lambda d, out, a, b: _share(d, b > a, a == b),
 )
-minimum = _ufunc(
+minimum = ufunc(
     np.minimum,
     lambda d, out, a, b: _share(d, a < b, a == b),
     lambda d, out, a, b: _share(d, b < a, a == b),
@@ -74,12 +74,12 @@ power = Elementwise(
     lambda d, out, a, b: chain(d, out * np.log(astype(a + (a == 0), dtype=out.dtype))),
 )
 
-less, less_equal = _ufunc(np.less), _ufunc(np.less_equal)
-greater, greater_equal = _ufunc(np.greater), _ufunc(np.greater_equal)
-equal, not_equal = _ufunc(np.equal), _ufunc(np.not_equal)
-bitwise_and, bitwise_or = _ufunc(np.bitwise_and), _ufunc(np.bitwise_or)
-bitwise_xor, invert = _ufunc(np.bitwise_xor), _ufunc(np.invert)
-isfinite = _ufunc(np.isfinite)
+less, less_equal = ufunc(np.less), ufunc(np.less_equal)
+greater, greater_equal = ufunc(np.greater), ufunc(np.greater_equal)
+equal, not_equal = ufunc(np.equal), ufunc(np.not_equal)
+bitwise_and, bitwise_or = ufunc(np.bitwise_and), ufunc(np.bitwise_or)
+bitwise_xor, invert = ufunc(np.bitwise_xor), ufunc(np.invert)
+isfinite = ufunc(np.isfinite)
 
 
 def _reciprocal(x: Value, like: Value) -> Value:
@@ -100,16 +100,15 @@ where = Elementwise(
 )
 astype: Elementwise = Elementwise(
     lambda x, dtype: np.asarray(x).astype(dtype, copy=False),
-    _unchanged,
+    unchanged,
     name="astype",
     dtypes=lambda x, dtype: [dtype, dtype],
 )
-identity = Elementwise(np.asarray, _unchanged, name="identity", dtypes=lambda x: [x.dtype] * 2)
 stop_gradient = Elementwise(np.asarray, name="stop_gradient", dtypes=lambda x: [x.dtype] * 2)
 
 
 @implements(np.power)
-def _power(base: Value, exponent: Value) -> Value:
+def raised(base: Value, exponent: Value) -> Value:
     # A literal exponent belongs to the program, which can then multiply in place of calling pow.
     literal = type(exponent) in PYTHON_NUMBERS or isinstance(exponent, np.number)
     return power(base, constant_node(exponent) if literal else exponent)
@@ -140,18 +139,3 @@ def floating(x: Any) -> Value:
     x = as_value(x)
     _, dtype, weak = x.spec if isinstance(x, Node) else spec_of(x)
     return x if dtype.kind == "f" and not weak else astype(x, dtype=FLOAT64)
-
-
-@implements(np.positive, np.copy)
-def _same(x: Value, /) -> Value:
-    return x
-
-
-@implements(np.square)
-def _square(x: Value, /) -> Value:
-    return _power(x, 2)
-
-
-@implements(np.isnan)
-def _isnan(x: Value, /) -> Value:
-    return not_equal(x, x)

@@ -35,6 +35,7 @@ gather: Primitive = Primitive(
     lambda x, *indices: x[indices],
     _infer_gather,
     [lambda d, out, x, *indices: scatter(d, *indices, shape=x.shape)],
+    linear=1,
 )
 # The transpose of `gather`: adds values into zeros, so that repeated indices add up.
 scatter: Primitive = Primitive(
@@ -42,6 +43,7 @@ scatter: Primitive = Primitive(
     _scatter,
     lambda values, *indices, shape: Spec(shape, values.dtype),
     [lambda d, out, values, *indices, shape: gather(d, *indices)],
+    linear=1,
 )
 
 

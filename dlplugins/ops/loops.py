@@ -6,13 +6,23 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ShapeError
-from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.differentiation import active_slots, linearize
-from dlplugins.graph.kinds import pick, promoted
-from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, Op, Pullback, as_node, as_value, input_node
+from dlplugins.core.trees import unflatten_tree
+from dlplugins.graph.cell import assigned
+from dlplugins.graph.differentiation import active_slots, chosen_inputs
+from dlplugins.graph.kinds import bundle, pick, promoted, unbundled
+from dlplugins.graph.node import Node, Params
+from dlplugins.graph.op import Op, Pullback, as_node, input_node
 from dlplugins.graph.program import Program, dependents, flatten
-from dlplugins.graph.spec import Bundle, Spec, Value, filled, spec_of
+from dlplugins.graph.spec import INT64, Bundle, Spec, Value, filled, spec_of
+from dlplugins.ops.bodies import (
+    Pulled,
+    Pushed,
+    enclosing_steps,
+    first_layer,
+    or_zeros,
+    placeholder,
+    values_of,
+)
 from dlplugins.ops.elementwise import cast
 
 
@@ -38,10 +48,51 @@ class _Scan(Op):
                 stack[step] = result
         return (*carry, *stacked)
 
+    def programs(self, specs: Sequence[Any], params: Params) -> Iterable[tuple[Program, int]]:
+        return [(dict(params)["body"], dict(params)["length"])]
+
     def linearize(
-        self, operands: Sequence[Value], wanted: Sequence[bool], params: dict[str, Any]
+        self,
+        operands: Sequence[Value],
+        wanted: Sequence[bool],
+        params: dict[str, Any],
+        out: Value = None,
     ) -> tuple[Value, Pullback]:
         return _linearize_scan(operands, wanted, **params)
+
+    def push(
+        self,
+        operands: Sequence[Node],
+        tangents: Sequence[Value],
+        params: dict[str, Any],
+        out: Value,
+    ) -> tuple[Value, Value]:
+        """One scan, in which each tangent travels beside its value."""
+        body, carries, sequences = params["body"], params["carries"], params["sequences"]
+        step = Pushed(body, _varying_inputs(body, [each is not None for each in tangents], carries))
+        pairs = list(zip(step.inputs, operands, step.seeds, tangents, strict=True))
+        groups = [
+            {node: value for node, value, _, _ in section}
+            | {seed: or_zeros(given, seed.spec) for *_, seed, given in section if seed is not None}
+            for section in _sections(pairs, carries, sequences)
+        ]
+        bound = groups[0] | groups[1] | groups[2]
+        carried = [at for at in range(carries) if step.seeds[at] is not None]
+        stacked = [at for at in range(carries, len(step.results)) if step.tangents[at] is not None]
+        roots = [*step.results[:carries], *map(step.tangent, carried)]
+        roots += [*step.results[carries:], *map(step.tangent, stacked)]
+        changes = {
+            "body": flatten(roots, bound).program,
+            "carries": len(groups[0]),
+            "sequences": len(groups[1]),
+        }
+        parts = unbundled(self(*bound.values(), **params | changes), len(roots))
+        last, last_tangents, stacks, stack_tangents = _sections(
+            parts, carries, len(carried), len(step.results) - carries
+        )
+        return bundle(*last, *stacks), dict(
+            zip(carried + stacked, last_tangents + stack_tangents, strict=True)
+        )
 
 
 scan_op = _Scan("scan")
@@ -60,7 +111,7 @@ def _varying_inputs(body: Program, wanted: Sequence[bool], carries: int) -> list
     """A carry varies from the start if any step can make it vary."""
     varying = list(wanted)
     while True:
-        active = active_slots(body, varying)
+        active = active_slots(body, chosen_inputs(body, varying))
         reached = [varying[at] or active[body.outputs[at]] for at in range(carries)]
         if reached == varying[:carries]:
             return varying
@@ -77,20 +128,17 @@ def _linearize_scan(
     reverse: bool,
 ) -> tuple[Value, Pullback]:
     varying = _varying_inputs(body, wanted, carries)
-    inputs = [input_node(spec) for spec in body.input_specs]
-    results, step_pullback = linearize(body, inputs, varying)
-    results = [as_node(result) for result in results]
-    seeds = [input_node(spec) for spec in body.output_specs]
-    input_deltas = step_pullback(seeds)
+    step = Pulled(body, varying)
+    inputs, results, seeds, input_deltas = step.inputs, step.results, step.seeds, step.deltas
 
     # The backward step carries the deltas of the carries, and running sums for shared values.
     moving = carries + sequences
     carried = [at for at in range(carries) if varying[at]]
     stacked = [at for at in range(carries, moving) if input_deltas[at] is not None]
     summed = [at for at in range(moving, len(inputs)) if input_deltas[at] is not None]
-    sums = [input_node(inputs[at].spec) for at in summed]
+    sums = [input_node(inputs[at].spec._replace(weak=False)) for at in summed]
     backward = [
-        as_node(filled(inputs[at].spec, 0) if delta is None else delta)
+        as_node(or_zeros(delta, inputs[at].spec))
         for at, delta in (
             *((at, input_deltas[at]) for at in carried),
             *((at, total + input_deltas[at]) for at, total in zip(summed, sums, strict=True)),
@@ -147,23 +195,26 @@ def scan(
     Returns the last carry and the stack. `carry`, `xs` and `y` may be trees, and `f` may use
     weights from outside. `f` is traced, not called at each step. With no `xs`, give `length`.
     """
-    starts, carry_structure = _values(carry)
-    sequences, sequence_structure = _values(xs)
+    starts, carry_structure = values_of(carry)
+    sequences, sequence_structure = values_of(xs)
     steps = _common_length(sequences, length)
-    like = next((v for v in starts + sequences if isinstance(v, Node) and v.hp is not None), None)
+    like, counter = first_layer(starts + sequences), input_node(Spec((), INT64))
     items = [placeholder(Spec(each.shape[1:], each.dtype), like) for each in sequences]
 
     def step(specs: Iterable[Spec]) -> tuple[list[Node], list[Value], list[Value], Any]:
         held = [placeholder(spec, like) for spec in specs]
-        pair = f(unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items))
+        with assigned(enclosing_steps, (*enclosing_steps.get(), counter)):
+            pair = f(
+                unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
+            )
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise ShapeError(
                 "The function of a scan must return a pair: `carry, y`. `y` may be None."
             )
-        following, structure = _values(pair[0])
+        following, structure = values_of(pair[0])
         if structure != carry_structure:
             raise ShapeError("The function of a scan must return a carry of the structure it took.")
-        return held, following, *_values(pair[1])
+        return held, following, *values_of(pair[1])
 
     # A carry takes the dtype that the steps promote it to, so that `0` can start a float sum.
     specs = [spec_of(start) for start in starts]
@@ -177,7 +228,10 @@ def scan(
         specs = settled
 
     following = [cast(each, spec.dtype) for each, spec in zip(following, specs, strict=True)]
-    roots = [as_node(each) for each in following + outputs]
+    roots = [as_node(cast(each, spec_of(each).dtype)) for each in following + outputs]
+    if any(node is counter for node in flatten(roots, held + items).inputs):
+        items.append(counter)
+        sequences.append(np.arange(steps))
     _, shared = dependents(roots, held + items)
     out = scan_op(
         *(cast(start, spec.dtype) for start, spec in zip(starts, specs, strict=True)),
@@ -189,28 +243,8 @@ def scan(
         sequences=len(items),
         length=steps,
     )
-    parts = (pick(out, part=part) for part in range(len(roots)))
+    parts = iter(unbundled(out, len(roots)))
     return unflatten_tree(carry_structure, parts), unflatten_tree(output_structure, parts)
-
-
-def placeholder(spec: Spec, like: Node | None) -> Node:
-    """An input of a body. Under a layer it is a layer, so that plugins see the body built."""
-    node: Node = input_node(spec) if like is None else like.hp.make_layer(INPUT, (), (), spec)
-    return node
-
-
-def is_data(tree: object) -> bool:
-    """Whether a list is an array written out, and so not a tree of separate values."""
-    return (
-        isinstance(tree, list)
-        and bool(tree)
-        and all(isinstance(item, int | float | np.number) or is_data(item) for item in tree)
-    )
-
-
-def _values(tree: object) -> tuple[list[Value], Any]:
-    leaves, structure = flatten_tree(tree, is_data)
-    return [as_value(leaf) for leaf in leaves], structure
 
 
 def _carried(before: Spec, after: Spec) -> Spec:

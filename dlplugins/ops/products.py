@@ -64,6 +64,7 @@ contract: Primitive = Primitive(
         lambda d, out, a, b, labels: contract(d, b, labels=(labels[2], labels[1], labels[0])),
         lambda d, out, a, b, labels: contract(a, d, labels=(labels[0], labels[2], labels[1])),
     ],
+    linear=2,
 )
 
 

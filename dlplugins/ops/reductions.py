@@ -31,7 +31,7 @@ class Reduction(Primitive):
     """Combines values along `axes` by a ufunc."""
 
     def __init__(self, name: str, combine: np.ufunc, rule: Rule) -> None:
-        super().__init__(name, self._reduce, self._infer, [rule])
+        super().__init__(name, self._reduce, self._infer, [rule], linear=int(combine is np.add))
         self.combine = combine
 
     def accumulator(self, dtype: DType) -> DType:
@@ -91,6 +91,9 @@ def mean(x: Value, axes: Axes, keepdims: bool) -> Value:
     dtype = spec_of(x).dtype
     summed = total(cast(x, FLOAT64), axes=axes, keepdims=keepdims)
     return cast(summed / count(shape_of(x), axes), dtype if dtype.kind == "f" else FLOAT64)
+
+
+mean.linear = 1
 
 
 @mean.derivative

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dlplugins.core.errors import ShapeError
+from dlplugins.core.errors import ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.kinds import Primitive, broadcast_shape, promoted
 from dlplugins.graph.op import as_value
-from dlplugins.graph.spec import Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import INT64, Shape, Spec, Value, filled, spec_of
+from dlplugins.ops.elementwise import cast
 
 # The positions taken along each axis.
 Region = tuple[range, ...]
@@ -31,7 +32,10 @@ def integers(given: Any, what: str) -> tuple[int, ...]:
         several = isinstance(given, Sequence) or np.ndim(given) > 0
         return tuple(map(operator.index, given if several else [given]))
     except TypeError:
-        raise ShapeError(f"{what} must be made of plain integers, not {given!r}.") from None
+        raise ShapeError(
+            f"{what} must be made of plain integers, not {given!r}. "
+            "In a compiled function, give such an argument through `fixed_args`."
+        ) from None
 
 
 def normal_axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -108,19 +112,24 @@ reshape: Primitive = Primitive(
     lambda x, shape: np.asarray(x).reshape(shape),
     lambda x, shape: Spec(shape, x.dtype),
     [lambda d, out, x, shape: reshape(d, shape=x.shape)],
+    linear=1,
 )
 transpose: Primitive = Primitive(
     "transpose",
     lambda x, axes: np.asarray(x).transpose(axes),
     lambda x, axes: Spec(tuple(x.shape[axis] for axis in axes), x.dtype),
     [lambda d, out, x, axes: transpose(d, axes=tuple(map(axes.index, range(len(axes)))))],
+    linear=1,
 )
-broadcast = Primitive("broadcast_to", np.broadcast_to, _infer_broadcast, [lambda d, *_, shape: d])
+broadcast = Primitive(
+    "broadcast_to", np.broadcast_to, _infer_broadcast, [lambda d, *_, shape: d], linear=1
+)
 select: Primitive = Primitive(
     "select",
     lambda x, region: np.asarray(x)[_slices(region)],
     lambda x, region: Spec(tuple(map(len, region)), x.dtype),
     [lambda d, out, x, region: embed(d, shape=x.shape, region=region)],
+    linear=1,
 )
 # Places its operand in a region of zeros: the transpose of `select`, and so also padding.
 embed: Primitive = Primitive(
@@ -128,9 +137,16 @@ embed: Primitive = Primitive(
     _embed,
     lambda x, shape, region: Spec(shape, x.dtype),
     [lambda d, out, x, shape, region: select(d, region=region)],
+    linear=1,
 )
 # Each windowed axis counts the windows, and positions within them are new, last axes.
-windows = Primitive("windows", _windows, _infer_windows, [_fold])
+windows = Primitive("windows", _windows, _infer_windows, [_fold], linear=1)
+# Numbers the elements of `shape` in C order. The operand only keeps it from becoming a constant.
+positions = Primitive(
+    "positions",
+    lambda anchor, shape: np.arange(math.prod(shape)).reshape(shape),
+    lambda anchor, shape: Spec(shape, INT64),
+)
 
 
 def along(shape: Shape, axis: int, span: range) -> Region:
@@ -162,6 +178,16 @@ class _Concatenate(Primitive):
             for region, needed in zip(regions, wanted, strict=True)
         ]
 
+    def push(
+        self,
+        operands: Sequence[Value],
+        tangents: Sequence[Value],
+        params: dict[str, Any],
+        out: Value,
+    ) -> tuple[Value, Value]:
+        pairs = zip(operands, tangents, strict=True)
+        return out, self(*(filled(x.spec, 0) if t is None else t for x, t in pairs), **params)
+
 
 def _infer_concatenate(*parts: Spec, axis: int) -> Spec:
     first = parts[0].shape
@@ -183,7 +209,13 @@ concatenate.differentiable = True
 
 
 @implements(np.reshape)
-def _reshape(a: Value, /, shape: Any) -> Value:
+def _reshape(a: Value, /, shape: Any, order: str = "C") -> Value:
+    if order not in ("C", "F"):
+        raise UnsupportedError(
+            f'A layer has no memory order, so `order` is "C" or "F", not {order!r}.'
+        )
+    if order == "F":
+        return _reshape(a.T, integers(shape, "A shape")[::-1]).T
     asked = integers(shape, "A shape")
     size, known = math.prod(shape_of(a)), math.prod(extent for extent in asked if extent != -1)
     resolved = tuple(size // known if extent == -1 and known else extent for extent in asked)
@@ -193,8 +225,8 @@ def _reshape(a: Value, /, shape: Any) -> Value:
 
 
 @implements(np.ravel)
-def _ravel(a: Value) -> Value:
-    return _reshape(a, -1)
+def _ravel(a: Value, order: str = "C") -> Value:
+    return _reshape(a, -1, order)
 
 
 @implements(np.transpose)
@@ -246,19 +278,19 @@ def _broadcast_to(array: Value, shape: Any) -> Value:
 
 
 @implements(np.concatenate)
-def _concatenate(arrays: Sequence[Value], /, axis: int | None = 0) -> Value:
-    parts = [as_value(part) for part in arrays]
+def _concatenate(arrays: Sequence[Value], /, axis: int | None = 0, *, dtype: Any = None) -> Value:
+    parts = [as_value(part) if dtype is None else cast(as_value(part), dtype) for part in arrays]
     if axis is None:
         parts, axis = [_ravel(part) for part in parts], 0
     return concatenate(*parts, axis=normal_axis(axis, len(shape_of(parts[0]))))
 
 
 @implements(np.stack)
-def _stack(arrays: Sequence[Value], axis: int = 0) -> Value:
+def _stack(arrays: Sequence[Value], axis: int = 0, *, dtype: Any = None) -> Value:
     parts = [as_value(part) for part in arrays]
     if len(shapes := dict.fromkeys(map(shape_of, parts))) > 1:
         raise ShapeError(f"stack needs one shape, not {' and '.join(map(str, shapes))}.")
-    return _concatenate([_expand_dims(part, axis) for part in parts], axis)
+    return _concatenate([_expand_dims(part, axis) for part in parts], axis, dtype=dtype)
 
 
 implements(np.shape)(shape_of)

@@ -51,6 +51,10 @@ def non_finite_value(
         fault = kind_of_fault(values[slot])
     node, consumer = formula.nodes[slot], formula.nodes[user]
     if node.op is not INPUT:
+        if any(not np.size(values[each]) for each in program.instructions[slot][1]):
+            return NonFiniteError(
+                f"`{node.op.name}` of an empty batch is {fault}. {UNCHANGED}{_at(node)}"
+            )
         return NonFiniteError(f"`{node.op.name}` gave {fault}. {UNCHANGED}{_at(node)}")
     position = [int(each) for each in np.argwhere(~np.isfinite(np.atleast_1d(values[slot])))[0]]
     subject = node.describe() or f"an input of shape {node.shape}"

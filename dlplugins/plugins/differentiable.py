@@ -46,7 +46,8 @@ class Differentiable(Node):
 
     def _refuse_conversion(self, target: str) -> NoReturn:
         hint = (
-            " To join layers write `np.stack`, to multiply write `@`, and to index an array by a"
+            " To join layers write `np.stack`, to multiply write `@` with an array or a layer,"
+            " and to index an array by a"
             " layer write `hp.constant(table)[layer]`."
             if target in ("an array", "an index")
             else ""

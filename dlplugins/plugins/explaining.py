@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dlplugins.core.errors import ArgumentError, UnsupportedError
+from dlplugins.core.errors import ArgumentError
 from dlplugins.graph.cell import LOCK
 from dlplugins.graph.node import Node
 from dlplugins.machines.outline import outline
@@ -49,11 +49,7 @@ def _lines(step: Step, profile: bool) -> Iterator[str]:
     from dlplugins.machines.cpu.machine import Plan, profile_kernels  # LLVM is slow to import.
 
     routine = job.trace(body, step.formula.arguments)
-    try:
-        plan = Plan(routine.program)
-    except UnsupportedError as error:
-        yield f"machine: numpy. {error}"
-        return
+    plan = Plan(routine.program)
     if step.hp.machine == "native" or job.compiled():
         yield f"machine: native ({plan.target.cpu}, {plan.target.threads} threads)"
     else:

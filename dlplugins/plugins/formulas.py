@@ -1,8 +1,9 @@
 """Layers made ready to run: their program, and where each of its inputs comes from."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from dlplugins.core.errors import DTypeError, ShapeError, TracingError
 from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.cell import Cell, is_tracing
 from dlplugins.graph.node import Node
-from dlplugins.graph.program import flatten
+from dlplugins.graph.program import flatten, operation_count
 from dlplugins.graph.spec import Bundle, Value
 from dlplugins.machines.tiers import Job, Tiers
 
@@ -19,12 +20,41 @@ from dlplugins.machines.tiers import Job, Tiers
 class Mode:
     """The source of `hp.training`: whichever mode the run is in."""
 
+    def __reduce__(self) -> str:
+        return "MODE"
+
+
+MODE = Mode()
+
+
+class Draw:
+    """The source of a random layer's number among those of its run."""
+
+
+class Stream:
+    """The source of a run's random key. Steps and predictions count their runs apart."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._runs = {stepping: Cell(0) for stepping in (True, False)}
+        self.restart(seed)
+
+    def restart(self, seed: int | None) -> None:
+        starts = np.random.SeedSequence(seed).generate_state(2, np.uint64) >> np.uint64(2)
+        for cell, start in zip(self._runs.values(), starts.tolist(), strict=True):
+            cell.write(start)
+
+    def cell(self, stepping: bool) -> Cell:
+        return self._runs[stepping]
+
 
 class Foreign(NamedTuple):
     """The source of a layer that stands for something with its own `DeepLearning` instance."""
 
     hp: Any
     differentiable: Any
+
+
+_LIVE = (Cell, Mode, Stream)
 
 
 @dataclass
@@ -40,8 +70,18 @@ class Run:
     """The weights that tapes have read."""
     collected: dict[Any, Value] | None = None
     """While tapes run backward, each weight's delta so far."""
+    streams: dict[Stream, None] = field(default_factory=dict)
+    """Those that the run has drawn from, and must move on when it ends."""
     is_updating: bool = False
     """Whether a fusible update is under way, which needs no job for its parts."""
+
+    def move_streams(self) -> None:
+        advance(self.streams, stepping=self.step is not None)
+
+
+def advance(streams: Iterable[Stream], stepping: bool) -> None:
+    for cell in (stream.cell(stepping) for stream in streams):
+        cell.write(cell.read() + 1)
 
 
 active: ContextVar[Run | None] = ContextVar("run", default=None)
@@ -54,39 +94,53 @@ class Formula:
         self.roots = roots
         self.program, self.nodes, self.inputs = flatten(roots, (), is_known)
         self.live: tuple[Any, ...] = tuple(
-            [
-                leaf.source if type(leaf.source) is Cell or leaf.source is Mode else None
-                for leaf in self.inputs
-            ]
+            [leaf.source if type(leaf.source) in _LIVE else None for leaf in self.inputs]
         )
-        """For each input, its cell or the mode. None marks one that is an argument."""
+        """For each input, its cell, its stream or the mode. None marks one that is an argument."""
         self.arguments = [
             leaf for leaf, live in zip(self.inputs, self.live, strict=True) if not live
         ]
         self.has_foreign = any(type(leaf.source) is Foreign for leaf in self.arguments)
 
+    @cached_property
+    def streams(self) -> dict[Stream, None]:
+        return {live: None for live in self.live if type(live) is Stream}
+
     def job(self, tiers: Tiers, purpose: Hashable, extra_operations: int = 0) -> Job:
-        def elements() -> int:
+        def size() -> tuple[int, int]:
             specs = (instruction[3] for instruction in self.program.instructions)
-            return sum(spec.size for spec in specs if not isinstance(spec, Bundle))
+            elements = sum(spec.size for spec in specs if not isinstance(spec, Bundle))
+            return operation_count(self.program) + extra_operations, elements
 
         return tiers.job(
-            (self.program, purpose), self.live, len(self.program) + extra_operations, elements
+            (self.program, purpose), self.live, len(self.program) + extra_operations, size
         )
 
-    def argument_values(self, bound: Mapping[Node, Value]) -> list[Value]:
-        return [bound[leaf] if leaf in bound else _own_value(leaf) for leaf in self.arguments]
-
-    def input_values(self, arguments: Sequence[Value], training: bool) -> list[Value]:
-        given = iter(arguments)
+    def argument_values(self, bound: dict[Node, Value], lazily: bool = False) -> list[Value]:
+        """Numbers new draws in `bound`. If `lazily`, None stands for a placeholder or an instance."""
         return [
-            next(given) if live is None else np.bool_(training) if live is Mode else live.read()
-            for live in self.live
+            bound[leaf] if leaf in bound else _own_value(leaf, bound, lazily)
+            for leaf in self.arguments
         ]
 
+    def input_values(
+        self, arguments: Sequence[Value], training: bool, stepping: bool
+    ) -> list[Value]:
+        def read(live: Any) -> Value:
+            if live is MODE:
+                return np.bool_(training)
+            return (live if type(live) is Cell else live.cell(stepping)).read()
 
-def _own_value(leaf: Node) -> Value:
+        given = iter(arguments)
+        return [next(given) if live is None else read(live) for live in self.live]
+
+
+def _own_value(leaf: Node, bound: dict[Node, Value], lazily: bool) -> Value:
     source = leaf.source
+    if source is Draw:
+        return bound.setdefault(leaf, len(bound))
+    if lazily and (source is None or type(source) is Foreign):
+        return None
     if type(source) is Foreign:
         return foreign_data(leaf, source.hp.forward(source.differentiable).data)
     if source is not None:

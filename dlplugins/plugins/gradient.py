@@ -27,7 +27,7 @@ class Gradient:
     def body(self, *arguments: Value) -> list[Value]:
         """The value of each root, then the delta of each weight, or None if none reaches it."""
         formula = self._formula
-        inputs = formula.input_values(arguments, training=True)
+        inputs = formula.input_values(arguments, training=True, stepping=True)
         try:
             outputs, pullback = linearize(formula.program, inputs, self._wanted)
         except BoundsError as error:

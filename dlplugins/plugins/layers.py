@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dlplugins.core.errors import ShapeError
-from dlplugins.core.merging import is_builtin
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.node import Node
@@ -27,7 +26,10 @@ class Layers(Training):
         def __init__(self, differentiable: Any) -> None:
             """A layer for anything that has a `DeepLearning` instance."""
             hp, dtype = self.hp, self.scalar_dtype
-            if hp.is_array_like(differentiable):
+            is_data = isinstance(differentiable, float | int | list | tuple) or hasattr(
+                differentiable, "__array__"
+            )
+            if is_data and not hp.has_own_instance(differentiable):
                 inner = as_input(differentiable)
                 dtype = inner.dtype if dtype is None else dtype
                 Node.__init__(self, astype, (inner,), (("dtype", dtype),), Spec(inner.shape, dtype))
@@ -43,13 +45,6 @@ class Layers(Training):
             self.origin = current_origin()
             if self.scalar_dtype is not None and self.shape:
                 raise ShapeError(f"A {type(self).__name__} is a scalar, not of shape {self.shape}.")
-
-    def is_array_like(self, thing: object) -> bool:
-        """Whether `thing` is a layer or plain data, and not a type with an instance of its own."""
-        found = self.declared_instance(type(thing))
-        if found is None or is_builtin(type(found)):
-            return isinstance(thing, float | int | list | tuple) or hasattr(thing, "__array__")
-        return False
 
     def constant(self, data: Any) -> Any:
         """An untrained layer that holds a copy of `data`."""

@@ -1,6 +1,6 @@
 """Evaluates layers on the spot, for `predict` and for branches in Python."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import Value
 from dlplugins.machines.tiers import Job
 from dlplugins.plugins.diagnosis import locate
-from dlplugins.plugins.formulas import Formula, Mode, Run, active
+from dlplugins.plugins.formulas import MODE, Formula, Run, active, advance
 
 # A graph that repeats this many nodes of an earlier look is taken for a loop that looks as it goes.
 _REPEATS_TOLERATED = 24
@@ -38,18 +38,22 @@ def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Valu
             )
 
         formula = Formula(roots, is_known)
-        if training is None and Mode in formula.live:
+        if training is None and (MODE in formula.live or formula.streams):
             raise UnsupportedError(
-                "This layer depends on whether the run trains, so Python cannot branch on it. "
+                "This layer depends on randomness or on the mode, so Python cannot branch on it. "
                 "Use `cond` or `np.where`, or branch on `layer.predict()`."
             )
         outer = active.get()
         known = {node: node.look.value for node in formula.arguments if node.op is not INPUT}
-        with assigned(active, Run(bool(training), outer.bound | known if outer else known)) as run:
-            assert run is not None
+        run = Run(bool(training), outer.bound | known if outer else dict(known))
+        with assigned(active, run):
             arguments = formula.argument_values(run.bound)
-        if not formula.has_foreign and (known or _continues(formula, moment)):
-            return _remembering(formula, formula.input_values(arguments, run.training), moment)
+        advance((stream for stream in run.streams if stream not in formula.streams), stepping=False)
+        is_repeatable = not (formula.has_foreign or formula.streams)
+        if is_repeatable and (known or _continues(formula, moment)):
+            return _remembering(
+                formula, formula.input_values(arguments, run.training, False), moment
+            )
         mark = _Look(moment)
         for node in formula.nodes:
             if node.operands:
@@ -65,7 +69,9 @@ def evaluate(
     formula: Formula, job: Job, arguments: Sequence[Value], training: bool
 ) -> Sequence[Value]:
     def body(*given: Value) -> list[Value]:
-        return run_forward(formula, formula.input_values(given, training))
+        results = run_forward(formula, formula.input_values(given, training, stepping=False))
+        advance(formula.streams, stepping=False)
+        return results
 
     return job.run(body, arguments)
 
@@ -78,12 +84,13 @@ def run_forward(formula: Formula, inputs: Sequence[Value]) -> list[Value]:
         raise
 
 
-def values_within(
-    roots: Sequence[Node], bound: Mapping[Node, Value], training: bool
-) -> list[Value]:
-    """Evaluates layers as part of a run that is under way."""
+def values_within(roots: Sequence[Node], step: Run) -> list[Value]:
+    """Evaluates layers as part of a step that is under way."""
     formula = Formula(roots)
-    return run_forward(formula, formula.input_values(formula.argument_values(bound), training))
+    step.streams.update(formula.streams)
+    return run_forward(
+        formula, formula.input_values(formula.argument_values(step.bound), True, True)
+    )
 
 
 def _continues(formula: Formula, moment: object) -> bool:
@@ -91,7 +98,7 @@ def _continues(formula: Formula, moment: object) -> bool:
         return node.look is not None and node.look.moment == moment
 
     return (
-        not all(map(is_marked, formula.roots))
+        not all(is_marked(root) for root in formula.roots if root.operands)
         and sum(map(is_marked, formula.nodes)) >= _REPEATS_TOLERATED
     )
 

@@ -9,6 +9,7 @@ from dlplugins.core.errors import CompositionError, suggestion
 from dlplugins.core.fusible import fusible
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.spec import Value
+from dlplugins.graph.state import declared_states
 from dlplugins.plugins.runtime import guard_attribute
 
 STAGES = ("gradient", "direction", "decay", "rate", "step")
@@ -40,6 +41,12 @@ class BaseOptimizer:
     def _arrange(pieces: Sequence[type]) -> list[type]:
         """Later stages wrap earlier ones, whatever order their plugins were listed in."""
         arranged: list[type] = []
+        for piece in pieces:
+            if declared_states(piece):
+                raise CompositionError(
+                    f"{piece.__qualname__} declares State, but an optimizer is made anew for each "
+                    "update. Declare it in the plugin's `class Weight`."
+                )
         for piece in sorted(pieces, key=_rank, reverse=True):
             runs_once = "delta" in vars(piece) and not is_builtin(piece)
             arranged += [_once(piece), piece] if runs_once else [piece]
@@ -55,7 +62,7 @@ class BaseOptimizer:
 def _rank(piece: type) -> int:
     if is_builtin(piece):
         return -1
-    stage = vars(piece).get("stage", BaseOptimizer.stage)
+    stage = getattr(piece, "stage", BaseOptimizer.stage)
     if stage not in STAGES:
         raise CompositionError(
             f"{piece.__qualname__} has the stage {stage!r}.{suggestion(str(stage), STAGES)} "

@@ -1,11 +1,12 @@
 """One training step, written once: it runs on arrays, and the same code is traced to compile it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import NonFiniteError, UnsupportedError
+from dlplugins.core.errors import ArgumentError, NonFiniteError, UnsupportedError
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
 from dlplugins.core.typeclass import Tape
@@ -17,7 +18,7 @@ from dlplugins.graph.spec import Value
 from dlplugins.machines.tiers import Job
 from dlplugins.plugins import diagnosis
 from dlplugins.plugins.differentiable import NO_AUX
-from dlplugins.plugins.formulas import Formula, Run, active
+from dlplugins.plugins.formulas import Formula, Run, active, advance
 from dlplugins.plugins.gradient import Gradient
 from dlplugins.plugins.looking import values_within
 from dlplugins.plugins.updating import (
@@ -39,10 +40,7 @@ def layers_of(hp: Any, tree: object) -> tuple[list[Node], Structure] | None:
     """The leaves of a tree of layers. None if it holds anything that needs its own instance."""
     if isinstance(tree, Node):
         return [tree], None
-    containers = hp.declared_instance(tuple)
-    leaves, structure = flatten_tree(
-        tree, lambda part: hp.declared_instance(type(part)) not in (None, containers)
-    )
+    leaves, structure = flatten_tree(tree, hp.has_own_instance)
     return (leaves, structure) if all(isinstance(leaf, Node) for leaf in leaves) else None
 
 
@@ -61,10 +59,20 @@ class Step:
         """Whether other instances take part, so that tapes must carry the deltas."""
         self._only = None if only is None else set(weights_in(only))
         self._choose(filter(is_weight, self.formula.inputs))
+        if (
+            only is not None
+            and not self.is_taped
+            and self._only
+            and self._only.isdisjoint(self.formula.inputs)
+        ):
+            raise ArgumentError("None of the weights given as `only` is part of this layer.")
         self.job = None if self.is_taped or self.obstacles() else self._job()
         self.aux_values: Sequence[Value] | None = None
         self.tape: Tape | None = None
         self.is_urgent = False
+        self.outer: dict[Node, Value] = {}
+        """Values for placeholders that only a plugin's instance may come to use."""
+        self._begun: Run | None = None
         self._value: Any = None
         if not all(root.dtype.kind == "f" for root in self.roots):
             kinds = ", ".join(str(root.dtype) for root in self.roots)
@@ -77,6 +85,15 @@ class Step:
         self.weights = [w for w in weights if w.trainable and (only is None or w in only)]
         self.contexts = contexts_of(self.hp, self.weights)
         warn_if_no_optimizer(self.weights)
+
+    def check_promises(self, arguments: Sequence[Value]) -> None:
+        """Traces a plugin's `@fusible` `deltas` at the first step, so that a mistake shows at once."""
+        checked, owners = self.hp._checked_cache, type(self.hp).__mro__
+        if self.job is not None and "deltas" not in checked:
+            if sum("deltas" in vars(owner) for owner in owners) > 1 and not self.job.obstacle:
+                with LOCK:
+                    self.job.trace(self.body, arguments)
+            checked.add("deltas")
 
     def compile_at_once(self) -> None:
         self.is_urgent = True
@@ -133,25 +150,27 @@ class Step:
                 assert run is not None
                 tape = self.hp.forward(self.loss)
             self._choose(run.reached)
+            self._begun = run
             may_change = any("before_train" in hp.hooks.implemented for hp in self.contexts)
             self.tape = None if may_change else tape
             return self._run_observed(arguments)
 
     def _new_run(self, arguments: Sequence[Value]) -> Run:
+        begun, self._begun = self._begun, None
         pairs = zip(self.formula.arguments, arguments, strict=True)
-        return Run(True, {leaf: value for leaf, value in pairs if value is not None}, step=self)
+        return begun or Run(
+            True, self.outer | {leaf: x for leaf, x in pairs if x is not None}, step=self
+        )
 
-    def arguments(self, bound: Mapping[Node, Value]) -> list[Value]:
+    def arguments(self, bound: dict[Node, Value]) -> list[Value]:
         """A taped step leaves its instances for the tapes to run."""
-        if self.is_taped:
-            return [bound.get(leaf) for leaf in self.formula.arguments]
-        return self.formula.argument_values(bound)
+        return self.formula.argument_values(bound, lazily=self.is_taped)
 
     def body(self, *arguments: Value) -> list[Value]:
         run = self._new_run(arguments)
 
         def diagnose(weight: Any) -> NonFiniteError | None:
-            inputs = self.formula.input_values(self.formula.argument_values(run.bound), True)
+            inputs = self.formula.input_values(self.formula.argument_values(run.bound), True, True)
             if weight is None:
                 return diagnosis.non_finite_value(self.formula, inputs, len(self.roots))
             return diagnosis.non_finite_delta(self.formula, inputs, len(self.roots), weight)
@@ -159,13 +178,10 @@ class Step:
         self.aux_values = None
         with assigned(active, run):
             value, deltas = self.hp.deltas(self.loss, list(self.weights))
-            aux = (
-                values_within(self.aux, run.bound, True)
-                if self.aux_values is None
-                else self.aux_values
-            )
+            aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
             self.aux_values = None
             finish(self.contexts, value, deltas, diagnose)
+            run.move_streams()
         if self.is_taped:
             self._value = value
             return list(aux)
@@ -220,6 +236,7 @@ def find_deltas(hp: Any, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[A
 
     gradient = Gradient(hp, formula, len(layers[0]), weights)
     arguments = formula.argument_values(run.bound)
+    run.streams.update(formula.streams)
     if is_tracing():
         results = gradient.body(*arguments)
     else:
@@ -229,6 +246,8 @@ def find_deltas(hp: Any, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[A
             results = [
                 x if x is None or x.ndim else x[()] for x in job.run(gradient.body, arguments)
             ]
+    if run.step is None:
+        advance(formula.streams, stepping=True)
     outputs = len(formula.roots)
     if step is not None and step.aux_values is None:
         step.aux_values = results[len(layers[0]) : outputs]
@@ -240,13 +259,15 @@ def _deltas_by_tape(
     hp: Any, loss: Any, weights: Sequence[Any], run: Run, step: Step | None
 ) -> tuple[Any, dict[Any, Value]]:
     collected: dict[Any, Value] = {}
-    with LOCK, assigned(active, Run(True, run.bound, run.step, collected=collected)):
+    with LOCK, assigned(active, replace(run, training=True, collected=collected)):
         tape = None
         if step is not None and loss is step.loss:
             tape, step.tape = step.tape, None
         if tape is None:
             tape = hp.forward(loss)
         tape.backward(map_tree(_one_like, tape.data))
+        if run.step is None:
+            run.move_streams()
     return tape.data, {weight: collected[weight] for weight in weights if weight in collected}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dlplugins.core.context import builtin_plugins
 from dlplugins.core.errors import MissingPluginError, ShapeError, UnsupportedError
+from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import assemble, children
 from dlplugins.core.typeclass import DeepLearning, Tape, instance, instance_types
 from dlplugins.graph.arrays import handed_out, snapshot
@@ -29,8 +30,12 @@ class Tapes(Operators):
     def forward(self, differentiable: Any) -> Tape:
         """Runs anything that has an instance. Outside a run, the tape's `backward` is one step."""
         refuse_if_traced("call `hp.forward`")
-        with LOCK, assigned(active, active.get() or Run(training=True)):
+        outer = active.get()
+        own = outer or Run(training=True)
+        with LOCK, assigned(active, own):
             tape = self.instance_for(differentiable).forward(differentiable)
+            if outer is None:
+                own.move_streams()
         name = type(differentiable).__name__
         if not isinstance(tape, Tape):
             raise UnsupportedError(f"The instance for {name} must return a `Tape`, not {tape!r}.")
@@ -70,6 +75,11 @@ class Tapes(Operators):
         """The instance of the nearest base class that has one, from the outermost plugin."""
         instances = self._instances_cache
         return next((instances[base] for base in kind.__mro__ if base in instances), None)
+
+    def has_own_instance(self, thing: object) -> bool:
+        """Whether an optional plugin, and not a built-in one, says how `thing` is differentiated."""
+        found = self.declared_instance(type(thing))
+        return found is not None and not is_builtin(type(found))
 
     @cached_property
     def _instances_cache(self) -> dict[type, DeepLearning]:
@@ -118,10 +128,14 @@ class Tapes(Operators):
                 for leaf in formula.arguments
                 if type(leaf.source) is Foreign
             }
+            formula.argument_values(run.bound, lazily=True)  # Numbers its draws for the whole run.
             bound = run.bound | {
                 leaf: foreign_data(leaf, tape.data) for leaf, tape in tapes.items()
             }
-            inputs = formula.input_values(formula.argument_values(bound), run.training)
+            inputs = formula.input_values(
+                formula.argument_values(bound), run.training, run.step is not None
+            )
+            run.streams.update(formula.streams)
             # A tape may outlive the step that overwrites what it read.
             inputs = [
                 snapshot(x) if type(live) is Cell else x

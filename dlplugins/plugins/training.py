@@ -12,9 +12,10 @@ from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import BOOL, Spec, Value
 from dlplugins.graph.state import State
 from dlplugins.plugins.differentiable import NO_AUX
-from dlplugins.plugins.formulas import Mode, Run, active
+from dlplugins.plugins.formulas import MODE, Run, active
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.looking import look
+from dlplugins.plugins.randomness import Random
 from dlplugins.plugins.step import Step, find_deltas, layers_of
 from dlplugins.plugins.tapes import Tapes
 from dlplugins.plugins.updating import Deltas, fitted, is_weight, run_fusible, step_with
@@ -32,15 +33,20 @@ class Training(Tapes):
             return transaction.defer(step)
         step.watch_growth()
         outer = active.get()
-        return step.run(step.arguments(outer.bound if outer else {}))
+        arguments = step.arguments(dict(outer.bound) if outer else {})
+        step.check_promises(arguments)
+        return step.run(arguments)
 
     def predict(self, differentiable: Any, *, training: bool = False) -> Any:
         """The value of anything that has an instance, in inference mode unless `training`."""
         layers = layers_of(self, differentiable)
         if layers is None:
             outer = active.get()
-            with LOCK, assigned(active, Run(bool(training), outer.bound if outer else {})):
-                return self.forward(differentiable).data
+            run = Run(bool(training), dict(outer.bound) if outer else {})
+            with LOCK, assigned(active, run):
+                data = self.forward(differentiable).data
+                run.move_streams()
+            return data
         try:
             arrays = look(self, layers[0], bool(training))
         except Exception as error:
@@ -74,8 +80,19 @@ class Training(Tapes):
     def training(self) -> Any:
         """The mode, as a boolean layer: true in `train`, and false in `predict`."""
         layer: Node = self.make_layer(INPUT, (), (), Spec((), BOOL))
-        layer.source = Mode
+        layer.source = MODE
         return layer
+
+    @cached_property
+    def random(self) -> Random:
+        """Random layers: `normal`, `uniform` and `bernoulli`. They follow `seed`."""
+        with assigned(current, None):
+            return Random(self)
+
+    def _write_hyperparameter(self, name: str, value: Any) -> None:
+        super()._write_hyperparameter(name, value)
+        if name == "seed" and "random" in vars(self):
+            self.random.stream.restart(value)
 
     @cached_property
     def _python_overrides_cache(self) -> dict[Any, list[str]]:

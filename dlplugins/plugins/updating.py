@@ -1,6 +1,7 @@
 """The second half of a step: checking deltas, updating weights, and telling observers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -145,7 +146,7 @@ def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas:
         return
 
     def body(*given: Value) -> list[Value]:
-        with assigned(active, Run(True, run.bound, run.step, is_updating=True)):
+        with assigned(active, replace(run, is_updating=True)):
             update(
                 {
                     w: d if isinstance(d, Node) else handed_out(d)
@@ -157,7 +158,10 @@ def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas:
     cells = tuple(weight.source for weight in deltas)
     operations = OPERATIONS_PER_UPDATE * len(cells)
     job = hp._tiers_cache.job(
-        purpose, cells, operations, lambda: OPERATIONS_PER_UPDATE * sum(w.size for w in deltas)
+        purpose,
+        cells,
+        operations,
+        lambda: (operations, OPERATIONS_PER_UPDATE * sum(w.size for w in deltas)),
     )
     arguments = list(deltas.values())
     # A broken promise is reported at the first update, on any machine, and not when it compiles.

@@ -11,9 +11,11 @@ from dlplugins.core.errors import (
     NonFiniteError,
     ShapeError,
     UnsupportedError,
+    closest,
 )
 from dlplugins.core.fusible import fusible, unfused_overrides
 from dlplugins.core.hyperparameters import unknown_hyperparameter
+from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import handed_out, read_only
 from dlplugins.graph.cell import (
     LOCK,
@@ -35,11 +37,16 @@ from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.plugins.differentiable import Differentiable
 from dlplugins.plugins.formulas import active
 from dlplugins.plugins.optimizers import BaseOptimizer
-from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
+from dlplugins.plugins.runtime import Knob, guard_attribute, overrides, watch_attributes
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 from dlplugins.plugins.updating import fitted, step_with, weights_in
 
 _serial_numbers = itertools.count(1)
+
+
+def _refuse_typo(name: str) -> None:
+    if match := closest(name, ("trainable", "data", "name"), cutoff=0.85):
+        raise CompositionError(f"A weight has no attribute `{name}`. Did you mean `{match}`?")
 
 
 class _WholeUpdate:
@@ -60,6 +67,7 @@ class _WholeUpdate:
         inner = super().backward  # type: ignore[misc]
         with assigned(overrides, (self.hp, dict(self._overrides.get()))):
             if is_tracing():
+                watch_attributes(self, self.hp)
                 inner(delta)
                 return
             try:
@@ -177,7 +185,7 @@ class Weights(Training):
             return f"<{type(self).__name__} {self._name.value} {self.spec}>"
 
         def __del__(self) -> None:
-            tiers = vars(self.hp).get("_tiers_cache")
+            tiers = getattr(self.hp, "__dict__", {}).get("_tiers_cache")
             if tiers is not None and len(tiers.jobs) and self.source is not None:
                 tiers.abandoned.append(self.source)
 
@@ -194,6 +202,8 @@ class Weights(Training):
 
             def __setattr__(self, name, value):
                 guard_attribute(self, name, "weight")
+                if not (name.startswith("_") or name in vars(self) or hasattr(type(self), name)):
+                    _refuse_typo(name)
                 super().__setattr__(name, value)
 
     class Optimizer(BaseOptimizer):
@@ -202,6 +212,10 @@ class Weights(Training):
     def group(self, weights_or_model: Any, /, **values: Any) -> None:
         """Overrides hyperparameters while these weights are updated. Call it again to change them."""
         for name in values:
+            if name in self.hyperparameters and is_builtin(self.hyperparameters[name].plugin):
+                raise CompositionError(
+                    f"`{name}` belongs to the whole context, and not to a group."
+                )
             if name not in self.hyperparameters:
                 raise CompositionError(unknown_hyperparameter(name, self.hyperparameters))
         checked = {

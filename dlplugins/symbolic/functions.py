@@ -13,14 +13,15 @@ from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import LOCK, is_tracing
+from dlplugins.graph.dependencies import Dependencies
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.tracing import no_random_draws
 from dlplugins.graph.watch import Watch
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
-from dlplugins.ops.loops import is_data
-from dlplugins.symbolic.guards import Dependencies
-from dlplugins.symbolic.recording import Replay, drew_randomly, generator_state
+from dlplugins.ops.bodies import is_data
+from dlplugins.symbolic.recording import Replay
 
 _MOST_SIGNATURES = 256
 _LAYOUT = attrgetter("__class__", "shape", "dtype")
@@ -153,13 +154,10 @@ class CompiledFunction:
             return self._call_body(unflatten_tree(structure, filled))
 
         static = [each.value for each in pattern if isinstance(each, _Same)]
-        roots = [self._function, *self._fixed.values(), *static]
-        generators = Dependencies(roots).generators
-        before = list(map(generator_state, generators))
+        roots = [*self._fixed.values(), *static]
         urgent = len(self._variants) <= EAGER_COMPILATIONS
-        replay = Replay(body, list(map(spec_of, values)), self._training, urgent)
-        if list(map(generator_state, generators)) != before:
-            raise drew_randomly()
+        with no_random_draws(Dependencies([self._function], given=roots).generators):
+            replay = Replay(body, list(map(spec_of, values)), self._training, urgent)
         # Taken after the body, so that what the body itself changes does not count.
-        slot[:] = [_Variant(replay, Dependencies(roots, replay.models).watch)]
+        slot[:] = [_Variant(replay, Dependencies([self._function], roots, replay.models).watch)]
         return slot[0], values

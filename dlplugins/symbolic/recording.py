@@ -1,12 +1,8 @@
 """Runs a symbolic function's body once, and replays what it asked for."""
 
-import pickle
-import random
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
-
-import numpy as np
 
 from dlplugins.core.errors import TracingError
 from dlplugins.core.factory import Factory
@@ -60,7 +56,7 @@ def _plain_context() -> Runtime:
 class Replay:
     """The steps of one signature, in order, and then the outputs.
 
-    Values live in one list: the arguments, what the body captured, and each step's results.
+    Values live in one list: the arguments, and then each step's results.
     """
 
     def __init__(
@@ -68,7 +64,7 @@ class Replay:
     ) -> None:
         recording, placeholders = Recording(), [input_node(spec) for spec in specs]
         with assigned(current, recording):
-            returned = _without_random_draws(body, placeholders)
+            returned = body(*placeholders)
         self.assumptions, self.models = recording.assumptions, list(recording.models.values())
         self._training = training
         leaves, self._structure = flatten_tree(returned)
@@ -76,86 +72,64 @@ class Replay:
         results = [node for _, nodes in recording.steps for node in nodes]
         self._formula = None if set(outputs) <= set(results) else Formula(outputs)
 
-        formulas = [step.formula for step, _ in recording.steps] + [self._formula]
-        captured = {
-            leaf: leaf.source if isinstance(leaf.source, np.ndarray | int | float) else None
-            for formula in filter(None, formulas)
-            for leaf in formula.arguments
-            if leaf.source is not None
-        }
-        self._captured = list(captured.values())
-        positions = {node: at for at, node in enumerate([*placeholders, *captured, *results])}
-
-        def find(nodes: Sequence[Node]) -> list[int]:
-            if any(node not in positions for node in nodes):
-                raise TracingError("A `@symbolic` function used a layer kept from another trace.")
-            return [positions[node] for node in nodes]
-
-        self._steps = [(step, find(step.formula.arguments)) for step, _ in recording.steps]
-        self._outputs = find(outputs if self._formula is None else self._formula.arguments)
+        self._known = [*placeholders, *results]
+        positions = {node: at for at, node in enumerate(self._known)}
+        self._steps = [(step, _Arguments(step.formula, positions)) for step, _ in recording.steps]
+        self._outputs = [positions.get(node, 0) for node in outputs]
         if self._formula is not None:
             hp = next((node.hp for node in self._formula.nodes[::-1] if node.hp), _plain_context())
             self._job = prediction_job(hp, self._formula, training)
             self._job.urgent |= urgent
+            self._arguments = _Arguments(self._formula, positions)
         for step, _ in self._steps if urgent else ():
             step.compile_at_once()
         self.run = self._run
-        if len(self._steps) == 1 and self._formula is None and len(outputs) == len(results) == 1:
-            self._shorten()
-
-    def _shorten(self) -> None:
-        """The commonest function, `return loss.train()`, needs no list of values."""
-        ((step, positions),) = self._steps
-        if self._structure is None and step.structure is None and not step.has_aux:
-            captured = self._captured
-
-            def run(arguments: Sequence[Value]) -> Any:
-                return step.run([*map([*arguments, *captured].__getitem__, positions)])
-
-            self.run = run
+        if len(self._steps) == len(outputs) == len(results) == 1 and self._formula is None:
+            ((step, gather),) = self._steps
+            # The commonest function, `return loss.train()`, needs no list of values.
+            if self._structure is step.structure is None and not (step.has_aux or step.is_taped):
+                self.run = lambda arguments: step.run(gather(arguments))
 
     def _run(self, arguments: Sequence[Value]) -> Any:
-        values = [*arguments, *self._captured]
-        for step, positions in self._steps:
-            results = flatten_tree(step.run([values[at] for at in positions]))[0]
+        values = list(arguments)
+        for step, gather in self._steps:
+            if step.is_taped:
+                step.outer = dict(zip(self._known, values, strict=False))
+            results = flatten_tree(step.run(gather(values)))[0]
             if len(results) != len(step.formula.roots):
                 return None  # A `handle_exception` swallowed the step, and its results with it.
             values += results
-        outputs = [values[at] for at in self._outputs]
-        if self._formula is not None:
+        if self._formula is None:
+            outputs = [values[at] for at in self._outputs]
+        else:
             with LOCK:
-                if self._formula.has_foreign:
-                    outputs = self._with_foreign(self._formula, outputs)
-                arrays = evaluate(self._formula, self._job, outputs, self._training)
+                given = (
+                    self._with_foreign(self._formula, values)
+                    if self._formula.has_foreign
+                    else self._arguments(values)
+                )
+                arrays = evaluate(self._formula, self._job, given, self._training)
             outputs = [array if array.ndim else array[()] for array in arrays]
         return outputs[0] if self._structure is None else unflatten_tree(self._structure, outputs)
 
-    def _with_foreign(self, formula: Formula, given: list[Value]) -> list[Value]:
-        pairs = zip(formula.arguments, given, strict=True)
-        bound = {leaf: value for leaf, value in pairs if value is not None}
-        with assigned(active, Run(self._training, bound)):
-            return formula.argument_values(bound)
+    def _with_foreign(self, formula: Formula, values: list[Value]) -> list[Value]:
+        run = Run(self._training, dict(zip(self._known, values, strict=True)))
+        with assigned(active, run):
+            return formula.argument_values(run.bound)
 
 
-def _without_random_draws(body: Callable[..., Any], placeholders: Sequence[Node]) -> Any:
-    def states() -> tuple[Any, ...]:
-        return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+class _Arguments:
+    """Gives a formula's arguments: what the body captured, and values picked from a list."""
 
-    before = states()
-    returned = body(*placeholders)
-    if states() != before:
-        raise drew_randomly()
-    return returned
+    def __init__(self, formula: Formula, positions: dict[Node, int]) -> None:
+        self._captured = formula.argument_values({}, lazily=True)
+        wanted = [(at, leaf) for at, leaf in enumerate(formula.arguments) if leaf.source is None]
+        if any(leaf not in positions for _, leaf in wanted):
+            raise TracingError("A `@symbolic` function used a layer kept from another trace.")
+        self._picks = [(at, positions[leaf]) for at, leaf in wanted]
 
-
-def generator_state(generator: Any) -> object:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return pickle.dumps(generator)
-
-
-def drew_randomly() -> TracingError:
-    return TracingError(
-        "The body of a `@symbolic` function drew from NumPy's or Python's random state, so every "
-        "call would see the same draw. Draw outside, and pass the result as an argument."
-    )
+    def __call__(self, values: Sequence[Value]) -> list[Value]:
+        arguments = self._captured.copy()
+        for at, position in self._picks:
+            arguments[at] = values[position]
+        return arguments

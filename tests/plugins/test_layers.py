@@ -214,4 +214,6 @@ def test_auto_turns_native_once_a_step_repeats():
 def test_pandas_on_the_left_of_an_operator_builds_a_layer():
     w = context().NDArrayWeight([1.0, 2.0])
     assert (pd.Series([3.0, 4.0]) * w).predict().tolist() == [3, 8]
-    assert (pd.DataFrame([[3.0, 4.0]]) @ w).predict().tolist() == [11]
+    # pandas converts the right side of `@` itself, and gives it no say.
+    with pytest.raises(TypeError, match="`@` with an array or a layer"):
+        pd.DataFrame([[3.0, 4.0]]) @ w

@@ -36,11 +36,12 @@ class MachineCode:
 
 
 def _promote_variables(module: Any, machine: Any) -> None:
-    """The emitter writes vectors, tiles and hoisting itself, so one pass is all that is left."""
+    """The emitter writes vectors, tiles and hoisting itself, so little is left to optimise."""
     with (
         binding.create_pipeline_tuning_options(speed_level=1) as options,
         binding.create_pass_builder(machine, options) as builder,
         binding.create_new_module_pass_manager() as passes,
     ):
+        passes.add_always_inliner_pass()
         passes.add_sroa_pass()
         passes.run(module, builder)

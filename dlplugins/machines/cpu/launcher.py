@@ -1,31 +1,41 @@
 """Writes the entry point of a plan: one native call that runs every kernel and loop in order."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 from dlplugins.machines.cpu.emitter import emit_nest
-from dlplugins.machines.kernel import Buffer, Home, Loop
+from dlplugins.machines.kernel import COUNTER, STATUS, Buffer, Callback, Home, Loop
 from dlplugins.machines.llvm.builder import Function, Module
 from dlplugins.machines.plan import Kernel, Memory, Part
 
 ENTRY = "run"
 
+# A kernel this small is inlined into a loop, since calling it would cost more than it does.
+_LARGEST_INLINED = 16
+
+
+class Addresses(NamedTuple):
+    """Of what a plan's code refers to outside itself."""
+
+    constants: dict[Buffer, int]
+    callbacks: int
+    """Of `i64 callback(index, pointers)`, which returns 0 if it failed."""
+    timers: int = 0
+    """If not 0, the ticks of each kernel are added to one, and the last is set to the counter."""
+
 
 def emit_plan(
-    arguments: Sequence[Buffer],
-    steps: Sequence[Any],
-    memory: Memory,
-    constants: dict[Buffer, int],
-    timers: int | None,
+    arguments: Sequence[Buffer], steps: Sequence[Any], memory: Memory, addresses: Addresses
 ) -> str:
-    """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless a check failed.
+    """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless something failed.
 
     `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
-    for one in Python costs more than a small step does. Given the address of `timers`, it adds
-    the ticks of each kernel to one, and leaves the counter itself in the last.
+    for one in Python costs more than a small step does.
     """
-    launcher = _Launcher(memory, constants, timers)
+    launcher = _Launcher(memory, addresses)
     code = launcher.code
     arena, _, arrays = code.parameters
     for position, buffer in enumerate(arguments):
@@ -33,57 +43,93 @@ def emit_plan(
         data = code.offset(code.effect(f"load ptr, ptr {item}"), object.__basicsize__)
         launcher.pointers[buffer] = code.effect(f"load ptr, ptr {data}")
     code.do(f"store i64 0, ptr {arena}")
-    launcher.steps(steps)
-    if timers:
+    launcher.steps(steps, in_loop=False)
+    if addresses.timers:
         code.do(f"store i64 {launcher.ticks()}, ptr {launcher.next_timer()}")
     code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
     code.module.define(code, ENTRY)
     return code.module.text()
 
 
+def _constant_pointer(address: int) -> str:
+    return f"inttoptr (i64 {address} to ptr)"
+
+
 class _Launcher:
-    def __init__(self, memory: Memory, constants: dict[Buffer, int], timers: int | None) -> None:
-        self.memory, self.constants, self.timer = memory, constants, timers
+    def __init__(self, memory: Memory, addresses: Addresses) -> None:
+        self.memory, self.addresses = memory, addresses
         self.code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
-        self.pointers: dict[Buffer, str] = {}
+        self.pointers: dict[Buffer, str] = {STATUS: self.code.parameters[0], COUNTER: "null"}
+        self._timers, self._callbacks = itertools.count(addresses.timers, 8), itertools.count()
 
     def _pointer(self, buffer: Buffer) -> str:
         """For scratch, that of the first thread."""
-        arena = self.code.parameters[0]
         if buffer.home is Home.CONSTANT:
-            return f"inttoptr (i64 {self.constants[buffer]} to ptr)"
-        if buffer.home is Home.STATUS:
-            return arena
-        if buffer.home in (Home.ARENA, Home.SCRATCH):
-            start = self.memory.arena_bytes if buffer.home is Home.SCRATCH else 0
-            return self.code.offset(arena, start + self.memory.offsets[buffer])
-        return self.pointers[buffer]
+            return _constant_pointer(self.addresses.constants[buffer])
+        if buffer.home is Home.ARENA and buffer.size == 1 and buffer not in self.pointers:
+            # On the stack, LLVM can keep it in a register once its kernels are inlined.
+            self.pointers[buffer] = self.code.variable(f"[{buffer.nbytes} x i8]")
+        if buffer in self.pointers:
+            return self.pointers[buffer]
+        start = self.memory.arena_bytes if buffer.home is Home.SCRATCH else 0
+        return self.code.offset(self.code.parameters[0], start + self.memory.offsets[buffer])
 
-    def steps(self, steps: Sequence[Any]) -> None:
+    def _table(self, buffers: Sequence[Buffer]) -> str:
+        table = self.code.variable(f"[{len(buffers)} x ptr]")
+        for slot, buffer in enumerate(buffers):
+            self.code.do(
+                f"store ptr {self._pointer(buffer)}, ptr {self.code.offset(table, 8 * slot)}"
+            )
+        return table
+
+    def steps(self, steps: Sequence[Any], in_loop: bool) -> None:
         for step in steps:
             if isinstance(step, Loop):
-                self._loop(step)
-                continue
-            start = self.timer and self.ticks()
-            (self._launch if step.parallel and step.tasks > 1 else self._run_here)(step)
-            if start:
-                code, timer = self.code, self.next_timer()
-                spent = code.effect(f"sub i64 {self.ticks()}, {start}")
-                total = code.effect(f"add i64 {code.effect(f'load i64, ptr {timer}')}, {spent}")
-                code.do(f"store i64 {total}, ptr {timer}")
+                self._loop(step, in_loop or step.length > 1)
+            elif isinstance(step, Callback):
+                self._call_back(step)
+            else:
+                with self._timed():
+                    if step.parallel and step.tasks > 1:
+                        self._launch(step)
+                    else:
+                        self._run_here(step, in_loop)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = self.addresses.timers and self.ticks()
+        yield
+        if start:
+            code, timer = self.code, self.next_timer()
+            spent = code.effect(f"sub i64 {self.ticks()}, {start}")
+            total = code.effect(f"add i64 {code.effect(f'load i64, ptr {timer}')}, {spent}")
+            code.do(f"store i64 {total}, ptr {timer}")
 
     def ticks(self) -> str:
         self.code.module.declare("declare i64 @llvm.readcyclecounter()")
         return self.code.effect("call i64 @llvm.readcyclecounter()")
 
     def next_timer(self) -> str:
-        assert self.timer is not None
-        self.timer += 8
-        return f"inttoptr (i64 {self.timer - 8} to ptr)"
+        return _constant_pointer(next(self._timers))
 
-    def _loop(self, loop: Loop) -> None:
+    def _call_back(self, callback: Callback) -> None:
+        """Python never sees values that follow a failed check."""
         code = self.code
-        with code.loop(loop.length) as counter:
+        status = code.effect(f"load i64, ptr {self.pointers[STATUS]}")
+        code.return_if(code.effect(f"icmp ne i64 {status}, 0"), "i64 1")
+        arguments = f"i64 {next(self._callbacks)}, ptr {self._table(callback.buffers())}"
+        succeeded = code.effect(
+            f"call i64 {_constant_pointer(self.addresses.callbacks)}({arguments})"
+        )
+        code.return_if(code.effect(f"icmp ne i64 {succeeded}, 1"), "i64 1")
+
+    def _loop(self, loop: Loop, in_loop: bool) -> None:
+        code = self.code
+        with ExitStack() as blocks:
+            if loop.guard:
+                truth = code.effect(f"load i8, ptr {self._pointer(loop.guard)}")
+                blocks.enter_context(code.when(code.effect(f"icmp ne i8 {truth}, 0")))
+            counter = blocks.enter_context(code.loop(loop.length))
             for buffer, first, direction, slots in loop.slices:
                 assert buffer.parent is not None
                 slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
@@ -92,21 +138,20 @@ class _Launcher:
                 self.pointers[buffer] = code.advance(
                     self._pointer(buffer.parent), slot, buffer.nbytes
                 )
-            self.steps(loop.body)
+            self.steps(loop.body, in_loop)
 
-    def _run_here(self, kernel: Kernel) -> None:
+    def _run_here(self, kernel: Kernel, in_loop: bool) -> None:
         pointers = {buffer: self._pointer(buffer) for buffer in kernel.buffers()}
+        is_tiny = kernel.stage is not None and math.prod(kernel.stage.extents) <= _LARGEST_INLINED
         for part in kernel.parts:
             with ExitStack() as loops:
                 extents = part.nests[0].stage.extents[: part.grid]
                 position = [loops.enter_context(self.code.loop(extent)) for extent in extents]
-                _call_nests(self.code, part, position, pointers)
+                _call_nests(self.code, part, position, pointers, inline=in_loop and is_tiny)
 
     def _launch(self, kernel: Kernel) -> None:
         code, buffers = self.code, kernel.buffers()
-        table = code.variable(f"[{len(buffers)} x ptr]")
-        for slot, buffer in enumerate(buffers):
-            code.do(f"store ptr {self._pointer(buffer)}, ptr {code.offset(table, 8 * slot)}")
+        table = self._table(buffers)
         task = self._task_function(kernel, buffers)
         code.do(f"call void {code.parameters[1]}(ptr @{task}, ptr {table}, i64 {kernel.tasks})")
 
@@ -133,7 +178,11 @@ class _Launcher:
 
 
 def _call_nests(
-    code: Function, part: Part, position: Sequence[str], pointers: dict[Buffer, str]
+    code: Function,
+    part: Part,
+    position: Sequence[str],
+    pointers: dict[Buffer, str],
+    inline: bool = False,
 ) -> None:
     for nest in part.nests:
         arguments = []
@@ -143,4 +192,4 @@ def _call_nests(
             for counter, stride in zip(position, access.strides, strict=False):
                 pointer = code.advance(pointer, counter, stride * size)
             arguments.append(pointer)
-        code.call(emit_nest(code.module, nest, part.grid), arguments)
+        code.call(emit_nest(code.module, nest, part.grid), arguments, inline)

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -9,14 +10,16 @@ import numpy as np
 
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.program import Program
+from dlplugins.machines.cpu.callbacks import Trampoline
 from dlplugins.machines.cpu.jit import MachineCode
-from dlplugins.machines.cpu.launcher import ENTRY, emit_plan
+from dlplugins.machines.cpu.launcher import ENTRY, Addresses, emit_plan
 from dlplugins.machines.cpu.pool import launch_address
 from dlplugins.machines.cpu.schedule import schedule
 from dlplugins.machines.cpu.target import Target, host
 from dlplugins.machines.fusion import fuse
+from dlplugins.machines.kernel import Callback, all_steps
 from dlplugins.machines.lowering import lower
-from dlplugins.machines.plan import Memory, kernels_of
+from dlplugins.machines.plan import Kernel, Memory
 from dlplugins.machines.simplify import simplify
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
@@ -32,16 +35,18 @@ class Plan:
         self.target = target or host()
         self.arguments, stages = lower(simplify(program))
         self.steps = schedule(fuse(stages), self.target)
-        self.kernels = list(kernels_of(self.steps))
+        self.kernels = [step for step in all_steps(self.steps) if isinstance(step, Kernel)]
+        self.callbacks = [step for step in all_steps(self.steps) if isinstance(step, Callback)]
         self.memory = Memory(self.steps)
         self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * self.target.threads
-        buffers = (buffer for kernel in self.kernels for buffer in kernel.buffers())
+        buffers = (buffer for step in all_steps(self.steps) for buffer in step.buffers())
         self.constants = {buffer: buffer.data for buffer in buffers if buffer.data is not None}
 
-    def ir(self, timers: Array | None = None) -> str:
-        addresses = {buffer: data.ctypes.data for buffer, data in self.constants.items()}
-        timers_at = None if timers is None else timers.ctypes.data
-        return emit_plan(self.arguments, self.steps, self.memory, addresses, timers_at)
+    def ir(self, callbacks: int = 0, timers: int = 0) -> str:
+        constants = {buffer: data.ctypes.data for buffer, data in self.constants.items()}
+        return emit_plan(
+            self.arguments, self.steps, self.memory, Addresses(constants, callbacks, timers)
+        )
 
 
 class Executable:
@@ -50,15 +55,30 @@ class Executable:
     """
 
     def __init__(self, plan: Plan, timers: Array | None = None) -> None:
-        size = _size_class(plan.nbytes)
-        arena = _arenas.get(size)
-        if arena is None:
-            arena = _arenas[size] = aligned_empty((size,), np.dtype(np.uint8))
-        code = MachineCode(plan.ir(timers), plan.target)
-        self._kept_alive = (code, arena, list(plan.constants.values()))
+        trampoline = Trampoline(plan.callbacks) if plan.callbacks else None
+        ir = plan.ir(
+            trampoline.address if trampoline else 0, 0 if timers is None else timers.ctypes.data
+        )
+        code = MachineCode(ir, plan.target)
+        entry, size = _SIGNATURE(code.address(ENTRY)), _size_class(plan.nbytes)
         launch = launch_address() if any(kernel.parallel for kernel in plan.kernels) else None
-        pointers = map(ctypes.c_void_p, (arena.ctypes.data, launch))
-        self.run = partial(_SIGNATURE(code.address(ENTRY)), *pointers)
+        self._kept_alive: list[object] = [code, list(plan.constants.values())]
+
+        def bound_to(arena: Array) -> Callable[[tuple[Array, ...]], int]:
+            self._kept_alive.append(arena)
+            return partial(entry, ctypes.c_void_p(arena.ctypes.data), ctypes.c_void_p(launch))
+
+        if trampoline:
+            self.run = trampoline.around(lambda: bound_to(_new_arena(size)))
+        else:
+            shared = _arenas.get(size)
+            self.run = bound_to(
+                _arenas.setdefault(size, _new_arena(size)) if shared is None else shared
+            )
+
+
+def _new_arena(size: int) -> Array:
+    return aligned_empty((size,), np.dtype(np.uint8))
 
 
 def prepare(program: Program) -> Executable:

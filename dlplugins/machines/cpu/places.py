@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlplugins.graph.spec import BOOL, DType, Shape
-from dlplugins.machines.kernel import Access, Apply, Expr, Literal, Store, Total, Write
+from dlplugins.machines.kernel import COUNTER, Access, Apply, Expr, Literal, Store, Total, Write
 from dlplugins.machines.llvm.builder import Function
 from dlplugins.machines.llvm.functions import FUNCTIONS
 from dlplugins.machines.llvm.vectors import Vector, element_type
@@ -79,6 +79,8 @@ class Place(NamedTuple):
         if isinstance(expr, Total) or expr in known:
             return known[expr]
         width = self.width if expr.varies(self.axis) else 1
+        if expr.buffer is COUNTER:
+            return self._counted(expr, width)
         if width == 1 or expr.is_contiguous(self.axis):
             return read(self.code, self._address(expr, known), expr.dtype, width)
         stored = _BYTE if expr.dtype == BOOL else expr.dtype
@@ -87,6 +89,14 @@ class Place(NamedTuple):
             one = self.code.pure(f"load {element}, ptr {self._address(expr, known, lane)}, align 1")
             vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
         return vector.astype(expr.dtype)
+
+    def _counted(self, access: Access, width: int) -> Vector:
+        """The counter starts at address 0, so a pointer into it tells the position."""
+        code, stride = self.code, access.strides[self.axis]
+        address = code.pure(f"ptrtoint ptr {self.pointers[access]} to i64")
+        first = Vector(code, code.pure(f"bitcast i64 {address} to <1 x i64>"), access.dtype, 1) >> 3
+        steps = ", ".join(f"i64 {lane * stride}" for lane in range(width))
+        return first + Vector(code, f"<{steps}>", access.dtype, width)
 
     def _address(self, access: Access, known: Known, lane: int = 0) -> str:
         code, size = self.code, access.dtype.itemsize

@@ -20,13 +20,13 @@ from dlplugins.machines.kernel import (
     Access,
     Apply,
     Buffer,
+    Callback,
     Expr,
     Home,
     Loop,
     Stage,
     Store,
     Total,
-    Write,
     converted,
     dense_strides,
 )
@@ -44,7 +44,9 @@ def schedule(steps: Sequence[Any], target: Target) -> list[Any]:
     scheduled: list[Any] = []
     for step in steps:
         if isinstance(step, Loop):
-            scheduled.append(Loop(step.length, step.slices, schedule(step.body, target)))
+            scheduled.append(replace(step, body=schedule(step.body, target)))
+        elif isinstance(step, Callback):
+            scheduled.append(step)
         else:
             step = simplest(step)
             for stage in _in_pieces(step, _piece_size(step)):
@@ -57,9 +59,7 @@ def _kernels(stage: Stage, target: Target) -> list[Kernel]:
     if factors_of(stage) and (kernels := product_kernels(stage, target)):
         return kernels
     nests, cost = (map_nests if stage.body is None else reduction_nests)(stage, target)
-    # Two tasks could add to one element.
-    collides = any(store.mode is Write.ADD for store in stage.stores)
-    return [kernel_of(nests, 1 if collides else task_count(cost, target))]
+    return [kernel_of(nests, 1 if stage.scatters else task_count(cost, target))]
 
 
 def _piece_size(stage: Stage) -> int | None:

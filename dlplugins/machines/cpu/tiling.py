@@ -4,7 +4,16 @@ import math
 from collections.abc import Iterable, Sequence
 
 from dlplugins.machines.cpu.target import Target
-from dlplugins.machines.kernel import Access, Apply, Expr, Stage, Write, accesses, subexpressions
+from dlplugins.machines.kernel import (
+    COUNTER,
+    Access,
+    Apply,
+    Expr,
+    Stage,
+    Write,
+    accesses,
+    subexpressions,
+)
 from dlplugins.machines.plan import Kernel, Nest, Part
 
 # Costs are in cycles. They only rank schedules, so rough figures do.
@@ -19,6 +28,11 @@ _FUNCTION_COSTS = {
     "tanh": 16,
     "log": 16,
     "log1p": 22,
+    **dict.fromkeys(("sin", "cos", "tan", "erf", "arctan", "arcsin", "arccos", "arctan2"), 25),
+    **dict.fromkeys(("sinh", "cosh", "arcsinh", "arccosh", "arctanh", "exp2", "log2", "log10"), 25),
+    **dict.fromkeys(
+        ("power", "cbrt", "hypot", "logaddexp", "remainder", "floor_divide", "fmod"), 60
+    ),
 }
 
 
@@ -78,7 +92,9 @@ def stores_cost(stage: Stage, axis: int | None, lanes: int) -> float:
 def lanes_of(stage: Stage, target: Target) -> int:
     if stage.body is not None:
         return target.vector_bytes // max(stage.body.dtype.itemsize, 4)
-    moving = [each for each in stage.in_memory() if any(each.strides)]
+    moving = [
+        each for each in stage.in_memory() if any(each.strides) and each.buffer is not COUNTER
+    ]
     narrowest = min((each.dtype.itemsize for each in moving if each.dtype.kind != "b"), default=4)
     return target.vector_bytes // max(narrowest, 4)
 

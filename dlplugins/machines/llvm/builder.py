@@ -60,8 +60,16 @@ class Function:
             self._known[instruction] = self.effect(instruction)
         return self._known[instruction]
 
-    def call(self, function: str, pointers: list[str]) -> None:
-        self.do(f"call void @{function}({', '.join(f'ptr {pointer}' for pointer in pointers)})")
+    def call(self, function: str, pointers: list[str], inline: bool = False) -> None:
+        arguments = ", ".join(f"ptr {pointer}" for pointer in pointers)
+        self.do(f"call void @{function}({arguments}){' alwaysinline' * inline}")
+
+    def return_if(self, condition: str, result: str) -> None:
+        then, after = self._fresh("then"), self._fresh("after")
+        self.do(f"br i1 {condition}, label %{then}, label %{after}")
+        self._enter(then)
+        self.do(f"ret {result}")
+        self._enter(after)
 
     def variable(self, kind: str) -> str:
         name = self._fresh("%v")

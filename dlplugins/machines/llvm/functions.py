@@ -3,9 +3,11 @@
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
-from dlplugins.machines.llvm import transcendental
-from dlplugins.machines.llvm.vectors import Vector, element_type
+from dlplugins.graph.spec import BOOL
+from dlplugins.machines.llvm import transcendental, trigonometric
+from dlplugins.machines.llvm.vectors import Vector
 
 
 def _extreme(beats: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
@@ -21,24 +23,74 @@ def _sign(x: Vector) -> Vector:
     return (x > 0).where(1, zero if x.dtype.kind == "u" else (x < 0).where(-1, zero))
 
 
-def from_c_library(name: str) -> Callable[..., Vector]:
-    def call(x: Vector, *others: Vector) -> Vector:
-        element, function = element_type(x.dtype), name + "f" * (x.dtype.itemsize == 4)
-        parameters = ", ".join([element] * (1 + len(others)))
-        x.code.module.declare(f"declare {element} @{function}({parameters}) nounwind")
-        return x.by_lane(function, *others)
-
-    return call
-
-
 def _power(base: Vector, exponent: Vector) -> Vector:
     if base.dtype.kind == "f":
-        return from_c_library("pow")(base, exponent)
+        return transcendental.power(base, exponent)
     result = base.like(1)
     for bit in range(8 * base.dtype.itemsize):
         result = ((exponent >> bit) & 1).differs(0).where(result * base, result)
         base = base * base
     return result
+
+
+def _truncated(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """The integer quotient and remainder. Both are 0 for a zero divisor, which must not trap."""
+    sign, by_zero = "s" if a.dtype.kind == "i" else "u", b.equals(0)
+    by_minus_one = b.equals(-1) if sign == "s" else by_zero  # The most negative integer traps too.
+    safe = (by_zero | by_minus_one).where(1, b)
+    quotient = by_zero.where(0, by_minus_one.where(-a, a.binary(f"{sign}div", safe)))
+    return quotient, a.binary(f"{sign}rem", safe)
+
+
+def _fmod(a: Vector, b: Vector) -> Vector:
+    if a.dtype.kind != "f":
+        return _truncated(a, b)[1]
+    if a.dtype.itemsize == 8:
+        return a.library("fmod", b)
+    # In double precision, a quotient of under 2**24 and its product with `b` are exact.
+    x, y = a.astype(float), b.astype(float)
+    quotient = (x / y).intrinsic("trunc")
+    exact = (x - quotient * y).astype(a.dtype).intrinsic("copysign", a)
+    return exact.patched(
+        ~((abs(quotient) < 2.0**24) & (abs(b) < math.inf)), lambda: a.library("fmod", b)
+    )
+
+
+def _divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """Python's: the remainder has the sign of the divisor."""
+    rest = _fmod(a, b)
+    overshot = rest.differs(0) & ((rest < 0) ^ (b < 0))
+    rest_after = overshot.where(rest + b, rest)
+    if a.dtype.kind != "f":
+        return _truncated(a, b)[0] - overshot.astype(a.dtype), rest_after
+    near = (a - rest) / b - overshot.astype(a.dtype)
+    whole = near.intrinsic("floor")
+    whole = near.equals(0).where(
+        a.like(0).intrinsic("copysign", a / b), (near - whole > 0.5).where(whole + 1, whole)
+    )
+    return b.equals(0).where(a / b, whole), rest.equals(0).where(
+        a.like(0).intrinsic("copysign", b), rest_after
+    )
+
+
+def _shift(shift: Callable[[Vector, Any], Vector]) -> Callable[[Vector, Vector], Vector]:
+    """LLVM leaves a shift by the width or more undefined. NumPy shifts everything out."""
+
+    def shifted(a: Vector, by: Vector) -> Vector:
+        last = 8 * a.dtype.itemsize - 1
+        return by.binary("icmp ule", last, BOOL).where(
+            shift(a, by & last), shift(shift(a, last), 1)
+        )
+
+    return shifted
+
+
+def _rounding(name: str) -> Callable[[Vector], Vector]:
+    return lambda x: x.intrinsic(name) if x.dtype.kind == "f" else x
+
+
+def _reciprocal(x: Vector) -> Vector:
+    return 1 / x if x.dtype.kind == "f" else _truncated(x.like(1), x)[0]
 
 
 def _isfinite(x: Vector) -> Vector:
@@ -70,9 +122,16 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "invert": operator.invert,
     "isfinite": _isfinite,
     "sqrt": lambda x: x.intrinsic("sqrt"),
-    "exp": transcendental.exp,
-    "expm1": transcendental.expm1,
-    "log": transcendental.log,
-    "log1p": transcendental.log1p,
-    "tanh": transcendental.tanh,
+    "reciprocal": _reciprocal,
+    "fmod": _fmod,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "left_shift": _shift(operator.lshift),
+    "right_shift": _shift(operator.rshift),
+    "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
+    "copysign": lambda a, b: a.intrinsic("copysign", b),
+    "nextafter": lambda a, b: a.library("nextafter", b),
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
+    **transcendental.FUNCTIONS,
+    **trigonometric.FUNCTIONS,
 }

@@ -1,7 +1,8 @@
 """Inline exponentials and logarithms: reduce the argument, then sum a short series."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -83,7 +84,7 @@ def _expm1_in_range(x: Vector) -> Vector:
 
 def _unless_tiny(x: Vector, result: Vector) -> Vector:
     """For functions that are `x` itself near 0. It keeps subnormals and the sign of zero."""
-    return (abs(x) < np.finfo(x.dtype).eps / 4).where(x, result)
+    return (abs(x) < float(np.finfo(x.dtype).eps) / 4).where(x, result)
 
 
 def expm1(x: Vector) -> Vector:
@@ -98,7 +99,7 @@ def tanh(x: Vector) -> Vector:
 
 def log(x: Vector) -> Vector:
     form = _FORMATS[x.dtype.itemsize]
-    subnormal = x < np.finfo(x.dtype).smallest_normal
+    subnormal = x < float(np.finfo(x.dtype).smallest_normal)
     bits = subnormal.where(x * 2.0**form.mantissa, x).view(form.bits)
     # x = 2**n * (1 + f), with 1 + f between the square roots of 1/2 and of 2.
     n = (bits - x.like(math.sqrt(0.5)).view(form.bits)) >> form.mantissa
@@ -118,3 +119,130 @@ def log1p(x: Vector) -> Vector:
     ordinary: Vector = (rounded > 0) & (rounded < math.inf)
     # The correction restores what rounding the sum lost.
     return _unless_tiny(x, log(rounded) + ordinary.where((x - (rounded - 1)) / rounded, 0))
+
+
+def in_single(library: str) -> Callable[[Callable[..., Vector]], Callable[..., Vector]]:
+    """For a formula that is good to float32 alone. Float64 goes to the C library."""
+    return lambda formula: (
+        lambda x, *others: (
+            formula(x, *others) if x.dtype.itemsize == 4 else x.library(library, *others)
+        )
+    )
+
+
+@cache
+def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """A polynomial through the Chebyshev points of an interval, which is close to the best one."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return list(series.convert(kind=np.polynomial.Polynomial).coef)
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc(beyond_one: float) -> float:
+    return math.log(math.erfc(1 + beyond_one))
+
+
+@in_single("erf")
+def erf(x: Vector) -> Vector:
+    size = at_most(abs(x), 4)  # Beyond that, it rounds to 1.
+    near = size * polynomial(size * size, fitted(_erf_over_x, 0, 1, 6))
+    far = 1 - exp(polynomial(size - 1, fitted(_log_erfc, 0, 3, 8)))
+    return (size < 1).where(near, far).intrinsic("copysign", x)
+
+
+@in_single("pow")
+def power(base: Vector, exponent: Vector) -> Vector:
+    result = exp(exponent.astype(float) * log(base.astype(float))).astype(base.dtype)
+    ordinary = (base > 0) & (base < math.inf) & (abs(exponent) < math.inf)
+    return result.patched(~ordinary, lambda: base.library("pow", exponent))
+
+
+@in_single("cbrt")
+def cbrt(x: Vector) -> Vector:
+    return exp(log(abs(x).astype(float)) * (1 / 3)).astype(x.dtype).intrinsic("copysign", x)
+
+
+@in_single("hypot")
+def hypot(a: Vector, b: Vector) -> Vector:
+    x, y = a.astype(float), b.astype(float)
+    length = (x * x + y * y).intrinsic("sqrt").astype(a.dtype)
+    return (abs(a).equals(math.inf) | abs(b).equals(math.inf)).where(math.inf, length)
+
+
+@in_single("exp2")
+def exp2(x: Vector) -> Vector:
+    return exp(x.astype(float) * math.log(2)).astype(x.dtype)
+
+
+def _logarithm(base: int) -> Callable[..., Vector]:
+    """Through double precision, so that it is exact at powers of the base."""
+    return in_single(f"log{base}")(
+        lambda x: (log(x.astype(float)) * (1 / math.log(base))).astype(x.dtype)
+    )
+
+
+def _log_sum(scale: float) -> Callable[[Vector, Vector], Vector]:
+    def log_sum(a: Vector, b: Vector) -> Vector:
+        excess = log1p(exp(-abs(a - b) * scale)) * (1 / scale)
+        return a.equals(b).where(a + math.log(2) / scale, (a > b).where(a, b) + excess)
+
+    return log_sum
+
+
+def _with_huge(x: Vector, ordinary: Vector, library: str) -> Vector:
+    """For results whose intermediate values overflow before they do."""
+    return ordinary.patched(abs(x) > 80, lambda: x.library(library))
+
+
+def sinh(x: Vector) -> Vector:
+    grown = _expm1_in_range(at_most(abs(x), 80))
+    return _with_huge(
+        x, _unless_tiny(x, ((grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)), "sinh"
+    )
+
+
+def cosh(x: Vector) -> Vector:
+    grown = exp(abs(x))
+    return _with_huge(x, (grown + 1 / grown) * 0.5, "cosh")
+
+
+def arcsinh(x: Vector) -> Vector:
+    size, square = abs(x), x * x
+    result = log1p(size + square / (1 + (1 + square).intrinsic("sqrt"))).intrinsic("copysign", x)
+    return result.patched(size > 1e18, lambda: x.library("asinh"))
+
+
+def arccosh(x: Vector) -> Vector:
+    excess = x - 1
+    result = log1p(excess + (excess * (x + 1)).intrinsic("sqrt"))
+    return result.patched((x > 1e18) | (x < 1), lambda: x.library("acosh"))
+
+
+def arctanh(x: Vector) -> Vector:
+    size = abs(x)
+    return _unless_tiny(x, (log1p((size + size) / (1 - size)) * 0.5).intrinsic("copysign", x))
+
+
+FUNCTIONS: dict[str, Callable[..., Vector]] = {
+    "exp": exp,
+    "expm1": expm1,
+    "exp2": exp2,
+    "log": log,
+    "log1p": log1p,
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
+    "logaddexp": _log_sum(1.0),
+    "logaddexp2": _log_sum(math.log(2)),
+    "sinh": sinh,
+    "cosh": cosh,
+    "tanh": tanh,
+    "arcsinh": arcsinh,
+    "arccosh": arccosh,
+    "arctanh": arctanh,
+    "erf": erf,
+    "cbrt": cbrt,
+    "hypot": hypot,
+}

@@ -1,17 +1,19 @@
 """A vector in a register, with operators that write the IR for NumPy's arithmetic."""
 
 import struct
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from dlplugins.graph.spec import BOOL, DType
+from dlplugins.machines.kernel import is_native
 from dlplugins.machines.llvm.builder import Function
 
 
 def element_type(dtype: DType) -> str:
-    if dtype.kind == "f":
+    if dtype.kind == "f" and is_native(dtype):
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
@@ -53,7 +55,9 @@ class Vector:
 
     @classmethod
     def constant(cls, code: Function, number: Any, dtype: DType) -> "Vector":
-        if dtype.kind == "f":
+        if not is_native(dtype):
+            text = str(int.from_bytes(dtype.type(number).tobytes(), sys.byteorder))
+        elif dtype.kind == "f":
             text = "0x" + struct.pack(">d", dtype.type(number)).hex()
         else:
             text = str(int(number))
@@ -102,18 +106,30 @@ class Vector:
         self.code.module.declare(f"declare {function}({', '.join([first.type] * len(operands))})")
         return first.made(f"call {function}({', '.join(map(str, operands))})")
 
-    def by_lane(self, function: str, *others: "Vector") -> "Vector":
-        """Calls a scalar function, such as one of the C library's, on each lane."""
+    def patched(self, lanes: "Vector", compute: Callable[[], "Vector"]) -> "Vector":
+        """Takes `lanes` from `compute()`, which runs only if there are any: for rare, slow cases."""
+        code, (ordinary, lanes) = self.code, matched(self, lanes)
+        result = code.variable(ordinary.type)
+        code.do(f"store {ordinary}, ptr {result}")
+        bits = code.pure(f"bitcast {lanes} to i{lanes.width}")
+        with code.when(code.pure(f"icmp ne i{lanes.width} {bits}, 0")):
+            code.do(f"store {lanes.where(compute(), ordinary)}, ptr {result}")
+        return Vector(
+            code, code.effect(f"load {ordinary.type}, ptr {result}"), self.dtype, ordinary.width
+        )
+
+    def library(self, name: str, *others: "Vector") -> "Vector":
+        """A function of the C library, a lane at a time."""
+        element, function = element_type(self.dtype), name + "f" * (self.dtype.itemsize == 4)
+        parameters = ", ".join([element] * (1 + len(others)))
+        self.code.module.declare(f"declare {element} @{function}({parameters}) nounwind")
         operands = matched(self, *others)
-        first, element = operands[0], element_type(self.dtype)
-        result = "poison"
-        for lane in range(first.width):
+        result = Vector(self.code, "poison", self.dtype, operands[0].width)
+        for lane in range(result.width):
             arguments = ", ".join(f"{element} {operand.lane(lane)}" for operand in operands)
             value = self.code.pure(f"call {element} @{function}({arguments})")
-            result = self.code.pure(
-                f"insertelement {first.type} {result}, {element} {value}, i32 {lane}"
-            )
-        return Vector(self.code, result, self.dtype, first.width)
+            result = result.made(f"insertelement {result}, {element} {value}, i32 {lane}")
+        return result
 
     def where(self, then: Any, otherwise: Any) -> "Vector":
         model: Vector = then if isinstance(then, Vector) else otherwise
@@ -151,10 +167,13 @@ class Vector:
     __rsub__ = _arithmetic("fsub contract", "sub", flip=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", flip=True)
     __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+    __lshift__ = _arithmetic("", "shl")
     __lt__, __le__ = _comparison("olt", "lt"), _comparison("ole", "le")
     __gt__, __ge__ = _comparison("ogt", "gt"), _comparison("oge", "ge")
     equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
+
+    def __rshift__(self, other: Any) -> "Vector":
+        return self.binary("ashr" if self.dtype.kind == "i" else "lshr", other)
 
     def __neg__(self) -> "Vector":
         negated: Vector = self.made(f"fneg {self}") if self.dtype.kind == "f" else 0 - self

@@ -1,8 +1,8 @@
-"""Finds what a symbolic function's body depends on, so that a change to it runs the body again."""
+"""Finds what a traced function depends on, so that a change to it traces the function again."""
 
 import inspect
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -13,11 +13,11 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.watch import Watch
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _is_library(module: object) -> bool:
@@ -31,29 +31,39 @@ class Dependencies:
     It follows helper functions of the same module, and the methods of objects that are watched.
     """
 
-    def __init__(self, roots: Iterable[Any], models: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, functions: Sequence[Any], given: Iterable[Any] = (), models: Iterable[Any] = ()
+    ) -> None:
+        """`given` are objects that the functions were called with, and `models` those they called."""
         self.watch = Watch()
         self.generators: list[Any] = []
-        self._seen: set[int] = set()
-        self._modules: set[str] = set()
-        for model in models:
+        self._seen: set[Any] = set()
+        self._modules = {getattr(function, "__module__", "") for function in functions}
+        self._names = {"__call__"}
+        for value in (*functions, *models):
+            self._variable(value, ["__call__"])
+        for value in given:
+            self._variable(value, sorted(self._names))
+
+    def _model(self, model: Any) -> None:
+        """Every attribute of a model counts, and so does every model within it."""
+        if id(model) not in self._seen:
             self._seen.add(id(model))
             attributes = vars(model)
             self.watch.value(attributes.__len__)
             for name in [name for name in attributes if not name.startswith("_model")]:
-                self._item(self.watch.entry(attributes, name), depth=1)
-            self._method(model, "forward")
-        for root in roots:
-            self._modules.add(getattr(root, "__module__", ""))
-            self._variable(root, ["__call__"])
+                self._item(self.watch.entry(attributes, name), depth=2)
+            for name in ("forward", *sorted(self._names)):
+                self._method(model, name)
 
     def _function(self, function: FunctionType, owner: object = None) -> None:
-        key = id(function) ^ id(owner)
+        key = (id(function), id(owner))
         if key in self._seen or _is_library(function.__module__):
             return
         self._seen.add(key)
         self._modules.add(function.__module__)
-        names = list(dict.fromkeys(_names_in(function.__code__)))
+        names = list(dict.fromkeys(names_in(function.__code__)))
+        self._names.update(names)
         found = [owner, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for name in names:
             if name in function.__globals__:
@@ -82,6 +92,11 @@ class Dependencies:
             return
         if isinstance(value, ModuleType) and _is_library(value.__name__):
             return
+        if isinstance(value, type):
+            for name in names if not _is_library(value.__module__) else ():
+                if not callable(getattr(value, name, print)):
+                    self._item(self.watch.identity(partial(getattr, value, name, None)), depth=1)
+            return
         attributes = getattr(value, "__dict__", {})
         for name in names:
             if name in attributes and id(value) not in self._seen:
@@ -104,6 +119,8 @@ class Dependencies:
         for item in [value, *self.watch.contents_of(value, depth)]:
             if isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
                 self.generators.append(item)
+            elif getattr(type(item), "is_model", False):
+                self._model(item)
             elif isinstance(item, partial):
                 for part in (item.func, *item.args, *item.keywords.values()):
                     self._item(part, depth)

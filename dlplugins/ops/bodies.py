@@ -1,0 +1,73 @@
+"""What `scan` and `cond` share: tracing a Python function over trees, and splitting a derivative."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.trees import Structure, flatten_tree
+from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT, as_node, as_value, input_node
+from dlplugins.graph.program import Program
+from dlplugins.graph.spec import Spec, Value, filled
+
+# The step number of each scan that is being traced, outermost first. Draws depend on them.
+enclosing_steps: ContextVar[tuple[Node, ...]] = ContextVar("enclosing_steps", default=())
+
+
+def is_data(tree: object) -> bool:
+    """Whether a list is an array written out, and so not a tree of separate values."""
+    return (
+        isinstance(tree, list)
+        and bool(tree)
+        and all(isinstance(item, int | float | np.number) or is_data(item) for item in tree)
+    )
+
+
+def values_of(tree: object) -> tuple[list[Value], Structure]:
+    leaves, structure = flatten_tree(tree, is_data)
+    return [as_value(leaf) for leaf in leaves], structure
+
+
+def first_layer(values: Sequence[Any]) -> Node | None:
+    return next((each for each in values if isinstance(each, Node) and each.hp is not None), None)
+
+
+def placeholder(spec: Spec, like: Node | None) -> Node:
+    """An input of a body. Under a layer it is a layer, so that plugins see the body built."""
+    node: Node = input_node(spec) if like is None else like.hp.make_layer(INPUT, (), (), spec)
+    return node
+
+
+def or_zeros(value: Value, spec: Spec) -> Value:
+    return filled(spec, 0) if value is None else value
+
+
+class Pulled:
+    """A body's forward and backward passes, on placeholders."""
+
+    def __init__(self, body: Program, wanted: Sequence[bool]) -> None:
+        self.inputs = [input_node(spec) for spec in body.input_specs]
+        results, pullback = linearize(body, self.inputs, wanted)
+        self.results = [as_node(result) for result in results]
+        self.seeds = [input_node(spec._replace(weak=False)) for spec in body.output_specs]
+        self.deltas = pullback(self.seeds)
+
+
+class Pushed:
+    """A body in forward mode, on placeholders. `seeds` are the tangents of the wanted inputs."""
+
+    def __init__(self, body: Program, wanted: Sequence[bool]) -> None:
+        self.inputs = [input_node(spec) for spec in body.input_specs]
+        self.seeds = [
+            input_node(node.spec._replace(weak=False)) if on else None
+            for node, on in zip(self.inputs, wanted, strict=True)
+        ]
+        self.results, self.tangents = push_forward(
+            body, self.inputs, chosen_inputs(body, self.seeds)
+        )
+
+    def tangent(self, at: int) -> Node:
+        return as_node(or_zeros(self.tangents[at], self.results[at].spec))

@@ -1,0 +1,286 @@
+"""`@operation`: users' own operations, fused or opaque."""
+
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, DerivativeError, ShapeError, TracingError
+from dlplugins.graph.arrays import handed_out, snapshot
+from dlplugins.graph.cell import Cell, assigned, current
+from dlplugins.graph.dependencies import Dependencies
+from dlplugins.graph.differentiation import carries_delta, conform
+from dlplugins.graph.kinds import Composite, Hosted, bundle, unbundled
+from dlplugins.graph.node import Node, Params
+from dlplugins.graph.op import Op, as_node, as_value, holds_node
+from dlplugins.graph.program import Program, trace
+from dlplugins.graph.spec import Bundle, Spec, Value, filled, spec_of
+from dlplugins.graph.tracing import Tracing
+from dlplugins.graph.watch import Watch
+from dlplugins.ops.bodies import or_zeros
+
+Function = Callable[..., Any]
+
+
+class Keywords:
+    """Static arguments, compared by type and content: 1, 1.0 and True are three different ones."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        for name, value in given.items():
+            if holds_node(value):
+                raise ArgumentError(f"The keyword `{name}` is static, so pass a layer by position.")
+        self.given = {name: _frozen(value) for name, value in given.items()}
+        self._key = _key(self.given)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Keywords) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return repr(self.given)
+
+
+def _frozen(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray | list | dict | set) else value
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, dict):
+        return tuple((name, _key(each)) for name, each in value.items())
+    if isinstance(value, tuple | list):
+        return type(value), *map(_key, value)
+    return type(value), pickle.dumps(value) if value.__hash__ is None else value
+
+
+class _Sealed(Tracing):
+    """Under it, a body cannot read what changes: its trace is kept."""
+
+    def read(self, cell: Cell) -> Value:
+        raise TracingError(
+            "An operation's body is traced once, so it cannot read a hyperparameter, `State` or "
+            "a weight's data. Pass the value as an operand."
+        )
+
+
+def _parts(out: Value) -> list[Value]:
+    return list(out) if isinstance(out, tuple) else unbundled(out, len(out.spec.parts))
+
+
+def _apply_rule(
+    rule: Function, delta: Value, out: Value, operands: Sequence[Value], keywords: Keywords
+) -> list[Value]:
+    """Calls a user's `backward`, and checks what it returns."""
+    if isinstance(delta, dict):
+        out = tuple(_parts(out))
+        delta = tuple(or_zeros(delta.get(part), spec_of(each)) for part, each in enumerate(out))
+    given = rule(delta, out, *operands, **keywords.given)
+    deltas = list(given) if isinstance(given, tuple | list) else [given]
+    if given is None or len(deltas) != len(operands):
+        raise DerivativeError(
+            f"A `backward` must return a delta for each of its {len(operands)} operand(s), "
+            f"but returned {'None' if given is None else len(deltas)}."
+        )
+    for position, (each, operand) in enumerate(zip(deltas, operands, strict=True)):
+        if each is not None:
+            each, shape = as_value(each), spec_of(operand).shape
+            deltas[position] = each = each if hasattr(each, "shape") else np.asarray(each)
+            stretched = all(
+                n in (1, m) for n, m in zip(shape[::-1], each.shape[::-1], strict=False)
+            )
+            if each.shape and not (stretched and each.ndim >= len(shape)):
+                raise ShapeError(
+                    f"A `backward` gave a delta of {each.shape} for an operand of {shape}."
+                )
+    return deltas
+
+
+class _Fused(Composite):
+    def __init__(self, function: Function, rule: Function | None) -> None:
+        super().__init__(function, function.__name__, listed=False)
+        self._users_rule = rule
+        if rule:
+            self.derivative(self._sealed_rule)
+
+    def _trace(self, specs: tuple[Spec, ...], params: Params) -> Program:
+        def body(*operands: Node) -> list[Value]:
+            with assigned(current, _Sealed()):
+                out = self._function(*operands, **dict(params)["keywords"].given)
+            return [bundle(*map(as_node, out)) if isinstance(out, tuple) else out]
+
+        return trace(body, specs)
+
+    def evaluate(self, *operands: Value, **params: Any) -> Value:
+        """Through the trace, so that the interpreter sees just what native code does."""
+        return self.body(tuple(map(spec_of, operands)), tuple(params.items()))(*operands)[0]
+
+    def _sealed_rule(
+        self, delta: Value, out: Value, *operands: Value, keywords: Keywords
+    ) -> list[Value]:
+        assert self._users_rule is not None
+        with assigned(current, _Sealed()):
+            return _apply_rule(self._users_rule, delta, out, operands, keywords)
+
+
+class _Opaque(Hosted):
+    def __init__(self, function: Function, rule: Function | None, result: Function | None) -> None:
+        super().__init__(function.__name__, self._call, self._infer, listed=False)
+        self._function, self._result = function, result
+        self._backward = rule and _OpaqueBackward(self.name, rule)
+        self.differentiable = True
+
+    def _infer(self, *specs: Spec, keywords: Keywords) -> Spec | Bundle:
+        first = specs[0]._replace(weak=False)
+        if self._result is None:
+            return first
+        return _described(
+            self._result(*(filled(spec, 0) for spec in specs), **keywords.given), first
+        )
+
+    def _call(self, *operands: Value, keywords: Keywords) -> Value:
+        spec = self.result(
+            tuple(Node(self, (), (), spec_of(x)) for x in operands), (("keywords", keywords),)
+        )
+        out = self._function(*map(handed_out, operands), **keywords.given)
+        if isinstance(out, tuple) != isinstance(spec, Bundle):
+            raise ShapeError(
+                f"`{self.name}` and its `.result` disagree on whether it gives a tuple."
+            )
+        if not isinstance(spec, Bundle):
+            return self._checked(out, spec)
+        if len(out) != len(spec.parts):
+            raise ShapeError(f"`{self.name}` gave {len(out)} results, not {len(spec.parts)}.")
+        return tuple(map(self._checked, out, spec.parts))
+
+    def _checked(self, out: Any, spec: Spec) -> Value:
+        array = np.asarray(snapshot(out))
+        if array.shape != spec.shape or not np.can_cast(array.dtype, spec.dtype, "same_kind"):
+            raise ShapeError(
+                f"`{self.name}` gave {spec_of(array)} where {spec} was expected. "
+                f"Say what it gives with `@{self.name}.result`."
+            )
+        return array.astype(spec.dtype, copy=False)
+
+    def backward(
+        self,
+        delta: Value,
+        out: Value,
+        operands: Sequence[Value],
+        wanted: Sequence[bool],
+        **params: Any,
+    ) -> Sequence[Value]:
+        if self._backward is None:
+            raise DerivativeError(
+                f"No derivative can pass through the opaque `{self.name}`. "
+                f"Give it one with `@{self.name}.backward`, or use `stop_gradient`."
+            )
+        several = isinstance(delta, dict)
+        outs, deltas = (_parts(out), delta) if several else ([out], {0: delta})
+        seeds = [or_zeros(deltas.get(part), spec_of(each)) for part, each in enumerate(outs)]
+        made = self._backward(
+            *seeds, *outs, *operands, results=len(outs), several=several, **params
+        )
+        return unbundled(made, len(operands))
+
+
+class _OpaqueBackward(Hosted):
+    def __init__(self, name: str, rule: Function) -> None:
+        super().__init__(f"{name}.backward", self._call, self._infer, listed=False)
+        self._rule, self.differentiable = rule, True
+
+    def _infer(self, *specs: Spec, results: int, **_: Any) -> Bundle:
+        return Bundle(tuple(spec._replace(weak=False) for spec in specs[2 * results :]))
+
+    def _call(self, *values: Value, results: int, several: bool, keywords: Keywords) -> Value:
+        given = list(map(handed_out, values))
+        deltas, outs, operands = given[:results], given[results : 2 * results], given[2 * results :]
+        delta, out = (dict(enumerate(deltas)), tuple(outs)) if several else (deltas[0], outs[0])
+        found = zip(
+            _apply_rule(self._rule, delta, out, operands, keywords),
+            map(spec_of, operands),
+            strict=True,
+        )
+        return tuple(
+            conform(or_zeros(each if carries_delta(spec) else None, spec), spec)
+            for each, spec in found
+        )
+
+    def backward(self, *arguments: Any, **params: Any) -> Sequence[Value]:
+        raise DerivativeError(
+            f"`{self.name}` is opaque, so forward mode and higher derivatives cannot follow it."
+        )
+
+
+def _described(result: Any, default: Spec) -> Spec | Bundle:
+    """Reads an example array, a shape, a `(shape, dtype)` pair, or a tuple of those."""
+    if hasattr(result, "dtype") and hasattr(result, "shape"):
+        return Spec(tuple(result.shape), np.dtype(result.dtype))
+    if isinstance(result, tuple | list):
+        if all(isinstance(extent, int | np.integer) for extent in result):
+            return Spec(tuple(map(int, result)), default.dtype)
+        if len(result) == 2 and isinstance(result[1], np.dtype | type | str):
+            return Spec(tuple(map(int, result[0])), np.dtype(result[1]))
+        parts = [_described(each, default) for each in result]
+        return Bundle(tuple(part for part in parts if isinstance(part, Spec)))
+    raise ArgumentError(
+        f"`.result` must return an array, a shape or (shape, dtype), not {result!r}."
+    )
+
+
+class Operation:
+    """A function that is one node of the graph. On plain arrays it is the function itself."""
+
+    def __init__(self, function: Function, opaque: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._opaque = function, opaque
+        self._rule: Function | None = None
+        self._result: Function | None = None
+        self._made: tuple[Op, Watch] | None = None
+
+    def backward(self, rule: Function) -> Self:
+        """Sets the derivative: `(delta, out, *operands, **keywords)` gives a delta for each operand."""
+        self._rule, self._made = rule, None
+        return self
+
+    def result(self, describe: Function) -> Self:
+        """Says what an opaque operation gives, from zeros like its operands.
+
+        It returns an example array, a shape, `(shape, dtype)`, or a tuple of those.
+        """
+        self._result, self._made = describe, None
+        return self
+
+    def __call__(self, *operands: Any, **keywords: Any) -> Any:
+        static = Keywords(keywords)
+        if not holds_node(operands):
+            return self._function(*operands, **keywords)
+        out = self._op()(*map(as_value, operands), keywords=static)
+        return tuple(_parts(out)) if isinstance(out.spec, Bundle) else out
+
+    def _op(self) -> Op:
+        """A new one whenever a variable that a traced function names has changed."""
+        if self._made is None or not self._made[1].unchanged():
+            if self._opaque:
+                self._made = _Opaque(self._function, self._rule, self._result), Watch()
+            else:
+                traced = [self._function, *filter(None, [self._rule])]
+                self._made = _Fused(self._function, self._rule), Dependencies(traced).watch
+        return self._made[0]
+
+
+@overload
+def operation(function: Function, /) -> Operation: ...
+@overload
+def operation(*, opaque: bool = False) -> Callable[[Function], Operation]: ...
+def operation(function: Function | None = None, /, *, opaque: bool = False) -> Any:
+    """Makes a function one operation, whose derivative `.backward` can set.
+
+    By default it is written in differentiable NumPy, and fuses. An `opaque` one may be any Python:
+    it runs on real arrays, once a run. Keyword arguments are static.
+    """
+    if function is None:
+        return functools.partial(Operation, opaque=opaque)
+    return Operation(function, opaque)

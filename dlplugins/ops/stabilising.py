@@ -1,0 +1,90 @@
+"""Rewrites naive spellings, such as `log(sigmoid(x))`, into stable ones as their nodes are built."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dlplugins.graph.dispatch import implements
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import CONSTANT, INPUT, Op, as_input
+from dlplugins.graph.spec import Value
+from dlplugins.ops.activations import log_softmax, logsumexp, sigmoid, softmax, softplus
+from dlplugins.ops.elementwise import add, exp, expm1, log, log1p, subtract
+from dlplugins.ops.reductions import total
+
+# The stable form, and the nodes of the naive one that it skips.
+Rewrite = tuple[Value, tuple[Node, ...]] | None
+
+
+def _is_one(x: Value) -> bool:
+    """Whether `x` is a literal 1. A weight or an argument that happens to be 1 is not."""
+    if isinstance(x, Node):
+        is_number = x.op is INPUT and x.spec.weak and isinstance(x.source, int | float)
+        x = (
+            CONSTANT.evaluate(**dict(x.params))
+            if x.op is CONSTANT
+            else x.source
+            if is_number
+            else None
+        )
+    return isinstance(x, int | float | np.number) and x == 1
+
+
+def _of(x: Value, op: Op) -> Node | None:
+    """The first operand of `x`, if `op` made it from floats. Under a layer, it must be a layer too."""
+    if isinstance(x, Node) and x.op is op and x.operands[0].spec[1:] == x.spec[1:]:
+        return x.operands[0] if x.dtype.kind == "f" and not x.spec.weak else None
+    return None
+
+
+def _stable_log1p(x: Value) -> Rewrite:
+    inner = _of(x, exp)
+    return None if inner is None else (softplus(inner), (x,))
+
+
+def _stable_log(x: Node) -> Rewrite:
+    if (inner := _of(x, sigmoid)) is not None:
+        return -softplus(-inner), (x,)
+    if (inner := _of(x, softmax)) is not None:
+        return log_softmax(inner, **dict(x.params)), (x,)
+    if (terms := _of(x, total)) is not None and (inner := _of(terms, exp)) is not None:
+        return logsumexp(inner, **dict(x.params)), (x, terms)
+    if x.op in (add, subtract) and x.dtype.kind == "f":
+        one, other = x.operands[::-1] if x.op is add and _is_one(x.operands[1]) else x.operands
+        if not _is_one(one) or other.spec != x.spec:
+            return None
+        if x.op is subtract:
+            inner = _of(other, sigmoid)
+            return (log1p(-other), (x,)) if inner is None else (-softplus(inner), (x, other))
+        stable, skipped = _stable_log1p(other) or (log1p(other), ())
+        return stable, (x, *skipped)
+    return None
+
+
+def _stable_difference(a: Value, b: Value) -> Rewrite:
+    if (inner := _of(a, exp)) is not None and _is_one(b):
+        return expm1(inner), (a,)
+    if (inner := _of(b, exp)) is not None and _is_one(a):
+        return 0 - expm1(inner), (b,)
+    return None
+
+
+def _stabilised(op: Op, rewrite: Callable[..., Rewrite]) -> Callable[..., Value]:
+    def build(*operands: Value) -> Value:
+        found = rewrite(*operands)
+        if found is None:
+            return op(*operands)
+        stable, skipped = found
+        nodes = tuple(map(as_input, operands))
+        naive = Node(op, nodes, (), op.result(nodes, ()))
+        if stable.spec != naive.spec:
+            return op(*operands)
+        stable.written_as = (naive, skipped)
+        return stable
+
+    return build
+
+
+implements(np.log)(_stabilised(log, _stable_log))
+implements(np.log1p)(_stabilised(log1p, _stable_log1p))
+implements(np.subtract)(_stabilised(subtract, _stable_difference))

@@ -1,0 +1,275 @@
+"""Reductions, running totals and sorting, made from the primitive reductions and `scan`."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce, wraps
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.graph.dispatch import implements
+from dlplugins.graph.kinds import Composite, Hosted, promoted
+from dlplugins.graph.op import as_value
+from dlplugins.graph.spec import BOOL, FLOAT64, INT64, Spec, Value, filled, spec_of
+from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.ops.indexing import scatter, take_along_axis
+from dlplugins.ops.loops import scan
+from dlplugins.ops.reductions import (
+    Axes,
+    Reduction,
+    axes_of,
+    count,
+    greatest,
+    least,
+    mean,
+    reduced_shape,
+    total,
+)
+from dlplugins.ops.shapes import along, normal_axes, normal_axis, positions, select, shape_of
+
+
+def _part(x: Value, axis: int, span: range) -> Value:
+    return select(x, region=along(x.shape, axis, span))
+
+
+def _summable(a: Value, dtype: Any) -> Value:
+    """In the dtype that NumPy gives sums and products."""
+    if dtype is None:
+        dtype = a.dtype if a.dtype.kind == "f" else total.accumulator(a.dtype)
+    return cast(a, dtype)
+
+
+@Composite
+def prod(x: Value, axes: Axes, keepdims: bool) -> Value:
+    """Multiplies halves together, so that every derivative is exact where there are zeros."""
+    shape, length = reduced_shape(x.shape, axes, keepdims), count(x.shape, axes)
+    if not length:
+        return filled(Spec(shape, x.dtype), 1)
+    x = np.moveaxis(x, axes, range(len(axes))).reshape(length, *shape)
+    odd_ones = []
+    while length > 1:
+        odd_ones += [_part(x, 0, range(length - 1, length))] * (length % 2)
+        length //= 2
+        x = _part(x, 0, range(length)) * _part(x, 0, range(length, 2 * length))
+    return reduce(np.multiply, odd_ones, x).reshape(shape)
+
+
+prod.interpreted(lambda x, axes, keepdims: np.prod(x, axes, x.dtype, keepdims=keepdims))
+
+
+@implements(np.prod)
+def _prod(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    return prod(_summable(a, dtype), axes=axes_of(a, axis), keepdims=bool(keepdims))
+
+
+def _running(x: Value, axis: int, combine: np.ufunc, dtype: Any, reverse: bool = False) -> Value:
+    def step(so_far: Value, item: Value) -> tuple[Value, Value]:
+        so_far = combine(so_far, cast(item, dtype))
+        return so_far, cast(so_far, x.dtype)
+
+    items = np.moveaxis(x, axis, 0)
+    start = filled(Spec(items.shape[1:], np.dtype(dtype)), combine.identity)
+    return np.moveaxis(scan(step, start, items, reverse=reverse)[1], 0, axis)
+
+
+def _wide(x: Value) -> Any:
+    return FLOAT64 if x.dtype.kind == "f" else x.dtype
+
+
+@Composite
+def cumsum(x: Value, axis: int, reverse: bool) -> Value:
+    return _running(x, axis, np.add, _wide(x), reverse)
+
+
+@cumsum.interpreted
+def _(x: Value, axis: int, reverse: bool) -> Value:
+    flipped = (axis,) * reverse
+    return np.flip(np.cumsum(np.flip(x, flipped), axis, _wide(x)), flipped).astype(x.dtype)
+
+
+cumsum.linear = 1
+cumsum.derivative(lambda d, out, x, axis, reverse: [cumsum(d, axis=axis, reverse=not reverse)])
+
+cumprod = Composite(lambda x, axis: _running(x, axis, np.multiply, x.dtype), "cumprod")
+cumprod.interpreted(lambda x, axis: np.cumprod(x, axis, x.dtype))
+
+
+def _along_one(a: Value, axis: int | None) -> tuple[Value, int]:
+    return (a.ravel(), 0) if axis is None or not a.ndim else (a, normal_axis(axis, a.ndim))
+
+
+@implements(np.cumsum)
+def _cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    a, axis = _along_one(a, axis)
+    return cumsum(_summable(a, dtype), axis=axis, reverse=False)
+
+
+@implements(np.cumprod)
+def _cumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    a, axis = _along_one(a, axis)
+    return cumprod(_summable(a, dtype), axis=axis)
+
+
+@implements(np.diff)
+def _diff(
+    a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None
+) -> Value:
+    a = as_value(a)
+    axis = normal_axis(axis, a.ndim)
+    if n < 0:
+        raise ArgumentError(f"diff needs an order of at least 0, not {n}.")
+    if n and (prepend is not None or append is not None):
+        edge = tuple(map(len, along(a.shape, axis, range(1))))
+        parts = [as_value(part) for part in (prepend, a, append) if part is not None]
+        a = np.concatenate([p if shape_of(p) else np.broadcast_to(p, edge) for p in parts], axis)
+    for _ in range(n):
+        span = range(a.shape[axis])
+        later, earlier = _part(a, axis, span[1:]), _part(a, axis, span[:-1])
+        a = later != earlier if a.dtype == BOOL else later - earlier
+    return a
+
+
+@Composite
+def root(x: Value) -> Value:
+    """The square root of a sum of squares, whose kink at 0 takes the zero subgradient."""
+    return np.sqrt(x)
+
+
+@root.derivative
+def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+    return [chain(delta, np.where(out == 0, 0, 0.5 / np.where(out == 0, 1, out)))]
+
+
+@Composite
+def var(x: Value, axes: Axes, ddof: float, keepdims: bool) -> Value:
+    # The mean's own derivative cancels, so the rule below leaves it out.
+    centred = x - mean(x, axes=axes, keepdims=True)
+    squares = total(cast(centred * centred, FLOAT64), axes=axes, keepdims=keepdims)
+    return cast(squares / max(count(x.shape, axes) - ddof, 0), x.dtype)
+
+
+@var.derivative
+def _(
+    delta: Value, out: Value, x: Value, axes: Axes, ddof: float, keepdims: bool
+) -> Sequence[Value]:
+    scale = (
+        delta.reshape(reduced_shape(x.shape, axes, True)) * 2 / max(count(x.shape, axes) - ddof, 0)
+    )
+    return [chain(scale, x - mean(x, axes=axes, keepdims=True))]
+
+
+@implements(np.var)
+def _var(
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float | None = None,
+) -> Value:
+    a = floating(a if dtype is None else cast(a, dtype))
+    ddof = float(ddof if correction is None else correction)
+    return var(a, axes=axes_of(a, axis), ddof=ddof, keepdims=bool(keepdims))
+
+
+@implements(np.std)
+@wraps(_var)
+def _std(*arguments: Any, **keywords: Any) -> Value:
+    return root(_var(*arguments, **keywords))
+
+
+@implements(np.average)
+def _average(
+    a: Value,
+    axis: Any = None,
+    weights: Value = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Value:
+    a = as_value(a)
+    if weights is None:
+        average = np.mean(a, axis, keepdims=keepdims)
+        scale = np.full_like(average, count(a.shape, axes_of(a, axis)))
+        return (average, scale) if returned else average
+    weights = as_value(weights)
+    if shape_of(weights) != a.shape:
+        axes = () if axis is None else normal_axes(axis, a.ndim)
+        if not axes or shape_of(weights) != tuple(a.shape[each] for each in axes):
+            raise ShapeError(
+                f"average cannot weight {a.shape} by {shape_of(weights)} on axis {axis}."
+            )
+        weights = np.moveaxis(
+            weights[(..., *[None] * (a.ndim - len(axes)))], range(len(axes)), axes
+        )
+    dtype = promoted(spec_of(floating(a)), spec_of(weights))
+    weights = cast(weights, dtype)
+    scale = total.over(weights, axis, keepdims=keepdims)
+    average = total.over(cast(a, dtype) * weights, axis, keepdims=keepdims) / scale
+    return (average, np.broadcast_to(scale, average.shape)) if returned else average
+
+
+implements(np.ptp)(
+    lambda a, axis=None, *, keepdims=False: (
+        a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+    )
+)
+implements(np.count_nonzero)(
+    lambda a, axis=None, *, keepdims=False: cast(a, BOOL).sum(axis, keepdims=keepdims)
+)
+
+
+def _first_extreme(name: str, extreme: Reduction) -> Callable[..., Value]:
+    def body(x: Value, axis: int, keepdims: bool) -> Value:
+        best = (x == extreme(x, axes=(axis,), keepdims=True)) | (x != x)
+        place = positions(
+            x, shape=tuple(n if each == axis else 1 for each, n in enumerate(x.shape))
+        )
+        # Narrow integers fill twice as many lanes.
+        place = cast(place, np.int32 if x.shape[axis] < 2**31 else INT64)
+        return cast(
+            least(np.where(best, place, x.shape[axis]), axes=(axis,), keepdims=keepdims), INT64
+        )
+
+    op = Composite(body, name)
+    op.interpreted(lambda x, axis, keepdims: getattr(np, name)(x, axis, keepdims=keepdims))
+
+    def find(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+        flat, one = _along_one(a, axis)
+        found = op(flat, axis=one, keepdims=bool(keepdims))
+        return found.reshape((1,) * a.ndim) if keepdims and flat is not a else found
+
+    return find
+
+
+implements(np.argmax)(_first_extreme("argmax", greatest))
+implements(np.argmin)(_first_extreme("argmin", least))
+
+
+def _unsorted(delta: Value, out: Value, x: Value, axis: int) -> Value:
+    key: list[Value] = list(np.indices(x.shape, sparse=True))
+    key[axis] = argsort(x, axis=axis, kind=None)
+    return scatter(delta, *key, shape=x.shape)
+
+
+argsort = Hosted("argsort", np.argsort, lambda x, axis, kind: Spec(x.shape, INT64))
+sort = Hosted("sort", np.sort, lambda x, axis: Spec(x.shape, x.dtype), [_unsorted])
+
+
+@implements(np.argsort)
+def _argsort(
+    a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Value:
+    a, axis = _along_one(a, axis)
+    return argsort(a, axis=axis, kind="stable" if stable else kind)
+
+
+@implements(np.sort)
+def _sort(
+    a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+) -> Value:
+    a, axis = _along_one(a, axis)
+    if stable or kind:
+        return take_along_axis(a, _argsort(a, axis, kind, stable=stable), axis)
+    return sort(a, axis=axis)

@@ -1,0 +1,219 @@
+"""The rest of NumPy's elementwise functions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import UnsupportedError
+from dlplugins.graph.dispatch import implements
+from dlplugins.graph.kinds import Composite, Elementwise, Rule, promoted
+from dlplugins.graph.op import as_value
+from dlplugins.graph.spec import BOOL, Value, spec_of
+from dlplugins.ops.activations import sigmoid
+from dlplugins.ops.elementwise import cast, chain, raised, ufunc, unchanged
+
+_LN2, _LN10 = math.log(2), math.log(10)
+
+
+def _unary(function: np.ufunc, slope: Rule) -> Elementwise:
+    """`slope` takes the operand and the result."""
+    return ufunc(function, lambda d, out, x: chain(d, slope(x, out)))
+
+
+_unary(np.sin, lambda x, out: np.cos(x))
+_unary(np.cos, lambda x, out: -np.sin(x))
+_unary(np.tan, lambda x, out: 1 + out * out)
+_unary(np.arcsin, lambda x, out: 1 / np.sqrt((1 - x) * (1 + x)))
+_unary(np.arccos, lambda x, out: -1 / np.sqrt((1 - x) * (1 + x)))
+_unary(np.arctan, lambda x, out: 1 / (1 + x * x))
+_unary(np.sinh, lambda x, out: np.cosh(x))
+_unary(np.cosh, lambda x, out: np.sinh(x))
+_unary(np.arcsinh, lambda x, out: 1 / np.hypot(x, 1))
+_unary(np.arccosh, lambda x, out: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)))
+_unary(np.arctanh, lambda x, out: 1 / ((1 - x) * (1 + x)))
+_unary(np.exp2, lambda x, out: out * _LN2)
+_unary(np.log2, lambda x, out: 1 / (x * _LN2))
+_unary(np.log10, lambda x, out: 1 / (x * _LN10))
+_unary(np.cbrt, lambda x, out: 1 / (3 * out * out))
+_unary(np.reciprocal, lambda x, out: -out * out)
+
+for _stepwise in (np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.signbit):
+    ufunc(_stepwise)
+for _on_integers in (np.left_shift, np.right_shift):
+    ufunc(_on_integers)
+
+ufunc(np.remainder, unchanged, lambda d, out, a, b: chain(d, -np.floor_divide(a, b)))
+ufunc(np.fmod, unchanged, lambda d, out, a, b: chain(d, -np.rint((a - out) / b)))
+ufunc(np.copysign, lambda d, out, a, b: chain(d, np.sign(cast(a, out.dtype)) * np.sign(out)))
+ufunc(np.nextafter, unchanged)
+
+
+def _over_length(side: Value, length: Value) -> Value:
+    """At the origin, the zero subgradient."""
+    return side / (length + (length == 0))
+
+
+def _over_squared(side: Value, a: Value, b: Value) -> Value:
+    length = np.hypot(a, b)
+    return _over_length(_over_length(side, length), length)
+
+
+ufunc(
+    np.hypot,
+    lambda d, out, a, b: chain(d, _over_length(a, out)),
+    lambda d, out, a, b: chain(d, _over_length(b, out)),
+)
+ufunc(
+    np.arctan2,
+    lambda d, out, y, x: chain(d, _over_squared(x, y, x)),
+    lambda d, out, y, x: chain(d, -_over_squared(y, y, x)),
+)
+
+
+def _weight_of(mine: Value, other: Value, scale: float) -> Value:
+    """A term's share of `log(exp(mine) + exp(other))`. One that is -inf has none."""
+    return np.where(mine == -math.inf, 0, sigmoid((mine - other) * scale))
+
+
+def _log_sum(function: np.ufunc, scale: float) -> None:
+    ufunc(
+        function,
+        lambda d, out, a, b: chain(d, _weight_of(cast(a, out.dtype), b, scale)),
+        lambda d, out, a, b: chain(d, _weight_of(cast(b, out.dtype), a, scale)),
+    )
+
+
+_log_sum(np.logaddexp, 1.0)
+_log_sum(np.logaddexp2, _LN2)
+
+erf = Elementwise(
+    lambda x: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), spec_of(x).dtype),
+    lambda d, out, x: chain(d, np.exp(-x * x) * (2 / math.sqrt(math.pi))),
+    name="erf",
+    dtypes=lambda x: [x.dtype] * 2,
+)
+
+
+def _inexact(x: Value) -> Value:
+    """As the floating-point type that NumPy would compute it in."""
+    return cast(x, np.promote_types(spec_of(x).dtype, np.float16))
+
+
+def _numeric(x: Value) -> Value:
+    return cast(x, np.int8) if spec_of(x).dtype == BOOL else x
+
+
+def _truth(x: Any) -> Value:
+    return cast(as_value(x), BOOL)
+
+
+implements(np.positive, np.copy, np.conjugate, np.real)(lambda x, /: x)
+implements(np.square)(lambda x, /: raised(_numeric(x), 2))
+implements(np.fabs)(lambda x, /: abs(_inexact(x)))
+implements(np.isnan)(lambda x, /: x != x)
+implements(np.isinf)(lambda x, /: ~np.isfinite(x) & (x == x))
+implements(np.isposinf)(lambda x: x == math.inf)
+implements(np.isneginf)(lambda x: x == -math.inf)
+implements(np.deg2rad, np.radians)(lambda x, /: _inexact(x) * (math.pi / 180))
+implements(np.rad2deg, np.degrees)(lambda x, /: _inexact(x) * (180 / math.pi))
+implements(np.fix)(lambda x: np.trunc(x))
+implements(np.divmod)(lambda a, b, /: (a // b, a % b))
+implements(np.float_power)(lambda a, b, /: cast(as_value(a), float) ** cast(as_value(b), float))
+implements(np.logical_not)(lambda x, /: ~_truth(x))
+implements(np.logical_and)(lambda a, b, /: _truth(a) & _truth(b))
+implements(np.logical_or)(lambda a, b, /: _truth(a) | _truth(b))
+implements(np.logical_xor)(lambda a, b, /: _truth(a) ^ _truth(b))
+implements(np.fmax)(lambda a, b, /: _ignoring_nan(np.maximum, a, b))
+implements(np.fmin)(lambda a, b, /: _ignoring_nan(np.minimum, a, b))
+
+
+def _ignoring_nan(extreme: np.ufunc, a: Value, b: Value) -> Value:
+    a, b = as_value(a), as_value(b)
+    return np.where(a != a, b, np.where(b != b, a, extreme(a, b)))
+
+
+@implements(np.heaviside)
+def _heaviside(x: Value, at_zero: Value, /) -> Value:
+    x, at_zero = as_value(x), as_value(at_zero)
+    dtype = np.promote_types(promoted(spec_of(x), spec_of(at_zero)), np.float16)
+    return np.where(x == 0, cast(at_zero, dtype), np.maximum(np.sign(cast(x, dtype)), 0))
+
+
+@implements(np.sinc)
+def _sinc(x: Value) -> Value:
+    # Near 0 the quotient's derivatives cancel badly, and the series does not.
+    angle = x * math.pi
+    small, square = abs(angle) < 1e-2, angle * angle
+    return np.where(
+        small,
+        1 - square / 6 * (1 - square / 20 * (1 - square / 42)),
+        np.sin(angle) / np.where(small, 1, angle),
+    )
+
+
+@implements(np.round, np.around)
+def _round(a: Value, decimals: int = 0) -> Value:
+    if a.dtype.kind != "f" and decimals >= 0:
+        return a
+    scale = 10.0 ** abs(decimals)
+    rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    return cast(rounded if decimals else np.rint(a), a.dtype)
+
+
+@implements(np.isclose)
+def _isclose(
+    a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Value:
+    a, b = as_value(a), as_value(b)
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
+@Composite
+def clip(x: Value, low: Value, high: Value) -> Value:
+    return np.minimum(np.maximum(x, low), high)
+
+
+@clip.derivative
+def _(delta: Value, out: Value, x: Value, low: Value, high: Value) -> Sequence[Value]:
+    """At a bound, the delta goes to `x` whole."""
+    return [
+        lambda: np.where((x >= low) & (x <= high), delta, 0),
+        lambda: np.where((x < low) & (low <= high), delta, 0),
+        lambda: np.where((x > high) | (low > high), delta, 0),
+    ]
+
+
+@implements(np.clip)
+def _clip(
+    a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
+) -> Value:
+    a = as_value(a)
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    dtype = spec_of(a).dtype
+    if dtype.kind in "iu":  # A Python integer beyond the dtype's range limits nothing.
+        low = None if type(low) is int and low <= np.iinfo(dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(dtype).max else high
+    if low is None:
+        return a if high is None else np.where(a > high, high, a)
+    return np.where(a < low, low, a) if high is None else clip(a, as_value(low), as_value(high))
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(
+    x: Value,
+    copy: bool = True,
+    nan: float = 0.0,
+    posinf: float | None = None,
+    neginf: float | None = None,
+) -> Value:
+    if not copy:
+        raise UnsupportedError("A layer is immutable, so `nan_to_num` cannot take `copy=False`.")
+    if x.dtype.kind != "f":
+        return x
+    limits = np.finfo(x.dtype)
+    x = np.where(x == math.inf, limits.max if posinf is None else float(posinf), x)
+    x = np.where(x == -math.inf, limits.min if neginf is None else float(neginf), x)
+    return np.where(x != x, float(nan), x)

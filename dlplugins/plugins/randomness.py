@@ -1,0 +1,70 @@
+"""Random layers. Each has one value in a run, and a new one in the next."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import Op, as_value, input_node
+from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Spec, Value
+from dlplugins.ops import draws
+from dlplugins.ops.bodies import enclosing_steps
+from dlplugins.ops.elementwise import cast
+from dlplugins.ops.shapes import integers, shape_of
+from dlplugins.plugins.formulas import Draw, Stream
+
+
+class Random:
+    """`hp.random`. Parameters may be layers, and derivatives flow into them."""
+
+    def __init__(self, hp: Any) -> None:
+        self._hp = hp
+        self.stream = Stream(hp.seed)
+
+    def _draw(self, op: Op, shape: Any, dtype: Any, *parameters: Value) -> Value:
+        shape = (
+            np.broadcast_shapes(*map(shape_of, parameters))
+            if shape is None
+            else integers(shape, "A shape")
+        )
+        dtype = np.dtype(getattr(self._hp, "dtype", FLOAT32) if dtype is None else dtype)
+        if (
+            dtype not in (FLOAT32, FLOAT64)
+            or min(shape, default=0) < 0
+            or math.prod(shape) > draws.MOST_DRAWN
+        ):
+            raise ArgumentError(
+                f"A draw is float32 or float64, of at most 2**32 numbers, not {Spec(shape, dtype)}."
+            )
+        run, draw = (
+            input_node(Spec((), INT64, weak=True), source) for source in (self.stream, Draw)
+        )
+        return self._hp.apply(op, run, draw, *enclosing_steps.get(), shape=shape, dtype=dtype)
+
+    def uniform(
+        self, shape: Any = None, low: Any = 0.0, high: Any = 1.0, dtype: Any = None
+    ) -> Value:
+        """In [low, high)."""
+        low, high = as_value(low), as_value(high)
+        return _scaled(self._draw(draws.uniform, shape, dtype, low, high), high - low, low)
+
+    def normal(
+        self, shape: Any = None, mean: Any = 0.0, std: Any = 1.0, dtype: Any = None
+    ) -> Value:
+        mean, std = as_value(mean), as_value(std)
+        return _scaled(self._draw(draws.normal, shape, dtype, mean, std), std, mean)
+
+    def bernoulli(self, shape: Any = None, p: Any = 0.5) -> Value:
+        """Booleans, each true with probability `p`."""
+        p = as_value(p)
+        if not isinstance(p, Node) and not np.all((p >= 0) & (p <= 1)):
+            raise ArgumentError(f"A probability must be from 0 to 1, not {p}.")
+        return self._draw(draws.uniform, shape, FLOAT32, p) < p
+
+
+def _scaled(drawn: Value, scale: Value, shift: Value) -> Value:
+    if type(scale) is type(shift) is float and (scale, shift) == (1, 0):
+        return drawn
+    return cast(drawn * scale + shift, drawn.dtype)
