@@ -14,6 +14,7 @@ from dlplugins.core.errors import (
     MissingPluginError,
     NonFiniteError,
     ShapeError,
+    SymbolicFormatError,
     TracingError,
     UnsupportedError,
 )
@@ -21,6 +22,7 @@ from dlplugins.core.factory import Factory
 from dlplugins.core.fusible import fusible
 from dlplugins.core.hooks import hookimpl
 from dlplugins.core.hyperparameters import Fraction, NonNegative, Satisfies
+from dlplugins.core.results import attempt
 from dlplugins.core.typeclass import DeepLearning, Tape, instance
 from dlplugins.graph.state import State
 from dlplugins.nn.models import Models
@@ -28,6 +30,7 @@ from dlplugins.ops.branches import cond
 from dlplugins.ops.custom import operation
 from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.loops import scan
+from dlplugins.plugins.debugging import NanWatch, to_dot, watch
 from dlplugins.plugins.derivatives import (
     grad,
     hessian,
@@ -45,7 +48,17 @@ from dlplugins.plugins.names import Names
 from dlplugins.plugins.operators import Operators
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 from dlplugins.plugins.weights import DoubleWeights, FloatWeights, NDArrayWeights, Weights
-from dlplugins.symbolic.functions import symbolic
+from dlplugins.symbolic.contracts import (
+    symbolic,
+    symbolic_multi,
+    symbolic_named_output,
+    symbolic_simple,
+    symbolic_stateless,
+    symbolic_updater,
+)
+from dlplugins.symbolic.functions import SymbolicFunction
+from dlplugins.symbolic.shared import SharedVariable, add_update, create_shared_variable
+from dlplugins.symbolic.traces import get_traces, trace, trace_print
 
 __all__ = [
     "ArgumentError",
@@ -77,21 +90,29 @@ __all__ = [
     "NDArrayTraining",
     "NDArrayWeights",
     "Names",
+    "NanWatch",
     "NonFiniteError",
     "NonNegative",
     "Operators",
     "Satisfies",
     "ShapeError",
+    "SharedVariable",
     "State",
+    "SymbolicFormatError",
+    "SymbolicFunction",
     "Tape",
     "TracingError",
     "Training",
     "UnsupportedError",
     "Weights",
+    "add_update",
+    "attempt",
     "available_plugins",
     "cond",
+    "create_shared_variable",
     "explain",
     "fusible",
+    "get_traces",
     "grad",
     "hessian",
     "hookimpl",
@@ -104,5 +125,14 @@ __all__ = [
     "stop_gradient",
     "substitute",
     "symbolic",
+    "symbolic_multi",
+    "symbolic_named_output",
+    "symbolic_simple",
+    "symbolic_stateless",
+    "symbolic_updater",
+    "to_dot",
+    "trace",
+    "trace_print",
     "vjp",
+    "watch",
 ]

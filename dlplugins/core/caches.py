@@ -30,5 +30,8 @@ class RecentlyUsed(Generic[V]):
         for key in list(filter(is_stale, self._entries)):
             self._weight -= self._entries.pop(key)[1]
 
+    def values(self) -> list[V]:
+        return [value for value, _ in self._entries.values()]
+
     def __len__(self) -> int:
         return len(self._entries)

@@ -48,6 +48,10 @@ class TracingError(DLPluginsError, TypeError):
     """Code that runs once, to be compiled, did something that must happen at every run."""
 
 
+class SymbolicFormatError(DLPluginsError, TypeError):
+    """A symbolic function broke the contract of its decorator."""
+
+
 class DLPluginsWarning(UserWarning):
     """Something legal that is rarely meant."""
 

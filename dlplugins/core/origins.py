@@ -14,6 +14,10 @@ Origin = tuple[CodeType, int]
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 
 
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def user_frame() -> FrameType:
     """The innermost frame outside this package."""
     frame = sys._getframe(2)

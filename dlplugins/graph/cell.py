@@ -37,6 +37,9 @@ clock = Clock()
 class Setting(Generic[T]):
     """A value that traced code may branch on. Changing it makes that code trace again."""
 
+    label = "the shape or dtype of some State"
+    """What it is, as the last write named it."""
+
     def __init__(self, value: T) -> None:
         self.value = value
 
@@ -49,7 +52,7 @@ class Setting(Generic[T]):
         refuse_if_traced(f"set {what}")
         with LOCK:
             clock.settings += 1
-            self.value = value
+            self.value, self.label = value, what
 
 
 class Cell:
@@ -137,6 +140,9 @@ class Transaction:
 
     def refuse(self, action: str) -> None:
         """Raises if `action` would happen only while tracing, and not at every run."""
+
+    def initial_value(self, node: Any) -> Any:
+        self.refuse("read `ival`")
 
     def defer(self, step: Any) -> Any:
         """Takes a training step that traced code asked for, and gives its future results."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins.graph.dispatch import IMPLEMENTATIONS
+from dlplugins.graph.inspection import inspecting
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, Op, Pullback, as_node, input_node
 from dlplugins.graph.program import Program, dependents, execute, flatten
@@ -51,7 +52,11 @@ class Sweep:
         self._tape: list[tuple[int, tuple[int, ...], Pullback]] = []
         given = iter(inputs)
         values: list[Value] = []
+        self.values = values
+        self._inspector = inspector = inspecting.get()
         for slot, (op, slots, params, spec) in enumerate(program.instructions):
+            if inspector:
+                inspector.enter(program, slot)
             operands, wanted = [values[each] for each in slots], [active[each] for each in slots]
             value = existing(slot) if existing else None
             if active[slot] and op.differentiable and any(wanted):
@@ -61,6 +66,8 @@ class Sweep:
             elif value is None:
                 value = next(given) if op is INPUT else execute(op, operands, params, spec)
             values.append(value)
+            if inspector and slots:
+                inspector.value(op.name, operands, value)
         self.outputs = [values[slot] for slot in program.outputs]
 
     def backward(
@@ -79,10 +86,14 @@ class Sweep:
                 accumulate(slot, delta)
         for slot, slots, pull in reversed(self._tape):
             if slot in deltas:
+                if self._inspector:
+                    self._inspector.enter(self._program, slot)
                 own = deltas[slot] if slot in self._sources else deltas.pop(slot)
                 for operand, delta in zip(slots, pull(own), strict=True):
                     if delta is not None and active[operand]:
                         accumulate(operand, delta)
+                        if self._inspector:
+                            self._inspector.delta(instructions[slot][0].name, delta)
                         if observe:
                             observe(slot, deltas[operand])
         return deltas

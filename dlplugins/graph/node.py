@@ -9,6 +9,7 @@ import numpy as np
 
 from dlplugins.core.errors import TracingError, UnsupportedError
 from dlplugins.core.origins import Origin, current_origin, describe_origin
+from dlplugins.graph.cell import current
 from dlplugins.graph.dispatch import IMPLEMENTATIONS, dispatch
 from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec
 
@@ -66,6 +67,8 @@ class Node:
     """For a stabilised node: the form that the user wrote, and the nodes that this one skips."""
     derived_from: tuple["Node", ...] = ()
     """For a derivative: what was differentiated, even if the result no longer uses it."""
+    at_first: Callable[[], "Node"] | None = None
+    """For a placeholder of a scan: builds what it stands for at the first step."""
     __pandas_priority__ = 5000  # Above a DataFrame's, so that `table * layer` comes here.
 
     def __init__(
@@ -106,6 +109,18 @@ class Node:
     @property
     def mT(self) -> Any:
         return self.swapaxes(-1, -2)
+
+    @property
+    def ival(self) -> Any:
+        """In a symbolic function, the value at the first call. It is computed only when asked for."""
+        transaction = current.get()
+        if transaction is None or not transaction.traced:
+            raise TracingError(
+                "`ival` belongs to the body of a compiled function. Use `.predict()`."
+            )
+        return transaction.initial_value(self)
+
+    ishape, indim, idtype = shape, ndim, dtype
 
     def describe(self) -> str | None:
         """What to call this node in an error, if it has a name."""
@@ -200,14 +215,15 @@ class Node:
     def __bool__(self) -> bool:
         raise TracingError(
             "Traced code cannot branch on a value, since it runs only once. Write "
-            "`np.where(test, a, b)`, or remove `@fusible` so that it runs at every step."
+            "`np.where` or `cond`; or, in a plugin, remove `@fusible` so that it runs at every step."
             f"\n  It branched at {describe_origin(current_origin())}"
         )
 
     def _refuse_conversion(self, target: str) -> NoReturn:
         raise TracingError(
             f"A traced value cannot become {target}, since it is not known yet. Use NumPy's "
-            "functions on it (`np.sqrt`, not `math.sqrt`), or remove `@fusible`."
+            "functions on it (`np.sqrt`, not `math.sqrt`). A compiled function takes a plain number "
+            "through `fixed_args`, and a plugin's method gets real values without `@fusible`."
         )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:

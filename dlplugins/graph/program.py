@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlplugins.core.errors import TracingError
+from dlplugins.graph.inspection import inspecting
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
 from dlplugins.graph.spec import Spec, Value
@@ -63,11 +64,17 @@ class Program:
         """The value of every instruction."""
         given = iter(inputs)
         values: list[Value] = []
+        inspector = inspecting.get()
         for op, slots, params, spec in self.instructions:
             if op is INPUT:
                 values.append(next(given))
-            else:
-                values.append(execute(op, [values[slot] for slot in slots], params, spec))
+                continue
+            operands = [values[slot] for slot in slots]
+            if inspector:
+                inspector.enter(self, len(values))
+            values.append(execute(op, operands, params, spec))
+            if inspector and slots:
+                inspector.value(op.name, operands, values[-1])
         return values
 
 
@@ -125,11 +132,20 @@ def trace(function: Callable[..., Iterable[Value]], specs: Iterable[Spec]) -> Pr
     return graph.program
 
 
-def rebuilt(roots: Sequence[Node], replacements: dict[Node, Node]) -> dict[Node, Node]:
-    """Copies whatever under `roots` depends on a replaced node. Maps the old nodes to the new."""
+def rebuilt(
+    roots: Sequence[Node], replacements: dict[Node, Node], since: int = -1
+) -> dict[Node, Node]:
+    """Copies whatever under `roots` depends on a replaced node. Maps the old nodes to the new.
+
+    Nodes that were born before `since` stay as they are.
+    """
     copies = dict(replacements)
     for node in flatten(roots, replacements).nodes:
-        if node not in copies and any(operand in copies for operand in node.operands):
+        if (
+            node not in copies
+            and node.birth >= since
+            and any(operand in copies for operand in node.operands)
+        ):
             copy = copies[node] = object.__new__(type(node))
             operands = tuple(copies.get(operand, operand) for operand in node.operands)
             Node.__init__(copy, node.op, operands, node.params, node.spec, node.origin)

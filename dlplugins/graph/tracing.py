@@ -29,7 +29,13 @@ class Assumptions:
     def add(self, setting: Setting[Any]) -> None:
         if setting not in self._values:
             self._values[setting] = setting.value
-            self.contents.contents_of(setting.value, depth=3)
+            self.contents.contents_of(setting.value, 3, setting.label)
+
+    def changes(self) -> list[str]:
+        changed = [
+            each.label for each, value in self._values.items() if not _same(each.value, value)
+        ]
+        return list(dict.fromkeys(changed + self.contents.changes()))
 
     def hold(self) -> bool:
         if self._checked_at != clock.settings:

@@ -307,6 +307,10 @@ class _Lowering:
             self.steps.append(Loop(1, body=inner.steps, guard=_access(guard).buffer))
         return tuple(outputs)
 
+    def guarded(self, spec: Spec, x: Lazy, condition: Lazy, **_: Any) -> Lazy:
+        self.check(spec, condition)
+        return x
+
     def check(self, spec: Spec, *conditions: Lazy) -> Lazy:
         for condition in conditions:
             self.fail_if(condition.shape, _apply("invert", condition.expr))
@@ -409,6 +413,7 @@ _RULES: dict[Op, Callable[..., Any]] = {
     indexing.scatter: _Lowering.scatter,
     checks.bounded: _Lowering.bounded,
     checks.check: _Lowering.check,
+    checks.guarded: _Lowering.guarded,
     loops.scan_op: _Lowering.scan,
     branches.cond_op: _Lowering.cond,
     bundle: lambda _, spec, *parts: parts,

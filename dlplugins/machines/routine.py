@@ -1,14 +1,15 @@
 """A Python function over cells, traced once, and then run as one native call."""
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import TracingError
-from dlplugins.graph.cell import Cell, assigned, commit, current, uninterrupted
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.cell import Cell, assigned, clock, commit, current, uninterrupted
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 # Takes values and returns a list of them, in which None may stand for one that does not exist.
 Body = Callable[..., Sequence[Value]]
 
-_FRONT, _SPARE = itemgetter(0), itemgetter(1)
+_in_c_order = np.ascontiguousarray
 _NOTHING = np.empty(0, bool)
 _executables: RecentlyUsed["Executable"] = RecentlyUsed(capacity=128)
 
@@ -53,9 +54,10 @@ class Routine:
         self.program: Program = graph.program
         self.executable: Executable | None = None
         self._keeps_layouts = all(cell.layout.value == spec for cell, spec in self._writes.items())
-        self._read_buffers = [cell.buffers for cell in self._reads]
-        self._write_buffers = [cell.buffers for cell in self._writes]
-        self._swaps = [buffers.reverse for buffers in self._write_buffers]
+        self._commits = -1
+        self._turns: list[tuple[list[Array], list[Array]] | None] = [None, None]
+        self._swaps = [cell.buffers.reverse for cell in self._writes]
+        self._swaps += [self._turns.reverse] if self._swaps else []
 
     def compile(self) -> bool:
         """Returns whether LLVM had to run, since an equal program may be compiled already."""
@@ -73,25 +75,30 @@ class Routine:
     def __call__(self, arguments: Sequence[Value]) -> list[Value] | None:
         """The results; or None, with nothing changed, if the interpreter must take over."""
         assert self.executable is not None
-        results: list[Value] = [np.empty(*output) for output in self._outputs]
+        results: list[Value] = [*starmap(np.empty, self._outputs)]
         if self._keeps_layouts and current.get() is None:
-            if self.executable.run(
-                (
-                    *map(np.ascontiguousarray, arguments),
-                    *map(_FRONT, self._read_buffers),
-                    *results,
-                    *map(_SPARE, self._write_buffers),
-                    _NOTHING,
-                )
-            ):
+            # The buffers alternate between two arrangements, until someone else commits.
+            if self._commits != clock.commits:
+                self._turns[:] = None, None
+            turn = self._turns[0] or self._arrange()
+            if self.executable.run((*map(_in_c_order, arguments), *turn[0], *results, *turn[1])):
                 return None
             if self._swaps:
                 uninterrupted(self._swaps)
+            self._commits = clock.commits
         elif not self._run_with_copies(arguments, results):
             return None
         for position in self._gaps:
             results.insert(position, None)
         return results
+
+    def _arrange(self) -> tuple[list[Array], list[Array]]:
+        reads, writes = (
+            (cell.buffers[0] for cell in self._reads),
+            (cell.buffers[1] for cell in self._writes),
+        )
+        turn = self._turns[0] = list(reads), [*writes, _NOTHING]
+        return turn
 
     def rehearsal(self, arguments: Sequence[Value]) -> list[tuple[Value, ...]]:
         """Arrays to run the program on for no effect: copies of the cells, each way round."""

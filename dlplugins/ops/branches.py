@@ -5,6 +5,7 @@ from typing import Any
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.core.trees import unflatten_tree
+from dlplugins.graph.cell import assigned
 from dlplugins.graph.differentiation import carries_delta
 from dlplugins.graph.kinds import promoted, unbundled
 from dlplugins.graph.node import Node, Params, births
@@ -12,6 +13,7 @@ from dlplugins.graph.op import CONSTANT, Op, Pullback, as_node, as_value
 from dlplugins.graph.program import Program, dependents, flatten
 from dlplugins.graph.spec import BOOL, Bundle, Spec, Value, filled, spec_of
 from dlplugins.ops.bodies import Pulled, Pushed, or_zeros, values_of
+from dlplugins.ops.effects import Effects, scope, without_traces
 from dlplugins.ops.elementwise import cast
 
 
@@ -35,6 +37,7 @@ class _Cond(Op):
         out: Value = None,
     ) -> tuple[Value, Pullback]:
         test, *given = operands
+        params = params if out is None else without_traces(params)
         sides = [Pulled(body, wanted[1:]) for body in params.values()]
         reached = [
             at for at in range(len(given)) if any(side.deltas[at] is not None for side in sides)
@@ -81,7 +84,8 @@ class _Cond(Op):
         out: Value,
     ) -> tuple[Value, Value]:
         sides = [
-            Pushed(body, [each is not None for each in tangents[1:]]) for body in params.values()
+            Pushed(body, [each is not None for each in tangents[1:]])
+            for body in without_traces(params).values()
         ]
         varying = [at for at, spec in enumerate(out.spec.parts) if carries_delta(spec)]
         made = _branch(
@@ -109,6 +113,21 @@ def _branch(
     return cond_op(test, *operands, then=then, otherwise=otherwise)
 
 
+def _with_effects(sides: list[list[Node]], scopes: list[Effects]) -> Effects:
+    """Makes each side also output what either one changes. Returns the effects of both."""
+    both = Effects(scopes[0].start)
+    for each in scopes:
+        both.updates |= each.updates
+        both.sites |= each.sites
+        both.token = each.token if each.fired else both.token
+    for side, each in zip(sides, scopes, strict=True):
+        side[:0] = [
+            *(each.updates.get(variable, variable) for variable in both.updates),
+            *[each.token] * both.fired,
+        ]
+    return both
+
+
 def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
     """`then(*operands) if test else otherwise(*operands)`, decided at each run.
 
@@ -121,11 +140,12 @@ def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *op
             f"cond needs a single test, not one of shape {spec_of(test).shape}. "
             "To choose for each element, use `np.where`."
         )
-    start = next(births)
-    (first, structure), (second, other) = (
-        values_of(then(*operands)),
-        values_of(otherwise(*operands)),
-    )
+    start, outer = next(births), scope.get()
+    scopes = [outer and Effects(outer.token, outer) for _ in range(2)]
+    with assigned(scope, scopes[0]):
+        first, structure = values_of(then(*operands))
+    with assigned(scope, scopes[1]):
+        second, other = values_of(otherwise(*operands))
     shapes = [[spec_of(each).shape for each in side] for side in (first, second)]
     if structure != other or shapes[0] != shapes[1]:
         raise ShapeError(
@@ -136,10 +156,15 @@ def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *op
         [as_node(cast(x, dtype)) for x, dtype in zip(side, dtypes, strict=True)]
         for side in (first, second)
     ]
+    if outer:
+        either = _with_effects(sides, [each for each in scopes if each])
 
     def is_outside(node: Node) -> bool:
         return node.birth < start and node.op is not CONSTANT and isinstance(node.spec, Spec)
 
     shared = flatten(sides[0] + sides[1], is_known=is_outside).inputs
     made = _branch(cast(test, BOOL).reshape(()), shared, [shared, shared], sides)
-    return unflatten_tree(structure, unbundled(made, len(first)))
+    parts = iter(unbundled(made, len(sides[0])))
+    if outer:
+        outer.absorb(either, parts)
+    return unflatten_tree(structure, parts)

@@ -51,6 +51,18 @@ def _check(*conditions: Value) -> Value:
 check = Primitive("check", _check, lambda *conditions: Spec((0,), BOOL))
 
 
+def _guarded(x: Value, condition: Value, error: type[Exception], message: str) -> Value:
+    if not np.all(condition):
+        raise error(message)
+    return x
+
+
+# Gives its first operand, but raises `error(message)` unless its second is true everywhere.
+guarded = Primitive(
+    "guarded", _guarded, lambda x, *_, **params: x, [lambda d, *_, **params: d], linear=1
+)
+
+
 def require(condition: Value, failure: Callable[[], Exception]) -> None:
     """Raises unless `condition` holds everywhere. While tracing, it is checked at every run."""
     if isinstance(condition, Node):

@@ -1,6 +1,7 @@
 """`scan`, the one loop construct. Its derivative is another scan, run the other way."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.cell import assigned
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
 from dlplugins.graph.kinds import bundle, pick, promoted, unbundled
-from dlplugins.graph.node import Node, Params
+from dlplugins.graph.node import Node, Params, births
 from dlplugins.graph.op import Op, Pullback, as_node, input_node
-from dlplugins.graph.program import Program, dependents, flatten
+from dlplugins.graph.program import Program, dependents, flatten, rebuilt
 from dlplugins.graph.spec import INT64, Bundle, Spec, Value, filled, spec_of
 from dlplugins.ops.bodies import (
     Pulled,
@@ -23,6 +24,7 @@ from dlplugins.ops.bodies import (
     placeholder,
     values_of,
 )
+from dlplugins.ops.effects import Effects, scope, without_traces
 from dlplugins.ops.elementwise import cast
 
 
@@ -58,7 +60,9 @@ class _Scan(Op):
         params: dict[str, Any],
         out: Value = None,
     ) -> tuple[Value, Pullback]:
-        return _linearize_scan(operands, wanted, **params)
+        return _linearize_scan(
+            operands, wanted, **(params if out is None else without_traces(params))
+        )
 
     def push(
         self,
@@ -68,6 +72,7 @@ class _Scan(Op):
         out: Value,
     ) -> tuple[Value, Value]:
         """One scan, in which each tangent travels beside its value."""
+        params = without_traces(params)
         body, carries, sequences = params["body"], params["carries"], params["sequences"]
         step = Pushed(body, _varying_inputs(body, [each is not None for each in tangents], carries))
         pairs = list(zip(step.inputs, operands, step.seeds, tangents, strict=True))
@@ -201,9 +206,17 @@ def scan(
     like, counter = first_layer(starts + sequences), input_node(Spec((), INT64))
     items = [placeholder(Spec(each.shape[1:], each.dtype), like) for each in sequences]
 
-    def step(specs: Iterable[Spec]) -> tuple[list[Node], list[Value], list[Value], Any]:
+    outer, since = scope.get(), next(births)
+    for item, sequence in zip([*items, counter], [*sequences, np.zeros(1, int)], strict=True):
+        item.at_first = partial(_item, sequence, -1 if reverse else 0)
+
+    def step(
+        specs: Iterable[Spec], inner: Effects | None
+    ) -> tuple[list[Node], list[Value], list[Value], Any]:
         held = [placeholder(spec, like) for spec in specs]
-        with assigned(enclosing_steps, (*enclosing_steps.get(), counter)):
+        for node, start in zip(held, starts, strict=True):
+            node.at_first = partial(as_node, start)
+        with assigned(enclosing_steps, (*enclosing_steps.get(), counter)), assigned(scope, inner):
             pair = f(
                 unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
             )
@@ -219,7 +232,8 @@ def scan(
     # A carry takes the dtype that the steps promote it to, so that `0` can start a float sum.
     specs = [spec_of(start) for start in starts]
     while True:
-        held, following, outputs, output_structure = step(specs)
+        inner = outer and Effects(input_node(outer.token.spec), outer)
+        held, following, outputs, output_structure = step(specs, inner)
         settled = [
             _carried(spec, spec_of(each)) for spec, each in zip(specs, following, strict=True)
         ]
@@ -229,12 +243,21 @@ def scan(
 
     following = [cast(each, spec.dtype) for each, spec in zip(following, specs, strict=True)]
     roots = [as_node(cast(each, spec_of(each).dtype)) for each in following + outputs]
+    starts = [cast(start, spec.dtype) for start, spec in zip(starts, specs, strict=True)]
+    if outer and inner:
+        # Each variable that the step updates is one more carry, and so is the order of its traces.
+        stand_ins = {variable: input_node(variable.spec) for variable in inner.updates}
+        changed = [*inner.updates.values(), *[inner.token] * inner.fired]
+        copies = rebuilt(changed + roots, stand_ins, since)
+        roots = [copies.get(node, node) for node in changed + roots]
+        held = [*stand_ins.values(), *[inner.start] * inner.fired, *held]
+        starts = [*stand_ins, *[outer.token] * inner.fired, *starts]
     if any(node is counter for node in flatten(roots, held + items).inputs):
         items.append(counter)
         sequences.append(np.arange(steps))
     _, shared = dependents(roots, held + items)
     out = scan_op(
-        *(cast(start, spec.dtype) for start, spec in zip(starts, specs, strict=True)),
+        *starts,
         *sequences,
         *shared,
         body=flatten(roots, held + items + shared).program,
@@ -244,7 +267,13 @@ def scan(
         length=steps,
     )
     parts = iter(unbundled(out, len(roots)))
+    if outer and inner:
+        outer.absorb(inner, parts)
     return unflatten_tree(carry_structure, parts), unflatten_tree(output_structure, parts)
+
+
+def _item(sequence: Value, at: int) -> Node:
+    return as_node(sequence[at])
 
 
 def _carried(before: Spec, after: Spec) -> Spec:

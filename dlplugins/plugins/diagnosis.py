@@ -36,7 +36,8 @@ def non_finite_value(
     formula: Formula, inputs: Sequence[Value], roots: int
 ) -> NonFiniteError | None:
     """Follows the fault back from the loss, since other infinities may be harmless masks."""
-    values, program = formula.program.values(inputs), formula.program
+    program = formula.quiet_program()
+    values = program.values(inputs)
     slot = next((slot for slot in program.outputs[:roots] if kind_of_fault(values[slot])), None)
     if slot is None:
         return None
@@ -74,7 +75,7 @@ def non_finite_delta(
             culprits.append((formula.nodes[slot], fault))
 
     _, pullback = linearize(
-        formula.program, inputs, [leaf is weight for leaf in formula.inputs], observe
+        formula.quiet_program(), inputs, [leaf is weight for leaf in formula.inputs], observe
     )
     specs = formula.program.output_specs
     pullback([filled(spec, 1) if at < roots else None for at, spec in enumerate(specs)])
@@ -92,7 +93,7 @@ def locate(error: BoundsError, formula: Formula, inputs: Sequence[Value]) -> Non
     given = iter(inputs)
     values: list[Value] = []
     for node, (op, slots, params, spec) in zip(
-        formula.nodes, formula.program.instructions, strict=True
+        formula.nodes, formula.quiet_program().instructions, strict=True
     ):
         try:
             operands = [values[slot] for slot in slots]

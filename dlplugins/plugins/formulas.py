@@ -1,6 +1,7 @@
 """Layers made ready to run: their program, and where each of its inputs comes from."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +11,13 @@ import numpy as np
 
 from dlplugins.core.errors import DTypeError, ShapeError, TracingError
 from dlplugins.graph.arrays import snapshot
-from dlplugins.graph.cell import Cell, is_tracing
+from dlplugins.graph.cell import Cell, assigned, is_tracing
+from dlplugins.graph.inspection import Inspector, inspecting
 from dlplugins.graph.node import Node
-from dlplugins.graph.program import flatten, operation_count
+from dlplugins.graph.program import Program, flatten, operation_count
 from dlplugins.graph.spec import Bundle, Value
 from dlplugins.machines.tiers import Job, Tiers
+from dlplugins.ops.effects import without_traces
 
 
 class Mode:
@@ -105,6 +108,15 @@ class Formula:
     @cached_property
     def streams(self) -> dict[Stream, None]:
         return {live: None for live in self.live if type(live) is Stream}
+
+    def quiet_program(self) -> Program:
+        """For running it again, without firing its traces twice."""
+        program: Program = without_traces({"program": self.program})["program"]
+        return program
+
+    def inspected_by(self, hp: Any) -> AbstractContextManager[object]:
+        wanted = hp.inspects and not is_tracing()
+        return assigned(inspecting, Inspector(hp, self.program, self.nodes) if wanted else None)
 
     def job(self, tiers: Tiers, purpose: Hashable, extra_operations: int = 0) -> Job:
         def size() -> tuple[int, int]:

@@ -29,7 +29,8 @@ class Gradient:
         formula = self._formula
         inputs = formula.input_values(arguments, training=True, stepping=True)
         try:
-            outputs, pullback = linearize(formula.program, inputs, self._wanted)
+            with formula.inspected_by(self._hp):
+                outputs, pullback = linearize(formula.program, inputs, self._wanted)
         except BoundsError as error:
             locate(error, formula, inputs)
             raise

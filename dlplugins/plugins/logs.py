@@ -1,8 +1,12 @@
 """Logs failures through the standard `logging` module, under the name `dlplugins`."""
 
 import logging
+import sys
+from collections.abc import Sequence
 from typing import Any
 
+from dlplugins.graph.arrays import handed_out
+from dlplugins.graph.inspection import Inspected
 from dlplugins.plugins.layers import Layers
 from dlplugins.plugins.weights import Weights
 
@@ -11,7 +15,43 @@ logger = logging.getLogger("dlplugins")
 logger.addHandler(logging.NullHandler())
 
 
+class _UnlessConfigured(logging.Handler):
+    """Shows what the user asked to see, if their program has not set logging up."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and len(logger.handlers) == 1:
+            print(self.format(record), file=sys.stderr)
+
+
+def requested_log(name: str) -> logging.Logger:
+    """A logger for output that must be asked for, and so is shown at any level."""
+    child = logger.getChild(name)
+    child.setLevel(logging.DEBUG)
+    child.addHandler(_UnlessConfigured())
+    return child
+
+
+_operations = requested_log("operations")
+
+
 class Logging(Weights, Layers):
+    log_operations: bool = False
+    """Logs every forward and backward operation to `dlplugins.operations`. Runs are then interpreted."""
+
+    @property
+    def inspects(self) -> bool:
+        return self.log_operations or super().inspects
+
+    def inspect_value(self, operation: Inspected, operands: Sequence[Any], value: Any) -> None:
+        if self.log_operations:
+            _operations.debug("forward %s -> %s", operation, handed_out(value))
+        super().inspect_value(operation, operands, value)
+
+    def inspect_delta(self, operation: Inspected, delta: Any) -> None:
+        if self.log_operations:
+            _operations.debug("backward %s -> %s", operation, handed_out(delta))
+        super().inspect_delta(operation, delta)
+
     class Layer(Layers.Layer):
         def handle_exception(self, error: Exception) -> Any:
             logger.error("Running %r failed.", self, exc_info=error)

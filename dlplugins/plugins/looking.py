@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlplugins.core.errors import BoundsError, UnsupportedError
-from dlplugins.graph.cell import LOCK, assigned, clock, current, refuse_if_traced
+from dlplugins.graph.cell import LOCK, Cell, assigned, clock, current, refuse_if_traced
+from dlplugins.graph.kinds import Hosted
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import Value
-from dlplugins.machines.tiers import Job
+from dlplugins.graph.state import storable
 from dlplugins.plugins.diagnosis import locate
 from dlplugins.plugins.formulas import MODE, Formula, Run, active, advance
 
@@ -49,8 +50,7 @@ def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Valu
         with assigned(active, run):
             arguments = formula.argument_values(run.bound)
         advance((stream for stream in run.streams if stream not in formula.streams), stepping=False)
-        is_repeatable = not (formula.has_foreign or formula.streams)
-        if is_repeatable and (known or _continues(formula, moment)):
+        if (known or _continues(formula, moment)) and _is_repeatable(hp, formula):
             return _remembering(
                 formula, formula.input_values(arguments, run.training, False), moment
             )
@@ -58,22 +58,33 @@ def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Valu
         for node in formula.nodes:
             if node.operands:
                 node.look = mark
-        return evaluate(formula, prediction_job(hp, formula, run.training), arguments, run.training)
+        return Prediction(hp, formula, run.training).run(arguments)
 
 
-def prediction_job(hp: Any, formula: Formula, training: bool) -> Job:
-    return formula.job(hp._tiers_cache, ("predict", training))
+class Prediction:
+    """A forward run. The formula's last roots are new values for the cells in `written`."""
 
+    def __init__(
+        self, hp: Any, formula: Formula, training: bool, written: tuple[Cell, ...] = ()
+    ) -> None:
+        self.formula, self.training = formula, training
+        self._hp, self._written = hp, written
+        self.job = formula.job(hp._tiers_cache, ("predict", training, written))
 
-def evaluate(
-    formula: Formula, job: Job, arguments: Sequence[Value], training: bool
-) -> Sequence[Value]:
-    def body(*given: Value) -> list[Value]:
-        results = run_forward(formula, formula.input_values(given, training, stepping=False))
+    def run(self, arguments: Sequence[Value]) -> Sequence[Value]:
+        return self.job.run(self._body, arguments)
+
+    def _body(self, *arguments: Value) -> list[Value]:
+        formula = self.formula
+        with formula.inspected_by(self._hp):
+            results = run_forward(
+                formula, formula.input_values(arguments, self.training, stepping=False)
+            )
         advance(formula.streams, stepping=False)
-        return results
-
-    return job.run(body, arguments)
+        count = len(results) - len(self._written)
+        for cell, value in zip(self._written, results[count:], strict=True):
+            cell.write(storable(value, "a shared variable"))
+        return results[:count]
 
 
 def run_forward(formula: Formula, inputs: Sequence[Value]) -> list[Value]:
@@ -91,6 +102,12 @@ def values_within(roots: Sequence[Node], step: Run) -> list[Value]:
     return run_forward(
         formula, formula.input_values(formula.argument_values(step.bound), True, True)
     )
+
+
+def _is_repeatable(hp: Any, formula: Formula) -> bool:
+    """Whether a value may be reused: not if it is random, or if Python must see it computed."""
+    calls_python = any(isinstance(node.op, Hosted) and node.params for node in formula.nodes)
+    return not (formula.has_foreign or formula.streams or hp.inspects or calls_python)
 
 
 def _continues(formula: Formula, moment: object) -> bool:

@@ -1,7 +1,7 @@
 """The plugin under all the others: it keeps hyperparameters where compiled steps can read them."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +15,7 @@ from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import read_only
 from dlplugins.graph.cell import Cell, Setting, current, is_tracing, refuse_if_traced
 from dlplugins.graph.dependencies import names_in
+from dlplugins.graph.inspection import Inspected
 from dlplugins.graph.tracing import Tracing
 from dlplugins.machines.tiers import Machine, Tiers
 
@@ -34,10 +35,10 @@ class Knob:
         if type(value) is float and type(self._held.value) is Cell:
             self._held.value.write(value)
         elif type(value) is float:
-            self._held.set(Cell(value), name)
+            self._held.set(Cell(value), f"`hp.{name}`")
         else:
             self._held.set(
-                read_only(value.copy()) if isinstance(value, np.ndarray) else value, name
+                read_only(value.copy()) if isinstance(value, np.ndarray) else value, f"`hp.{name}`"
             )
 
 
@@ -62,6 +63,17 @@ class Runtime(Context):
             vars(self).pop("_rng", None)
 
     @property
+    def inspects(self) -> bool:
+        """Whether runs call `inspect_value` and `inspect_delta`. They are then interpreted."""
+        return False
+
+    def inspect_value(self, operation: Inspected, operands: Sequence[Any], value: Any) -> None:
+        """Sees the result of each operation, while `inspects` is true."""
+
+    def inspect_delta(self, operation: Inspected, delta: Any) -> None:
+        """Sees each delta that an operation passes back, while `inspects` is true."""
+
+    @property
     def rng(self) -> "np.random.Generator":
         """What initialises weights. It starts from `seed`."""
         refuse_if_traced("draw random numbers from `hp.rng`, as making a model does")
@@ -73,7 +85,7 @@ class Runtime(Context):
 
     @cached_property
     def _tiers_cache(self) -> Tiers:
-        return Tiers(lambda: self.machine)
+        return Tiers(lambda: "numpy" if self.inspects else self.machine)
 
     @cached_property
     def _fusible_names_cache(self) -> set[str]:
@@ -108,5 +120,5 @@ def watch_attributes(*owners: Any) -> None:
             for name in names:
                 static = inspect.getattr_static(type(owner), name, None)
                 if not hasattr(static, "__get__") and (static is not None or name in vars(owner)):
-                    value = tracing.assumptions.contents.entry(vars(owner), name)
-                    tracing.assumptions.contents.contents_of(value, depth=1)
+                    value = tracing.assumptions.contents.entry(vars(owner), name, f"`{name}`")
+                    tracing.assumptions.contents.contents_of(value, 1, f"`{name}`")

@@ -54,7 +54,8 @@ class Step:
         self.aux = [as_input(leaf) for leaf in aux_leaves]
         layers = layers_of(hp, loss)
         self.roots, self.structure = layers or ([], None)
-        self.formula = Formula(self.roots + self.aux)
+        self.results = self.roots + self.aux
+        self.formula = Formula(self.results)
         self.is_taped = layers is None or self.formula.has_foreign
         """Whether other instances take part, so that tapes must carry the deltas."""
         self._only = None if only is None else set(weights_in(only))
@@ -94,6 +95,12 @@ class Step:
                 with LOCK:
                     self.job.trace(self.body, arguments)
             checked.add("deltas")
+
+    def also_compute(self, node: Node) -> None:
+        """Adds a node to the forward pass, for its effects alone."""
+        self.aux = [*self.aux, node]
+        self.formula = Formula(self.roots + self.aux)
+        self.job = self.job and self._job()
 
     def compile_at_once(self) -> None:
         self.is_urgent = True

@@ -147,7 +147,7 @@ class Tapes(Operators):
             for weight in filter(is_weight, formula.inputs):
                 run.reached[weight] = None
                 receivers[weight] = _collector(weight)
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), formula.inspected_by(self.hp):
                 (data,), pullback = linearize(
                     formula.program, inputs, [leaf in receivers for leaf in formula.inputs]
                 )

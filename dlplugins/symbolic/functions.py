@@ -1,163 +1,102 @@
-"""`@symbolic`, and the compiled function that it makes."""
+"""Symbolic functions: ones that build layers, and can be compiled into ones on arrays."""
 
 import functools
-import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from operator import attrgetter
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from dlplugins.core.errors import ArgumentError, SymbolicFormatError
+from dlplugins.graph.cell import current
+from dlplugins.ops import effects
+from dlplugins.symbolic.compiled import CompiledFunction
+from dlplugins.symbolic.recording import Recording
+from dlplugins.symbolic.scanning import scan_function
 
-from dlplugins.core.caches import RecentlyUsed
-from dlplugins.core.errors import ArgumentError, suggestion
-from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.cell import LOCK, is_tracing
-from dlplugins.graph.dependencies import Dependencies
-from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_value
-from dlplugins.graph.spec import Value, spec_of
-from dlplugins.graph.tracing import no_random_draws
-from dlplugins.graph.watch import Watch
-from dlplugins.machines.tiers import EAGER_COMPILATIONS
-from dlplugins.ops.bodies import is_data
-from dlplugins.symbolic.recording import Replay
-
-_MOST_SIGNATURES = 256
-_LAYOUT = attrgetter("__class__", "shape", "dtype")
+Format = Callable[[Any], object] | None
 
 
-def symbolic(function: Any) -> Any:
-    """Marks a function, a method or a callable class as one that builds layers.
+@dataclass(frozen=True)
+class SymbolicFunction:
+    """A decorator like `symbolic`, with predicates that each run of the body must satisfy.
 
-    Calling it runs the body as usual. `.compile()` gives a function from arrays to arrays, whose
-    body runs once for each signature.
+    They are given the tuple of arguments, what was returned, and the list of updates. An update is
+    a `(variable, value)` pair, or `(weight, loss)` for each weight that a `train()` steps.
     """
-    if isinstance(function, type):
-        type.__setattr__(
-            function, "compile", lambda self, **options: Symbolic(self).compile(**options)
-        )
+
+    input_format: Format = None
+    output_format: Format = None
+    update_format: Format = None
+
+    def __call__(self, function: Any) -> Any:
+        if not isinstance(function, type):
+            return Symbolic(function, self)
+        function.__call__ = Symbolic(function.__call__, self)  # type: ignore[method-assign]
+        for name in ("compile", "scan"):
+            setattr(function, name, property(attrgetter(f"__call__.{name}")))
         return function
-    return Symbolic(function)
+
+
+def _updates_so_far() -> list[tuple[Any, Any]]:
+    scope, recording = effects.scope.get(), current.get()
+    steps = recording.steps if isinstance(recording, Recording) else []
+    stepped = [(weight, step.loss) for step, _ in steps for weight in step.weights]
+    return [*(scope.updates.items() if scope else ()), *stepped]
 
 
 class Symbolic:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], contract: SymbolicFunction) -> None:
         if not callable(function):
             raise ArgumentError(f"`symbolic` takes something callable, not {function!r}.")
-        self.__wrapped__ = function
         functools.update_wrapper(self, function, updated=())
+        self.__wrapped__, self._contract = function, contract
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.__wrapped__(*arguments, **keywords)
+        contract = self._contract
+        self._require("inputs", contract.input_format, (*arguments, *keywords.values()))
+        before = (
+            {tuple(map(id, update)) for update in _updates_so_far()}
+            if contract.update_format
+            else ()
+        )
+        returned = self.__wrapped__(*arguments, **keywords)
+        self._require("output", contract.output_format, returned)
+        if contract.update_format and effects.scope.get():
+            made = [update for update in _updates_so_far() if tuple(map(id, update)) not in before]
+            self._require("updates", contract.update_format, made)
+        return returned
+
+    def _require(self, what: str, predicate: Format, found: Any) -> None:
+        if predicate is not None and not predicate(found):
+            name = getattr(self, "__qualname__", repr(self.__wrapped__))
+            expected = getattr(predicate, "__name__", repr(predicate))
+            raise SymbolicFormatError(
+                f"The {what} of `{name}` must be: {expected}. Found {found!r}."
+            )
 
     def __get__(self, owner: object, owner_type: type | None = None) -> "Symbolic":
-        return self if owner is None else Symbolic(MethodType(self.__wrapped__, owner))
+        return (
+            self if owner is None else Symbolic(MethodType(self.__wrapped__, owner), self._contract)
+        )
 
     def compile(
-        self, *, fixed_args: Mapping[str, Any] | None = None, training: bool = False
-    ) -> "CompiledFunction":
+        self, *, fixed_args: Mapping[str, Any] | None = None, training: bool | None = None
+    ) -> CompiledFunction:
         """Each `train()` in the body is a step. All else runs in inference mode, unless `training`."""
-        return CompiledFunction(self.__wrapped__, dict(fixed_args or {}), bool(training))
+        return CompiledFunction(self, dict(fixed_args or {}), training)
 
+    def scan(
+        self,
+        sequences: Any = None,
+        outputs_info: Any = None,
+        non_sequences: Any = None,
+        n_steps: int | None = None,
+        go_backwards: bool = False,
+    ) -> Any:
+        """Calls the function at each step, and stacks what it returns.
 
-class _Variant(NamedTuple):
-    replay: Replay
-    watch: Watch
-
-
-class _Same:
-    """An argument that is not data. The body runs again for each different one."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-        by_value = isinstance(value, bool | str | bytes | np.dtype | range)
-        self._key = (type(value), value if by_value else id(value))
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._key == other._key
-
-
-def _is_input(leaf: object) -> bool:
-    if isinstance(leaf, Node | bool | type):
-        return False
-    return isinstance(leaf, int | float | list) or hasattr(leaf, "__array__")
-
-
-class CompiledFunction:
-    def __init__(self, function: Callable[..., Any], fixed: dict[str, Any], training: bool) -> None:
-        self._function, self._fixed, self._training = function, fixed, training
-        whole = inspect.signature(function)
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in whole.parameters.values())
-        for name in fixed:
-            if name not in whole.parameters and not takes_any:
-                raise ArgumentError(
-                    f"There is no argument `{name}` to fix.{suggestion(name, whole.parameters)}"
-                )
-        self._whole = whole
-        self.__signature__ = whole.replace(
-            parameters=[each for name, each in whole.parameters.items() if name not in fixed]
-        )
-        self.reset()
-
-    def reset(self) -> None:
-        """Forgets every trace, so that the body runs again and reads everything anew."""
-        self._variants: RecentlyUsed[list[_Variant]] = RecentlyUsed(_MOST_SIGNATURES)
-        self._by_layout: dict[Hashable, _Variant] = {}
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if is_tracing():
-            return self._call_body(self._bind(arguments, keywords))
-        try:
-            layout = None if keywords else tuple(map(_LAYOUT, arguments))
-            variant = self._by_layout.get(layout)
-        except (AttributeError, TypeError):
-            layout = variant = None
-        if variant is not None and variant.replay.assumptions.hold() and variant.watch.unchanged():
-            return variant.replay.run(arguments)
-        with LOCK:
-            variant, values = self._prepare(self._bind(arguments, keywords))
-            # Arrays that are used just as they came can skip all of that next time.
-            if layout is not None and list(map(id, values)) == list(map(id, arguments)):
-                if len(self._by_layout) >= _MOST_SIGNATURES:
-                    self._by_layout.clear()
-                self._by_layout[layout] = variant
-        return variant.replay.run(values)
-
-    def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(self.__signature__.bind(*arguments, **keywords).arguments)
-
-    def _call_body(self, given: Mapping[str, Any]) -> Any:
-        named = {
-            name: value for name, value in self._fixed.items() if name in self._whole.parameters
-        }
-        call = self._whole.bind_partial()
-        call.arguments.update({**given, **named})
-        extra = {name: value for name, value in self._fixed.items() if name not in named}
-        return self._function(*call.args, **call.kwargs, **extra)
-
-    def _prepare(self, given: dict[str, Any]) -> tuple[_Variant, list[Value]]:
-        leaves, structure = flatten_tree(given, is_data)
-        values = [as_value(leaf) for leaf in leaves if _is_input(leaf)]
-        specs = iter(map(spec_of, values))
-        pattern = tuple(next(specs) if _is_input(leaf) else _Same(leaf) for leaf in leaves)
-        slot = self._variants.get((structure, pattern), list)
-        if slot and slot[0].replay.assumptions.hold() and slot[0].watch.unchanged():
-            return slot[0], values
-
-        def body(*placeholders: Node) -> Any:
-            inputs = iter(placeholders)
-            filled = [each.value if isinstance(each, _Same) else next(inputs) for each in pattern]
-            return self._call_body(unflatten_tree(structure, filled))
-
-        static = [each.value for each in pattern if isinstance(each, _Same)]
-        roots = [*self._fixed.values(), *static]
-        urgent = len(self._variants) <= EAGER_COMPILATIONS
-        with no_random_draws(Dependencies([self._function], given=roots).generators):
-            replay = Replay(body, list(map(spec_of, values)), self._training, urgent)
-        # Taken after the body, so that what the body itself changes does not count.
-        slot[:] = [_Variant(replay, Dependencies([self._function], roots, replay.models).watch)]
-        return slot[0], values
+        It takes an item of each sequence, then each output that has a start in `outputs_info` as
+        the last step left it, then the `non_sequences`. A variable that it updates is carried.
+        """
+        return scan_function(self, sequences, outputs_info, non_sequences, n_steps, go_backwards)

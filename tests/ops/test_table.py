@@ -17,7 +17,7 @@ from tests.ops.table import ROWS
 each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 
 # These take their operands from a context, a step or a model, and are tested with those.
-TESTED_ELSEWHERE = {"uniform", "normal", "check", "dense"}
+TESTED_ELSEWHERE = {"uniform", "normal", "check", "dense", "trace", "watch", "guarded"}
 
 
 def operands(row, dtype):

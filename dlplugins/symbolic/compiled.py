@@ -1,0 +1,229 @@
+"""The compiled function: it finds the trace for a call, and notices when that has gone stale."""
+
+import inspect
+import reprlib
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlplugins.core.caches import RecentlyUsed
+from dlplugins.core.errors import ArgumentError, suggestion
+from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.cell import LOCK, clock, current, is_tracing
+from dlplugins.graph.dependencies import Dependencies
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import as_value
+from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.tracing import no_random_draws
+from dlplugins.graph.watch import Watch
+from dlplugins.machines.tiers import EAGER_COMPILATIONS
+from dlplugins.ops.bodies import is_data
+from dlplugins.symbolic.recording import Recording
+from dlplugins.symbolic.replay import Replay
+
+_MOST_SIGNATURES = 256
+_REASONS_KEPT = 20
+_LAYOUT = attrgetter("__class__", "shape", "dtype")
+# Until a call is one native run, this is how often to look whether it has become one.
+_RUNS_BETWEEN_LOOKS = 64
+_STALE: Any = object()
+
+
+class _Variant(NamedTuple):
+    replay: Replay
+    watch: Watch
+
+    def holds(self) -> bool:
+        return self.replay.assumptions.hold() and self.watch.unchanged()
+
+    def direct(self) -> Callable[[Sequence[Value]], Any]:
+        """A call with as little Python as there can be. It gives `_STALE` if it cannot serve."""
+        replay, watch = self.replay, self.watch.copy()
+        shortcut = replay.shortcut(watch)
+        if shortcut is None:
+            runs = iter(range(_RUNS_BETWEEN_LOOKS))
+            return lambda given: (
+                replay.run(given) if next(runs, None) is not None and self.holds() else _STALE
+            )
+        watch.extend(replay.assumptions.contents)
+        (routine, gather, finish), settings, unchanged = shortcut, clock.settings, watch.unchanged
+
+        def call(arguments: Sequence[Value]) -> Any:
+            if settings != clock.settings or not unchanged():
+                return _STALE
+            with LOCK:
+                arrays = routine(gather(arguments) if gather else arguments)
+            return _STALE if arrays is None else finish(arrays)
+
+        return call
+
+
+class _Same:
+    """An argument that is not data. The body runs again for each different one."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+        by_value = isinstance(value, bool | str | bytes | np.dtype | range)
+        self._key = (type(value), value if by_value else id(value))
+
+    def __repr__(self) -> str:
+        return reprlib.repr(self.value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self._key == other._key
+
+
+def _is_input(leaf: object) -> bool:
+    if isinstance(leaf, Node | bool | type):
+        return False
+    return isinstance(leaf, int | float | list) or hasattr(leaf, "__array__")
+
+
+def _layout(argument: Any) -> Any:
+    if type(argument) is float or (type(argument) is int and argument.bit_length() < 64):
+        return type(argument)
+    return _LAYOUT(argument)
+
+
+class CompiledFunction:
+    """Takes arrays and gives arrays. The body runs once for each signature."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        fixed: dict[str, Any],
+        training: bool | None,
+        at_once: bool = True,
+    ) -> None:
+        self._eager_traces = EAGER_COMPILATIONS if at_once else 0
+        self._function, self._fixed, self._training = function, fixed, training
+        self._variables: dict[Any, Any] = {}
+        self._reasons: deque[str] = deque(maxlen=_REASONS_KEPT)
+        self._traces = 0
+        whole = inspect.signature(function)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in whole.parameters.values())
+        for name in fixed:
+            if name not in whole.parameters and not takes_any:
+                raise ArgumentError(
+                    f"There is no argument `{name}` to fix.{suggestion(name, whole.parameters)}"
+                )
+        self._whole = whole
+        self.__signature__ = whole.replace(
+            parameters=[each for name, each in whole.parameters.items() if name not in fixed]
+        )
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every trace, so that the body reads everything anew. Shared variables stay."""
+        self._variants: RecentlyUsed[list[_Variant]] = RecentlyUsed(_MOST_SIGNATURES)
+        self._direct: dict[Hashable, Callable[[Sequence[Value]], Any]] = {}
+
+    def explain(self) -> str:
+        """Why the body has run, each time that it did."""
+        heading = f"The body has run {self._traces} time{'s' * (self._traces != 1)}."
+        return "\n".join([heading, *self._reasons])
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        layout = None
+        if not keywords and current.get() is None:
+            try:
+                layout = tuple(map(_LAYOUT, arguments))
+            except AttributeError:
+                with suppress(AttributeError):
+                    layout = tuple(map(_layout, arguments))
+            try:
+                direct = self._direct.get(layout)
+            except TypeError:
+                layout = direct = None
+            if direct is not None and (result := direct(arguments)) is not _STALE:
+                return result
+        if is_tracing():
+            return self._call_body(self._bind(arguments, keywords))
+        with LOCK:
+            variant, values = self._prepare(self._bind(arguments, keywords))
+        result = variant.replay.run(values)
+        # Arguments that were used just as they came can skip all of that next time.
+        if (
+            layout is not None
+            and len(values) == len(arguments)
+            and all(map(_is_as_given, values, arguments))
+        ):
+            if len(self._direct) >= _MOST_SIGNATURES:
+                self._direct.clear()
+            with LOCK:
+                if variant.holds():
+                    self._direct[layout] = variant.direct()
+        return result
+
+    def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(self.__signature__.bind(*arguments, **keywords).arguments)
+
+    def _call_body(self, given: Mapping[str, Any]) -> Any:
+        named = {
+            name: value for name, value in self._fixed.items() if name in self._whole.parameters
+        }
+        call = self._whole.bind_partial()
+        call.arguments.update({**given, **named})
+        extra = {name: value for name, value in self._fixed.items() if name not in named}
+        return self._function(*call.args, **call.kwargs, **extra)
+
+    def _prepare(self, given: dict[str, Any]) -> tuple[_Variant, list[Value]]:
+        leaves, structure = flatten_tree(given, is_data)
+        values = [as_value(leaf) for leaf in leaves if _is_input(leaf)]
+        specs = iter(map(spec_of, values))
+        pattern = tuple(next(specs) if _is_input(leaf) else _Same(leaf) for leaf in leaves)
+        slot = self._variants.get((structure, pattern), list)
+        if slot and slot[0].holds():
+            return slot[0], values
+
+        def body(*placeholders: Node) -> Any:
+            inputs = iter(placeholders)
+            filled = [each.value if isinstance(each, _Same) else next(inputs) for each in pattern]
+            return self._call_body(unflatten_tree(structure, filled))
+
+        if slot:
+            reason = (
+                ", ".join([*slot[0].watch.changes(), *slot[0].replay.assumptions.changes()])
+                + " changed"
+            )
+        else:
+            reason = f"a new signature, ({', '.join(map(str, pattern))})"
+        static = [
+            *self._fixed.values(),
+            *(each.value for each in pattern if isinstance(each, _Same)),
+        ]
+        slot[:] = [self._trace(body, values, static)]
+        self._reasons.append(f"  {self._traces}: {reason}")
+        return slot[0], values
+
+    def _trace(self, body: Callable[..., Any], values: list[Value], static: list[Any]) -> _Variant:
+        recording = Recording(values, self._variables, bool(self._training))
+        others = [
+            each.watch
+            for slot in self._variants.values()
+            for each in slot
+            if each.watch.unchanged()
+        ]
+        with no_random_draws(Dependencies([self._function], static).generators):
+            returned = recording.run(body)
+        self._traces += 1
+        replay = Replay(
+            recording, returned, self._training, urgent=self._traces <= self._eager_traces
+        )
+        # What the body itself changes, such as a count of its runs, makes no trace stale.
+        for watch in others:
+            watch.refresh()
+        return _Variant(
+            replay, Dependencies([self._function], static, recording.models.values()).watch
+        )
+
+
+def _is_as_given(value: Value, argument: Any) -> bool:
+    return value is argument or (isinstance(argument, np.number) and value.dtype == argument.dtype)
