@@ -10,7 +10,7 @@ from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.kinds import broadcast_shape
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_node, as_value
+from dlplugins.graph.op import as_node, as_value, holds_node
 from dlplugins.graph.spec import Value
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.reductions import axes_of
@@ -167,23 +167,27 @@ def _roll(a: Value, shift: Any, axis: Any = None) -> Value:
 
 def _pairs(given: Any, ndim: int, what: str) -> list[list[Any]]:
     try:
-        pairs: list[list[Any]] = np.broadcast_to(given, (ndim, 2)).tolist()
+        pairs = np.broadcast_to(as_value(given), (ndim, 2))
     except ValueError:
         raise ShapeError(
             f"`{what}` must give a pair for each of {ndim} axes, not {given}."
         ) from None
-    return pairs
+    return list(map(list, pairs))
 
 
 @implements(np.pad)
 def _pad(
-    array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
+    array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = None
 ) -> Value:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise UnsupportedError(f"`pad` on layers does not support the mode {mode!r}.")
+    if mode != "constant" and constant_values is not None:
+        raise ArgumentError(f"`constant_values` has no meaning for `pad` in the mode {mode!r}.")
+    if isinstance(pad_width, dict):
+        raise UnsupportedError("`pad` on layers takes `pad_width` as numbers or pairs, not a dict.")
     widths = [_counts(pair, "`pad_width`") for pair in _pairs(pad_width, array.ndim, "pad_width")]
-    fills = _pairs(constant_values, array.ndim, "constant_values")
-    if mode == "constant" and not np.any(fills):
+    fills = _pairs(0 if constant_values is None else constant_values, array.ndim, "constant_values")
+    if mode == "constant" and not (holds_node(fills) or np.any(fills)):
         region = tuple(
             range(before, before + n) for (before, _), n in zip(widths, array.shape, strict=True)
         )

@@ -1,15 +1,16 @@
 """What `scan` and `cond` share: tracing a Python function over trees, and splitting a derivative."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.trees import Structure, flatten_tree
+from dlplugins.core.trees import Structure, children, flatten_tree
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, as_node, as_value, input_node
+from dlplugins.graph.op import INPUT, Op, as_node, as_value, input_node
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Spec, Value, filled
 
@@ -31,8 +32,29 @@ def values_of(tree: object) -> tuple[list[Value], Structure]:
     return [as_value(leaf) for leaf in leaves], structure
 
 
+def values_like(tree: object, structure: Structure) -> list[Value] | None:
+    """The values of `tree` in the order of `structure`, matched by key. None if they do not fit."""
+    parts = children(tree)
+    if structure is None:
+        return [as_value(tree)] if parts is None or isinstance(tree, list) else None
+    if parts is None or parts.keys() != set(structure.keys):
+        return None
+    values = []
+    for key, child in zip(structure.keys, structure.children, strict=True):
+        if (found := values_like(parts[key], child)) is None:
+            return None
+        values += found
+    return values
+
+
 def first_layer(values: Sequence[Any]) -> Node | None:
     return next((each for each in values if isinstance(each, Node) and each.hp is not None), None)
+
+
+def in_context(op: Op, results: Sequence[Node]) -> Callable[..., Value]:
+    """`op`, making a layer if its body gives one. A body that only draws has no layer as operand."""
+    like = first_layer(results)
+    return op if like is None else partial(like.hp.apply, op)
 
 
 def placeholder(spec: Spec, like: Node | None) -> Node:

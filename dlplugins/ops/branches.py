@@ -11,7 +11,7 @@ from dlplugins.graph.node import Node, Params, births
 from dlplugins.graph.op import CONSTANT, Op, Pullback, as_node, as_value
 from dlplugins.graph.program import Program, dependents, flatten
 from dlplugins.graph.spec import BOOL, Bundle, Spec, Value, filled, spec_of
-from dlplugins.ops.bodies import Pulled, Pushed, or_zeros, values_of
+from dlplugins.ops.bodies import Pulled, Pushed, in_context, or_zeros, values_like, values_of
 from dlplugins.ops.elementwise import cast
 
 
@@ -106,7 +106,8 @@ def _branch(
     then, otherwise = (
         flatten(roots, given).program for roots, given in zip(outputs, inputs, strict=True)
     )
-    return cond_op(test, *operands, then=then, otherwise=otherwise)
+    build = in_context(cond_op, outputs[0] + outputs[1])
+    return build(test, *operands, then=then, otherwise=otherwise)
 
 
 def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
@@ -122,12 +123,12 @@ def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *op
             "To choose for each element, use `np.where`."
         )
     start = next(births)
-    (first, structure), (second, other) = (
-        values_of(then(*operands)),
-        values_of(otherwise(*operands)),
-    )
+    first, structure = values_of(then(*operands))
+    second = values_like(otherwise(*operands), structure)
+    if second is None:
+        raise ShapeError("The branches of a cond must return alike, but their structures differ.")
     shapes = [[spec_of(each).shape for each in side] for side in (first, second)]
-    if structure != other or shapes[0] != shapes[1]:
+    if shapes[0] != shapes[1]:
         raise ShapeError(
             f"The branches of a cond must return alike, not {shapes[0]} and {shapes[1]}."
         )
@@ -138,7 +139,10 @@ def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *op
     ]
 
     def is_outside(node: Node) -> bool:
-        return node.birth < start and node.op is not CONSTANT and isinstance(node.spec, Spec)
+        # A stable form that skips a node from outside stays there, where `grad` can undo it.
+        skipped = node.written_as[1] if node.written_as else ()
+        birth = min(each.birth for each in (node, *skipped))
+        return birth < start and node.op is not CONSTANT and isinstance(node.spec, Spec)
 
     shared = flatten(sides[0] + sides[1], is_known=is_outside).inputs
     made = _branch(cast(test, BOOL).reshape(()), shared, [shared, shared], sides)

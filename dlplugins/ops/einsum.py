@@ -135,6 +135,10 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     return einsum(a, b, terms=(of_a, "".join(of_b)), result=result)
 
 
+def _flat(x: Any) -> Value:
+    return np.ravel(as_value(x))
+
+
 def _over_last(a: Any, b: Any, axis_of_b: int) -> Value:
     a, b = as_value(a), as_value(b)
     rank = min(len(shape_of(a)), len(shape_of(b)))
@@ -143,13 +147,21 @@ def _over_last(a: Any, b: Any, axis_of_b: int) -> Value:
 
 implements(np.dot)(lambda a, b: _over_last(a, b, -2))
 implements(np.inner)(lambda a, b, /: _over_last(a, b, -1))
-implements(np.outer, np.linalg.outer)(lambda a, b: _tensordot(np.ravel(a), np.ravel(b), 0))
-implements(np.vdot)(lambda a, b, /: _tensordot(np.ravel(a), np.ravel(b), 1))
-implements(np.vecdot)(lambda a, b, /: _einsum("...i,...i", a, b))
+implements(np.outer, np.linalg.outer)(lambda a, b: _tensordot(_flat(a), _flat(b), 0))
+implements(np.vdot)(lambda a, b, /: _tensordot(_flat(a), _flat(b), 1))
+
+
+@implements(np.vecdot)
+def _vecdot(a: Any, b: Any, /) -> Value:
+    a, b = as_value(a), as_value(b)
+    if shape_of(a)[-1:] != shape_of(b)[-1:]:
+        raise ShapeError(f"vecdot cannot pair the last axes of {shape_of(a)} and {shape_of(b)}.")
+    return _einsum("...i,...i", a, b)
 
 
 @implements(np.kron)
 def _kron(a: Any, b: Any) -> Value:
+    a, b = as_value(a), as_value(b)
     pairs = list(itertools.zip_longest(np.shape(a)[::-1], np.shape(b)[::-1], fillvalue=1))[::-1]
     left = np.reshape(a, [extent for n, _ in pairs for extent in (n, 1)])
     right = np.reshape(b, [extent for _, m in pairs for extent in (1, m)])

@@ -124,7 +124,7 @@ def _where(condition: Value, x: Value = None, y: Value = None, /) -> Value:
 
 
 @implements(np.astype)
-def cast(x: Value, dtype: Any, /, *, copy: bool = True) -> Value:
+def cast(x: Value, /, dtype: Any, *, copy: bool = True) -> Value:
     """Adds no node where `x` has that dtype already."""
     dtype = np.dtype(dtype).newbyteorder("=")
     if dtype.kind not in "fiub":

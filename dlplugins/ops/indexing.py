@@ -12,6 +12,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Shape, Spec, Value, spec_of
 from dlplugins.ops.checks import bounded
+from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import normal_axis, reshape, select, shape_of, transpose
 
 # For each axis of an operand, new ones included: the positions that a slice takes, or None for an
@@ -159,9 +160,15 @@ def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
     return getitem(arr, tuple(key))
 
 
+def _as_positions(indices: Any) -> Any:
+    """To `take`, booleans are 0 and 1, and not a mask."""
+    value = as_value(indices)
+    return cast(value, np.int64) if spec_of(value).dtype.kind == "b" else indices
+
+
 @implements(np.take)
 def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
-    a = as_value(a)
+    a, indices = as_value(a), _as_positions(indices)
     if axis is None:
         a, axis = a.ravel(), 0
     return getitem(a, (*[slice(None)] * normal_axis(axis, a.ndim), indices))

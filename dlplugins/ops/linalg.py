@@ -59,18 +59,51 @@ def _each(a: Spec) -> Spec:
     return Spec(a.shape[:-2], a.dtype)
 
 
-def _cofactors(a: Value) -> Value:
-    """The derivative of the determinant. Through the SVD, it is right for singular matrices too."""
+def _singular_parts(a: Value) -> tuple[Value, Value, Value, Value]:
+    """The SVD, after the sign of the determinant. That is NaN for a matrix that is not finite.
+
+    Row `i` of the values is the singular values, with 1 in place of the `i`th.
+    """
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
     u, values, vh = np.linalg.svd(np.where(finite, a, 0))
-    others = np.where(np.eye(a.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
+    others = np.where(np.eye(a.shape[-1], dtype=bool), 1, values[..., None, :])
     orientation = np.sign(np.linalg.det(u) * np.linalg.det(vh))[..., None, None]
-    return np.where(finite, orientation * (u * others[..., None, :]) @ vh, np.nan).astype(a.dtype)
+    return np.where(finite, orientation, np.nan), u, others, vh
 
 
-def _cofactors_backward(delta: Value, out: Value, a: Value) -> Value:
-    inverse = inv(a).mT
-    return (delta * out).sum((-2, -1), keepdims=True) * inverse - out @ delta.mT @ inverse
+def _cofactors(a: Value) -> Value:
+    """The derivative of the determinant. Through the SVD, it is right for singular matrices too."""
+    sign, u, others, vh = _singular_parts(a)
+    return (sign * (u * others.prod(-1)[..., None, :]) @ vh).astype(a.dtype)
+
+
+def _cofactor_change(a: Value, step: Value) -> Value:
+    """The derivative of the cofactors along `step`. It divides by no singular value either."""
+    sign, u, others, vh = _singular_parts(a)
+    eye, turned = np.eye(a.shape[-1], dtype=bool), u.mT @ step @ vh.mT
+    before, after = (
+        np.cumulative_prod(values, axis=-1, include_initial=True)[..., :-1]
+        for values in (others, others[..., ::-1])
+    )
+    without_two = np.where(eye, 0, before * after[..., ::-1])
+    on_diagonal = without_two @ np.diagonal(turned, 0, -2, -1)[..., None]
+    return (sign * u @ np.where(eye, on_diagonal, -without_two * turned.mT) @ vh).astype(a.dtype)
+
+
+def _cofactor_change_backward(delta: Value, out: Value, a: Value, step: Value) -> Value:
+    """The determinant's third derivative, which does need an inverse."""
+
+    def inner(x: Value, y: Value) -> Value:
+        return (x * y).sum((-2, -1), keepdims=True)
+
+    inverse, first = inv(a).mT, cofactors(a)
+    change = -inverse @ step.mT @ inverse
+    return (
+        inner(delta, out) * inverse
+        + inner(delta, first) * change
+        - out @ delta.mT @ inverse
+        - first @ delta.mT @ change
+    )
 
 
 def _from_lower(symmetric_delta: Value) -> Value:
@@ -106,7 +139,13 @@ solve: Hosted = _lapack(
     lambda d, out, a, b: solve(a.mT, d),
 )
 inv = _lapack(np.linalg.inv, lambda a: a, lambda d, out, a: -out.mT @ d @ out.mT)
-cofactors = _lapack(_cofactors, lambda a: a, _cofactors_backward)
+cofactor_change: Hosted = _lapack(
+    _cofactor_change,
+    lambda a, step: a,
+    _cofactor_change_backward,
+    lambda d, out, a, step: cofactor_change(a, d),
+)
+cofactors = _lapack(_cofactors, lambda a: a, lambda d, out, a: cofactor_change(a, d))
 det = _lapack(np.linalg.det, _each, lambda d, out, a: d[..., None, None] * cofactors(a))
 slogdet = _lapack(np.linalg.slogdet, lambda a: Bundle((_each(a),) * 2), _slogdet_backward)
 cholesky = _lapack(np.linalg.cholesky, lambda a: a, _cholesky_backward)

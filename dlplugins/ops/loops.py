@@ -19,11 +19,14 @@ from dlplugins.ops.bodies import (
     Pushed,
     enclosing_steps,
     first_layer,
+    in_context,
     or_zeros,
     placeholder,
+    values_like,
     values_of,
 )
 from dlplugins.ops.elementwise import cast
+from dlplugins.ops.shapes import integers
 
 
 class _Scan(Op):
@@ -211,8 +214,8 @@ def scan(
             raise ShapeError(
                 "The function of a scan must return a pair: `carry, y`. `y` may be None."
             )
-        following, structure = values_of(pair[0])
-        if structure != carry_structure:
+        following = values_like(pair[0], carry_structure)
+        if following is None:
             raise ShapeError("The function of a scan must return a carry of the structure it took.")
         return held, following, *values_of(pair[1])
 
@@ -233,7 +236,7 @@ def scan(
         items.append(counter)
         sequences.append(np.arange(steps))
     _, shared = dependents(roots, held + items)
-    out = scan_op(
+    out = in_context(scan_op, roots)(
         *(cast(start, spec.dtype) for start, spec in zip(starts, specs, strict=True)),
         *sequences,
         *shared,
@@ -257,7 +260,9 @@ def _carried(before: Spec, after: Spec) -> Spec:
 
 def _common_length(sequences: Sequence[Value], length: int | None) -> int:
     shapes = [spec_of(sequence).shape for sequence in sequences]
-    lengths = {shape[:1] for shape in shapes} | (set() if length is None else {(length,)})
+    lengths = {shape[:1] for shape in shapes} | (
+        set() if length is None else {integers([length], "`length`")}
+    )
     if len(lengths) != 1 or min(lengths) < (0,):
         raise ShapeError(
             f"A scan needs one length, from the first axis of `xs` or from `length`, but got "

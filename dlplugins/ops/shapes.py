@@ -295,4 +295,8 @@ def _stack(arrays: Sequence[Value], axis: int = 0, *, dtype: Any = None) -> Valu
 
 implements(np.shape)(shape_of)
 implements(np.ndim)(lambda a: a.ndim)
-implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+implements(np.size)(
+    lambda a, axis=None: (
+        a.size if axis is None else math.prod(a.shape[each] for each in normal_axes(axis, a.ndim))
+    )
+)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.kinds import Composite, Hosted, promoted
 from dlplugins.graph.op import as_value
@@ -168,6 +168,10 @@ def _var(
     keepdims: bool = False,
     correction: float | None = None,
 ) -> Value:
+    if ddof and correction is not None:
+        raise ArgumentError("Give `ddof` or `correction`, but not both.")
+    if dtype is not None and np.dtype(dtype).kind != "f":
+        raise UnsupportedError(f"A variance of layers needs a floating `dtype`, not {dtype}.")
     a = floating(a if dtype is None else cast(a, dtype))
     ddof = float(ddof if correction is None else correction)
     return var(a, axes=axes_of(a, axis), ddof=ddof, keepdims=bool(keepdims))
@@ -189,6 +193,7 @@ def _average(
     keepdims: bool = False,
 ) -> Value:
     a = as_value(a)
+    a = cast(a, spec_of(a).dtype)
     if weights is None:
         average = np.mean(a, axis, keepdims=keepdims)
         scale = np.full_like(average, count(a.shape, axes_of(a, axis)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import UnsupportedError
+from dlplugins.core.errors import ArgumentError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.kinds import Composite, Elementwise, Rule, promoted
 from dlplugins.graph.op import as_value
@@ -109,7 +109,7 @@ def _truth(x: Any) -> Value:
     return cast(as_value(x), BOOL)
 
 
-implements(np.positive, np.copy, np.conjugate, np.real)(lambda x, /: x)
+implements(np.positive, np.copy, np.conjugate, np.real)(lambda a: a)
 implements(np.square)(lambda x, /: raised(_numeric(x), 2))
 implements(np.fabs)(lambda x, /: abs(_inexact(x)))
 implements(np.isnan)(lambda x, /: x != x)
@@ -167,6 +167,7 @@ def _isclose(
     a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Value:
     a, b = as_value(a), as_value(b)
+    b = b if spec_of(b).dtype.kind == "f" else b * 1.0  # A difference of integers could wrap.
     close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 
@@ -190,30 +191,33 @@ def _(delta: Value, out: Value, x: Value, low: Value, high: Value) -> Sequence[V
 def _clip(
     a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
 ) -> Value:
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ArgumentError("clip takes `a_min` and `a_max`, or `min` and `max`, but not both.")
     a = as_value(a)
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    low, high = (None if bound is None else as_value(bound) for bound in (low, high))
     dtype = spec_of(a).dtype
     if dtype.kind in "iu":  # A Python integer beyond the dtype's range limits nothing.
         low = None if type(low) is int and low <= np.iinfo(dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(dtype).max else high
     if low is None:
-        return a if high is None else np.where(a > high, high, a)
-    return np.where(a < low, low, a) if high is None else clip(a, as_value(low), as_value(high))
+        return a if high is None else np.where((a <= high) | (a != a), a, high)
+    return np.where((a >= low) | (a != a), a, low) if high is None else clip(a, low, high)
 
 
 @implements(np.nan_to_num)
 def _nan_to_num(
-    x: Value,
-    copy: bool = True,
-    nan: float = 0.0,
-    posinf: float | None = None,
-    neginf: float | None = None,
+    x: Value, copy: bool = True, nan: Value = 0.0, posinf: Value = None, neginf: Value = None
 ) -> Value:
     if not copy:
         raise UnsupportedError("A layer is immutable, so `nan_to_num` cannot take `copy=False`.")
     if x.dtype.kind != "f":
         return x
     limits = np.finfo(x.dtype)
-    x = np.where(x == math.inf, limits.max if posinf is None else float(posinf), x)
-    x = np.where(x == -math.inf, limits.min if neginf is None else float(neginf), x)
-    return np.where(x != x, float(nan), x)
+    for found, fill in [
+        (x != x, nan),
+        (x == math.inf, limits.max if posinf is None else posinf),
+        (x == -math.inf, limits.min if neginf is None else neginf),
+    ]:
+        x = np.where(found, cast(as_value(fill), x.dtype), x)
+    return x

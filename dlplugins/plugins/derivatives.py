@@ -14,7 +14,7 @@ from dlplugins.graph.op import as_input, as_node
 from dlplugins.graph.program import flatten, rebuilt
 from dlplugins.graph.spec import Value, filled
 from dlplugins.ops import elementwise
-from dlplugins.ops.bodies import first_layer, is_data, or_zeros, values_of
+from dlplugins.ops.bodies import first_layer, or_zeros, values_like, values_of
 from dlplugins.ops.loops import scan
 from dlplugins.ops.shapes import positions
 from dlplugins.plugins.formulas import Foreign
@@ -39,15 +39,18 @@ def _as_written(roots: list[Node], targets: list[Node]) -> tuple[list[Node], lis
     """Undoes each stabilising rewrite that skipped one of `targets`."""
     while True:
         wanted = set(targets)
-        naive = {
-            node: node.written_as[0]
+        rewrites = [
+            (node, node.written_as[0])
             for node in flatten(roots).nodes
-            if node.written_as and node not in wanted and not wanted.isdisjoint(node.written_as[1])
-        }
-        if not naive:
+            if node.written_as and not wanted.isdisjoint(node.written_as[1])
+        ]
+        if not rewrites:
             return roots, targets
-        # The earliest first: it may lie under the naive form of a later one.
-        copies = rebuilt(roots + targets, dict([next(iter(naive.items()))]))
+        # The latest first: what lies above it is copied, and a copy forgets how it was written.
+        stable, naive = rewrites[-1]
+        if stable.hp is not None:
+            naive = stable.hp.make_layer(naive.op, naive.operands, naive.params, naive.spec)
+        copies = rebuilt(roots + targets, {stable: naive})
         roots, targets = ([copies.get(node, node) for node in nodes] for nodes in (roots, targets))
 
 
@@ -134,10 +137,8 @@ class _Problem:
 
 def _seeds(given: Any, structure: Structure, like: Sequence[Node], role: str) -> list[Node]:
     """A delta or a tangent for each of `like`. A single number stands for an array of it."""
-    leaves, found = ([given], None) if structure is None else flatten_tree(given)
-    if found != structure:
-        leaves, found = flatten_tree(given, is_data)
-    if found != structure:
+    leaves = [given] if structure is None else values_like(given, structure)
+    if leaves is None:
         raise ShapeError(f"`{role}` must have the same structure as what it belongs to.")
     seeds = [bare(as_input(leaf)) for leaf in leaves]
     for seed, node in zip(seeds, like, strict=True):

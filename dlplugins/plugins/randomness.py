@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError
+from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.graph.kinds import broadcast_shape
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Op, as_value, input_node
-from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Spec, Value
+from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Spec, Value, spec_of
 from dlplugins.ops import draws
 from dlplugins.ops.bodies import enclosing_steps
 from dlplugins.ops.elementwise import cast
@@ -24,11 +25,8 @@ class Random:
         self.stream = Stream(hp.seed)
 
     def _draw(self, op: Op, shape: Any, dtype: Any, *parameters: Value) -> Value:
-        shape = (
-            np.broadcast_shapes(*map(shape_of, parameters))
-            if shape is None
-            else integers(shape, "A shape")
-        )
+        given = broadcast_shape("A draw", list(map(shape_of, parameters)))
+        shape = given if shape is None else integers(shape, "A shape")
         dtype = np.dtype(getattr(self._hp, "dtype", FLOAT32) if dtype is None else dtype)
         if (
             dtype not in (FLOAT32, FLOAT64)
@@ -38,6 +36,8 @@ class Random:
             raise ArgumentError(
                 f"A draw is float32 or float64, of at most 2**32 numbers, not {Spec(shape, dtype)}."
             )
+        if broadcast_shape("A draw", [given, shape]) != shape:
+            raise ShapeError(f"Parameters of shape {given} do not fit a draw of shape {shape}.")
         run, draw = (
             input_node(Spec((), INT64, weak=True), source) for source in (self.stream, Draw)
         )
@@ -47,7 +47,7 @@ class Random:
         self, shape: Any = None, low: Any = 0.0, high: Any = 1.0, dtype: Any = None
     ) -> Value:
         """In [low, high)."""
-        low, high = as_value(low), as_value(high)
+        low, high = as_value(low), _real(high)
         return _scaled(self._draw(draws.uniform, shape, dtype, low, high), high - low, low)
 
     def normal(
@@ -62,6 +62,12 @@ class Random:
         if not isinstance(p, Node) and not np.all((p >= 0) & (p <= 1)):
             raise ArgumentError(f"A probability must be from 0 to 1, not {p}.")
         return self._draw(draws.uniform, shape, FLOAT32, p) < p
+
+
+def _real(bound: Any) -> Value:
+    """So that the distance between two narrow integers cannot overflow."""
+    bound = as_value(bound)
+    return bound if spec_of(bound).dtype.kind == "f" else bound * 1.0
 
 
 def _scaled(drawn: Value, scale: Value, shift: Value) -> Value:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlplugins import cond, nn, operation, scan, stop_gradient
+from dlplugins import cond, grad, nn, operation, scan, stop_gradient
 
 
 class Row(NamedTuple):
@@ -119,6 +119,21 @@ row("round to decimals", lambda x: (np.round(x * 9, 1), (x * 99).round(-1)), (7,
 row("where", lambda a, b: np.where(a > 0, a * b, b), (3, 5), (5,))
 row("where of numbers", lambda a: np.where(a > 0, 1, 2.5) * a, (3, 5))
 row("clip", lambda x: (np.clip(x, -0.5, 0.7), x.clip(0.1), np.clip(x, None, 0.2)), (4, 6))
+row("clip by a NaN", lambda x: (x.clip(math.nan), x.clip(max=math.nan)), (3,), smooth=False)
+row("clip by a list of layers", lambda x, y: x.clip([y, -y]), (3, 2), ())
+row(
+    "isclose on integers",
+    lambda a, b: (np.isclose(a, b, atol=3), np.isclose(a, 300), np.isclose(a > 2, b > 2)),
+    whole(0, 6, dtype=np.uint8),
+    whole(0, 6, dtype=np.uint8),
+)
+row(
+    "nan_to_num with layers",
+    lambda x, y: np.nan_to_num(x + np.array([0, math.nan, math.inf]), nan=y, posinf=[1, 2, 3]),
+    (3,),
+    (),
+)
+row("copies by keyword", lambda x: (np.copy(a=x), x.astype(dtype=float)), (3,))
 row("clip by layers", np.clip, (4, 6), between(-1, 0.2, 6), between(-0.2, 1, (4, 1)))
 row("astype", lambda x: (np.astype(x * 9, np.int16), x.astype(bool), x.astype(float)), (3, 5))
 row("stop_gradient", stop_gradient, (3,), smooth=False)
@@ -193,6 +208,12 @@ for mode in ("constant", "edge", "reflect", "symmetric", "wrap"):
         lambda x, mode=mode: (np.pad(x, 1, mode), np.pad(x, ((0, 4), (2, 1)), mode)),
         (3, 5),
     )
+row(
+    "pad with layers",
+    lambda x, y: (np.pad(x, 1, constant_values=y), np.pad(x, 1, constant_values=(0, y))),
+    (3, 5),
+    (),
+)
 row("pad with values", lambda x: np.pad(x, (1, 2), constant_values=((1, 2), (3, 4))), (3, 5))
 for k in (-1, 0, 2, 9):
     row(
@@ -253,6 +274,7 @@ for number, key in enumerate(KEYS):
     )
 row("index by a layer", lambda x, at: (x[at], x[:, at[0]]), (4, 6), whole(-4, 4, dtype=np.int8))
 row("take", lambda x, at: (np.take(x, at), x.take(at, 1)), (4, 6), whole(0, 6))
+row("take by booleans", lambda x, at: (x.take(at), x.take([True, False], 1)), (2, 2), flags())
 row("take_along_axis", lambda x, at: np.take_along_axis(x, at, 1), (3, 6), whole(0, 6))
 
 for left, right in [
@@ -275,6 +297,20 @@ row("inner", np.inner, (2, 5), (3, 5))
 row("outer", lambda a, b: (np.outer(a, b), np.linalg.outer(a[0], b)), (2, 2), (3,))
 row("vdot", lambda a, b: (np.vdot(a, b), np.vecdot(a, b)), (2, 3), (2, 3))
 row("kron", np.kron, (2, 3), (2,))
+row(
+    "products with a list of layers",
+    lambda x, y: [each(x, [y, -y]) for each in (np.outer, np.vdot, np.kron)],
+    (2,),
+    (),
+)
+row("average of a number", lambda w: np.average(2.0, weights=w), between(1, 2, ()))
+row("size of several axes", lambda x: x / np.size(x, (0, -1)), (2, 3, 4), reference=lambda x: x / 8)
+row(
+    "cofactors",
+    lambda a: grad(np.linalg.det(a).sum(), a),
+    definite(2, n=4),
+    reference=lambda a: np.linalg.det(a)[:, None, None] * np.linalg.inv(a).mT,
+)
 row(
     "tensordot",
     lambda a, b: (np.tensordot(a, b), np.tensordot(a, b, ([2, 1], [1, 0]))),

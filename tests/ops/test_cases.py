@@ -5,7 +5,16 @@ import math
 import numpy as np
 import pytest
 
-from dlplugins import NonFiniteError, ShapeError, UnsupportedError, grad, jacobian, nn
+from dlplugins import (
+    ArgumentError,
+    NonFiniteError,
+    ShapeError,
+    UnsupportedError,
+    grad,
+    hessian,
+    jacobian,
+    nn,
+)
 
 INF = math.inf
 
@@ -87,6 +96,15 @@ def test_powers_at_zero(hp):
     assert hp.predict([first, second, grad(second, x)]) == [1, 2, 0]
 
 
+@pytest.mark.parametrize(
+    "at", [[[1, 2], [2, 4]], [[0, 0], [0, 0]], np.outer([0.1, 0.7], [0.3, 0.9])]
+)
+def test_the_hessian_of_a_singular_determinant(weight, at):
+    a = weight(at)
+    found = hessian(np.linalg.det(a), a).predict().reshape(4, 4)
+    np.testing.assert_allclose(found, np.fliplr(np.diag([1, -1, -1, 1])), atol=1e-5)
+
+
 def test_diamonds_take_linear_time(hp):
     y = x = hp.DoubleWeight(1.0)
     for _ in range(100):
@@ -138,9 +156,25 @@ def test_a_nan_delta_under_a_finite_value_changes_nothing(hp):
         (lambda x: np.pad(x, 1, "mean"), "mean"),
         (lambda x: np.linalg.norm(np.outer(x, x), "nuc"), "nuc"),
         (lambda x: x[x > 0], "np.where"),
+        (lambda x: x.var(dtype=int), "dtype"),
+        (lambda x: np.pad(x, {0: 1}), "dict"),
         (lambda x: x.sort(), "np.sort"),
     ],
 )
 def test_what_is_unsupported_is_named(hp, call, named):
     with pytest.raises(UnsupportedError, match=named):
+        call(hp.NDArrayWeight([1.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "named"),
+    [
+        (lambda x: np.var(x, ddof=1, correction=0), ArgumentError, "not both"),
+        (lambda x: np.clip(x, 0, 1, min=0.5), ArgumentError, "not both"),
+        (lambda x: np.pad(x, 1, "edge", constant_values=3), ArgumentError, "constant_values"),
+        (lambda x: np.vecdot(x, x[:1]), ShapeError, "last axes"),
+    ],
+)
+def test_what_numpy_refuses_is_refused(hp, call, error, named):
+    with pytest.raises(error, match=named):
         call(hp.NDArrayWeight([1.0, 2.0]))

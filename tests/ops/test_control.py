@@ -96,3 +96,26 @@ def test_cond_follows_the_mode(hp):
 def test_mistakes_are_named(hp, build, message):
     with pytest.raises(ShapeError, match=message):
         build(hp.NDArrayWeight([1.0, 2.0]))
+
+
+def test_trees_are_matched_by_key(hp):
+    w = hp.NDArrayWeight([1.0, 2.0])
+    last, _ = scan(lambda c, v: ({"b": c["b"] + v, "a": c["a"]}, None), {"a": 0.0, "b": 1.0}, w)
+    chosen = cond(w[0] < 0, lambda: {"a": w[0], "b": 1}, lambda: {"b": 2, "a": w[1]})
+    assert hp.predict([last, chosen]) == [{"a": 0, "b": 4}, {"a": 2, "b": 2}]
+
+
+def test_a_carry_may_be_a_list_of_numbers(hp):
+    last, _ = scan(lambda c, v: ([c[0] + v, c[1] * v], None), [0.0, 1.0], hp.constant([2.0, 3.0]))
+    assert last.predict().tolist() == [5, 6]
+
+
+def test_a_length_is_a_whole_number(hp):
+    with pytest.raises(ShapeError, match="length"):
+        scan(lambda c, _: (c, None), hp.constant(0), length=2.5)
+
+
+def test_a_body_that_only_draws_gives_a_layer(hp):
+    _, walk = scan(lambda c, _: (c, hp.random.normal(())), 0.0, length=3)
+    assert len(set(walk.predict())) == 3
+    assert 0 < cond(True, lambda: hp.random.uniform(()), lambda: 0.0).predict() < 1

@@ -5,6 +5,7 @@ from dlplugins import (
     DerivativeError,
     LinAlgError,
     ShapeError,
+    cond,
     grad,
     hessian,
     jacobian,
@@ -54,6 +55,24 @@ def test_a_derivative_by_a_layer_that_a_stable_form_skips(hp):
     s = nn.sigmoid(hp.DoubleWeight(0.0))
     assert grad(np.log(s) + s, s).predict() == 3
     assert substitute(np.log(1 - s) + s, {s: 0.0}).predict() == 0
+
+
+def test_stabilising_hides_no_layer_from_a_derivative(hp):
+    inner = np.exp(hp.DoubleWeight(0.0))
+    first = np.log(1 + inner)
+    outer = np.exp(first)
+    second = np.log(1 + outer)
+    assert hp.predict(grad(first + inner, [inner, first])) == [1.5, 1]
+    assert hp.predict(grad(second + outer, [inner, outer])) == pytest.approx([4 / 3, 4 / 3])
+    branch = cond(inner > 0, lambda: np.log(1 + inner), lambda: 0.0)
+    assert grad(branch + inner, inner).predict() == 1.5
+    assert substitute(first, {inner: 0.0}).predict() == 0
+
+
+def test_tangents_are_matched_by_key(hp):
+    x, y = hp.NDArrayWeight([1.0, 2.0]), hp.DoubleWeight(3.0)
+    assert jvp(x * y, {"x": x, "y": y}, {"y": 1, "x": [0, 1]}).predict().tolist() == [1, 5]
+    assert jvp(x * y, [x], ([0, 1],)).predict().tolist() == [0, 3]
 
 
 def test_an_unused_layer_raises_but_a_vanished_derivative_is_zero(hp):

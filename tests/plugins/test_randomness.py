@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from dlplugins import Builtins, Factory, UnsupportedError, grad, scan, symbolic
+from dlplugins import Builtins, Factory, ShapeError, UnsupportedError, grad, scan, symbolic
 from plugins_contrib import LearningRate
 
 
@@ -81,3 +81,14 @@ def test_the_seed_restarts_the_stream(hp):
 def test_python_cannot_branch_on_a_draw(hp):
     with pytest.raises(UnsupportedError, match=r"cond.*predict"):
         bool(hp.random.bernoulli(()))
+
+
+def test_parameters_cannot_stretch_a_draw(hp):
+    with pytest.raises(ShapeError, match="do not fit"):
+        hp.random.normal(2, mean=np.zeros((3, 2)))
+    with pytest.raises(ShapeError, match="cannot broadcast"):
+        hp.random.normal(None, np.zeros(2), np.ones(3))
+
+
+def test_narrow_integer_bounds_do_not_overflow(hp):
+    assert abs(hp.random.uniform(100, np.int8(-100), np.int8(100)).predict()).max() <= 100
