@@ -139,7 +139,7 @@ class Node:
                 "Write `total = total + layer`, not `total += layer` or `out=`."
             )
         if method == "__call__" and (dtype := keywords.pop("dtype", None)) is not None:
-            inputs = tuple(IMPLEMENTATIONS[np.astype](each, dtype) for each in inputs)
+            inputs = IMPLEMENTATIONS[np.ufunc](ufunc, inputs, dtype)
         if method != "__call__" or keywords:
             asked = f"keyword `{next(iter(keywords))}`" if method == "__call__" else f"`.{method}`"
             raise UnsupportedError(f"`{ufunc.__name__}` on layers does not support {asked}.")
@@ -186,6 +186,7 @@ class Node:
     flatten, ravel = _method(np.ravel), _method(np.ravel)
     prod, cumsum, cumprod = _method(np.prod), _method(np.cumsum), _method(np.cumprod)
     argsort, round, repeat = _method(np.argsort), _method(np.round), _method(np.repeat)
+    real, conj = property(_method(np.real)), _method(np.conjugate)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
 

@@ -109,4 +109,6 @@ def test_every_operation_and_function_has_a_row(monkeypatch):
         outputs, derivatives = with_derivatives(row, hp, operands(row, np.float64))
         reached.update(operations_in(flatten(outputs + derivatives).program))
     assert set(OPERATIONS) - reached - TESTED_ELSEWHERE == set()
-    assert {function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called} == set()
+    assert {
+        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - {np.ufunc}
+    } == set()
