@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test bench
 
-demo: $(VENV)/.examples
+demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test

@@ -6,7 +6,9 @@ from dlplugins.core.discovery import available_plugins
 from dlplugins.core.errors import (
     ArgumentError,
     BoundsError,
+    CheckpointError,
     CompositionError,
+    DataError,
     DerivativeError,
     DLPluginsError,
     DLPluginsWarning,
@@ -21,12 +23,13 @@ from dlplugins.core.errors import (
 from dlplugins.core.factory import Factory
 from dlplugins.core.fusible import fusible
 from dlplugins.core.hooks import hookimpl
-from dlplugins.core.hyperparameters import Fraction, NonNegative, Satisfies
+from dlplugins.core.hyperparameters import Count, Fraction, NonNegative, Positive, Satisfies
 from dlplugins.core.results import attempt
 from dlplugins.core.typeclass import DeepLearning, Tape, instance
 from dlplugins.graph.state import State
 from dlplugins.nn.models import Models
 from dlplugins.ops.branches import cond
+from dlplugins.ops.checks import only_if
 from dlplugins.ops.custom import operation
 from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.loops import scan
@@ -59,15 +62,23 @@ from dlplugins.symbolic.contracts import (
 from dlplugins.symbolic.functions import SymbolicFunction
 from dlplugins.symbolic.shared import SharedVariable, add_update, create_shared_variable
 from dlplugins.symbolic.traces import get_traces, trace, trace_print
+from dlplugins.training.checkpoints import load, save
+from dlplugins.training.dataset import Dataset
+from dlplugins.training.history import History
+from dlplugins.training.trainer import Trainers
 
 __all__ = [
     "ArgumentError",
     "BoundsError",
     "Builtins",
+    "CheckpointError",
     "CompositionError",
+    "Count",
     "DLPluginsError",
     "DLPluginsWarning",
     "DTypeError",
+    "DataError",
+    "Dataset",
     "DeepLearning",
     "DerivativeError",
     "DoubleLayers",
@@ -80,6 +91,7 @@ __all__ = [
     "FloatTraining",
     "FloatWeights",
     "Fraction",
+    "History",
     "Layers",
     "LinAlgError",
     "Logging",
@@ -94,6 +106,7 @@ __all__ = [
     "NonFiniteError",
     "NonNegative",
     "Operators",
+    "Positive",
     "Satisfies",
     "ShapeError",
     "SharedVariable",
@@ -102,6 +115,7 @@ __all__ = [
     "SymbolicFunction",
     "Tape",
     "TracingError",
+    "Trainers",
     "Training",
     "UnsupportedError",
     "Weights",
@@ -119,8 +133,11 @@ __all__ = [
     "instance",
     "jacobian",
     "jvp",
+    "load",
     "nn",
+    "only_if",
     "operation",
+    "save",
     "scan",
     "stop_gradient",
     "substitute",

@@ -4,45 +4,43 @@ import time
 
 import numpy as np
 from sklearn.datasets import load_digits
-from tqdm import trange
 
-from dlplugins import Builtins, Factory, Training, explain, hookimpl, nn
-from plugins_contrib import Adam
+from dlplugins import Builtins, Dataset, Factory, Weights, explain, fusible, nn
+from plugins_contrib import Adam, CosineDecay
 
-EPOCHS, BATCH, HELD_OUT = 40, 32, 357
+EPOCHS, HELD_OUT = 40, 357
 
 
-class Cooling(Training):
-    """Lowers the learning rate a little after every step. That recompiles nothing."""
+class Centred(Weights):
+    """Takes the mean out of each column of a matrix's gradient. It is compiled into the step."""
 
-    cooling: float = 0.998
+    class Optimizer:
+        stage = "gradient"
 
-    @hookimpl
-    def after_train(self):
-        self.learning_rate *= self.cooling
+        @fusible
+        def delta(self):
+            gradient = super().delta()
+            return gradient - gradient.mean(axis=0) if gradient.ndim == 2 else gradient
 
 
 def main():
     images, labels = load_digits(return_X_y=True)
     images = images / 16
-    rng = np.random.default_rng(0)
-    test, train = np.split(rng.permutation(len(labels)), [HELD_OUT])
+    test, train = np.split(np.random.default_rng(0).permutation(len(labels)), [HELD_OUT])
+    data = Dataset(images[train], labels[train], batch_size=32, shuffle=True)
 
-    hp = Factory(Builtins, Adam, Cooling).new(learning_rate=0.01, seed=0, machine="native")
+    factory = Factory(Builtins, Adam, CosineDecay, Centred)
+    hp = factory.new(learning_rate=0.01, cosine_steps=EPOCHS * len(data), seed=0)
     model = nn.Sequential(hp.Dense(64, 128), nn.relu, hp.Dense(128, 10))
+    trainer = hp.Trainer(model, nn.cross_entropy)
 
     start = time.perf_counter()
-    epochs = trange(EPOCHS, unit="epoch")
-    for _ in epochs:
-        losses = []
-        for rows in rng.permutation(train).reshape(-1, BATCH):
-            loss = nn.cross_entropy(model(images[rows]), labels[rows])
-            losses.append(loss.train())
-        epochs.set_postfix(loss=f"{np.mean(losses):.4f}", refresh=False)
+    trainer.fit(data, epochs=EPOCHS)
     seconds = time.perf_counter() - start
 
-    accuracy = np.mean(model(images[test]).predict().argmax(axis=-1) == labels[test])
-    print(*explain(loss).splitlines()[1:3], sep="\n")
+    accuracy = nn.accuracy(trainer.predict(images[test]), labels[test])
+    batch, targets = next(iter(data))
+    print(*explain(nn.cross_entropy(model(batch), targets)).splitlines()[1:3], sep="\n")
     print(f"{hp.step} steps in {seconds:.2f} s, compilation included")
     print(f"accuracy on {HELD_OUT} held-out digits: {accuracy:.1%}")
     return accuracy

@@ -1,9 +1,47 @@
 """Optional plugins, written on dlplugins' public names alone."""
 
 from dlplugins import NanWatch
-from plugins_contrib.adam import Adam
+from plugins_contrib.accumulation import GradientAccumulation
+from plugins_contrib.adam import Adam, AdaMax, AdamW
+from plugins_contrib.adaptive import Adagrad, RMSProp
+from plugins_contrib.averaging import WeightAverage
+from plugins_contrib.barzilai_borwein import BarzilaiBorwein
+from plugins_contrib.clipping import ClipByGlobalNorm, ClipByValue
 from plugins_contrib.dumping import Dumping
+from plugins_contrib.langevin import Langevin
 from plugins_contrib.learning_rate import LearningRate
+from plugins_contrib.lion import Lion
+from plugins_contrib.lora import LoRA
 from plugins_contrib.momentum import Momentum
+from plugins_contrib.penalties import L1, L2
+from plugins_contrib.plateaus import EarlyStopping, ReduceOnPlateau
+from plugins_contrib.schedules import CosineDecay, StepDecay, WarmUp
+from plugins_contrib.sharpness import SharpnessAware
 
-__all__ = ["Adam", "Dumping", "LearningRate", "Momentum", "NanWatch"]
+__all__ = [
+    "L1",
+    "L2",
+    "AdaMax",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "BarzilaiBorwein",
+    "ClipByGlobalNorm",
+    "ClipByValue",
+    "CosineDecay",
+    "Dumping",
+    "EarlyStopping",
+    "GradientAccumulation",
+    "Langevin",
+    "LearningRate",
+    "Lion",
+    "LoRA",
+    "Momentum",
+    "NanWatch",
+    "RMSProp",
+    "ReduceOnPlateau",
+    "SharpnessAware",
+    "StepDecay",
+    "WarmUp",
+    "WeightAverage",
+]

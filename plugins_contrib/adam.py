@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, 2015)."""
+"""Adam (Kingma and Ba, 2015) and its kin."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from dlplugins import Fraction, NonNegative, State, Weights, fusible
 from plugins_contrib.learning_rate import LearningRate
-from plugins_contrib.weight_decay import WeightDecay
+from plugins_contrib.weight_decay import DecoupledDecay, WeightDecay
 
 
 class Adam(LearningRate, WeightDecay):
@@ -42,3 +42,41 @@ class Adam(LearningRate, WeightDecay):
             # The corrections are gathered into scalars, which leaves one division for each element.
             root = (1 - beta2**t) ** 0.5
             return m * (root / (1 - beta1**t)) / (np.sqrt(v) + self.hp.epsilon * root)
+
+
+class AdamW(Adam, DecoupledDecay):  # type: ignore[misc]
+    """Adam, whose direction then gains `weight_decay * weight` (Loshchilov and Hutter, 2019)."""
+
+    weight_decay: NonNegative = 1e-2
+
+
+class AdaMax(LearningRate, WeightDecay):
+    """Adam with the infinity norm:
+
+    m = beta1 * m + (1 - beta1) * g
+    u = max(beta2 * u, abs(g) + epsilon)
+    direction = m / (1 - beta1**t) / u
+    """
+
+    learning_rate: NonNegative = 2e-3
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: NonNegative = 1e-8
+
+    class Weight(Weights.Weight):
+        adamax_updates = State(0)
+        first_moment = State()
+        infinity_norm = State()
+
+    class Optimizer(Weights.Optimizer):
+        hp: "AdaMax"
+
+        @fusible
+        def delta(self) -> Any:
+            gradient, weight, hp = super().delta(), self.weight, self.hp
+            weight.adamax_updates = t = weight.adamax_updates + 1
+            weight.first_moment = m = hp.beta1 * weight.first_moment + (1 - hp.beta1) * gradient
+            weight.infinity_norm = u = np.maximum(
+                hp.beta2 * weight.infinity_norm, abs(gradient) + hp.epsilon
+            )
+            return m * (1 / (1 - hp.beta1**t)) / u

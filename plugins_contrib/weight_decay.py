@@ -1,23 +1,43 @@
 """The `weight_decay` that optimizers share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from dlplugins import NonNegative, Weights, fusible
 
 
+def _decay(hp: Any, weight: Any) -> Any:
+    # With no decay, an infinite entry must not become 0 * inf.
+    return hp.weight_decay * np.where(hp.weight_decay == 0, 0, weight.data)
+
+
 class WeightDecay(Weights):
-    """`gradient + weight_decay * weight`, before the optimizer sees it."""
+    """`gradient + weight_decay * weight`, after any clipping and just before the optimizer."""
 
     weight_decay: NonNegative = 0.0
+    decay_is_decoupled: ClassVar[bool] = False
 
     class Optimizer(Weights.Optimizer):
         hp: "WeightDecay"
-        stage = "gradient"
 
         @fusible
         def delta(self) -> Any:
-            decay = self.hp.weight_decay
-            # With no decay, an infinite entry must not become 0 * inf.
-            return super().delta() + decay * np.where(decay == 0, 0, self.weight.data)
+            gradient = super().delta()
+            return (
+                gradient if self.hp.decay_is_decoupled else gradient + _decay(self.hp, self.weight)
+            )
+
+
+class DecoupledDecay(WeightDecay):
+    """`direction + weight_decay * weight`, so that the optimizer's scaling does not weaken it."""
+
+    decay_is_decoupled = True
+
+    class Optimizer(Weights.Optimizer):
+        hp: "DecoupledDecay"
+        stage = "decay"
+
+        @fusible
+        def delta(self) -> Any:
+            return super().delta() + _decay(self.hp, self.weight)

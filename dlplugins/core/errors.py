@@ -52,6 +52,14 @@ class SymbolicFormatError(DLPluginsError, TypeError):
     """A symbolic function broke the contract of its decorator."""
 
 
+class DataError(DLPluginsError, ValueError):
+    """A dataset cannot be trained on."""
+
+
+class CheckpointError(DLPluginsError, ValueError):
+    """A file is not a checkpoint that fits. Nothing was loaded."""
+
+
 class DLPluginsWarning(UserWarning):
     """Something legal that is rarely meant."""
 

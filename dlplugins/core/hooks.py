@@ -27,6 +27,18 @@ class Observer:
     def after_train(self, step: int, value: Any) -> None:
         """A step is complete."""
 
+    @_hookspec
+    def before_fit(self, trainer: Any) -> None:
+        """A `fit` is about to train. If it resumes, it has done so."""
+
+    @_hookspec
+    def after_epoch(self, trainer: Any, epoch: int, metrics: dict[str, float]) -> None:
+        """An epoch, counted from 0, is validated and not yet saved. `trainer.stop()` ends the fit."""
+
+    @_hookspec
+    def after_fit(self, trainer: Any, history: Any) -> None:
+        """A `fit` has run its epochs, or was stopped."""
+
 
 HOOK_NAMES = tuple(name for name in vars(Observer) if not name.startswith("_"))
 

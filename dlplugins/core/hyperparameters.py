@@ -27,6 +27,8 @@ class Satisfies:
 
 
 NonNegative = Annotated[float, Satisfies("at least 0", lambda value: value >= 0)]
+Positive = Annotated[float, Satisfies("above 0", lambda value: value > 0)]
+Count = Annotated[int, Satisfies("at least 1", lambda value: value >= 1)]
 Fraction = Annotated[float, Satisfies("at least 0 and below 1", lambda value: 0 <= value < 1)]
 
 

@@ -69,10 +69,11 @@ class Elementwise(Primitive):
         *rules: Rule | None,
         name: str | None = None,
         dtypes: Callable[..., Sequence[DType]] | None = None,
+        is_weak: Callable[..., bool] | None = None,
     ) -> None:
         super().__init__(name or function.__name__, function, None, rules)
         self._function = function
-        self._dtypes = dtypes
+        self._dtypes, self._is_weak = dtypes, is_weak
 
     def dtypes(self, *specs: Spec, **params: Any) -> Sequence[DType]:
         if self._dtypes:
@@ -105,6 +106,7 @@ class Elementwise(Primitive):
     def infer(self, *specs: Spec, **params: Any) -> Spec:
         shape = broadcast_shape(self.name, [spec.shape for spec in specs])
         weak = self._dtypes is None and all(spec.weak for spec in specs)
+        weak = self._is_weak(*specs) if self._is_weak else weak
         return Spec(shape, self.dtypes(*specs, **params)[-1], weak)
 
 

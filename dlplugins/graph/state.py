@@ -63,6 +63,9 @@ class State:
                 cell = vars(owner).setdefault(self.name, Cell(self._stored(self._start(owner))))
         return cell
 
+    def reset(self, owner: Any) -> None:
+        self.cell(owner).write(self._stored(self._start(owner)))
+
     def _start(self, owner: Any) -> Any:
         if callable(self._initial):
             return self._initial(owner)

@@ -59,18 +59,10 @@ class Routine:
         self._swaps = [cell.buffers.reverse for cell in self._writes]
         self._swaps += [self._turns.reverse] if self._swaps else []
 
-    def compile(self) -> bool:
-        """Returns whether LLVM had to run, since an equal program may be compiled already."""
+    def compile(self) -> None:
         from dlplugins.machines.cpu.machine import prepare  # LLVM is slow to import.
 
-        made: list[Executable] = []
-
-        def make() -> "Executable":
-            made.append(prepare(self.program))
-            return made[0]
-
-        self.executable = _executables.get(self.program, make)
-        return bool(made)
+        self.executable = _executables.get(self.program, lambda: prepare(self.program))
 
     def __call__(self, arguments: Sequence[Value]) -> list[Value] | None:
         """The results; or None, with nothing changed, if the interpreter must take over."""

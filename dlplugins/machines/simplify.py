@@ -14,6 +14,7 @@ from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.checks import check
+from dlplugins.ops.modes import moving
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
@@ -128,6 +129,11 @@ def _unguarded(node: Node, delta: Node, partial: Node) -> Node | None:
     return None
 
 
+def _known_side(node: Node, test: Node, then: Node, otherwise: Node) -> Node | None:
+    truth = _repeated_number(test)
+    return None if truth is None else then if truth else otherwise
+
+
 def _without_unit(node: Node, left: Node, right: Node) -> Node | None:
     for factor, other in ((left, right), (right, left)):
         if _repeated_number(factor) == 1 and other.spec == node.spec:
@@ -161,6 +167,8 @@ _REWRITES: dict[Op, Callable[..., Node | None]] = {
     shapes.reshape: _first_operand,
     shapes.broadcast: _first_operand,
     elementwise.chain: _unguarded,
+    elementwise.where: _known_side,
+    moving: lambda node, out, *_: out,
     elementwise.multiply: _without_unit,
     elementwise.power: _power_by_products,
 }

@@ -19,6 +19,7 @@ LARGEST_COMPILED = 5000
 WARM_UP_RUNS = 8
 EAGER_COMPILATIONS = 8
 _MOST_VARIANTS = 8
+_MOST_COUNTED = 1024
 
 # Rough costs in seconds. Only their ratios matter.
 _INTERPRET_OPERATION, _INTERPRET_ELEMENT = 5e-6, 1e-9
@@ -30,10 +31,23 @@ class Tiers:
 
     def __init__(self, machine: Callable[[], Machine]) -> None:
         self.machine = machine
-        self.compilations = 0
+        self.programs: set[int] = set()
+        """Hashes of the first few programs compiled. What other contexts did must not count."""
+        self.hurry = 0
+        """How many more jobs to compile at their first run."""
         self.jobs: RecentlyUsed[Job] = RecentlyUsed(capacity=50_000)
         self.abandoned: list[Cell] = []
         """Cells that no one can reach any more, but for the jobs that use them."""
+
+    @property
+    def compilations(self) -> int:
+        return len(self.programs)
+
+    def restart(self) -> None:
+        """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
+        self.programs.clear()
+        for job in self.jobs.values():
+            job.rest()
 
     def job(self, key: Hashable, cells: tuple[Any, ...], operations: int, size: Size) -> "Job":
         """`key` and `cells` together must fix the arguments' specs and what the body does."""
@@ -59,6 +73,12 @@ class Job:
         if operations > LARGEST_COMPILED:
             self.obstacle = f"it has {operations} operations, over the limit of {LARGEST_COMPILED}"
         self._routines: list[Routine] = []
+        self._resting: list[Routine] = []
+        self._is_hurried = False
+
+    def rest(self) -> None:
+        self._resting = (self._routines + self._resting)[:_MOST_VARIANTS]
+        self._routines, self.runs, self._is_hurried = [], 0, False
 
     def run(self, body: Body, arguments: Sequence[Value]) -> Sequence[Value]:
         """Runs `body` whole or not at all. Results are the caller's. Hold the lock on cells."""
@@ -83,7 +103,12 @@ class Job:
         return Routine(on_this_machine, [spec_of(argument) for argument in arguments])
 
     def _is_due(self) -> bool:
-        if self.urgent and not self._routines:
+        if self._tiers.hurry and not self._is_hurried:
+            self._tiers.hurry -= 1
+            self._is_hurried = True
+        if (self.urgent or self._is_hurried) and len(
+            self._routines
+        ) < 2:  # The first step may retype State.
             return True
         if self._tiers.compilations < EAGER_COMPILATIONS and (
             self.urgent or self.runs >= WARM_UP_RUNS
@@ -97,8 +122,12 @@ class Job:
         machine = self._tiers.machine()
         if machine == "numpy" or self.obstacle or not (machine == "native" or self._is_due()):
             return None
-        routine = self.trace(body, arguments)
-        self._tiers.compilations += routine.compile()
+        routine = next((each for each in self._resting if each.assumptions.hold()), None)
+        if routine is None:
+            routine = self.trace(body, arguments)
+            routine.compile()
+        if self._tiers.compilations < _MOST_COUNTED:
+            self._tiers.programs.add(hash(routine.program))
         self._routines = [routine, *self._routines[: _MOST_VARIANTS - 1]]
         self.runs = 0
         return routine

@@ -23,6 +23,10 @@ def per_axis(name: str, given: Any, rank: int, least: int) -> Steps:
     return values * (rank // len(values))
 
 
+def positive(name: str, given: Any) -> int:
+    return per_axis(name, given, 1, 1)[0]
+
+
 def _padding(given: Any, sizes: Shape, strides: Steps, dilations: Steps) -> Padding:
     if not isinstance(given, str):
         return tuple((each, each) for each in per_axis("padding", given, len(sizes), least=0))
@@ -89,7 +93,7 @@ def convolve(
         strides=strides,
         padding=_padding(padding, weight.shape[2:], strides, dilations),
         dilations=dilations,
-        groups=per_axis("groups", groups, 1, 1)[0],
+        groups=positive("groups", groups),
     )
     if bias is None:
         return out
@@ -112,3 +116,62 @@ def conv2d(
 ) -> Value:
     """`input` is (batch, channels, height, width); `weight` is (outputs, channels / groups, h, w)."""
     return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    """`input` is (batch, channels, length); `weight` is (outputs, channels / groups, size)."""
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv_transpose2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
+    """The transpose of `conv2d`. `weight` is (channels, outputs / groups, h, w)."""
+    x, weight = floating(input), floating(weight)
+    if x.ndim == 3:
+        return conv_transpose2d(
+            x[None], weight, bias, stride, padding, output_padding, groups, dilation
+        )[0]
+    if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != len(weight) or len(weight) % groups:
+        raise ShapeError(
+            f"conv_transpose2d cannot apply a weight of shape {weight.shape}, in {groups} group(s), "
+            f"to an input of shape {x.shape}."
+        )
+    strides, dilations = per_axis("stride", stride, 2, 1), per_axis("dilation", dilation, 2, 1)
+    trims, extras = (
+        per_axis("padding", padding, 2, 0),
+        per_axis("output_padding", output_padding, 2, 0),
+    )
+    (inputs, outputs), sizes = weight.shape[:2], weight.shape[2:]
+    spans, shape, kept = [], [], []
+    for n, size, step, gap, trim, extra in zip(
+        x.shape[2:], sizes, strides, dilations, trims, extras, strict=True
+    ):
+        halo = (size - 1) * gap
+        spans.append(range(halo, halo + n * step, step))
+        shape.append((n - 1) * step + 1 + 2 * halo + extra)
+        kept.append(slice(trim, shape[-1] - trim))
+    last = np.moveaxis(x, 1, -1)
+    spread = embed(
+        last, shape=(len(x), *shape, inputs), region=(range(len(x)), *spans, range(inputs))
+    )
+    flipped = (
+        weight[..., ::-1, ::-1].reshape(groups, inputs // groups, outputs, *sizes).swapaxes(1, 2)
+    )
+    flipped = flipped.reshape(groups * outputs, inputs // groups, *sizes)
+    return conv2d(np.moveaxis(spread[:, *kept], -1, 1), flipped, bias, 1, 0, dilations, groups)

@@ -1,16 +1,15 @@
 """Losses. None of them broadcasts: a target of the wrong shape is an error."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.kinds import Composite
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value
-from dlplugins.nn.activations import is_label
-from dlplugins.ops.activations import log_softmax, softmax
+from dlplugins.ops.activations import sigmoid, softplus
+from dlplugins.ops.checks import guarded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import mean, total
 from dlplugins.ops.shapes import shape_of
@@ -18,7 +17,7 @@ from dlplugins.ops.shapes import shape_of
 Reduction = Literal["mean", "sum", "none"]
 
 
-def reduced(losses: Value, reduction: Reduction) -> Value:
+def reduced(losses: Value, reduction: str) -> Value:
     if reduction == "mean":
         return mean(losses, axes=tuple(range(losses.ndim)), keepdims=False)
     if reduction == "sum":
@@ -45,26 +44,85 @@ def mse_loss(input: Any, target: Any, *, reduction: Reduction = "mean") -> Value
     return reduced(np.square(x - y), reduction)
 
 
-@Composite
-def _cross_entropy(logits: Value, labels: Value) -> Value:
-    if not shape_of(logits) or shape_of(labels) != shape_of(logits)[:-1]:
-        raise ShapeError(
-            f"cross_entropy needs one label for each row of logits, whose classes are on the last "
-            f"axis, but the logits are {shape_of(logits)} and the labels {shape_of(labels)}."
-        )
-    last = (logits.ndim - 1,)
-    chosen = np.where(is_label(labels, logits.shape[-1]), log_softmax(logits, axes=last), 0)
-    return -total(chosen, axes=last, keepdims=False)
+def l1_loss(input: Any, target: Any, *, reduction: Reduction = "mean") -> Value:
+    """`abs(input - target)`."""
+    x, y = paired("l1_loss", input, target)
+    return reduced(abs(x - y), reduction)
 
 
-@_cross_entropy.derivative
-def _(delta: Value, out: Value, logits: Value, labels: Value) -> Sequence[Value]:
-    error = softmax(logits, axes=(logits.ndim - 1,)) - cast(
-        is_label(labels, logits.shape[-1]), logits.dtype
+def huber_loss(input: Any, target: Any, reduction: Reduction = "mean", delta: float = 1.0) -> Value:
+    """Half the squared error within `delta` of the target, and linear beyond."""
+    x, y = paired("huber_loss", input, target)
+    error = x - y
+    return reduced(
+        np.where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta)),
+        reduction,
     )
-    return [chain(delta[..., None], error), None]
 
 
-def cross_entropy(input: Any, target: Any, *, reduction: Reduction = "mean") -> Value:
-    """`-log(softmax(input))[target]`, for logits with the classes on the last axis."""
-    return reduced(_cross_entropy(floating(input), as_value(target)), reduction)
+def _weighted(losses: Value, weight: Any) -> Value:
+    return (
+        losses
+        if weight is None
+        else losses * np.broadcast_to(cast(as_value(weight), losses.dtype), losses.shape)
+    )
+
+
+def _probabilities(x: Value, what: str) -> Value:
+    """NaN passes, to be named by the step's own check."""
+    message = f"{what} must be from 0 to 1."
+    return guarded(x, ~((x < 0) | (x > 1)), error=ArgumentError, message=message)
+
+
+def binary_cross_entropy_with_logits(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    reduction: Reduction = "mean",
+    pos_weight: Any = None,
+) -> Value:
+    """`binary_cross_entropy(sigmoid(input), target)`, with no overflow."""
+    x, y = paired("binary_cross_entropy_with_logits", input, target)
+    y = _probabilities(y, "The target of a binary cross-entropy")
+    losses = chain(_weighted(y, pos_weight), softplus(-x)) + chain(1 - y, softplus(x))
+    return reduced(_weighted(losses, weight), reduction)
+
+
+def binary_cross_entropy(
+    input: Any, target: Any, weight: Any = None, *, reduction: Reduction = "mean"
+) -> Value:
+    """`-(target * log(input) + (1 - target) * log(1 - input))`.
+
+    Straight after a sigmoid it is exact. Otherwise each logarithm stops at -100.
+    """
+    p, y = paired("binary_cross_entropy", input, target)
+    y = _probabilities(y, "The target of a binary cross-entropy")
+    if isinstance(p, Node) and p.op is sigmoid:
+        logs = [np.log(p), np.log(1 - p)]
+    else:
+        p = _probabilities(p, "The input of binary_cross_entropy, unlike logits,")
+        with np.errstate(divide="ignore"):
+            logs = [np.maximum(each, -100) for each in (np.log(p), np.log1p(-p))]
+    return reduced(_weighted(-(y * logs[0] + (1 - y) * logs[1]), weight), reduction)
+
+
+def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Value:
+    """`target * (log(target) - input)`, for an input of log-probabilities.
+
+    As in PyTorch, "mean" is over elements; the divergence for each row is "batchmean".
+    """
+    x, y = paired("kl_div", input, target)
+    with np.errstate(all="ignore"):
+        losses = chain(np.exp(y), y - x) if log_target else chain(y, np.log(y + (y == 0)) - x)
+    return (
+        reduced(losses, "sum") / len(x) if reduction == "batchmean" else reduced(losses, reduction)
+    )
+
+
+def cosine_similarity(x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8) -> Value:
+    a, b = (
+        each / np.maximum(np.linalg.norm(each, axis=axis, keepdims=True), eps)
+        for each in np.broadcast_arrays(floating(x1), floating(x2))
+    )
+    return (a * b).sum(axis)

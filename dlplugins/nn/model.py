@@ -9,6 +9,7 @@ from dlplugins.core.trees import children
 from dlplugins.graph.cell import assigned, current
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import flatten
+from dlplugins.plugins.formulas import forced_mode
 from dlplugins.plugins.updating import is_weight
 
 
@@ -17,6 +18,8 @@ class Model:
 
     is_model = True
     """Tells compiled functions to watch all of its attributes."""
+    _training: bool | None = None
+    _trainable = True
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no `forward` method to call.")
@@ -28,7 +31,10 @@ class Model:
         transaction: Any = current.get()
         if transaction is not None and transaction.defers:
             transaction.models[id(self)] = self
-        return self.forward(*arguments, **keywords)
+        if self._training is None:
+            return self.forward(*arguments, **keywords)
+        with assigned(forced_mode, self._training):
+            return self.forward(*arguments, **keywords)
 
     def weights(self) -> dict[str, Any]:
         """Every weight by its path, through attributes, containers and layers. A tied one is once."""
@@ -52,12 +58,25 @@ class Model:
     @property
     def trainable(self) -> bool:
         """Whether any weight is. Assigning freezes or thaws them all."""
-        return any(weight.trainable for weight in self.weights().values())
+        weights = self.weights().values()
+        return any(weight.trainable for weight in weights) if weights else self._trainable
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
         for weight in self.weights().values():
             weight.trainable = trainable
+        for model in (self, *self.models().values()):
+            model._trainable = bool(trainable)
+
+    @property
+    def training(self) -> bool | None:
+        """The mode that it and its parts are held in. None, the default, follows the run."""
+        return self._training
+
+    @training.setter
+    def training(self, training: bool | None) -> None:
+        for model in (self, *self.models().values()):
+            model._training = None if training is None else bool(training)
 
     def _identity(self) -> object:
         return vars(self).setdefault("_model_identity", object())
@@ -90,9 +109,22 @@ class Model:
 
     def __repr__(self) -> str:
         weights = self.weights()
-        lines = [f"  {path}: {weight.spec}" for path, weight in weights.items()]
-        count = sum(weight.size for weight in weights.values())
-        return "\n".join([f"{type(self).__name__}: {count:,} parameters", *lines])
+        rows = [
+            (path, str(w.spec), f"{w.size:,}", "" if w.trainable else "  frozen")
+            for path, w in weights.items()
+        ]
+        paths, specs, counts = (
+            max((len(row[column]) for row in rows), default=0) for column in range(3)
+        )
+        lines = [
+            f"  {path:{paths}}  {spec:{specs}}  {count:>{counts}}{note}"
+            for path, spec, count, note in rows
+        ]
+        total = sum(weight.size for weight in weights.values())
+        trainable = sum(weight.size for weight in weights.values() if weight.trainable)
+        return "\n".join(
+            [f"{type(self).__name__}: {total:,} parameters, {trainable:,} trainable", *lines]
+        )
 
     if not TYPE_CHECKING:
 

@@ -1,6 +1,7 @@
 """What `scan` and `cond` share: tracing a Python function over trees, and splitting a derivative."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -8,14 +9,24 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.trees import Structure, children, flatten_tree
+from dlplugins.graph.cell import assigned
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, Op, as_node, as_value, input_node
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Spec, Value, filled
+from dlplugins.ops.effects import Effects, scope
 
 # The step number of each scan that is being traced, outermost first. Draws depend on them.
 enclosing_steps: ContextVar[tuple[Node, ...]] = ContextVar("enclosing_steps", default=())
+# How many steps of scans, and branches of conds, are being traced.
+body_depth = ContextVar("body_depth", default=0)
+
+
+@contextmanager
+def tracing_body(effects: Effects | None) -> Iterator[None]:
+    with assigned(scope, effects), assigned(body_depth, body_depth.get() + 1):
+        yield
 
 
 def is_data(tree: object) -> bool:

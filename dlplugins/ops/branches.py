@@ -5,14 +5,21 @@ from typing import Any
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.cell import assigned
 from dlplugins.graph.differentiation import carries_delta
 from dlplugins.graph.kinds import promoted, unbundled
 from dlplugins.graph.node import Node, Params, births
 from dlplugins.graph.op import CONSTANT, Op, Pullback, as_node, as_value
 from dlplugins.graph.program import Program, dependents, flatten
 from dlplugins.graph.spec import BOOL, Bundle, Spec, Value, filled, spec_of
-from dlplugins.ops.bodies import Pulled, Pushed, in_context, or_zeros, values_like, values_of
+from dlplugins.ops.bodies import (
+    Pulled,
+    Pushed,
+    in_context,
+    or_zeros,
+    tracing_body,
+    values_like,
+    values_of,
+)
 from dlplugins.ops.effects import Effects, scope, without_traces
 from dlplugins.ops.elementwise import cast
 
@@ -143,9 +150,9 @@ def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *op
         )
     start, outer = next(births), scope.get()
     scopes = [outer and Effects(outer.token, outer) for _ in range(2)]
-    with assigned(scope, scopes[0]):
+    with tracing_body(scopes[0]):
         first, structure = values_of(then(*operands))
-    with assigned(scope, scopes[1]):
+    with tracing_body(scopes[1]):
         second = values_like(otherwise(*operands), structure)
     if second is None:
         raise ShapeError("The branches of a cond must return alike, but their structures differ.")

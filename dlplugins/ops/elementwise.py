@@ -98,6 +98,10 @@ where = Elementwise(
     lambda d, out, test, a, b: np.where(test, 0, d),
     dtypes=_where_dtypes,
 )
+# Between two values of a cell. Unlike `np.where`, it leaves Python numbers so.
+choose = Elementwise(
+    np.where, name="choose", dtypes=_where_dtypes, is_weak=lambda _, a, b: a.weak and b.weak
+)
 astype: Elementwise = Elementwise(
     lambda x, dtype: np.asarray(x).astype(dtype, copy=False),
     unchanged,

@@ -23,6 +23,7 @@ from dlplugins.ops.bodies import (
     in_context,
     or_zeros,
     placeholder,
+    tracing_body,
     values_like,
     values_of,
 )
@@ -219,7 +220,7 @@ def scan(
         held = [placeholder(spec, like) for spec in specs]
         for node, start in zip(held, starts, strict=True):
             node.at_first = partial(as_node, start)
-        with assigned(enclosing_steps, (*enclosing_steps.get(), counter)), assigned(scope, inner):
+        with assigned(enclosing_steps, (*enclosing_steps.get(), counter)), tracing_body(inner):
             pair = f(
                 unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
             )

@@ -93,8 +93,21 @@ def _infer_windows(x: Spec, windows: tuple[Window, ...]) -> Spec:
     return Spec((*shape, *(window[1] for window in windows)), x.dtype)
 
 
+def _fold_tiles(delta: Value, shape: Shape, windows: tuple[Window, ...]) -> Value:
+    """Windows that neither overlap nor leave gaps are only a rearrangement."""
+    within = {axis: len(shape) + at for at, (axis, *_) in enumerate(windows)}
+    groups = [(axis, within[axis]) if axis in within else (axis,) for axis in range(len(shape))]
+    covered = tuple(math.prod(delta.shape[axis] for axis in group) for group in groups)
+    tiles = reshape(transpose(delta, axes=sum(groups, ())), shape=covered)
+    return (
+        tiles if covered == shape else embed(tiles, shape=shape, region=tuple(map(range, covered)))
+    )
+
+
 def _fold(delta: Value, out: Value, x: Value, windows: tuple[Window, ...]) -> Value:
     """Adds each position within the window back where it came from."""
+    if all(size == stride and dilation == 1 for _, size, stride, dilation in windows):
+        return _fold_tiles(delta, x.shape, windows)
     total = None
     for offsets in itertools.product(*(range(window[1]) for window in windows)):
         region = list(map(range, x.shape))

@@ -4,20 +4,21 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlplugins.core.errors import DTypeError, ShapeError, TracingError
 from dlplugins.graph.arrays import snapshot
-from dlplugins.graph.cell import Cell, assigned, is_tracing
+from dlplugins.graph.cell import Cell, assigned, current, is_tracing
 from dlplugins.graph.inspection import Inspector, inspecting
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import Program, flatten, operation_count
 from dlplugins.graph.spec import Bundle, Value
 from dlplugins.machines.tiers import Job, Tiers
 from dlplugins.ops.effects import without_traces
+from dlplugins.ops.modes import moving
 
 
 class Mode:
@@ -28,6 +29,13 @@ class Mode:
 
 
 MODE = Mode()
+# While a model whose `training` is set builds its layers: that setting.
+forced_mode: ContextVar[bool | None] = ContextVar("forced_mode", default=None)
+
+
+def mode_source(forced: bool | None = None) -> object:
+    forced = forced_mode.get() if forced is None else forced
+    return MODE if forced is None else np.asarray(bool(forced))
 
 
 class Draw:
@@ -38,16 +46,27 @@ class Stream:
     """The source of a run's random key. Steps and predictions count their runs apart."""
 
     def __init__(self, seed: int | None) -> None:
-        self._runs = {stepping: Cell(0) for stepping in (True, False)}
+        self._runs = {stepping: Cell(0) for stepping in (True, False, None)}
         self.restart(seed)
 
     def restart(self, seed: int | None) -> None:
-        starts = np.random.SeedSequence(seed).generate_state(2, np.uint64) >> np.uint64(2)
+        starts = np.random.SeedSequence(seed).generate_state(3, np.uint64) >> np.uint64(2)
         for cell, start in zip(self._runs.values(), starts.tolist(), strict=True):
             cell.write(start)
 
-    def cell(self, stepping: bool) -> Cell:
+    def cell(self, stepping: bool | None) -> Cell:
+        """None is for the draws of optimizers."""
         return self._runs[stepping]
+
+
+@cache
+def _unseeded_stream() -> Stream:
+    with assigned(current, None):
+        return Stream(None)
+
+
+# Stands for the stream of whichever context runs the node.
+ANY_STREAM = object.__new__(Stream)
 
 
 class Foreign(NamedTuple):
@@ -75,6 +94,10 @@ class Run:
     """While tapes run backward, each weight's delta so far."""
     streams: dict[Stream, None] = field(default_factory=dict)
     """Those that the run has drawn from, and must move on when it ends."""
+    observed: dict[Node, Value] = field(default_factory=dict)
+    """The statistics of the step's first forward pass, by the node that observed each."""
+    has_deltas: bool = False
+    """Whether the step has come to its update, where a draw is made on the spot."""
     is_updating: bool = False
     """Whether a fusible update is under way, which needs no job for its parts."""
 
@@ -100,10 +123,21 @@ class Formula:
             [leaf.source if type(leaf.source) in _LIVE else None for leaf in self.inputs]
         )
         """For each input, its cell, its stream or the mode. None marks one that is an argument."""
+        if ANY_STREAM in self.live:
+            contexts = (node.hp for node in reversed(self.nodes) if node.hp is not None)
+            hp: Any = next(contexts, None)
+            stream = hp.random.stream if hp else _unseeded_stream()
+            self.live = tuple(stream if live is ANY_STREAM else live for live in self.live)
         self.arguments = [
             leaf for leaf, live in zip(self.inputs, self.live, strict=True) if not live
         ]
         self.has_foreign = any(type(leaf.source) is Foreign for leaf in self.arguments)
+
+    @cached_property
+    def observations(self) -> list[tuple[Node, int]]:
+        """Each node that moves a running statistic, and the slot of what it observes."""
+        pairs = zip(self.nodes, self.program.instructions, strict=True)
+        return [(node, slots[2]) for node, (op, slots, _, _) in pairs if op is moving]
 
     @cached_property
     def streams(self) -> dict[Stream, None]:

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any
 
 from dlplugins.core.errors import BoundsError
-from dlplugins.graph.differentiation import linearize
+from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.spec import Value, filled
 from dlplugins.machines.tiers import Job
 from dlplugins.plugins.diagnosis import locate
@@ -25,15 +25,17 @@ class Gradient:
         return self._formula.job(self._hp._tiers_cache, ("deltas", self._losses, self._wanted))
 
     def body(self, *arguments: Value) -> list[Value]:
-        """The value of each root, then the delta of each weight, or None if none reaches it."""
-        formula = self._formula
+        """The value of each root, each statistic observed, and each weight's delta or None."""
+        formula, program = self._formula, self._formula.program
         inputs = formula.input_values(arguments, training=True, stepping=True)
+        sources = chosen_inputs(program, self._wanted)
         try:
             with formula.inspected_by(self._hp):
-                outputs, pullback = linearize(formula.program, inputs, self._wanted)
+                sweep = Sweep(program, inputs, sources)
         except BoundsError as error:
             locate(error, formula, inputs)
             raise
         seeds = [filled(root.spec, 1) for root in formula.roots[: self._losses]]
-        deltas = pullback(seeds + [None] * (len(outputs) - self._losses))
-        return [*outputs, *compress(deltas, self._wanted)]
+        deltas = sweep.backward(seeds + [None] * (len(sweep.outputs) - self._losses))
+        observed = [sweep.values[slot] for _, slot in formula.observations]
+        return [*sweep.outputs, *observed, *map(deltas.get, sources)]

@@ -14,11 +14,22 @@ from dlplugins.ops import draws
 from dlplugins.ops.bodies import enclosing_steps
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import integers, shape_of
-from dlplugins.plugins.formulas import Draw, Stream
+from dlplugins.plugins.formulas import Draw, Stream, active
+
+
+def draw_counters(stream: Stream) -> list[Node]:
+    """What makes one draw differ from every other: the run, its number there, and scans' steps."""
+    return [
+        *(input_node(Spec((), INT64, weak=True), each) for each in (stream, Draw)),
+        *enclosing_steps.get(),
+    ]
 
 
 class Random:
-    """`hp.random`. Parameters may be layers, and derivatives flow into them."""
+    """`hp.random`. Parameters may be layers, and derivatives flow into them.
+
+    In an optimizer's update, a draw is an array in place of a layer.
+    """
 
     def __init__(self, hp: Any) -> None:
         self._hp = hp
@@ -38,10 +49,12 @@ class Random:
             )
         if broadcast_shape("A draw", [given, shape]) != shape:
             raise ShapeError(f"Parameters of shape {given} do not fit a draw of shape {shape}.")
-        run, draw = (
-            input_node(Spec((), INT64, weak=True), source) for source in (self.stream, Draw)
-        )
-        return self._hp.apply(op, run, draw, *enclosing_steps.get(), shape=shape, dtype=dtype)
+        run = active.get()
+        if run is not None and run.has_deltas:
+            cell = self.stream.cell(None)
+            cell.write(cell.read() + 1)
+            return op(cell.read(), shape=shape, dtype=dtype)
+        return self._hp.apply(op, *draw_counters(self.stream), shape=shape, dtype=dtype)
 
     def uniform(
         self, shape: Any = None, low: Any = 0.0, high: Any = 1.0, dtype: Any = None

@@ -1,6 +1,6 @@
 """One training step, written once: it runs on arrays, and the same code is traced to compile it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
 from dlplugins.machines.tiers import Job
+from dlplugins.ops.elementwise import cast
+from dlplugins.ops.modes import Running
 from dlplugins.plugins import diagnosis
 from dlplugins.plugins.differentiable import NO_AUX
 from dlplugins.plugins.formulas import Formula, Run, active, advance
@@ -27,6 +29,7 @@ from dlplugins.plugins.updating import (
     finish,
     fitted,
     is_weight,
+    is_within,
     observed,
     python_overrides,
     warn_if_no_optimizer,
@@ -58,6 +61,7 @@ class Step:
         self.formula = Formula(self.results)
         self.is_taped = layers is None or self.formula.has_foreign
         """Whether other instances take part, so that tapes must carry the deltas."""
+        self._given_only = only = list(only) if isinstance(only, Iterator) else only
         self._only = None if only is None else set(weights_in(only))
         self._choose(filter(is_weight, self.formula.inputs))
         if (
@@ -113,7 +117,8 @@ class Step:
         return found + python_overrides(self.contexts, self.weights)
 
     def _job(self) -> Job:
-        purpose = (len(self.roots), tuple([weight.source for weight in self.weights]))
+        moved = [self._moves(leaf) for leaf in self.formula.inputs if type(leaf) is Running]
+        purpose = (len(self.roots), *[weight.source for weight in self.weights], *moved)
         return self.formula.job(
             self.hp._tiers_cache, purpose, OPERATIONS_PER_UPDATE * len(self.weights)
         )
@@ -189,6 +194,7 @@ class Step:
             self.aux_values = None
             finish(self.contexts, value, deltas, diagnose)
             run.move_streams()
+            self._move_statistics(run)
         if self.is_taped:
             self._value = value
             return list(aux)
@@ -200,6 +206,22 @@ class Step:
             ),
             *aux,
         ]
+
+    def _moves(self, running: Any) -> bool:
+        """A statistic moves with its model's weights. If it has none, with the model itself."""
+        own = running.owner.weights().values() if running.owner else ()
+        if own:
+            return not set(self.weights).isdisjoint(own)
+        return running.owner is None or (
+            running.owner.trainable and is_within(running.owner, self._given_only)
+        )
+
+    def _move_statistics(self, run: Run) -> None:
+        for node, statistic in run.observed.items():
+            running, momentum = node.operands[1], dict(node.params)["momentum"]
+            if type(running) is Running and self._moves(running):
+                old = running.source.read()
+                running.source.write(cast(old + momentum * (statistic - old), running.dtype))
 
     def _result(self, arrays: Sequence[Value]) -> Any:
         if self.structure is None and not (self.has_aux or self.is_taped):
@@ -258,7 +280,9 @@ def find_deltas(hp: Any, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[A
     outputs = len(formula.roots)
     if step is not None and step.aux_values is None:
         step.aux_values = results[len(layers[0]) : outputs]
-    found = zip(gradient.weights, results[outputs:], strict=True)
+    for (node, _), statistic in zip(formula.observations, results[outputs:], strict=False):
+        run.observed.setdefault(node, statistic)
+    found = zip(gradient.weights, results[outputs + len(formula.observations) :], strict=True)
     return unflatten_tree(layers[1], results), {w: delta for w, delta in found if delta is not None}
 
 

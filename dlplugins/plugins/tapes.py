@@ -13,7 +13,7 @@ from dlplugins.core.trees import assemble, children
 from dlplugins.core.typeclass import DeepLearning, Tape, instance, instance_types
 from dlplugins.graph.arrays import handed_out, snapshot
 from dlplugins.graph.cell import LOCK, Cell, assigned, refuse_if_traced
-from dlplugins.graph.differentiation import linearize
+from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
 from dlplugins.plugins.formulas import Foreign, Formula, Run, active, foreign_data
@@ -147,19 +147,19 @@ class Tapes(Operators):
             for weight in filter(is_weight, formula.inputs):
                 run.reached[weight] = None
                 receivers[weight] = _collector(weight)
+            sources = chosen_inputs(formula.program, list(map(receivers.get, formula.inputs)))
             with np.errstate(all="ignore"), formula.inspected_by(self.hp):
-                (data,), pullback = linearize(
-                    formula.program, inputs, [leaf in receivers for leaf in formula.inputs]
-                )
+                sweep = Sweep(formula.program, inputs, sources)
+            for observer, slot in formula.observations:
+                run.observed.setdefault(observer, sweep.values[slot])
 
             def backward(delta: Any) -> None:
                 with np.errstate(all="ignore"):
-                    deltas = pullback([fitted(delta, node.spec, "A delta")])
-                for leaf, own in zip(formula.inputs, deltas, strict=True):
-                    if own is not None:
-                        receivers[leaf](handed_out(own))
+                    deltas = sweep.backward([fitted(delta, node.spec, "A delta")])
+                for slot, own in deltas.items():
+                    sources[slot](handed_out(own))
 
-            return Tape(handed_out(data), backward)
+            return Tape(handed_out(sweep.outputs[0]), backward)
 
 
 def _collector(weight: Node) -> Callable[[Value], None]:

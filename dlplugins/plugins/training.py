@@ -1,6 +1,6 @@
 """`train` and `predict`, and the two methods by which plugins change a whole step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import BOOL, Spec, Value
 from dlplugins.graph.state import State
 from dlplugins.plugins.differentiable import NO_AUX
-from dlplugins.plugins.formulas import MODE, Run, active
+from dlplugins.plugins.formulas import Run, active, mode_source
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.looking import look
 from dlplugins.plugins.randomness import Random
@@ -25,6 +25,9 @@ class Training(Tapes):
     step = State(0)
     """How many steps this context has taken."""
 
+    _audit: Callable[[Step], None] | None = None
+    """Sees each step before it is taken, while a trainer is fitting."""
+
     def train(self, differentiable: Any, *, only: Any = None, aux: Any = NO_AUX) -> Any:
         """Takes one step on anything that has an instance. See `Layer.train`."""
         step = Step(self, differentiable, only, aux)
@@ -32,6 +35,8 @@ class Training(Tapes):
         if transaction is not None and transaction.traced:
             return transaction.defer(step)
         step.watch_growth()
+        if self._audit is not None:
+            self._audit(step)
         outer = active.get()
         arguments = step.arguments(dict(outer.bound) if outer else {})
         step.check_promises(arguments)
@@ -80,7 +85,7 @@ class Training(Tapes):
     def training(self) -> Any:
         """The mode, as a boolean layer: true in `train`, and false in `predict`."""
         layer: Node = self.make_layer(INPUT, (), (), Spec((), BOOL))
-        layer.source = MODE
+        layer.source = mode_source()
         return layer
 
     @cached_property

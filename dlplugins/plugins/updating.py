@@ -50,6 +50,15 @@ def weights_in(holder: Any) -> list[Any]:
     raise ArgumentError(f"Expected weights or models, not {holder!r}.")
 
 
+def is_within(model: Any, holder: Any) -> bool:
+    """Whether `holder`, a model or a container of them, holds `model`. None holds everything."""
+    return holder is None or any(
+        each is model
+        or (hasattr(each, "models") and any(part is model for part in each.models().values()))
+        for each in flatten_tree(holder)[0]
+    )
+
+
 def fitted(value: Any, spec: Spec, what: str) -> Value:
     """`value` in the shape and dtype of `spec`. Only a scalar is broadcast."""
     value = (
@@ -118,6 +127,9 @@ def finish(
         if "after_deltas" in hp.hooks.implemented and not is_tracing():
             own = {w: read_only(handed_out(d)) for w, d in deltas.items() if w.hp is hp}
             hp.hooks.hook.after_deltas(step=hp.step, deltas=own)
+    run = active.get()
+    assert run is not None
+    run.has_deltas = True
     if update:
         update(deltas)
     else:

@@ -110,6 +110,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "maximum": _extreme(operator.gt),
     "minimum": _extreme(operator.lt),
     "where": Vector.where,
+    "choose": Vector.where,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,

@@ -1,0 +1,143 @@
+"""Losses and metrics over classes, which lie on the last axis."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.graph.kinds import Composite
+from dlplugins.graph.op import as_value
+from dlplugins.graph.spec import Value, spec_of
+from dlplugins.nn.activations import is_label
+from dlplugins.nn.losses import Reduction, reduced
+from dlplugins.ops.activations import log_softmax, softmax
+from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.ops.reductions import total
+from dlplugins.ops.shapes import shape_of
+
+
+def _over_classes(x: Value, keepdims: bool = False) -> Value:
+    return total(x, axes=(x.ndim - 1,), keepdims=keepdims)
+
+
+@Composite
+def _against_logits(logits: Value, shares: Value) -> Value:
+    """`-sum(shares * log_softmax(logits))`. A class with no share may have a logit of -inf."""
+    return 0 - _over_classes(chain(shares, log_softmax(logits, axes=(logits.ndim - 1,))))
+
+
+@_against_logits.derivative
+def _(delta: Value, out: Value, logits: Value, shares: Value) -> Sequence[Value]:
+    last, delta = (logits.ndim - 1,), delta[..., None]
+    return [
+        lambda: chain(delta, softmax(logits, axes=last) * _over_classes(shares, True) - shares),
+        lambda: chain(delta, -log_softmax(logits, axes=last)),
+    ]
+
+
+def _require_labels(name: str, scores: Value, labels: Value) -> None:
+    if not shape_of(scores) or shape_of(labels) != shape_of(scores)[:-1]:
+        raise ShapeError(
+            f"{name} needs one label for each row of scores, whose classes are on the last "
+            f"axis, but the scores are {shape_of(scores)} and the labels {shape_of(labels)}."
+        )
+
+
+def _counted(labels: Value, ignore_index: int) -> tuple[Value, Value]:
+    """Which labels count, and the labels with class 0 for those that do not."""
+    labels = labels if labels.dtype.kind == "f" else cast(labels, np.int64)
+    counts = labels != ignore_index
+    return counts, np.where(counts, labels, 0)
+
+
+def _classified(
+    scores: Value,
+    target: Value,
+    *weight: Value,
+    of_logits: bool,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+) -> Value:
+    target, classes = cast(target, spec_of(target).dtype), (shape_of(scores) or [0])[-1]
+    if weight and shape_of(weight[0]) != (classes,):
+        raise ShapeError(
+            f"There are {classes} classes, but `weight` has the shape {shape_of(weight[0])}."
+        )
+    gains = cast(weight[0], scores.dtype) if weight else 1
+    is_soft = of_logits and target.shape == scores.shape and classes > 1
+    if is_soft:
+        shares, spread = cast(target, scores.dtype) * gains, gains
+    else:
+        _require_labels("cross_entropy" if of_logits else "nll_loss", scores, target)
+        counts, labels = _counted(target, ignore_index)
+        shares = cast(is_label(labels, classes) & counts[..., None], scores.dtype) * gains
+        spread = cast(counts[..., None], scores.dtype) * gains
+    smoothed = shares * (1 - smoothing) + spread * (smoothing / classes) if smoothing else shares
+    losses = (
+        _against_logits(scores, smoothed)
+        if of_logits
+        else 0 - _over_classes(chain(smoothed, scores))
+    )
+    if reduction != "mean" or is_soft or not losses.size:
+        return reduced(losses, reduction)
+    # A batch in which nothing counts has no loss, and teaches nothing.
+    mass = total.over(shares if weight else cast(counts, scores.dtype))
+    return total.over(losses) / np.where(mass == 0, 1, mass)
+
+
+_cross_entropy = Composite(partial(_classified, of_logits=True), "cross_entropy")
+_nll_loss = Composite(partial(_classified, of_logits=False, smoothing=0.0), "nll_loss")
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Value:
+    """`-log(softmax(input))[target]`. A target shaped like the logits holds probabilities."""
+    if not 0 <= label_smoothing <= 1:
+        raise ArgumentError(f"`label_smoothing` must be from 0 to 1, not {label_smoothing}.")
+    operands = (floating(input), as_value(target), *(() if weight is None else [as_value(weight)]))
+    return _cross_entropy(
+        *operands, ignore_index=ignore_index, smoothing=float(label_smoothing), reduction=reduction
+    )
+
+
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Value:
+    """`-input[target]`, for an input of log-probabilities."""
+    operands = (floating(input), as_value(target), *(() if weight is None else [as_value(weight)]))
+    return _nll_loss(*operands, ignore_index=ignore_index, reduction=reduction)
+
+
+@Composite
+def _accuracy(scores: Value, target: Value, ignore_index: int) -> Value:
+    if shape_of(target) == shape_of(scores) and scores.ndim > 1 and scores.shape[-1] > 1:
+        target = np.argmax(target, -1)
+    _require_labels("accuracy", scores, target)
+    if scores.shape[-1] == 1:
+        raise ShapeError(
+            "accuracy needs a score for each of at least two classes, on the last axis."
+        )
+    counts, _ = _counted(cast(target, spec_of(target).dtype), ignore_index)
+    return total.over((np.argmax(scores, -1) == target) & counts) / np.maximum(
+        total.over(counts), 1
+    )
+
+
+def accuracy(input: Any, target: Any, *, ignore_index: int = -100) -> Value:
+    """The share of rows whose highest score is the target's class."""
+    return _accuracy(floating(input), as_value(target), ignore_index=ignore_index)

@@ -1,0 +1,80 @@
+"""Initialisers, for `hp.weight(shape, initialiser)` and for models' `init`.
+
+Each is a function of a generator, a shape, and the fans: how many inputs reach each output, and
+how many outputs each input reaches.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ShapeError
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.spec import Shape
+
+Fans = tuple[int, int]
+Initialiser = Callable[[Any, Shape, Fans], Array]
+
+
+def fans_of(shape: Shape) -> Fans:
+    """A matrix is (inputs, outputs), and a kernel is (outputs, inputs, ...)."""
+    if len(shape) > 2:
+        window = math.prod(shape[2:])
+        return shape[1] * window, shape[0] * window
+    return (shape[0], shape[-1]) if shape else (1, 1)
+
+
+def constant(value: float = 0.0) -> Initialiser:
+    return lambda rng, shape, fans: np.full(shape, value, float)
+
+
+def uniform(low: float = -1.0, high: float = 1.0) -> Initialiser:
+    return lambda rng, shape, fans: rng.uniform(low, high, shape)
+
+
+def normal(mean: float = 0.0, std: float = 1.0) -> Initialiser:
+    return lambda rng, shape, fans: rng.normal(mean, std, shape)
+
+
+def _scaled(variance: Callable[[int, int], float], is_normal: bool) -> Callable[..., Initialiser]:
+    def with_gain(gain: float = 1.0) -> Initialiser:
+        def draw(rng: Any, shape: Shape, fans: Fans) -> Array:
+            std = gain * math.sqrt(variance(max(fans[0], 1), fans[1]))
+            chosen = (
+                normal(0, std) if is_normal else uniform(-math.sqrt(3) * std, math.sqrt(3) * std)
+            )
+            return chosen(rng, shape, fans)
+
+        return draw
+
+    return with_gain
+
+
+def _both(
+    variance: Callable[[int, int], float],
+) -> tuple[Callable[..., Initialiser], Callable[..., Initialiser]]:
+    return _scaled(variance, is_normal=False), _scaled(variance, is_normal=True)
+
+
+glorot_uniform, glorot_normal = _both(lambda inputs, outputs: 2 / (inputs + outputs))
+he_uniform, he_normal = _both(lambda inputs, outputs: 2 / inputs)
+lecun_uniform, lecun_normal = _both(lambda inputs, outputs: 1 / inputs)
+
+
+def orthogonal(gain: float = 1.0) -> Initialiser:
+    """Orthonormal rows or columns, whichever are fewer. Axes after the first count as one."""
+
+    def draw(rng: Any, shape: Shape, fans: Fans) -> Array:
+        if len(shape) < 2:
+            raise ShapeError(
+                f"An orthogonal weight needs at least two axes, not the shape {shape}."
+            )
+        rows, columns = shape[0], math.prod(shape[1:])
+        q, r = np.linalg.qr(rng.normal(size=(max(rows, columns), min(rows, columns))))
+        q = q * np.sign(np.diagonal(r))  # Otherwise QR's own convention would bias the signs.
+        result: Array = gain * (q if rows >= columns else q.T).reshape(shape)
+        return result
+
+    return draw

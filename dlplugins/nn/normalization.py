@@ -1,0 +1,195 @@
+"""Normalisation and dropout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
+from dlplugins.graph.kinds import Composite
+from dlplugins.graph.node import Node, is_plain
+from dlplugins.graph.op import as_input, as_value, input_node
+from dlplugins.graph.spec import BOOL, FLOAT32, Shape, Spec, Value
+from dlplugins.ops import draws
+from dlplugins.ops.bodies import body_depth
+from dlplugins.ops.elementwise import cast, floating
+from dlplugins.ops.modes import Modal, Running, moving
+from dlplugins.ops.reductions import Axes, count, total
+from dlplugins.ops.shapes import shape_of
+from dlplugins.plugins.formulas import ANY_STREAM, MODE, mode_source
+from dlplugins.plugins.randomness import draw_counters
+
+
+def _mode(training: bool | None) -> Value:
+    """A node, unless the caller or a model has fixed it."""
+    source = mode_source(training)
+    return input_node(Spec((), BOOL), MODE) if source is MODE else source
+
+
+@Modal
+def _dropout(x: Value, p: Value, *counters: Value, training: bool) -> Value:
+    if not training:
+        return x
+    p = cast(p, float)
+    kept = draws.uniform(*counters, shape=x.shape, dtype=FLOAT32) >= cast(p, FLOAT32)
+    return np.where(kept, x * cast(1 / np.where(p < 1, 1 - p, 1), x.dtype), 0)
+
+
+def dropout(input: Any, p: Any = 0.5, training: bool | None = None) -> Value:
+    """In training, zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`.
+
+    Even for a plain array the result is a layer, since only a run has a mode.
+    """
+    x, mode = floating(input), _mode(training)
+    if not isinstance(p, Node) and not 0 <= p <= 1:
+        raise ArgumentError(f"Dropout's `p` must be from 0 to 1, not {p}.")
+    if (is_plain(mode) and not mode) or (not isinstance(p, Node) and p == 0):
+        return x
+    stream = x.hp.random.stream if isinstance(x, Node) and x.hp is not None else ANY_STREAM
+    return _dropout(mode, as_input(x), p, *draw_counters(stream))
+
+
+def _average(x: Value, axes: Axes) -> Value:
+    return total(x, axes=axes, keepdims=True) * (1 / max(count(x.shape, axes), 1))
+
+
+def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
+    mean = _average(x, axes)
+    return mean, _average((x - mean) * (x - mean), axes)
+
+
+@Composite
+def standardize(x: Value, axes: Axes, eps: float) -> Value:
+    mean, variance = _moments(x, axes)
+    return (x - mean) * (1 / np.sqrt(variance + eps))
+
+
+@standardize.derivative
+def _(delta: Value, out: Value, x: Value, axes: Axes, eps: float) -> Sequence[Value]:
+    scale = 1 / np.sqrt(_moments(x, axes)[1] + eps)
+    return [(delta - _average(delta, axes) - out * _average(delta * out, axes)) * scale]
+
+
+def _fitting(name: str, role: str, given: Any, shape: Shape) -> Value:
+    if given is not None and shape_of(value := floating(given)) != shape:
+        raise ShapeError(
+            f"The {role} of {name} must have the shape {shape}, not {shape_of(value)}."
+        )
+    return None if given is None else value
+
+
+def _affine(name: str, x: Value, gain: Any, bias: Any, shape: Shape, trailing: int = 0) -> Value:
+    for role, given, combine in (("gain", gain, np.multiply), ("bias", bias, np.add)):
+        if (value := _fitting(name, role, given, shape)) is not None:
+            x = combine(x, value.reshape(shape + (1,) * trailing) if trailing else value)
+    return x
+
+
+def _last_axes(x: Value, *parameters: Any) -> Axes:
+    """As many as the gain or the bias has, or else one."""
+    rank = next((len(shape_of(as_value(each))) for each in parameters if each is not None), 1)
+    if not 0 < rank <= x.ndim:
+        raise ShapeError(f"Cannot normalise the last {rank} axes of {x.shape}.")
+    return tuple(range(x.ndim - rank, x.ndim))
+
+
+def layer_norm(x: Any, gain: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
+    """`(x - mean) / sqrt(variance + eps) * gain + bias`, over the axes that `gain` spans."""
+    x = floating(x)
+    axes = _last_axes(x, gain, bias)
+    return _affine(
+        "layer_norm", standardize(x, axes=axes, eps=float(eps)), gain, bias, x.shape[axes[0] :]
+    )
+
+
+def rms_norm(x: Any, gain: Any = None, eps: float | None = None) -> Value:
+    """`x / sqrt(mean(x**2) + eps) * gain`. By default `eps` is the dtype's resolution."""
+    x = floating(x)
+    axes, eps = _last_axes(x, gain), float(np.finfo(x.dtype).eps) if eps is None else eps
+    return _affine(
+        "rms_norm", x * (1 / np.sqrt(_average(x * x, axes) + eps)), gain, None, x.shape[axes[0] :]
+    )
+
+
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Value:
+    """Normalises each group of channels of each row of (batch, channels, ...)."""
+    x = floating(input)
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise ShapeError(
+            f"group_norm cannot divide the channels of {x.shape} into {num_groups} groups."
+        )
+    grouped = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    out = standardize(grouped, axes=tuple(range(2, grouped.ndim)), eps=float(eps)).reshape(x.shape)
+    return _affine("group_norm", out, weight, bias, x.shape[1:2], x.ndim - 2)
+
+
+def _batch_axes(x: Value) -> Axes:
+    return (0, *range(2, x.ndim))
+
+
+@Modal
+def _batch_norm(x: Value, mean: Value, variance: Value, eps: float, training: bool) -> Value:
+    if training:
+        return standardize(x, axes=_batch_axes(x), eps=eps)
+    mean, variance = (
+        cast(each, x.dtype).reshape(-1, *[1] * (x.ndim - 2)) for each in (mean, variance)
+    )
+    return (x - mean) * (1 / np.sqrt(variance + eps))
+
+
+@Composite
+def _batch_moment(x: Value, order: int) -> Value:
+    """The mean, or the unbiased variance."""
+    rows = count(x.shape, _batch_axes(x))
+    moment = _moments(x, _batch_axes(x))[order - 1].ravel()
+    return moment if order == 1 else moment * (rows / max(rows - 1, 1))
+
+
+_batch_moment.differentiable = False
+
+
+def batch_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool | None = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    """Normalises each channel of (batch, channels, ...): by the batch in training, and else by the
+    running statistics. Those move if they are shared variables or a model's, but never as arrays.
+
+    A batch with one value in each channel has no variance, so it uses the running statistics.
+    """
+    x = floating(input)
+    if x.ndim < 2 or (running_mean is None) != (running_var is None):
+        raise ShapeError(
+            f"batch_norm needs (batch, channels, ...), not {x.shape}, and both statistics or none."
+        )
+    running = [
+        _fitting("batch_norm", "statistics", each, x.shape[1:2])
+        for each in (running_mean, running_var)
+    ]
+    if running_mean is None:
+        out = standardize(x, axes=_batch_axes(x), eps=float(eps))
+    else:
+        running = [
+            Running(each.source, None) if hasattr(each, "set_value") else each for each in running
+        ]
+        mode = _mode(training if count(x.shape, _batch_axes(x)) > 1 else False)
+        out = _batch_norm(mode, x, *running, eps=float(eps))
+        for order, statistic in enumerate(running, 1):
+            if type(statistic) is Running and (not is_plain(mode) or mode):
+                if body_depth.get():
+                    raise UnsupportedError(
+                        "Running statistics cannot move inside a scan or a cond. Use layer_norm "
+                        "there, or hold the model with `training = False`."
+                    )
+                out = moving(
+                    out, statistic, _batch_moment(x, order=order), momentum=float(momentum)
+                )
+    return _affine("batch_norm", out, weight, bias, x.shape[1:2], x.ndim - 2)

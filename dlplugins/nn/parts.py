@@ -1,0 +1,223 @@
+"""The small models. A weight starts as in PyTorch, unless `init` is given."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError
+from dlplugins.graph.kinds import Composite
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import as_value
+from dlplugins.graph.spec import Shape, Value
+from dlplugins.graph.state import State
+from dlplugins.nn import normalization
+from dlplugins.nn.convolution import convolve, per_axis, positive
+from dlplugins.nn.init import Initialiser, constant, fans_of, normal, uniform
+from dlplugins.nn.model import Model
+from dlplugins.ops.checks import bounded
+from dlplugins.ops.elementwise import cast, stop_gradient
+from dlplugins.ops.indexing import gather
+from dlplugins.ops.modes import Running
+from dlplugins.ops.products import matmul
+from dlplugins.ops.shapes import integers
+
+
+class _Part(Model):
+    hp: Any
+
+    def _layer(self, x: Any, like: Any = None) -> Value:
+        """Input as a layer, in the dtype of the weights."""
+        x = x if isinstance(x, Node) and x.hp is not None else self.hp.NDArrayLayer(x)
+        return cast(x, self.hp.dtype if like is None else like.dtype)
+
+
+class _Affine(_Part):
+    def _make_weights(
+        self, shape: Shape, outputs: int, bias: bool, init: Initialiser | None
+    ) -> None:
+        bound = 1 / math.sqrt(fans_of(shape)[0])
+        self.weight = self.hp.weight(shape, init or uniform(-bound, bound))
+        start = constant() if init else uniform(-bound, bound)
+        self.bias = self.hp.weight(outputs, start) if bias else None
+
+
+@Composite
+def dense(x: Value, weight: Value, *bias: Value) -> Value:
+    """One node, since a plain training loop pays for each node at every step."""
+    out = matmul(cast(x, weight.dtype), weight)
+    return out + bias[0] if bias else out
+
+
+class Dense(_Affine):
+    """`x @ weight + bias`, from (..., inputs) to (..., outputs). `weight` is (inputs, outputs)."""
+
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = True, *, init: Initialiser | None = None
+    ) -> None:
+        self._make_weights(
+            (positive("inputs", inputs), positive("outputs", outputs)), outputs, bias, init
+        )
+
+    def forward(self, x: Any) -> Value:
+        return dense(x, self.weight) if self.bias is None else dense(x, self.weight, self.bias)
+
+
+class _Convolution(_Affine):
+    rank: ClassVar[int]
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        init: Initialiser | None = None,
+    ) -> None:
+        if (
+            positive("inputs", inputs) % positive("groups", groups)
+            or positive("outputs", outputs) % groups
+        ):
+            raise ArgumentError(
+                f"{inputs} inputs and {outputs} outputs do not divide into {groups} groups."
+            )
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        shape = (outputs, inputs // groups, *per_axis("kernel_size", kernel_size, self.rank, 1))
+        self._make_weights(shape, outputs, bias, init)
+
+    def forward(self, x: Any) -> Value:
+        x = cast(as_value(x), self.weight.dtype)
+        return convolve(
+            self.rank,
+            x,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.groups,
+        )
+
+
+class Conv1d(_Convolution):
+    """From (batch, inputs, length) to (batch, outputs, length)."""
+
+    rank = 1
+
+
+class Conv2d(_Convolution):
+    """From (batch, inputs, height, width) to (batch, outputs, height, width)."""
+
+    rank = 2
+
+
+@Composite
+def _embedding(table: Value, tokens: Value, padding_idx: int | None) -> Value:
+    rows = bounded(tokens, size=len(table), wraps=False, noun="token")
+    out = gather(table, rows)
+    return (
+        out
+        if padding_idx is None
+        else np.where((rows == padding_idx)[..., None], stop_gradient(out), out)
+    )
+
+
+class Embedding(_Part):
+    """From integers to their rows of `weight`. The row at `padding_idx` is zero, and gets no delta."""
+
+    def __init__(
+        self,
+        count: int,
+        width: int,
+        padding_idx: int | None = None,
+        *,
+        init: Initialiser | None = None,
+    ) -> None:
+        self.weight = self.hp.weight(
+            (positive("count", count), positive("width", width)), init or normal()
+        )
+        self.padding_idx = None
+        if padding_idx is not None:
+            self.padding_idx = int(bounded(padding_idx, size=count, wraps=True, noun="padding_idx"))
+            self.weight.data = np.where(
+                np.arange(count)[:, None] == self.padding_idx, 0, self.weight.data
+            )
+
+    def forward(self, tokens: Any) -> Value:
+        return _embedding(self.weight, tokens, padding_idx=self.padding_idx)
+
+
+class Dropout(_Part):
+    """See `nn.dropout`. A new `p` compiles nothing."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        normalization.dropout(0.0, p, training=False)  # Checks `p` now, and not at the first call.
+        self.p = p
+
+    def forward(self, x: Any) -> Value:
+        is_layer = isinstance(x, Node) and x.hp is not None
+        return normalization.dropout(x if is_layer else self._layer(x), self.p)
+
+
+class _Norm(_Part):
+    def _make_weights(self, shape: Any, eps: float, affine: bool) -> None:
+        self.shape, self.eps = integers(shape, "A shape"), eps
+        self.gain = self.hp.weight(shape, constant(1)) if affine else None
+        self.bias = self.hp.weight(shape, constant(0)) if affine else None
+
+
+class LayerNorm(_Norm):
+    """Normalises over the last axes, whose lengths are `shape`."""
+
+    def __init__(self, shape: Any, eps: float = 1e-5, affine: bool = True) -> None:
+        self._make_weights(shape, eps, affine)
+
+    def forward(self, x: Any) -> Value:
+        x = self._layer(x, self.gain)
+        gain = np.ones(self.shape, x.dtype) if self.gain is None else self.gain
+        return normalization.layer_norm(x, gain, self.bias, self.eps)
+
+
+class GroupNorm(_Norm):
+    """See `nn.group_norm`."""
+
+    def __init__(self, groups: int, channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+        if positive("channels", channels) % positive("groups", groups):
+            raise ArgumentError(f"{channels} channels do not divide into {groups} groups.")
+        self.groups = groups
+        self._make_weights(channels, eps, affine)
+
+    def forward(self, x: Any) -> Value:
+        return normalization.group_norm(
+            self._layer(x, self.gain), self.groups, self.gain, self.bias, self.eps
+        )
+
+
+class BatchNorm(_Norm):
+    """See `nn.batch_norm`. Its statistics move only in a step that updates it."""
+
+    running_mean = State(lambda model: np.zeros(model.shape, model.hp.dtype))
+    running_var = State(lambda model: np.ones(model.shape, model.hp.dtype))
+
+    def __init__(
+        self, channels: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True
+    ) -> None:
+        self.momentum = momentum
+        self._make_weights(positive("channels", channels), eps, affine)
+        for state in (BatchNorm.running_mean, BatchNorm.running_var):
+            state.cell(self)
+
+    def forward(self, x: Any) -> Value:
+        mean, variance = (
+            Running(state.cell(self), self)
+            for state in (BatchNorm.running_mean, BatchNorm.running_var)
+        )
+        x = self._layer(x, self.gain)
+        return normalization.batch_norm(
+            x, mean, variance, self.gain, self.bias, None, self.momentum, self.eps
+        )

@@ -1,0 +1,214 @@
+"""Pooling and resizing. Inputs are (batch, channels, ...), and the batch may be left out."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
+from dlplugins.graph.kinds import Composite
+from dlplugins.graph.spec import Value
+from dlplugins.nn.convolution import per_axis
+from dlplugins.ops.convolution import Steps
+from dlplugins.ops.elementwise import floating
+from dlplugins.ops.reductions import greatest, total
+from dlplugins.ops.shapes import windows
+
+# For each axis of space: the window's size, its stride, the padding and the dilation.
+Geometry = tuple[tuple[int, int, int, int], ...]
+
+
+def _margins(
+    length: int, size: int, stride: int, padding: int, dilation: int, ceil_mode: bool
+) -> tuple[int, int]:
+    """With `ceil_mode`, a last window may overhang, so long as it starts before the end's padding."""
+    overhang = -(length + 2 * padding - (size - 1) * dilation - 1) % stride if ceil_mode else 0
+    last_start = length + 2 * padding + overhang - (size - 1) * dilation - 1
+    return padding, padding + (overhang if last_start < length + padding else 0)
+
+
+def _windowed(
+    x: Value, geometry: Geometry, margins: list[tuple[int, int]], fill: float
+) -> tuple[Value, Steps]:
+    """Windows over (batch, *space, channels), and the axes within each."""
+    if any(map(any, margins)):
+        x = np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill)
+    sliding = tuple(
+        (axis, size, step, gap) for axis, (size, step, _, gap) in enumerate(geometry, 1)
+    )
+    return windows(x, windows=sliding), tuple(range(x.ndim, x.ndim + len(geometry)))
+
+
+@Composite
+def _pool(x: Value, geometry: Geometry, ceil_mode: bool, kind: str) -> Value:
+    space = x.shape[2:]
+    margins = [_margins(n, *each, ceil_mode) for n, each in zip(space, geometry, strict=True)]
+    patches, within = _windowed(
+        np.moveaxis(x, 1, -1), geometry, margins, -math.inf if kind == "max" else 0
+    )
+    if kind == "max":
+        return np.moveaxis(greatest(patches, axes=within, keepdims=False), -1, 1)
+    counted = np.ones((1, *space, 1), x.dtype)
+    if kind == "mean with padding":
+        counted = np.pad(
+            counted, [(0, 0), *((before, before) for before, _ in margins), (0, 0)], "edge"
+        )
+        margins = [(0, after - before) for before, after in margins]
+    counts = _windowed(counted, geometry, margins, 0)[0].sum(within)
+    scale = 1 / counts.flat[0] if np.all(counts == counts.flat[0]) else 1 / counts
+    return np.moveaxis(total(patches, axes=within, keepdims=False) * scale, -1, 1)
+
+
+def _pooled(
+    rank: int,
+    input: Any,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    kind: str,
+) -> Value:
+    x = floating(input)
+    if x.ndim not in (rank + 1, rank + 2):
+        raise ShapeError(
+            f"Pooling in {rank}d needs (batch, channels) and {rank} more axes, not {x.shape}."
+        )
+    sizes, paddings = per_axis("kernel_size", size, rank, 1), per_axis("padding", padding, rank, 0)
+    if any(2 * each > n for each, n in zip(paddings, sizes, strict=True)):
+        raise ArgumentError(
+            f"`padding` must be at most half of the kernel {sizes}, not {paddings}."
+        )
+    strides = sizes if stride is None else per_axis("stride", stride, rank, 1)
+    geometry = tuple(
+        zip(sizes, strides, paddings, per_axis("dilation", dilation, rank, 1), strict=True)
+    )
+    out = _pool(
+        x if x.ndim == rank + 2 else x[None],
+        geometry=geometry,
+        ceil_mode=bool(ceil_mode),
+        kind=kind,
+    )
+    return out if x.ndim == rank + 2 else out[0]
+
+
+def max_pool1d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    return _pooled(1, input, kernel_size, stride, padding, dilation, ceil_mode, "max")
+
+
+def max_pool2d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """Values that tie in a window share its delta."""
+    return _pooled(2, input, kernel_size, stride, padding, dilation, ceil_mode, "max")
+
+
+def _mean_kind(count_include_pad: bool) -> str:
+    return "mean with padding" if count_include_pad else "mean"
+
+
+def avg_pool1d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Value:
+    return _pooled(
+        1, input, kernel_size, stride, padding, 1, ceil_mode, _mean_kind(count_include_pad)
+    )
+
+
+def avg_pool2d(
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Value:
+    return _pooled(
+        2, input, kernel_size, stride, padding, 1, ceil_mode, _mean_kind(count_include_pad)
+    )
+
+
+def _with_space(name: str, input: Any) -> Value:
+    x = floating(input)
+    if x.ndim < 3:
+        raise ShapeError(
+            f"{name} needs (batch, channels) and at least one more axis, not {x.shape}."
+        )
+    return x
+
+
+def global_avg_pool(input: Any) -> Value:
+    """From (batch, channels, ...) to (batch, channels)."""
+    x = _with_space("global_avg_pool", input)
+    return x.mean(tuple(range(2, x.ndim)))
+
+
+def _resized(
+    x: Value, axis: int, length: int, step: float, mode: str, align_corners: bool
+) -> Value:
+    """`step` is the distance in the input from one output to the next."""
+    old, places = x.shape[axis], np.arange(length)
+    if mode == "nearest":
+        if length % old == 0 and step * length == old:
+            return np.repeat(x, length // old, axis)
+        return np.take(x, np.minimum((places * np.float32(step)).astype(int), old - 1), axis)
+    places = (
+        places * (old - 1) / max(length - 1, 1)
+        if align_corners
+        else np.maximum((places + 0.5) * step - 0.5, 0)
+    )
+    below = np.minimum(places.astype(int), old - 1)
+    share = (places - below).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
+    return (
+        np.take(x, below, axis) * (1 - share)
+        + np.take(x, np.minimum(below + 1, old - 1), axis) * share
+    )
+
+
+def interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Value:
+    """Resizes to `size` or by `scale_factor`. `mode` is "nearest", "linear" or "bilinear"."""
+    x = _with_space("interpolate", input)
+    if mode not in ("nearest", "linear", "bilinear"):
+        raise UnsupportedError(f"`interpolate` does not support the mode {mode!r}.")
+    if (size is None) == (scale_factor is None) or (mode == "nearest" and align_corners):
+        raise ArgumentError(
+            'Give one of `size` and `scale_factor`, and no `align_corners` for "nearest".'
+        )
+    space = np.array(x.shape[2:])
+    scales = (
+        np.broadcast_to(scale_factor, space.shape)
+        if size is None
+        else per_axis("size", size, len(space), 1) / space
+    )
+    lengths = per_axis(
+        "size", np.floor(space * scales).astype(int) if size is None else size, len(space), 1
+    )
+    for axis, (length, scale) in enumerate(zip(lengths, scales, strict=True), 2):
+        x = _resized(x, axis, length, 1 / scale, mode, bool(align_corners))
+    return x
+
+
+upsample = interpolate

@@ -1,0 +1,63 @@
+"""Operations that depend on whether a run trains, and the statistics that only training moves."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dlplugins.graph.cell import Cell
+from dlplugins.graph.kinds import Composite, Primitive, Rule
+from dlplugins.graph.node import Node, is_plain
+from dlplugins.graph.op import INPUT, Pullback
+from dlplugins.graph.spec import Value
+from dlplugins.ops.branches import cond
+
+
+class Modal(Composite):
+    """Its first operand is the mode. Its function takes the rest, and a plain `training` keyword."""
+
+    def __init__(self, function: Rule) -> None:
+        name = function.__name__.lstrip("_")
+        self._in_mode = in_mode = Composite(function, f"{name} in one mode")
+
+        def either(mode: Value, *operands: Value, **params: Any) -> Value:
+            def side(training: bool) -> Callable[[], Value]:
+                return lambda: in_mode(*operands, training=training, **params)
+
+            return side(bool(mode))() if is_plain(mode) else cond(mode, side(True), side(False))
+
+        super().__init__(either, name)
+
+    def linearize(
+        self,
+        operands: Sequence[Value],
+        wanted: Sequence[bool],
+        params: dict[str, Any],
+        out: Value = None,
+    ) -> tuple[Value, Pullback]:
+        """A step knows its mode, and so needs no branch."""
+        if not is_plain(operands[0]):
+            return super().linearize(operands, wanted, params, out)
+        made, pull = self._in_mode.linearize(
+            operands[1:], wanted[1:], {"training": bool(operands[0])} | params, out
+        )
+        return made, lambda delta: [None, *pull(delta)]
+
+
+class Running(Node):
+    """A running statistic, as a leaf. `owner` is the model that a step must update to move it."""
+
+    source: Cell
+
+    def __init__(self, cell: Cell, owner: Any) -> None:
+        super().__init__(INPUT, (), (), cell.layout.get())
+        self.source, self.owner = cell, owner
+
+
+# `moving(out, running, observed, momentum=...)` is `out`. A step that computes it also moves the
+# running statistic towards the observed one.
+moving = Primitive(
+    "moving",
+    lambda out, *_, momentum: out,
+    lambda out, *_, momentum: out,
+    [lambda d, *_, momentum: d],
+    linear=1,
+)

@@ -1,0 +1,1 @@
+"""Datasets, the trainer and checkpoints."""

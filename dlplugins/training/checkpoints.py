@@ -1,0 +1,214 @@
+"""`save` and `load`: a model's weights, all `State`, and its contexts' steps and random state."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
+from dlplugins.graph.arrays import Array, snapshot
+from dlplugins.graph.cell import LOCK, Cell, atomically
+from dlplugins.graph.spec import Value
+from dlplugins.graph.state import State, declared_states
+from dlplugins.nn.model import Model
+from dlplugins.symbolic.shared import SharedVariable
+from dlplugins.training.files import read_file, write_file
+
+PathLike = str | os.PathLike[str]
+_NAMES_SHOWN = 6
+
+
+class Mismatch(NamedTuple):
+    """Names that the model has and the checkpoint lacks, and the other way round."""
+
+    missing: list[str]
+    unexpected: list[str]
+
+
+class _Slot(NamedTuple):
+    """Something that is saved: a cell, or a `State` and its owner."""
+
+    holder: Any
+    state: State | None = None
+    is_models: bool = True
+    """Whether it belongs to the model itself, and not to its training."""
+
+    def cell(self) -> Cell | None:
+        """None for a `State` that was never used."""
+        cell: Cell | None = (
+            self.holder if self.state is None else vars(self.holder).get(self.state.name)
+        )
+        return cell
+
+
+def contexts_of(model: Model, first: Any = None) -> list[Any]:
+    owners = [*model.weights().values(), model, *model.models().values()]
+    found = [first, *(getattr(type(owner), "hp", None) for owner in owners)]
+    return [hp for hp in dict.fromkeys(found) if hp is not None]
+
+
+def _slots(model: Model, contexts: list[Any]) -> dict[str, _Slot]:
+    """Weights and models' own state have their paths. What training adds has an `@` in its name."""
+    if not isinstance(model, Model):
+        raise ArgumentError(f"A checkpoint is of an `nn.Model`, not of {type(model).__name__}.")
+
+    def named() -> Iterator[tuple[str, _Slot]]:
+        for path, weight in model.weights().items():
+            yield path, _Slot(weight.source)
+            for state in declared_states(type(weight)):
+                yield f"{path}@{state.name}", _Slot(weight, state, is_models=False)
+        for path, part in {
+            "": model,
+            **{f"{key}.": part for key, part in model.models().items()},
+        }.items():
+            yield from (
+                (path + state.name, _Slot(part, state)) for state in declared_states(type(part))
+            )
+            shared = {
+                key: each for key, each in vars(part).items() if isinstance(each, SharedVariable)
+            }
+            yield from ((path + key, _Slot(variable.source)) for key, variable in shared.items())
+        for number, hp in enumerate(contexts):
+            for state in declared_states(type(hp)):
+                yield f"@{number}.{state.name}", _Slot(hp, state, is_models=False)
+            for use, stepping in (("steps", True), ("predictions", False), ("updates", None)):
+                yield (
+                    f"@{number}.random.{use}",
+                    _Slot(hp.random.stream.cell(stepping), is_models=False),
+                )
+
+    return dict(named())
+
+
+def gather(model: Model, contexts: list[Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The tensors and the record of a checkpoint, all from between the same two steps."""
+    with LOCK:
+        cells = {name: slot.cell() for name, slot in _slots(model, contexts).items()}
+        values = {name: cell.read() for name, cell in cells.items() if cell}
+        record = {
+            "unused": [name for name in cells if name not in values],
+            "numbers": [
+                name for name, value in values.items() if not isinstance(value, np.ndarray)
+            ],
+            "generators": [hp.rng.bit_generator.state for hp in contexts],
+        }
+        return {name: np.array(value, order="C") for name, value in values.items()}, record
+
+
+def save(path: PathLike, model: Model) -> None:
+    """Writes weights by path, all `State`, the step and the random state. No pickle is involved."""
+    write_file(path, *gather(model, contexts_of(model) if isinstance(model, Model) else []))
+
+
+def load(
+    source: PathLike | Mapping[str, Any],
+    model: Model,
+    *,
+    weights_only: bool = False,
+    strict: bool = True,
+) -> Mismatch:
+    """Loads a checkpoint, or a dict of arrays by path, all or nothing.
+
+    `weights_only` loads weights and models' own `State`, and leaves optimizers and the context
+    alone. Unless `strict`, names that do not match are returned and not refused.
+    """
+    contexts = contexts_of(model) if isinstance(model, Model) else []
+    if not isinstance(source, Mapping):
+        return restore(*read_file(source), model, contexts, weights_only, strict)
+    tensors = {}
+    for name, given in source.items():
+        try:
+            tensors[name] = np.asarray(snapshot(given))
+        except DLPluginsError as error:
+            raise CheckpointError(f"Cannot load `{name}`. {error}") from None
+    return restore(tensors, {}, model, contexts, True, strict)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+    return ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN]) + more
+
+
+def restore(
+    tensors: dict[str, Array],
+    record: dict[str, Any],
+    model: Model,
+    contexts: list[Any],
+    weights_only: bool,
+    strict: bool | Literal["model"],
+) -> Mismatch:
+    """With `strict="model"`, only the names that training adds may differ."""
+    slots = {
+        name: slot
+        for name, slot in _slots(model, contexts).items()
+        if slot.is_models or not weights_only
+    }
+    offered = [
+        name
+        for name in [*tensors, *record.get("unused", ())]
+        if name in slots or not (weights_only and "@" in name)
+    ]
+    mismatch = Mismatch(
+        [name for name in slots if name not in set(offered)],
+        [name for name in offered if name not in slots],
+    )
+    is_trainings = all("@" in name for names in mismatch for name in names)
+    if strict and any(mismatch) and not (strict == "model" and is_trainings):
+        parts = [
+            f"{title} {_listed(names)}"
+            for title, names in zip(("lacks", "also has"), mismatch, strict=True)
+            if names
+        ]
+        option = "weights_only=True" if is_trainings else "strict=False"
+        raise CheckpointError(
+            f"The checkpoint {' and '.join(parts)}. Nothing was loaded. "
+            f"To load the rest, pass `{option}`."
+        )
+    numbers = set(record.get("numbers", ()))
+    values = {
+        name: _fitted(name, tensors[name], slots[name], name in numbers)
+        for name in slots
+        if name in tensors
+    }
+
+    def write() -> None:
+        for name, value in values.items():
+            slot = slots[name]
+            (slot.holder if slot.state is None else slot.state.cell(slot.holder)).write(value)
+        for slot in (slots[name] for name in record.get("unused", ()) if name in slots):
+            if slot.state is not None and slot.cell() is not None:
+                slot.state.reset(slot.holder)
+
+    with LOCK:
+        atomically(write)
+        for hp, state in zip(contexts, () if weights_only else record["generators"], strict=False):
+            hp.rng.bit_generator.state = state
+    return mismatch
+
+
+def _fitted(name: str, array: Array, slot: _Slot, is_number: bool) -> Value:
+    """A weight keeps its shape and dtype. `State` takes what was saved, as it takes what is written."""
+    cell = slot.cell()
+    if (
+        slot.is_models
+        and cell
+        and (slot.state is None or cell.layout.value.shape)
+        and not is_number
+    ):
+        shape, dtype, _ = cell.layout.value
+        if array.shape != shape:
+            raise CheckpointError(
+                f"`{name}` has the shape {array.shape} there, but {shape} in the model. "
+                "Nothing was loaded."
+            )
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype, copy=False)
+        if np.any(
+            np.isfinite(array) != np.isfinite(converted)
+            if dtype.kind == "f"
+            else array != converted
+        ):
+            raise CheckpointError(f"`{name}` does not fit in {dtype}. Nothing was loaded.")
+        return converted
+    return array.item() if is_number else array

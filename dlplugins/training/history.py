@@ -1,0 +1,45 @@
+"""What `fit` returns."""
+
+from typing import Any
+
+from dlplugins.core.errors import DLPluginsError
+
+
+class MissingExtraError(DLPluginsError, ImportError):
+    """An optional library is not installed."""
+
+
+class History(dict[str, list[float]]):
+    """Each metric's value at each epoch. Those on the validation data start with `val_`."""
+
+    @property
+    def epochs(self) -> int:
+        return max(map(len, self.values()), default=0)
+
+    def add(self, metrics: dict[str, float]) -> None:
+        """A metric that an epoch lacks is NaN there, so that the lists stay in step."""
+        before = self.epochs
+        for name in dict.fromkeys([*self, *metrics]):
+            self.setdefault(name, [float("nan")] * before).append(float(metrics.get(name, "nan")))
+
+    def plot(self) -> Any:
+        """A matplotlib figure with a panel for each metric, training beside validation."""
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise MissingExtraError(
+                "Plotting needs matplotlib: `pip install matplotlib`."
+            ) from error
+        names = list(dict.fromkeys(name.removeprefix("val_") for name in self)) or ["loss"]
+        figure, panels = pyplot.subplots(
+            1, len(names), figsize=(4.5 * len(names), 3.2), squeeze=False, layout="constrained"
+        )
+        for panel, name in zip(panels[0], names, strict=True):
+            for key, label in ((name, "training"), (f"val_{name}", "validation")):
+                if key in self:
+                    panel.plot(range(1, self.epochs + 1), self[key], ".-", label=label)
+                    panel.legend()
+            panel.set_xlabel("epoch")
+            panel.set_ylabel(name, parse_math=False)
+            panel.locator_params(axis="x", integer=True)
+        return figure

@@ -1,0 +1,45 @@
+"""The progress bar of a `fit`."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+
+class Progress:
+    """One bar over the batches of every epoch. Output that is not a terminal or a notebook gets none."""
+
+    def __init__(self, data: Any, done: int, epochs: int, shown: bool) -> None:
+        self._done, self._epochs, self.epochs_run = done, epochs, 0
+        self._bar: Any = None
+        if shown:
+            from tqdm.auto import tqdm
+
+            length = len(data) if hasattr(data, "__len__") else 0
+            hidden = False if "ipykernel" in sys.modules else None
+            self._bar = tqdm(
+                total=length * epochs or None, initial=length * done, unit="batch", disable=hidden
+            )
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def counting(self, batches: Iterable[Any]) -> Iterator[Any]:
+        self.epochs_run += 1
+        if self._bar is not None:
+            self._bar.set_description(
+                f"epoch {self._done + self.epochs_run}/{self._epochs}", refresh=False
+            )
+        for batch in batches:
+            yield batch
+            if self._bar is not None:
+                self._bar.update()
+
+    def show(self, metrics: Mapping[str, float]) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix(
+                {name: f"{value:.4g}" for name, value in metrics.items()}, refresh=False
+            )

@@ -1,0 +1,215 @@
+"""The trainer: epochs, metrics, validation, progress and checkpoints around the plain loop."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, DataError
+from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.state import State
+from dlplugins.machines.tiers import EAGER_COMPILATIONS
+from dlplugins.nn.model import Model
+from dlplugins.nn.models import Models
+from dlplugins.plugins.step import Step
+from dlplugins.training.checkpoints import PathLike
+from dlplugins.training.dataset import Dataset
+from dlplugins.training.history import History
+from dlplugins.training.progress import Progress
+from dlplugins.training.resuming import FitCheckpoint
+
+Metric = Callable[[Any, Any], Any]
+
+
+def _by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Metric]:
+    if isinstance(metrics, Mapping):
+        named = dict(metrics)
+    else:
+        named = {
+            getattr(getattr(each, "func", each), "__name__", type(each).__name__): each
+            for each in metrics
+        }
+    if len(named) < len(metrics) or "loss" in named or not all(map(callable, named.values())):
+        raise ArgumentError(
+            'Metrics are functions with distinct names, none "loss". Pass a dict to name them.'
+        )
+    return named
+
+
+def _averaged(
+    batches: Iterable[Any], measure: Callable[..., Mapping[str, Any] | None]
+) -> dict[str, float]:
+    """Each metric's mean over the batches, weighted by their rows."""
+    sums: dict[str, list[float]] = {}
+    count = 0
+    for count, batch in enumerate(batches, 1):
+        if not isinstance(batch, tuple | list) or not batch:
+            raise DataError(
+                f"Each batch must be a tuple, `(*inputs, target)`, but batch {count - 1} is "
+                f"{type(batch).__name__}. To batch arrays, write `Dataset(x, y)`."
+            )
+        rows = len(batch[-1]) if getattr(batch[-1], "ndim", isinstance(batch[-1], list)) else 1
+        for name, value in (measure(*batch) or {}).items():
+            entry = sums.setdefault(name, [0.0, 0])
+            entry[0] += float(value) * rows
+            entry[1] += rows
+    if not count:
+        raise DataError("The data is empty: it gave no batch.")
+    return {name: total / max(rows, 1) for name, (total, rows) in sums.items()}
+
+
+def _require_reiterable(name: str, data: object, passes: int) -> None:
+    if isinstance(data, Iterator) and passes > 1:
+        raise DataError(
+            f"`{name}` is an iterator, which one epoch would use up. Pass a list or a `Dataset`."
+        )
+    if isinstance(data, tuple) and data and all(hasattr(each, "shape") for each in data):
+        raise DataError(
+            f"`{name}` is a tuple of arrays, and not of batches. Write `Dataset(x, y)`."
+        )
+
+
+class Trainers(Models):
+    shuffle_seed = State(lambda hp: int(np.random.SeedSequence(hp.seed).generate_state(1)[0]))
+    shuffles = State(0)
+    """How many epochs have been shuffled, so that each gets an order of its own."""
+
+    class Trainer:
+        """Trains `model` on `loss(model(*inputs), target)`.
+
+        Each metric is given the model's output and the target, as arrays.
+        """
+
+        hp: "Trainers"
+
+        def __init__(
+            self, model: Model, loss: Metric, metrics: Sequence[Metric] | Mapping[str, Metric] = ()
+        ) -> None:
+            if not isinstance(model, Model):
+                raise ArgumentError(f"A trainer takes an `nn.Model`, not {type(model).__name__}.")
+            self.model, self.loss, self.metrics = model, loss, _by_name(metrics)
+            self.history = History()
+            self._stopped = False
+
+        def step(self, *batch: Any) -> dict[str, Any] | None:
+            """Trains on one batch, `(*inputs, target)`, and gives its metrics."""
+            output = self.model(*batch[:-1])
+            loss = self._scalar(self.loss(output, batch[-1]))
+            if not self.metrics:
+                value = loss.train()
+                return None if value is None else {"loss": value}
+            result = loss.train(aux=output)
+            return None if result is None else self._measured(result[0], result[1], batch[-1])
+
+        def evaluate(self, data: Iterable[Any]) -> dict[str, float]:
+            """The loss and the metrics over all of `data`, in inference mode."""
+
+            def measure(*batch: Any) -> dict[str, Any]:
+                output = self.model(*batch[:-1])
+                loss = self._scalar(self.loss(output, batch[-1]))
+                value, arrays = self.hp.predict((loss, output if self.metrics else None))
+                return self._measured(value, arrays, batch[-1])
+
+            _require_reiterable("data", data, 1)
+            return _averaged(data.batches(0, 0) if isinstance(data, Dataset) else data, measure)
+
+        def predict(self, *inputs: Any, batch_size: int = 256) -> Any:
+            """The model's output for every row, in order, computed a batch at a time."""
+            outputs = [
+                flatten_tree(self.hp.predict(self.model(*batch)))
+                for batch in Dataset(*inputs, batch_size=batch_size)
+            ]
+            leaves = zip(*(leaves for leaves, _ in outputs), strict=True)
+            return unflatten_tree(outputs[0][1], map(np.concatenate, leaves))
+
+        def stop(self) -> None:
+            """Ends `fit` with the current epoch."""
+            self._stopped = True
+
+        def fit(
+            self,
+            data: Iterable[Any],
+            epochs: int = 1,
+            validation: Iterable[Any] | None = None,
+            checkpoint: PathLike | None = None,
+            resume: bool | None = None,
+            progress: bool = True,
+        ) -> History:
+            """Trains until `epochs` in all, on a `Dataset` or any re-iterable of `(*inputs, target)`.
+
+            `checkpoint` is written after each epoch, and resumed from if it exists. If it is of
+            another run, `resume` must say whether to go on from it or to overwrite it.
+            """
+            if not isinstance(epochs, int | np.integer) or epochs < 0:
+                raise ArgumentError(
+                    f"`epochs` must be a whole number, not {epochs!r}. Data goes in a `Dataset`."
+                )
+            _require_reiterable("data", data, epochs)
+            _require_reiterable("validation", validation, epochs)
+            hp, hooks = self.hp, self.hp.hooks.hook
+            file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
+            self.history, self._stopped = History(), False
+            if file and file.path.exists() and resume is not False:
+                self.history, self._stopped = file.resume(insist=bool(resume))
+                print(
+                    f"Resuming from {file.path} after epoch {self.history.epochs}.", file=sys.stderr
+                )
+            hooks.before_fit(trainer=self)
+            with self._audited(), Progress(data, self.history.epochs, epochs, progress) as bar:
+                while self.history.epochs < epochs and not self._stopped:
+                    if file:
+                        hp._tiers_cache.restart()
+                    hp._tiers_cache.hurry = (
+                        EAGER_COMPILATIONS if file or not bar.epochs_run else hp._tiers_cache.hurry
+                    )
+                    metrics = _averaged(bar.counting(self._epoch_of(data)), self.step)
+                    if validation is not None:
+                        metrics |= {
+                            f"val_{name}": value
+                            for name, value in self.evaluate(validation).items()
+                        }
+                    hooks.after_epoch(trainer=self, epoch=self.history.epochs, metrics=metrics)
+                    self.history.add(metrics or {"loss": float("nan")})
+                    bar.show(metrics)
+                    if file:
+                        file.save(self.history, self._stopped)
+            hooks.after_fit(trainer=self, history=self.history)
+            return self.history
+
+        def _epoch_of(self, data: Iterable[Any]) -> Iterable[Any]:
+            if not isinstance(data, Dataset):
+                return data
+            self.hp.shuffles += 1
+            return data.batches(self.hp.shuffles - 1, self.hp.shuffle_seed)
+
+        def _scalar(self, loss: Any) -> Any:
+            if getattr(loss, "shape", None) != () or not hasattr(loss, "train"):
+                raise ArgumentError(f"The loss must give a scalar layer, not {loss!r}.")
+            return loss
+
+        def _measured(self, value: Any, output: Any, target: Any) -> dict[str, Any]:
+            return {"loss": value} | {
+                name: metric(output, target) for name, metric in self.metrics.items()
+            }
+
+        @contextmanager
+        def _audited(self) -> Iterator[None]:
+            """A weight that the model does not list would be trained, and then lost by a checkpoint."""
+            known: set[Any] = set()
+
+            def audit(step: Step) -> None:
+                if not known.issuperset(step.weights):
+                    known.update(self.model.weights().values())
+                    for weight in set(step.weights) - known:
+                        raise ArgumentError(
+                            f"`fit` would train {weight.describe()}, which `model.weights()` misses, "
+                            "so no checkpoint would hold it. Keep it in an attribute of the model."
+                        )
+
+            outer, self.hp._audit = self.hp._audit, audit
+            try:
+                yield
+            finally:
+                self.hp._audit, self.hp._tiers_cache.hurry = outer, 0

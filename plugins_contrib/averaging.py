@@ -1,0 +1,57 @@
+"""Evaluating with a moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dlplugins import (
+    Fraction,
+    State,
+    Trainers,
+    Weights,
+    fusible,
+    nn,
+)
+
+
+class WeightAverage(Trainers):
+    """`average += (1 - average_decay) * (weight - average)` after each update, with Adam's correction
+    for its start. A trainer evaluates and predicts with the averages.
+    """
+
+    average_decay: Fraction = 0.999
+
+    class Weight(Weights.Weight):
+        hp: "WeightAverage"
+        average = State(lambda weight: weight.data)
+        averaged_share = State(0.0)
+
+        @fusible
+        def backward(self, delta: Any) -> None:
+            super().backward(delta)
+            fresh = 1 - self.hp.average_decay
+            self.averaged_share = share = self.averaged_share + fresh * (1 - self.averaged_share)
+            self.average = self.average + (fresh / share) * (self.data - self.average)
+
+    class Trainer(Trainers.Trainer):
+        hp: "WeightAverage"
+
+        def evaluate(self, data: Any) -> dict[str, float]:
+            with self.hp.averaged(self.model):
+                return super().evaluate(data)
+
+        def predict(self, *inputs: Any, **options: Any) -> Any:
+            with self.hp.averaged(self.model):
+                return super().predict(*inputs, **options)
+
+    @contextmanager
+    def averaged(self, model: nn.Model) -> Iterator[None]:
+        """Within the block, the model's weights are their averages."""
+        trained = {w: w.data for w in model.weights().values() if w.hp is self and w.averaged_share}
+        try:
+            for weight in trained:
+                weight.data = weight.average
+            yield
+        finally:
+            for weight, data in trained.items():
+                weight.data = data

@@ -1,0 +1,25 @@
+"""Stochastic gradient Langevin dynamics (Welling and Teh, 2011)."""
+
+from typing import Any
+
+from dlplugins import NonNegative, Weights, fusible
+from plugins_contrib.learning_rate import LearningRate
+
+
+class Langevin(LearningRate):
+    """Adds normal noise of variance `2 * rate * temperature` to each step.
+
+    At a small rate, the weights then sample from `exp(-loss / temperature)`.
+    """
+
+    temperature: NonNegative = 1.0
+
+    class Optimizer(Weights.Optimizer):
+        hp: "Langevin"
+        stage = "step"
+
+        @fusible
+        def delta(self) -> Any:
+            hp, weight = self.hp, self.weight
+            spread = (2 * hp.learning_rate * hp.learning_rate_scale * hp.temperature) ** 0.5
+            return super().delta() + spread * hp.random.normal(weight.shape, dtype=weight.dtype)

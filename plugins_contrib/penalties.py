@@ -1,0 +1,35 @@
+"""Penalties on the size of weights, as terms of the gradient."""
+
+from typing import Any
+
+import numpy as np
+
+from dlplugins import NonNegative, Weights, fusible
+
+
+class L1(Weights):
+    """`gradient + l1 * sign(weight)`: the penalty `l1 * sum(abs(weight))`."""
+
+    l1: NonNegative
+
+    class Optimizer(Weights.Optimizer):
+        hp: "L1"
+        stage = "gradient"
+
+        @fusible
+        def delta(self) -> Any:
+            return super().delta() + self.hp.l1 * np.sign(self.weight.data)
+
+
+class L2(Weights):
+    """`gradient + l2 * weight`: the penalty `l2 / 2 * sum(weight**2)`."""
+
+    l2: NonNegative
+
+    class Optimizer(Weights.Optimizer):
+        hp: "L2"
+        stage = "gradient"
+
+        @fusible
+        def delta(self) -> Any:
+            return super().delta() + self.hp.l2 * self.weight.data

@@ -1,0 +1,87 @@
+"""What to do when a metric stops improving."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from dlplugins import (
+    ArgumentError,
+    Count,
+    Fraction,
+    NonNegative,
+    Satisfies,
+    State,
+    Trainers,
+    hookimpl,
+)
+from plugins_contrib.learning_rate import LearningRate
+
+Goal = Literal["auto", "min", "max"]
+Patience = Annotated[int, Satisfies("at least 0", lambda epochs: epochs >= 0)]
+
+
+def _badness(metrics: dict[str, float], monitor: str | None, goal: Goal) -> float:
+    """By default the validation loss, or else the training loss. "auto" maximises an accuracy."""
+    name = monitor or ("val_loss" if "val_loss" in metrics else "loss")
+    if name not in metrics:
+        raise ArgumentError(f"There is no metric `{name}` to monitor, only {', '.join(metrics)}.")
+    if goal == "auto" and not any(word in name for word in ("loss", "error", "accuracy")):
+        raise ArgumentError(
+            f'Say whether `{name}` should fall or rise: set its goal to "min" or "max".'
+        )
+    return (
+        -metrics[name]
+        if goal == "max" or (goal == "auto" and "accuracy" in name)
+        else metrics[name]
+    )
+
+
+class ReduceOnPlateau(LearningRate):
+    """Multiplies `learning_rate` by `plateau_factor` after more than `plateau_patience` epochs in
+    which the metric has not beaten its best by the share `plateau_threshold`.
+    """
+
+    plateau_monitor: str | None = None
+    plateau_goal: Goal = "auto"
+    plateau_factor: Fraction = 0.1
+    plateau_patience: Patience = 10
+    plateau_threshold: NonNegative = 1e-4
+    min_learning_rate: NonNegative = 0.0
+
+    plateau_best = State(math.inf)
+    plateau_wait = State(0)
+
+    @hookimpl
+    def after_epoch(self, metrics: dict[str, float]) -> None:
+        badness, best = (
+            _badness(metrics, self.plateau_monitor, self.plateau_goal),
+            self.plateau_best,
+        )
+        if badness < (best if math.isinf(best) else best - abs(best) * self.plateau_threshold):
+            self.plateau_best, self.plateau_wait = badness, 0
+        elif self.plateau_wait < self.plateau_patience:
+            self.plateau_wait += 1
+        else:
+            lowered = max(self.learning_rate * self.plateau_factor, self.min_learning_rate)
+            self.learning_rate, self.plateau_wait = min(lowered, self.learning_rate), 0
+
+
+class EarlyStopping(Trainers):
+    """Stops a fit after `stopping_patience` epochs that do not beat the best by `stopping_margin`."""
+
+    stopping_monitor: str | None = None
+    stopping_goal: Goal = "auto"
+    stopping_patience: Count = 5
+    stopping_margin: NonNegative = 0.0
+
+    stopping_best = State(math.inf)
+    stopping_wait = State(0)
+
+    @hookimpl
+    def after_epoch(self, trainer: Any, epoch: int, metrics: dict[str, float]) -> None:
+        badness = _badness(metrics, self.stopping_monitor, self.stopping_goal)
+        if epoch == 0 or badness < self.stopping_best - self.stopping_margin:
+            self.stopping_best, self.stopping_wait = badness, 0
+        else:
+            self.stopping_wait += 1
+        if self.stopping_wait >= self.stopping_patience:
+            trainer.stop()

@@ -1,0 +1,61 @@
+"""Factors on the learning rate that follow `hp.step`. They multiply, so they combine freely."""
+
+from typing import Any
+
+import numpy as np
+
+from dlplugins import Count, Fraction, Positive, Weights, fusible
+from plugins_contrib.learning_rate import LearningRate
+
+
+def _scaled(delta: Any, factor: Any) -> Any:
+    """NumPy's functions give float64 factors, which must not widen a float32 delta."""
+    return delta * np.multiply(factor, 1.0).astype(delta.dtype)
+
+
+class WarmUp(LearningRate):
+    """`min(1, (step + 1) / warmup_steps)`."""
+
+    warmup_steps: Count
+
+    class Optimizer(Weights.Optimizer):
+        hp: "WarmUp"
+        stage = "rate"
+
+        @fusible
+        def delta(self) -> Any:
+            return _scaled(
+                super().delta(), np.minimum((self.hp.step + 1) / self.hp.warmup_steps, 1)
+            )
+
+
+class CosineDecay(LearningRate):
+    """Half a cosine from 1 down to `cosine_floor` over `cosine_steps`, and then that floor."""
+
+    cosine_steps: Count
+    cosine_floor: Fraction = 0.0
+
+    class Optimizer(Weights.Optimizer):
+        hp: "CosineDecay"
+        stage = "rate"
+
+        @fusible
+        def delta(self) -> Any:
+            hp = self.hp
+            height = (1 + np.cos(np.pi * np.minimum(hp.step / hp.cosine_steps, 1))) / 2
+            return _scaled(super().delta(), hp.cosine_floor + (1 - hp.cosine_floor) * height)
+
+
+class StepDecay(LearningRate):
+    """`decay_factor ** (step // decay_steps)`."""
+
+    decay_steps: Count
+    decay_factor: Positive = 0.1
+
+    class Optimizer(Weights.Optimizer):
+        hp: "StepDecay"
+        stage = "rate"
+
+        @fusible
+        def delta(self) -> Any:
+            return super().delta() * self.hp.decay_factor ** (self.hp.step // self.hp.decay_steps)
