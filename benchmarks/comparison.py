@@ -1,20 +1,17 @@
-"""Race contenders on one workload, in turns, so that the machine's noise falls on all alike."""
+"""Race contenders on a task, in turns, so that the machine's noise falls on all alike."""
 
+import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
 import numpy as np
 
-from benchmarks.training import Opening, Training
+from benchmarks.trial import Measure, Opening, Task, Trial
 from benchmarks.worker import ContenderError, Worker
-from benchmarks.workloads import Workload
-
-# Thread pools spin before they sleep: OpenBLAS's for about a tenth of a second.
-PAUSE_SECONDS = 0.15
 
 
 @dataclass
@@ -24,14 +21,29 @@ class Result:
     peak_resident_bytes: int = 0
 
     @property
-    def step_seconds(self) -> float:
+    def seconds(self) -> float:
         return median(self.round_seconds)
+
+    def figure(self, measure: Measure) -> float:
+        return {
+            "time": self.seconds,
+            "first": self.opening.first_seconds,
+            "memory": self.peak_resident_bytes,
+        }[measure]
+
+
+def relative_difference(reference: np.ndarray, other: np.ndarray) -> float:
+    if reference.shape != other.shape:
+        return math.inf
+    return float(np.abs(other - reference).max() / (np.abs(reference).max() or 1))
 
 
 @dataclass
 class Comparison:
-    workload: Workload
+    task: Task
     results: dict[str, Result] = field(default_factory=dict)
+    differences: dict[str, float] = field(default_factory=dict)
+    """How far, relatively, each contender's first results are from the first contender's."""
     errors: dict[str, str] = field(default_factory=dict)
 
     @contextmanager
@@ -42,34 +54,63 @@ class Comparison:
             self.results.pop(name, None)
             self.errors[name] = str(error)
 
-    def loss_difference(self, name: str) -> float:
-        """Return how far, relatively, a contender's first losses are from the first contender's."""
-        reference = np.array(next(iter(self.results.values())).opening.losses)
-        return float(np.abs(self.results[name].opening.losses / reference - 1).max())
+    def check_results(self) -> None:
+        """Fill in `differences`, and let go of the arrays, which may be large."""
+        checked = {name: result.opening.checked for name, result in self.results.items()}
+        reference = next(iter(checked.values()), [])
+        for name, arrays in checked.items():
+            parts = list(map(relative_difference, reference, arrays))
+            complete = len(arrays) == len(reference)
+            self.differences[name] = float(np.max(parts, initial=0)) if complete else math.inf
+        for arrays in checked.values():
+            arrays.clear()
 
     def agrees(self, name: str) -> bool:
-        return self.loss_difference(name) <= self.workload.loss_tolerance
+        """A contender that failed, or that computes something else, has no speed to compare."""
+        return name in self.results and self.differences[name] <= self.task.tolerance
+
+    def best(self, names: Iterable[str], measure: Measure = "time") -> str | None:
+        sound = filter(self.agrees, names)
+        return min(sound, key=lambda name: self.results[name].figure(measure), default=None)
 
     @property
     def is_sound(self) -> bool:
         return not self.errors and all(map(self.agrees, self.results))
 
 
-def compare(workload: Workload, names: Sequence[str], rounds: int) -> Comparison:
-    comparison = Comparison(workload)
-    results = comparison.results
-    with ExitStack() as stack:
-        workers = {}
-        # One at a time, because the first step is timed too.
-        for name in names:
-            print(f"{workload.name}: starting {name}", file=sys.stderr)
-            workers[name] = stack.enter_context(closing(Worker(name, workload)))
-            with comparison.dropping_on_failure(name):
-                results[name] = Result(workers[name].call(Training.start))
+class Arena(ExitStack):
+    """A process for each contender, kept from one task to the next."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.workers: dict[str, Worker] = {}
+
+    def worker(self, name: str) -> Worker:
+        if name not in self.workers or not self.workers[name].process.is_alive():
+            self.workers[name] = self.enter_context(closing(Worker()))
+        return self.workers[name]
+
+    def compare(self, task: Task, rounds: int, only: Collection[str] | None = None) -> Comparison:
+        comparison = Comparison(task)
+        results = comparison.results
+        # One at a time, because the first repetition is timed too.
+        for name in task.contenders:
+            if only is None or name in only:
+                print(f"{task.name}: starting {name}", file=sys.stderr)
+                with comparison.dropping_on_failure(name):
+                    results[name] = Result(self.worker(name).start(task, name))
+        comparison.check_results()
         for _ in range(rounds):
             for name, result in list(results.items()):
-                time.sleep(PAUSE_SECONDS)
+                time.sleep(task.pace.pause)
+                worker = self.workers[name]
                 with comparison.dropping_on_failure(name):
-                    result.round_seconds.append(workers[name].call(Training.time_turn))
-                    result.peak_resident_bytes = workers[name].call(Training.peak_resident_bytes)
-    return comparison
+                    result.round_seconds.append(worker.call(Trial.time_turn, task.pace))
+                    result.peak_resident_bytes = worker.call(Trial.peak_resident_bytes)
+        return comparison
+
+
+def compare(task: Task, rounds: int, only: Collection[str] | None = None) -> Comparison:
+    """Race in fresh processes, so that first times and memory owe nothing to an earlier task."""
+    with Arena() as arena:
+        return arena.compare(task, rounds, only)

@@ -6,7 +6,18 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-PACKAGES = ("dlplugins", "numpy", "llvmlite", "torch", "jax", "optax", "pytensor", "numba")
+PACKAGES = (
+    "dlplugins",
+    "numpy",
+    "llvmlite",
+    "torch",
+    "jax",
+    "optax",
+    "pytensor",
+    "numba",
+    "autograd",
+    "scikit-learn",
+)
 VECTOR_EXTENSIONS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 
 

@@ -16,3 +16,12 @@ def duration(seconds: float) -> str:
 
 def mebibytes(size: int) -> str:
     return f"{size / 2**20:.1f} MiB"
+
+
+def yes_or_no(condition: bool) -> str:
+    return "yes" if condition else "no"
+
+
+def show(*blocks: str) -> None:
+    for block in blocks:
+        print(f"{block}\n", flush=True)

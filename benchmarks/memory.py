@@ -4,13 +4,14 @@ import argparse
 import sys
 from contextlib import closing
 
-from benchmarks.contenders import OURS
+from benchmarks.contenders import COMPILED, PLAIN
 from benchmarks.host import describe_host
 from benchmarks.markdown import mebibytes, table
-from benchmarks.training import Training
+from benchmarks.trial import Trial
 from benchmarks.worker import ContenderError, Worker
 from benchmarks.workloads import WORKLOADS
 
+OURS = (COMPILED, PLAIN)
 WORKLOAD = WORKLOADS["mlp_small"]
 STEPS = 100_000
 STEPS_BETWEEN_SAMPLES = 10_000
@@ -18,12 +19,12 @@ SAMPLED_STEPS = range(0, STEPS + 1, STEPS_BETWEEN_SAMPLES)
 
 
 def sample_resident_bytes(contender_name: str) -> list[int]:
-    with closing(Worker(contender_name, WORKLOAD)) as worker:
-        worker.call(Training.start)
-        samples = [worker.call(Training.resident_bytes)]
+    with closing(Worker()) as worker:
+        worker.start(WORKLOAD, contender_name)
+        samples = [worker.call(Trial.resident_bytes)]
         for _ in SAMPLED_STEPS[1:]:
-            worker.call(Training.train, STEPS_BETWEEN_SAMPLES)
-            samples.append(worker.call(Training.resident_bytes))
+            worker.call(Trial.repeat, STEPS_BETWEEN_SAMPLES)
+            samples.append(worker.call(Trial.resident_bytes))
     return samples
 
 

@@ -5,35 +5,39 @@ from textwrap import indent
 
 import numpy as np
 
-from benchmarks.comparison import Comparison
-from benchmarks.contenders import COMPILED, JAX, PEERS, PLAIN, TORCH_EAGER
-from benchmarks.markdown import duration, mebibytes, table
+from benchmarks.comparison import Comparison, Result
+from benchmarks.markdown import duration, mebibytes, table, yes_or_no
 
-FIRST_STEP_TARGET = 2.0
-MEMORY_TARGET = 2.0
-
-MEASUREMENT_HEADER = (
-    "Contender",
-    "Median step",
-    "Range over rounds",
-    "First step",
-    "Peak RSS",
-    "First losses",
-)
 RATIO_HEADER = ("Ours", "Against", "Times better", "Range over rounds", "Target", "Met")
 
 Row = tuple[str, ...]
 
 
 def report(comparison: Comparison) -> str:
-    blocks = [f"## {comparison.workload.name}"]
+    task = comparison.task
+    blocks = [f"## {task.name}"]
     if comparison.results:
-        blocks.append(table(MEASUREMENT_HEADER, measurement_rows(comparison)))
+        header = (
+            "Contender",
+            f"Median {task.unit}",
+            "Range over rounds",
+            f"First {task.unit}",
+            "Peak RSS",
+            "First results",
+        )
+        blocks.append(table(header, measurement_rows(comparison)))
     if ratios := list(ratio_rows(comparison)):
         blocks.append(table(RATIO_HEADER, ratios))
+    return "\n\n".join([*blocks, *problems(comparison)])
+
+
+def problems(comparison: Comparison) -> Iterator[str]:
+    task = comparison.task
+    for name in comparison.results:
+        if not comparison.agrees(name):
+            yield f"**{name} differs on {task.name}**, by {comparison.differences[name]:.0e}."
     for name, error in comparison.errors.items():
-        blocks += [f"**{name} failed:**", indent(error, "    ")]
-    return "\n\n".join(blocks)
+        yield f"**{name} failed on {task.name}:**\n\n{indent(error, '    ')}"
 
 
 def measurement_rows(comparison: Comparison) -> Iterator[Row]:
@@ -41,44 +45,42 @@ def measurement_rows(comparison: Comparison) -> Iterator[Row]:
         verdict = "agree" if comparison.agrees(name) else "**differ**"
         yield (
             name,
-            duration(result.step_seconds),
+            duration(result.seconds),
             f"{duration(min(result.round_seconds))} to {duration(max(result.round_seconds))}",
-            duration(result.opening.first_step_seconds),
+            duration(result.opening.first_seconds),
             mebibytes(result.peak_resident_bytes),
-            f"{verdict} ({comparison.loss_difference(name):.0e})",
+            f"{verdict} ({comparison.differences[name]:.0e})",
         )
 
 
 def ratio_rows(comparison: Comparison) -> Iterator[Row]:
-    # A contender that computes something else has no speed worth comparing.
-    results = {name: each for name, each in comparison.results.items() if comparison.agrees(name)}
-    peers = [name for name in results if name in PEERS]
-    if not peers:
-        return
-    fastest = min(peers, key=lambda name: results[name].step_seconds)
-    workload = comparison.workload
-
-    for ours, peer, target in (
-        (COMPILED, fastest, workload.compiled_target),
-        (PLAIN, TORCH_EAGER, workload.plain_target),
-    ):
-        if ours in results and peer in results:
-            ratio = results[peer].step_seconds / results[ours].step_seconds
-            by_round = np.divide(results[peer].round_seconds, results[ours].round_seconds)
-            spread = f"{by_round.min():.2f}x to {by_round.max():.2f}x"
-            yield ratio_row(f"{ours}, step", peer, ratio, target, spread)
-
-    if COMPILED not in results:
-        return
-    compiled = results[COMPILED]
-    if JAX in results:
-        ratio = results[JAX].opening.first_step_seconds / compiled.opening.first_step_seconds
-        yield ratio_row(f"{COMPILED}, first step", JAX, ratio, FIRST_STEP_TARGET)
-    if TORCH_EAGER in results:
-        ratio = results[TORCH_EAGER].peak_resident_bytes / compiled.peak_resident_bytes
-        yield ratio_row(f"{COMPILED}, peak RSS", TORCH_EAGER, ratio, MEMORY_TARGET)
+    unit = comparison.task.unit
+    labels = {"time": unit, "first": f"first {unit}", "memory": "peak RSS"}
+    for target in comparison.task.targets():
+        best = comparison.best(target.peers, target.measure)
+        if best and comparison.agrees(target.ours):
+            peer, ours = comparison.results[best], comparison.results[target.ours]
+            ratio = peer.figure(target.measure) / ours.figure(target.measure)
+            yield (
+                f"{target.ours}, {labels[target.measure]}",
+                best,
+                f"{ratio:.2f}x",
+                spread(peer, ours) if target.measure == "time" else "",
+                f"{target.ratio:.2g}x",
+                yes_or_no(ratio >= target.ratio),
+            )
 
 
-def ratio_row(measure: str, peer: str, ratio: float, target: float, spread: str = "") -> Row:
-    met = "yes" if ratio >= target else "no"
-    return measure, peer, f"{ratio:.2f}x", spread, f"{target:g}x", met
+def spread(numerator: Result, denominator: Result) -> str:
+    by_round = np.divide(numerator.round_seconds, denominator.round_seconds)
+    return f"{by_round.min():.2f}x to {by_round.max():.2f}x"
+
+
+def excess(comparison: Comparison, ours: str, baseline: str, limit: float) -> Iterator[str]:
+    """Say how much longer one contender takes than another, if both ran."""
+    if comparison.agrees(ours) and comparison.agrees(baseline):
+        extra = comparison.results[ours].seconds - comparison.results[baseline].seconds
+        yield (
+            f"{ours} takes {duration(abs(extra))} {'more' if extra > 0 else 'less'} than "
+            f"{baseline}. Target: at most {duration(limit)} more. Met: {yes_or_no(extra <= limit)}."
+        )

@@ -1,27 +1,91 @@
 """What is trained: the models, their starting weights, their data and their targets."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
+from typing import Any
 
 import numpy as np
 
+from benchmarks.contenders import COMPILED, FIT, JAX, PLAIN, PYTENSOR, TORCH_COMPILE, TORCH_EAGER
+from benchmarks.training import Batch, Training
+from benchmarks.trial import Target, Task, Trial
+
 LEARNING_RATE = 1e-3
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+NORM_EPSILON = 1e-5
 INPUT_BATCHES = 8
 LABELLINGS = 8
 
-Batch = tuple[np.ndarray, np.ndarray]
+PEERS = {
+    TORCH_EAGER: "with_torch:Eager",
+    TORCH_COMPILE: "with_torch:Compiled",
+    JAX: "with_jax:Jitted",
+    PYTENSOR: "with_pytensor:Compiled",
+}
+CONTENDERS = PEERS | {
+    COMPILED: "with_dlplugins:Compiled",
+    PLAIN: "with_dlplugins:Plain",
+    FIT: "with_dlplugins:Fit",
+}
+
+Affine = tuple[np.ndarray, np.ndarray]
+Convert = Callable[[np.ndarray], Any]
+
+
+class Initialiser:
+    """Draws the same starting weights in every process."""
+
+    def __init__(self) -> None:
+        self.random = np.random.default_rng(1)
+
+    def normal(self, *shape: int, fan_in: int = 1) -> np.ndarray:
+        return self.random.standard_normal(shape, dtype=np.float32) * fan_in**-0.5
+
+    def dense(self, inputs: int, outputs: int) -> Affine:
+        """Return a weight, shaped (inputs, outputs), and its bias."""
+        return self.normal(inputs, outputs, fan_in=inputs), self.normal(outputs, fan_in=inputs)
+
+    def perceptron(self, *widths: int) -> list[Affine]:
+        return [self.dense(*pair) for pair in pairwise(widths)]
+
+    def convolution(self, inputs: int, outputs: int) -> Affine:
+        """Return a weight, shaped (outputs, inputs, 3, 3), and its bias."""
+        fan_in = 9 * inputs
+        return self.normal(outputs, inputs, 3, 3, fan_in=fan_in), self.normal(
+            outputs, fan_in=fan_in
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload(ABC):
+class Workload(Task):
     """A classifier, described without any framework. Each contender builds its own from this."""
 
-    name: str
     batch_size: int
-    compiled_target: float
+    compiled_target: float = 2.0
     plain_target: float = 2.0
-    loss_tolerance: float = 1e-4
+    # Enough for the plain loop, which compiles a graph only once it has repeated.
+    warm_up_steps: int = 45
+
+    unit = "step"
+
+    @property
+    def contenders(self) -> Mapping[str, str]:
+        return CONTENDERS
+
+    def targets(self) -> Sequence[Target]:
+        return (
+            Target(COMPILED, tuple(PEERS), self.compiled_target),
+            Target(PLAIN, (TORCH_EAGER,), self.plain_target),
+            Target(FIT, (TORCH_EAGER,), self.plain_target),
+            Target(COMPILED, (JAX,), 2, "first"),
+            Target(COMPILED, (TORCH_EAGER,), 2, "memory"),
+        )
+
+    def trial(self, contender: str) -> Trial:
+        trainee = self.build(contender)
+        return Training(trainee, self.stream(trainee.convert), self.warm_up_steps)
 
     @abstractmethod
     def draw_inputs(self, random: np.random.Generator) -> np.ndarray: ...
@@ -39,6 +103,14 @@ class Workload(ABC):
         inputs = [self.draw_inputs(random) for _ in range(INPUT_BATCHES)]
         return [(x, self.draw_labels(random)) for x in inputs * LABELLINGS]
 
+    def stream(self, convert: Convert) -> Iterator[Batch]:
+        """Return endless batches, in a framework's own arrays."""
+        batches = self.batches()
+        # Batches share their inputs, and must go on sharing them in a framework that copies.
+        arrays = {id(array): array for batch in batches for array in batch}
+        converted = {key: convert(array) for key, array in arrays.items()}
+        return cycle([(converted[id(x)], converted[id(y)]) for x, y in batches])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Perceptron(Workload):
@@ -52,16 +124,104 @@ class Perceptron(Workload):
     def draw_labels(self, random: np.random.Generator) -> np.ndarray:
         return random.integers(self.widths[-1], size=self.batch_size)
 
-    def initial_layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return each layer's weight, shaped (inputs, outputs), and its bias."""
-        random = np.random.default_rng(1)
+    def initial_layers(self) -> list[Affine]:
+        return Initialiser().perceptron(*self.widths)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolutional(Workload):
+    """Padded 3x3 convolutions, each with ReLU and 2x2 max pooling, then a dense layer."""
+
+    channels: tuple[int, ...] = (1, 16, 32)
+    side: int = 28
+    classes: int = 10
+
+    def draw_inputs(self, random: np.random.Generator) -> np.ndarray:
+        shape = (self.batch_size, self.channels[0], self.side, self.side)
+        return random.standard_normal(shape, dtype=np.float32)
+
+    def draw_labels(self, random: np.random.Generator) -> np.ndarray:
+        return random.integers(self.classes, size=self.batch_size)
+
+    def initial_layers(self) -> list[Affine]:
+        draw = Initialiser()
+        convolutions = [draw.convolution(*pair) for pair in pairwise(self.channels)]
+        features = self.channels[-1] * (self.side >> len(convolutions)) ** 2
+        return [*convolutions, draw.dense(features, self.classes)]
+
+    def channels_last_layers(self) -> list[Affine]:
+        """Return the same model for (batch, height, width, channels), which some peers prefer."""
+        *convolutions, (weight, bias) = self.initial_layers()
+        by_channel = weight.reshape(self.channels[-1], -1, self.classes)
         return [
-            (
-                random.standard_normal((inputs, outputs), dtype=np.float32) * inputs**-0.5,
-                random.standard_normal(outputs, dtype=np.float32) * inputs**-0.5,
-            )
-            for inputs, outputs in pairwise(self.widths)
+            *((kernel.transpose(2, 3, 1, 0).copy(), shift) for kernel, shift in convolutions),
+            (by_channel.swapaxes(0, 1).reshape(weight.shape), bias),
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Language(Workload):
+    """Tokens in, and a token to predict at each position."""
+
+    length: int
+    tokens: int = 65
+
+    def draw_inputs(self, random: np.random.Generator) -> np.ndarray:
+        return random.integers(self.tokens, size=(self.batch_size, self.length))
+
+    def draw_labels(self, random: np.random.Generator) -> np.ndarray:
+        return self.draw_inputs(random)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrent(Language):
+    """An embedding, an LSTM with gates in PyTorch's order, and a dense layer."""
+
+    width: int = 32
+    hidden: int = 128
+
+    def initial_weights(self) -> dict[str, Any]:
+        draw = Initialiser()
+        return {
+            "embedding": draw.normal(self.tokens, self.width),
+            "input": draw.dense(self.width, 4 * self.hidden),
+            "hidden": draw.dense(self.hidden, 4 * self.hidden),
+            "head": draw.dense(self.hidden, self.tokens),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transformer(Language):
+    """Embedded tokens and positions, causal pre-norm blocks with GELU, a norm and a dense layer."""
+
+    width: int = 128
+    heads: int = 4
+    blocks: int = 2
+
+    def initial_weights(self) -> dict[str, Any]:
+        """In a block, `projections` is the queries', keys' and values', side by side."""
+        draw, width = Initialiser(), self.width
+
+        def norm() -> Affine:
+            return np.ones(width, np.float32), np.zeros(width, np.float32)
+
+        return {
+            "embedding": draw.normal(self.tokens, width),
+            "positions": draw.normal(self.length, width),
+            "blocks": [
+                {
+                    "attention_norm": norm(),
+                    "projections": draw.dense(width, 3 * width),
+                    "output": draw.dense(width, width),
+                    "feed_norm": norm(),
+                    "expand": draw.dense(width, 4 * width),
+                    "contract": draw.dense(4 * width, width),
+                }
+                for _ in range(self.blocks)
+            ],
+            "norm": norm(),
+            "head": draw.dense(width, self.tokens),
+        }
 
 
 WORKLOADS: dict[str, Workload] = {
@@ -76,7 +236,10 @@ WORKLOADS: dict[str, Workload] = {
             batch_size=256,
             compiled_target=1.2,
             # Rounding the inputs' last bit differently moves this model's fourth loss by 1e-4.
-            loss_tolerance=2e-3,
+            tolerance=2e-3,
         ),
+        Convolutional(name="cnn", batch_size=64, compiled_target=2.5),
+        Recurrent(name="lstm", length=32, batch_size=32, compiled_target=1.6, plain_target=1.5),
+        Transformer(name="transformer", length=64, batch_size=16, compiled_target=2),
     )
 }

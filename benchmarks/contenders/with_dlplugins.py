@@ -1,14 +1,51 @@
-"""dlplugins, as a plain loop that rebuilds the graph and as a compiled symbolic function."""
+"""dlplugins: a plain loop that rebuilds the graph, a compiled symbolic function, and a trainer."""
 
-from functools import singledispatch
+from collections.abc import Iterable, Sequence
+from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import Contender, Step
-from benchmarks.workloads import LEARNING_RATE, Perceptron, Workload
+import dlplugins
+from benchmarks.calling import Call
+from benchmarks.digits import EPOCHS, MODEL, Digits
+from benchmarks.predict import Prediction
+from benchmarks.training import Batch, Contender, Step
+from benchmarks.workloads import (
+    LEARNING_RATE,
+    Affine,
+    Convolutional,
+    Perceptron,
+    Recurrent,
+    Transformer,
+    Workload,
+)
 from dlplugins import Builtins, Factory, nn, symbolic
 from plugins_contrib import Adam
+
+
+def make_context(optimizer: type = Adam) -> Any:
+    return Factory(Builtins, optimizer).new(learning_rate=LEARNING_RATE, seed=0)
+
+
+def filled(model: Any, layer: Affine) -> Any:
+    model.weight.data, model.bias.data = layer
+    return model
+
+
+def dense(hp: Any, layer: Affine) -> nn.Model:
+    return filled(hp.Dense(*layer[0].shape), layer)
+
+
+def perceptron(hp: Any, layers: Sequence[Affine]) -> nn.Model:
+    parts = [part for layer in layers for part in (dense(hp, layer), nn.relu)]
+    return nn.Sequential(*parts[:-1])
+
+
+def embedding(hp: Any, table: np.ndarray) -> nn.Model:
+    model = hp.Embedding(*table.shape)
+    model.weight.data = table
+    return model
 
 
 @singledispatch
@@ -18,19 +55,71 @@ def build_model(workload: Workload, hp: Any) -> nn.Model:
 
 @build_model.register
 def build_perceptron(workload: Perceptron, hp: Any) -> nn.Model:
+    return perceptron(hp, workload.initial_layers())
+
+
+@build_model.register
+def build_convolutional(workload: Convolutional, hp: Any) -> nn.Model:
+    *convolutions, head = workload.initial_layers()
     parts = []
-    for weight, bias in workload.initial_layers():
-        dense = hp.Dense(*weight.shape)
-        dense.weight.data = weight
-        dense.bias.data = bias
-        parts += [dense, nn.relu]
-    return nn.Sequential(*parts[:-1])
+    for layer in convolutions:
+        outputs, inputs, size, _ = layer[0].shape
+        convolution = filled(hp.Conv2d(inputs, outputs, size, padding=1), layer)
+        parts += [convolution, nn.relu, lambda x: nn.max_pool2d(x, 2)]
+    return nn.Sequential(*parts, lambda x: x.reshape(x.shape[0], -1), dense(hp, head))
+
+
+@build_model.register(Recurrent)
+class RecurrentModel(nn.Model):
+    def __init__(self, workload: Recurrent, hp: Any) -> None:
+        weights = workload.initial_weights()
+        self.embedding = embedding(hp, weights["embedding"])
+        self.lstm = hp.LSTM(workload.width, workload.hidden)
+        cell = self.lstm.cells[0]
+        cell.input_weight.data, cell.input_bias.data = weights["input"]
+        cell.hidden_weight.data, cell.hidden_bias.data = weights["hidden"]
+        self.head = dense(hp, weights["head"])
+
+    def forward(self, tokens: Any) -> Any:
+        outputs, _ = self.lstm(self.embedding(tokens))
+        return self.head(outputs)
+
+
+def transformer_block(workload: Transformer, hp: Any, weights: dict[str, Affine]) -> nn.Model:
+    block = hp.TransformerBlock(workload.width, workload.heads, causal=True)
+    attention = block.attention
+    thirds = zip(*(np.split(each, 3, axis=-1) for each in weights["projections"]), strict=True)
+    for part, layer in zip((attention.query, attention.key, attention.value), thirds, strict=True):
+        filled(part, layer)
+    filled(attention.output, weights["output"])
+    filled(block.expand, weights["expand"])
+    filled(block.contract, weights["contract"])
+    block.attention_norm.gain.data, block.attention_norm.bias.data = weights["attention_norm"]
+    block.feed_norm.gain.data, block.feed_norm.bias.data = weights["feed_norm"]
+    return block
+
+
+@build_model.register(Transformer)
+class TransformerModel(nn.Model):
+    def __init__(self, workload: Transformer, hp: Any) -> None:
+        weights = workload.initial_weights()
+        self.embedding = embedding(hp, weights["embedding"])
+        self.positions = hp.NDArrayWeight(weights["positions"])
+        blocks = [transformer_block(workload, hp, each) for each in weights["blocks"]]
+        norm = hp.LayerNorm(workload.width)
+        norm.gain.data, norm.bias.data = weights["norm"]
+        self.layers = nn.Sequential(*blocks, norm, dense(hp, weights["head"]))
+
+    def forward(self, tokens: Any) -> Any:
+        return self.layers(self.embedding(tokens) + self.positions)
 
 
 class Plain(Contender):
+    optimizer: type = Adam
+
     def __init__(self, workload: Workload) -> None:
-        hp = Factory(Builtins, Adam).new(learning_rate=LEARNING_RATE, seed=0)
-        self.model = build_model(workload, hp)
+        self.hp = make_context(self.optimizer)
+        self.model = build_model(workload, self.hp)
 
     def make_step(self) -> Step:
         model = self.model
@@ -44,3 +133,32 @@ class Plain(Contender):
 class Compiled(Plain):
     def make_step(self) -> Step:
         return symbolic(super().make_step()).compile()
+
+
+class Fit(Plain):
+    def train(self, batches: Iterable[Batch]) -> float:
+        epoch, before = list(batches), self.hp.step
+        history = self.hp.Trainer(self.model, nn.cross_entropy).fit(epoch, epochs=1, progress=False)
+        # `epochs` is a total, so a trainer that thought it was resuming would look very fast.
+        if self.hp.step != before + len(epoch):
+            raise RuntimeError(f"`fit` took {self.hp.step - before} of {len(epoch)} steps")
+        return float(history["loss"][-1])
+
+
+def predict(task: Prediction) -> Call:
+    model = build_model(task.workload, make_context())
+    return partial(symbolic(lambda x: model(x)).compile(), task.inputs())
+
+
+def fit_digits(task: Digits) -> Call:
+    hp, layers = make_context(), MODEL.initial_layers()
+    model = perceptron(hp, layers)
+    dataset = dlplugins.Dataset(*task.data(), batch_size=MODEL.batch_size, shuffle=False)
+
+    def fit() -> tuple[float, ...]:
+        for part, layer in zip(model.models().values(), layers, strict=True):
+            filled(part, layer)
+        trainer = hp.Trainer(model, nn.cross_entropy)
+        return tuple(trainer.fit(dataset, epochs=EPOCHS, progress=False)["loss"])
+
+    return fit

@@ -1,21 +1,42 @@
 """JAX: the whole step under `jax.jit`, with Optax and donated buffers."""
 
 from collections.abc import Callable
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.contenders import Contender, Step
-from benchmarks.workloads import LEARNING_RATE, Perceptron, Workload
+from benchmarks.calling import Call
+from benchmarks.contenders.jax_settings import dispatch_synchronously
+from benchmarks.predict import Prediction
+from benchmarks.training import Contender, Step
+from benchmarks.workloads import (
+    LEARNING_RATE,
+    NORM_EPSILON,
+    Convolutional,
+    Perceptron,
+    Recurrent,
+    Transformer,
+    Workload,
+)
 
-# The loss is read at every step, so handing the step to another thread only adds a wake-up.
-jax.config.update("jax_cpu_enable_async_dispatch", False)
+dispatch_synchronously()
 
 Tree = Any
 Forward = Callable[[Tree, jax.Array], jax.Array]
+
+
+def dense(layer: Tree, x: jax.Array) -> jax.Array:
+    weight, bias = layer
+    return x @ weight + bias
+
+
+def norm(layer: Tree, x: jax.Array) -> jax.Array:
+    gain, bias = layer
+    return jax.nn.standardize(x, epsilon=NORM_EPSILON) * gain + bias
 
 
 @singledispatch
@@ -26,12 +47,69 @@ def build_model(workload: Workload) -> tuple[Tree, Forward]:
 @build_model.register
 def build_perceptron(workload: Perceptron) -> tuple[Tree, Forward]:
     def forward(layers: Tree, x: jax.Array) -> jax.Array:
-        for weight, bias in layers:
-            logits = x @ weight + bias
+        for layer in layers:
+            logits = dense(layer, x)
             x = jax.nn.relu(logits)
         return logits
 
     return workload.initial_layers(), forward
+
+
+@build_model.register
+def build_convolutional(workload: Convolutional) -> tuple[Tree, Forward]:
+    def forward(layers: Tree, x: jax.Array) -> jax.Array:
+        *convolutions, head = layers
+        x = x.transpose(0, 2, 3, 1)
+        for kernel, bias in convolutions:
+            x = jax.lax.conv_general_dilated(
+                x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
+            x = max_pool(jax.nn.relu(x + bias))
+        return dense(head, x.reshape(len(x), -1))
+
+    return workload.channels_last_layers(), forward
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    batch, height, width, channels = x.shape
+    return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+
+
+@build_model.register
+def build_recurrent(workload: Recurrent) -> tuple[Tree, Forward]:
+    def forward(weights: Tree, tokens: jax.Array) -> jax.Array:
+        def step(state: Tree, driven: jax.Array) -> tuple[Tree, jax.Array]:
+            hidden, cell = state
+            admit, keep, new, emit = jnp.split(driven + hidden @ recurrent, 4, axis=-1)
+            cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(admit) * jnp.tanh(new)
+            hidden = jax.nn.sigmoid(emit) * jnp.tanh(cell)
+            return (hidden, cell), hidden
+
+        recurrent, bias = weights["hidden"]
+        # The inputs' share of the gates is one product, outside the loop.
+        driven = dense(weights["input"], weights["embedding"][tokens.T]) + bias
+        zeros = jnp.zeros((len(tokens), workload.hidden))
+        _, outputs = jax.lax.scan(step, (zeros, zeros), driven)
+        return dense(weights["head"], outputs).swapaxes(0, 1)
+
+    return workload.initial_weights(), forward
+
+
+@build_model.register
+def build_transformer(workload: Transformer) -> tuple[Tree, Forward]:
+    def forward(weights: Tree, tokens: jax.Array) -> jax.Array:
+        # Rows of all sequences in one matrix, so that dense layers are plain products.
+        x = (weights["embedding"][tokens] + weights["positions"]).reshape(tokens.size, -1)
+        for block in weights["blocks"]:
+            projected = dense(block["projections"], norm(block["attention_norm"], x))
+            q, k, v = jnp.unstack(projected.reshape(*tokens.shape, 3, workload.heads, -1), axis=2)
+            attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+            x += dense(block["output"], attended.reshape(x.shape))
+            expanded = dense(block["expand"], norm(block["feed_norm"], x))
+            x += dense(block["contract"], jax.nn.gelu(expanded, approximate=False))
+        return dense(weights["head"], norm(weights["norm"], x)).reshape(*tokens.shape, -1)
+
+    return workload.initial_weights(), forward
 
 
 class Jitted(Contender):
@@ -43,7 +121,7 @@ class Jitted(Contender):
         self.leaves = [self.convert(leaf) for leaf in leaves]
 
     def convert(self, array: np.ndarray) -> jax.Array:
-        return jax.numpy.asarray(array)
+        return jnp.asarray(array)
 
     def compute_loss(self, weights: Tree, x: jax.Array, y: jax.Array) -> jax.Array:
         logits = self.forward(weights, x)
@@ -66,3 +144,10 @@ class Jitted(Contender):
             return np.asarray(loss)
 
         return step
+
+
+def predict(task: Prediction) -> Call:
+    weights, forward = build_model(task.workload)
+    # Weights stay arguments, as ours stay live: as constants they could never be trained again.
+    call = partial(jax.jit(forward), *jax.device_put((weights, task.inputs())))
+    return lambda: call().block_until_ready()

@@ -1,0 +1,34 @@
+"""scikit-learn's `MLPClassifier`, in float32."""
+
+import warnings
+
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPClassifier
+
+from benchmarks.calling import Call
+from benchmarks.digits import EPOCHS, MODEL, Digits
+from benchmarks.workloads import LEARNING_RATE
+
+
+def fit_digits(task: Digits) -> Call:
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    (x, y), layers = task.data(), MODEL.initial_layers()
+    classifier = MLPClassifier(
+        hidden_layer_sizes=MODEL.widths[1:-1],
+        alpha=0,
+        batch_size=MODEL.batch_size,
+        learning_rate_init=LEARNING_RATE,
+        max_iter=EPOCHS,
+        n_iter_no_change=2**31,
+        shuffle=False,
+        warm_start=True,
+    )
+    # It has no weights to replace until it has been fitted.
+    classifier.fit(x, y)
+
+    def fit() -> tuple[float, ...]:
+        classifier.coefs_ = [weight.copy() for weight, _ in layers]
+        classifier.intercepts_ = [bias.copy() for _, bias in layers]
+        return tuple(classifier.fit(x, y).loss_curve_[-EPOCHS:])
+
+    return fit
