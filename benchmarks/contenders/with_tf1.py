@@ -2,9 +2,9 @@
 
 from functools import partial
 
-import dlplugins.tf1 as tf
 import numpy as np
 
+import dlplugins.tf1 as tf
 from benchmarks.calling import Call
 from benchmarks.modes import Regression
 

@@ -27,9 +27,7 @@ def fuse(steps: Sequence[Any]) -> list[Any]:
 def _written(step: Any) -> set[Buffer]:
     if isinstance(step, Loop):
         return set(step.buffers()).union(*map(_written, step.body))
-    if isinstance(step, Callback):
-        return {buffer for buffer, _ in step.outputs}
-    return {store.target.buffer for store in step.stores}
+    return set(step.written())
 
 
 def _fuse_block(steps: Sequence[Any]) -> list[Any]:

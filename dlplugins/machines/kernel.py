@@ -30,7 +30,6 @@ class Buffer:
     dtype: DType
     home: Home = Home.ARENA
     data: Array | None = None
-    parent: "Buffer | None" = None
 
     @property
     def nbytes(self) -> int:
@@ -184,6 +183,36 @@ class Stage:
         """Whether two positions may store to one element, so that their order matters."""
         return any(store.target.via or store.mode is Write.ADD for store in self.stores)
 
+    @property
+    def factors(self) -> tuple[Access, ...]:
+        """The two factors, if it is a product: a sum of `load * load`."""
+        body = self.body
+        if self.combine != "add" or not isinstance(body, Apply) or body.function != "multiply":
+            return ()
+        loads = tuple(e for e in body.operands if isinstance(e, Access) and not e.via)
+        return loads if len(loads) == 2 else ()
+
+    def buffers(self) -> list[Buffer]:
+        return [access.buffer for access in self.in_memory()]
+
+    def written(self) -> list[Buffer]:
+        return [store.target.buffer for store in self.stores]
+
+    def with_buffers(self, buffer_of: Callable[[Access], Buffer]) -> "Stage":
+        def moved(expr: Any) -> Any:
+            if isinstance(expr, Apply):
+                return expr._replace(operands=tuple(map(moved, expr.operands)))
+            if isinstance(expr, Access):
+                return expr._replace(
+                    buffer=buffer_of(expr), via=tuple((moved(index), n) for index, n in expr.via)
+                )
+            return expr
+
+        stores = tuple(
+            Store(moved(target), moved(value), mode) for target, value, mode in self.stores
+        )
+        return replace(self, stores=stores, body=moved(self.body))
+
     def loads(self) -> list[Access]:
         read = [self.body] if self.body else []
         for store in self.stores:
@@ -235,9 +264,11 @@ class Stage:
 
 
 class Slice(NamedTuple):
-    """At step `t`, `buffer` starts `(first + t * direction) % slots` of its lengths into its parent."""
+    """At step `t`, `buffer` starts `(first + t * direction) % slots * step` elements into `parent`."""
 
     buffer: Buffer
+    parent: Buffer
+    step: int
     first: int
     direction: int
     slots: int
@@ -251,12 +282,15 @@ class Loop:
     slices: list[Slice] = field(default_factory=list)
     body: list[Any] = field(default_factory=list)
     guard: Buffer | None = None
+    parallel: bool = False
+    """Whether its turns may run at once, on several threads."""
+
+    def written(self) -> list[Buffer]:
+        return []
 
     def buffers(self) -> list[Buffer]:
         """Those that the loop itself uses, apart from its steps."""
-        return [
-            each for each in (self.guard, *(piece.buffer.parent for piece in self.slices)) if each
-        ]
+        return [each for each in (self.guard, *(piece.parent for piece in self.slices)) if each]
 
 
 @dataclass
@@ -270,6 +304,9 @@ class Callback:
 
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer, _ in self.inputs + self.outputs]
+
+    def written(self) -> list[Buffer]:
+        return [buffer for buffer, _ in self.outputs]
 
 
 def all_steps(steps: Sequence[Any]) -> Iterator[Any]:

@@ -7,6 +7,8 @@ from dlplugins.graph.spec import Shape
 from dlplugins.machines.kernel import Access, Apply, Expr, Reindex, accesses, reindexed
 from dlplugins.ops.shapes import Region, Window
 
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+
 
 class _NotAffineError(Exception):
     pass
@@ -18,8 +20,11 @@ class Lazy(NamedTuple):
 
     @property
     def is_free(self) -> bool:
-        """Whether using it again costs only a load."""
-        return not isinstance(self.expr, Apply)
+        """Whether using it again costs only a load, or a comparison of loads."""
+        expr = self.expr
+        if isinstance(expr, Apply) and expr.function in _COMPARISONS:
+            return not any(isinstance(operand, Apply) for operand in expr.operands)
+        return not isinstance(expr, Apply)
 
     def _viewed(self, shape: Shape, reindex: Reindex) -> "Lazy":
         def tidy(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:

@@ -31,6 +31,7 @@ from dlplugins.machines.kernel import (
     Store,
     Total,
     Write,
+    accesses,
     converted,
     dense_strides,
     is_native,
@@ -43,6 +44,7 @@ from dlplugins.ops.reductions import Axes, Reduction
 from dlplugins.ops.shapes import Region
 
 _LARGEST_EXPRESSION = 96
+_SHORT_SUM = 64
 
 
 class Lowered(NamedTuple):
@@ -196,7 +198,8 @@ class _Lowering:
         kept = [axis for axis in range(len(x.shape)) if axis not in axes]
         order = [kept.index(axis) for axis in x.natural_order() if axis in kept]
         x = x.permuted((*kept, *axes))
-        body = converted(x.expr, op.accumulator(x.expr.dtype))
+        is_short = op.combine is np.add and x.expr.dtype.kind == "f" and _is_short_sum(x, len(axes))
+        body = x.expr if is_short else converted(x.expr, op.accumulator(x.expr.dtype))
         out = self.combined(x.shape, len(axes), op.combine.__name__, body, spec.dtype, order)
         return self.reshape(spec, out, shape=spec.shape)
 
@@ -331,8 +334,10 @@ class _Lowering:
 
         def moving(stack: Lazy, first: int, direction: int, slots: int) -> Lazy:
             step = _stored(Spec(stack.shape[1:], stack.expr.dtype), Home.SLICE)
-            _access(step).buffer.parent = _access(stack).buffer
-            loop.slices.append(Slice(_access(step).buffer, first, direction, slots))
+            buffer = _access(step).buffer
+            loop.slices.append(
+                Slice(buffer, _access(stack).buffer, buffer.size, first, direction, slots)
+            )
             return step
 
         def slot(pair: Lazy, at: int) -> Lazy:
@@ -374,6 +379,17 @@ class _Lowering:
         expr = value.expr
         fits = isinstance(expr, Access) and expr[1:] == (0, dense_strides(value.shape), ())
         return value if fits and _access(value).buffer is not COUNTER else self.in_memory(value)
+
+
+def _is_short_sum(x: Lazy, reduced: int) -> bool:
+    """Whether each lane adds so few terms that it needs no wider accumulator."""
+    depth, axis = math.prod(x.shape[len(x.shape) - reduced :]), len(x.shape) - 1
+    spreads = (
+        all(load.is_contiguous(axis) or not load.varies(axis) for load in accesses(x.expr))
+        if reduced
+        else False
+    )
+    return depth <= _SHORT_SUM * (8 if spreads and x.shape[axis] >= 32 else 1)
 
 
 def _is_large(expr: Expr) -> bool:

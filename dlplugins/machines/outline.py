@@ -9,15 +9,21 @@ from dlplugins.machines.plan import Kernel
 
 def outline(steps: Sequence[Any], seconds: Iterator[float] | None, depth: int = 1) -> Iterator[str]:
     for step in steps:
-        if isinstance(step, Loop):
+        if isinstance(step, Loop) and step.parallel:
+            yield f"{'  ' * depth}{_time(seconds)}{step.length} parallel blocks of rows"
+            yield from outline(step.body, seconds, depth + 1)
+        elif isinstance(step, Loop):
             if step.guard or step.length > 1:
                 yield "  " * depth + ("branch" if step.guard else f"loop of {step.length} steps")
             yield from outline(step.body, seconds, depth + 1)
         elif isinstance(step, Callback):
             yield f"{'  ' * depth}{step.name}, in Python"
         else:
-            time = f"{next(seconds) * 1e6:9.1f} us  " if seconds else ""
-            yield "  " * depth + time + _describe_kernel(step)
+            yield "  " * depth + _time(seconds) + _describe_kernel(step)
+
+
+def _time(seconds: Iterator[float] | None) -> str:
+    return f"{next(seconds) * 1e6:9.1f} us  " if seconds else ""
 
 
 def _describe_kernel(kernel: Kernel) -> str:

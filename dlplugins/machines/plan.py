@@ -58,58 +58,52 @@ def padded(nbytes: int) -> int:
 
 
 class Memory:
-    """Places temporaries in one arena, reusing the room of each once it is dead."""
+    """Places temporaries, reusing the room of each once it is dead.
+
+    Shared ones lie in the arena. After it comes each thread's scratch, which also holds whatever
+    is made and used up within one turn of a parallel loop.
+    """
 
     def __init__(self, steps: Sequence[Any]) -> None:
         self.offsets: dict[Buffer, int] = {}
-        self.arena_bytes = CACHE_LINE  # The status comes first.
-        self.scratch_bytes = 0
+        self.private: set[Buffer] = set()
         self._lives: dict[Buffer, list[int]] = {}
         self._now = 0
-        self._walk(steps)
-        self._place()
+        self._walk(steps, is_parallel=False)
+        self.arena_bytes = self._place(
+            [b for b in self._lives if b not in self.private], CACHE_LINE
+        )
+        self.scratch_bytes = self._place([b for b in self._lives if b in self.private], 0)
 
-    def _walk(self, steps: Sequence[Any]) -> None:
+    def _walk(self, steps: Sequence[Any], is_parallel: bool) -> None:
         for step in steps:
             self._now += 1
+            start = self._now
+            for buffer in step.buffers():
+                if buffer.home in (Home.ARENA, Home.SCRATCH):
+                    # Shared buffers reach a parallel loop as slices, or were made before it.
+                    if buffer.home is Home.SCRATCH or (is_parallel and buffer not in self._lives):
+                        self.private.add(buffer)
+                    self._lives.setdefault(buffer, [start, start])[1] = start
             if isinstance(step, Loop):
-                self._walk_loop(step)
-            else:
-                self._touch(step.buffers())
-            if isinstance(step, Kernel):
-                self._place_scratch(step)
+                self._walk(step.body, is_parallel or step.parallel)
+                # What was made before the loop and is used in it is needed again at the next turn.
+                for life in self._lives.values():
+                    if life[0] <= start <= life[1]:
+                        life[1] = self._now
 
-    def _walk_loop(self, loop: Loop) -> None:
-        start = self._now
-        self._touch(loop.buffers())
-        self._walk(loop.body)
-        # What was made before the loop and is used in it is needed again at the next step.
-        for life in self._lives.values():
-            if life[0] <= start <= life[1]:
-                life[1] = self._now
-
-    def _touch(self, buffers: Sequence[Buffer]) -> None:
-        for buffer in buffers:
-            if buffer.home is Home.ARENA:
-                self._lives.setdefault(buffer, [self._now, self._now])[1] = self._now
-
-    def _place_scratch(self, kernel: Kernel) -> None:
-        end = 0
-        for buffer in kernel.buffers():
-            if buffer.home is Home.SCRATCH:
-                self.offsets[buffer] = end
-                end += padded(buffer.nbytes)
-        self.scratch_bytes = max(self.scratch_bytes, end)
-
-    def _place(self) -> None:
+    def _place(self, buffers: Sequence[Buffer], base: int) -> int:
+        """First fit, from `base`. Returns the end of the room used."""
         taken: list[tuple[int, int, int]] = []  # Start, end, and the time of the last use.
-        for buffer, (first, last) in self._lives.items():
+        end = base
+        for buffer in buffers:
+            first, last = self._lives[buffer]
             taken = sorted(block for block in taken if block[2] >= first)
-            size, start = padded(buffer.nbytes), CACHE_LINE
+            size, start = padded(buffer.nbytes), base
             for block_start, block_end, _ in taken:
                 if block_start - start >= size:
                     break
                 start = block_end
             taken.append((start, start + size, last))
-            self.offsets[buffer] = start
-            self.arena_bytes = max(self.arena_bytes, start + size)
+            self.offsets[buffer], end = start, max(end, start + size)
+        return end

@@ -1,5 +1,6 @@
 """Rewrites a program into primitives alone, with nothing computed twice or for no one."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.checks import check
 from dlplugins.ops.modes import moving
+from dlplugins.ops.products import contract
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
@@ -24,7 +26,30 @@ _ANCHOR = constant_node(0)
 def simplify(program: Program) -> Program:
     inputs = [input_node(spec) for spec in program.input_specs]
     with np.errstate(all="ignore"):
-        return flatten(_Simplifier().inline(program, inputs), inputs).program
+        outputs = _Simplifier().inline(program, inputs)
+    return flatten(_with_products_narrowed(outputs, inputs), inputs).program
+
+
+def _with_products_narrowed(outputs: list[Node], inputs: list[Node]) -> list[Node]:
+    """A product of which only a part is used, as in a padded convolution's delta, computes only that."""
+    nodes = flatten(outputs, inputs).nodes
+    uses = Counter([*outputs, *(operand for node in nodes for operand in node.operands)])
+    for node in nodes:
+        whole = node.operands[0] if node.op is shapes.select else node
+        if whole is not node and whole.op is contract and uses[whole] == 1:
+            labels = dict(whole.params)["labels"]
+            spans = dict(zip(labels[2], dict(node.params)["region"], strict=True))
+            factors = [
+                shapes.select(
+                    x,
+                    region=tuple(
+                        spans.get(label, range(n)) for label, n in zip(own, x.shape, strict=True)
+                    ),
+                )
+                for x, own in zip(whole.operands, labels, strict=False)
+            ]
+            node.op, node.operands, node.params = contract, tuple(factors), whole.params
+    return outputs
 
 
 def constant_value(node: Node) -> Value:
@@ -80,8 +105,10 @@ class _Simplifier:
         if better is None and rewrite:
             better = rewrite(node, *operands)
         if better is not None and better.spec == node.spec:
-            distinct = list(dict.fromkeys(operands))
-            return self.inline(flatten([better], distinct).program, distinct)[0]
+            program, _, made_before = flatten(
+                [better], is_known=lambda each: each.birth < node.birth and each.op is not CONSTANT
+            )
+            return self.inline(program, made_before)[0]
         node.params = tuple(
             (name, simplify(value) if isinstance(value, Program) else value)
             for name, value in node.params
@@ -134,6 +161,38 @@ def _known_side(node: Node, test: Node, then: Node, otherwise: Node) -> Node | N
     return None if truth is None else then if truth else otherwise
 
 
+def _joined(node: Node, *terms: Node) -> Node | None:
+    """Two neighbouring pieces among zeros, as the delta of a split makes, are one larger piece."""
+    if any(term.op is not shapes.embed or term.spec != node.spec for term in terms):
+        return None
+    first, second = sorted(
+        terms, key=lambda term: [span.start for span in dict(term.params)["region"]]
+    )
+    lower, upper = dict(first.params)["region"], dict(second.params)["region"]
+    apart = [axis for axis, (a, b) in enumerate(zip(lower, upper, strict=True)) if a != b]
+    if len(apart) != 1:
+        return None
+    (axis,) = apart
+    if not (lower[axis].step == upper[axis].step == 1 and lower[axis].stop == upper[axis].start):
+        return None
+    parts = [
+        part
+        for (piece,) in (first.operands, second.operands)
+        for part in (
+            piece.operands
+            if piece.op is shapes.concatenate and piece.params == (("axis", axis),)
+            else [piece]
+        )
+    ]
+    region = (*lower[:axis], range(lower[axis].start, upper[axis].stop), *lower[axis + 1 :])
+    joined: Node = shapes.concatenate(*parts, axis=axis)
+    return (
+        joined
+        if joined.shape == node.shape and region == tuple(map(range, node.shape))
+        else shapes.embed(joined, shape=node.shape, region=region)
+    )
+
+
 def _without_unit(node: Node, left: Node, right: Node) -> Node | None:
     for factor, other in ((left, right), (right, left)):
         if _repeated_number(factor) == 1 and other.spec == node.spec:
@@ -166,6 +225,7 @@ _REWRITES: dict[Op, Callable[..., Node | None]] = {
     elementwise.astype: _first_operand,
     shapes.reshape: _first_operand,
     shapes.broadcast: _first_operand,
+    elementwise.add: _joined,
     elementwise.chain: _unguarded,
     elementwise.where: _known_side,
     moving: lambda node, out, *_: out,

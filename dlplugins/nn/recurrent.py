@@ -23,7 +23,7 @@ States = tuple[Value, ...]
 
 
 def _lstm(seen: Value, recalled: Value, h: Value, c: Value) -> States:
-    admit, keep, candidate, reveal = map(np.add, np.split(seen, 4, -1), np.split(recalled, 4, -1))
+    admit, keep, candidate, reveal = np.split(seen + recalled, 4, -1)
     c = sigmoid(keep) * c + sigmoid(admit) * np.tanh(candidate)
     return sigmoid(reveal) * np.tanh(c), c
 

@@ -29,7 +29,9 @@ from dlplugins.ops.bodies import (
 )
 from dlplugins.ops.effects import Effects, scope, without_traces
 from dlplugins.ops.elementwise import cast
-from dlplugins.ops.shapes import integers
+from dlplugins.ops.products import contract
+from dlplugins.ops.reductions import total
+from dlplugins.ops.shapes import integers, reshape
 
 
 class _Scan(Op):
@@ -144,51 +146,81 @@ def _linearize_scan(
     moving = carries + sequences
     carried = [at for at in range(carries) if varying[at]]
     stacked = [at for at in range(carries, moving) if input_deltas[at] is not None]
-    summed = [at for at in range(moving, len(inputs)) if input_deltas[at] is not None]
-    sums = [input_node(inputs[at].spec._replace(weak=False)) for at in summed]
-    backward = [
-        as_node(or_zeros(delta, inputs[at].spec))
-        for at, delta in (
-            *((at, input_deltas[at]) for at in carried),
-            *((at, total + input_deltas[at]) for at, total in zip(summed, sums, strict=True)),
-            *((at, input_deltas[at]) for at in stacked),
-        )
-    ]
+    shared = {
+        at: _Sum(as_node(d)) for at, d in enumerate(input_deltas) if at >= moving and d is not None
+    }
+    sums = {
+        at: input_node(inputs[at].spec._replace(weak=False))
+        for at in shared
+        if not shared[at].parts
+    }
+    kept = [as_node(or_zeros(input_deltas[at], inputs[at].spec)) for at in carried]
+    kept += [so_far + input_deltas[at] for at, so_far in sums.items()]
+    wanted_stacks = [as_node(input_deltas[at]) for at in stacked]
+    wanted_stacks += [part for each in shared.values() for part in each.parts]
+
     # What the backward step needs of the forward one is stacked, unless it is an operand already.
-    _, needed = dependents(backward, seeds + sums)
+    _, needed = dependents(kept + wanted_stacks, [*seeds, *sums.values()])
     per_step, _ = dependents(needed, inputs[:moving])
     given = set(inputs[carries:])
     residuals = [node for node in needed if node in per_step and node not in given]
-
     shape = {"carries": carries, "sequences": sequences, "length": length}
     out = scan_op(
         *operands, body=flatten(results + residuals, inputs).program, reverse=reverse, **shape
     )
 
     def pullback(deltas: dict[int, Value]) -> Sequence[Value]:
-        def zeros(node: Node) -> Value:
-            return filled(node.spec, 0)
-
-        carry = {seeds[at]: deltas.get(at, zeros(seeds[at])) for at in carried}
-        carry |= {total: zeros(total) for total in sums}
-        steps = {
-            seed: deltas.get(at, filled(Spec((length, *seed.shape), seed.dtype), 0))
-            for at, seed in enumerate(seeds)
-            if at >= carries
-        }
-        steps |= {node: pick(out, part=len(results) + at) for at, node in enumerate(residuals)}
+        carry = {seeds[at]: or_zeros(deltas.get(at), seeds[at].spec) for at in carried}
+        carry |= {so_far: filled(so_far.spec, 0) for so_far in sums.values()}
+        steps = {node: pick(out, part=len(results) + at) for at, node in enumerate(residuals)}
         steps |= dict(zip(inputs[carries:moving], operands[carries:moving], strict=True))
-        bound = carry | steps | dict(zip(inputs[moving:], operands[moving:], strict=True))
+        steps |= {seeds[at]: delta for at, delta in deltas.items() if carries <= at < len(seeds)}
+        fixed = {seed: filled(seed.spec, 0) for seed in seeds[carries:] if seed not in steps}
+        fixed |= dict(zip(inputs[moving:], operands[moving:], strict=True))
+        new_stacks = [node for node in dict.fromkeys(wanted_stacks) if node not in steps]
+        used = set(flatten(kept + new_stacks, is_known=steps.__contains__).inputs)
+        walked = {node: stack for node, stack in steps.items() if node in used}
+        bound = carry | walked | {node: value for node, value in fixed.items() if node in used}
         back = scan_op(
             *bound.values(),
-            body=flatten(backward, bound).program,
+            body=flatten(kept + new_stacks, bound).program,
             reverse=not reverse,
-            **shape | {"carries": len(carry), "sequences": len(steps)},
+            **shape | {"carries": len(carry), "sequences": len(walked)},
         )
-        found = {at: pick(back, part=part) for part, at in enumerate(carried + summed + stacked)}
+        parts = unbundled(back, len(kept) + len(new_stacks))
+        stacks = steps | dict(zip(new_stacks, parts[len(kept) :], strict=True))
+        found = dict(zip([*carried, *sums], parts, strict=False))
+        found |= {at: stacks[node] for at, node in zip(stacked, wanted_stacks, strict=False)}
+        found |= {at: each.over_steps(stacks) for at, each in shared.items() if each.parts}
         return [found.get(at) for at in range(len(operands))]
 
     return out, pullback
+
+
+class _Sum:
+    """A shared value's delta at one step. If it is a product or a sum, its operands can be stacked,
+    and all the steps then added as one large product or sum after the loop.
+    """
+
+    def __init__(self, delta: Node) -> None:
+        self._shape = delta.shape
+        self._node = delta.operands[0] if delta.op is reshape else delta
+        is_worthwhile = self._node.op is total or (
+            self._node.op is contract and sum(x.size for x in self._node.operands) <= 8 * delta.size
+        )
+        self.parts = self._node.operands if is_worthwhile else ()
+
+    def over_steps(self, stacks: dict[Node, Value]) -> Value:
+        operands, params = [stacks[part] for part in self.parts], dict(self._node.params)
+        if self._node.op is total:
+            summed = total(
+                *operands, axes=(0, *(axis + 1 for axis in params["axes"])), keepdims=False
+            )
+        else:
+            left, right, result = params["labels"]
+            time = chr(max(map(ord, left + right + "t")) + 1)
+            summed = contract(*operands, labels=(time + left, time + right, result))
+        return reshape(summed, shape=self._shape)
 
 
 def scan(

@@ -15,7 +15,8 @@ from dlplugins.plugins.step import Step
 def explain(layer: Any, *, profile: bool = False) -> str:
     """Which machine trains `layer`, its kernels and memory, and what keeps any of it in Python.
 
-    With `profile`, it also times each kernel. It takes no step, and changes nothing.
+    With `profile`, it also times each kernel; within parallel blocks, over all threads together.
+    It takes no step, and changes nothing.
     """
     if not isinstance(layer, Node) or layer.hp is None:
         raise ArgumentError(f"`explain` takes a layer, not {layer!r}.")
@@ -56,6 +57,6 @@ def _lines(step: Step, profile: bool) -> Iterator[str]:
         yield f"machine: numpy for now; it compiles once it repeats, usually after {WARM_UP_RUNS} runs"
     yield f"memory: {plan.nbytes:,} bytes of temporaries"
     seconds = profile_kernels(plan, routine.rehearsal(step.arguments({}))) if profile else None
-    total = f", {sum(seconds) * 1e6:,.1f} us in all" if seconds else ""
+    total = f", {seconds.pop() * 1e6:,.1f} us in all" if seconds else ""
     yield f"kernels: {len(plan.kernels)}{total}"
     yield from outline(plan.steps, iter(seconds) if seconds else None)

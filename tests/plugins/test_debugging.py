@@ -125,5 +125,5 @@ def test_explain_can_time_each_kernel_and_changes_nothing(hp):
     before = dense.weight.data
     lines = explain(dense(np.ones((2, 8))).sum(), profile=True).splitlines()
     count = int(next(line for line in lines if line.startswith("kernels:")).split()[1].rstrip(","))
-    assert sum(" us  " in line for line in lines) == count
+    assert sum(" us  " in line for line in lines) >= count > 0
     assert (hp.step, (dense.weight.data == before).all()) == (0, True)

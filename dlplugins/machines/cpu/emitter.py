@@ -8,6 +8,7 @@ import numpy as np
 from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.graph.spec import BOOL, DType
 from dlplugins.machines.cpu.places import Known, Place, read, write
+from dlplugins.machines.cpu.tiling import arithmetic_cost, interleaving
 from dlplugins.machines.kernel import Access, Expr, Total, Write, accesses
 from dlplugins.machines.llvm.builder import Function, Module
 from dlplugins.machines.llvm.functions import FUNCTIONS
@@ -16,6 +17,7 @@ from dlplugins.machines.plan import Nest
 
 # A buffer this large has left the nearer caches by the time that a tile's stores come back to it.
 _PREFETCHED_FROM = 128 * 1024
+_MOST_UNROLLED = 16
 
 
 def emit_nest(module: Module, nest: Nest, grid: int) -> str:
@@ -64,8 +66,19 @@ class _Emitter:
             self.start.hoist(values, range(grid, len(stage.extents)), written)
         with self.start.loops(stage.extents, range(grid, self.rows_axis)) as corner:
             if stage.body is None:
-                for cell in self.cells:
-                    self._store(self._cell(corner, *cell), {})
+                for row, column, width in self.cells:
+                    is_square = width == self.nest.lanes and self.rows % width == 0
+                    place = self._cell(corner, row, column, width)
+                    self._store(
+                        place._replace(across=(self.rows_axis, row) if is_square else None), {}
+                    )
+            elif (
+                not stage.factors
+                and len(self.cells) <= 4
+                and arithmetic_cost(s.value for s in stage.stores) < 2
+            ):
+                for cell, total in zip(self.cells, self._totals(corner, stage.body), strict=True):
+                    self._store(self._cell(corner, *cell), {Total(total.dtype): total})
             elif len(self.cells) == 1:
                 (total,) = self._totals(corner, stage.body)
                 self._store(corner.wide(self.columns), {Total(total.dtype): total})
@@ -104,7 +117,12 @@ class _Emitter:
 
         last = len(stage.extents) - 1
         corner = corner._replace(pointers={each: corner.pointers[each] for each in accesses(body)})
-        with corner.loops(stage.extents, range(stage.rank, last + (not folds))) as place:
+        unrolls = (
+            not folds and stage.reduced and stage.extents[last] * len(self.cells) <= _MOST_UNROLLED
+        )
+        with corner.loops(
+            stage.extents, range(stage.rank, last + (not (folds or unrolls)))
+        ) as place:
             if folds:
                 place = place._replace(axis=last)
                 whole, rest = divmod(stage.extents[last], lanes)
@@ -114,7 +132,8 @@ class _Emitter:
                 if rest:
                     accumulate(place.shifted({last: whole * lanes}), rest)
             else:
-                accumulate(place)
+                for at in range(stage.extents[last] if unrolls else 1):
+                    accumulate(place.shifted({last: at}))
         totals = [current(at) for at in range(len(sums))]
         return [_folded(total, combine) for total in totals] if folds else totals
 
@@ -160,7 +179,10 @@ class _Emitter:
 
     def _store_tile(self, corner: Place, tile: str, dtype: DType) -> None:
         """Loops over the tile, so that the stores are compiled once and not for each cell."""
-        code, lanes, size = self.code, self.nest.lanes, dtype.itemsize
+        code, size = self.code, dtype.itemsize
+        lanes = self.nest.lanes * (
+            interleaving(self.stage) if self.columns >= 2 * self.nest.lanes else 1
+        )
         whole, rest = divmod(self.columns, lanes)
         with code.loop(self.rows) as row:
             place = corner.advanced(self.rows_axis, row)

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from dlplugins.machines.cpu.emitter import emit_nest
-from dlplugins.machines.kernel import COUNTER, STATUS, Buffer, Callback, Home, Loop
+from dlplugins.machines.kernel import COUNTER, STATUS, Buffer, Callback, Home, Loop, all_steps
 from dlplugins.machines.llvm.builder import Function, Module
 from dlplugins.machines.plan import Kernel, Memory, Part
 
@@ -35,9 +35,11 @@ def emit_plan(
     `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
     for one in Python costs more than a small step does.
     """
-    launcher = _Launcher(memory, addresses)
-    code = launcher.code
+    code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
     arena, _, arrays = code.parameters
+    counters = itertools.count(addresses.timers, 8), itertools.count()
+    launcher = _Launcher(code, memory, addresses, counters, code.offset(arena, memory.arena_bytes))
+    launcher.pointers[STATUS] = arena
     for position, buffer in enumerate(arguments):
         item = code.offset(arrays, tuple.__basicsize__ + position * tuple.__itemsize__)
         data = code.offset(code.effect(f"load ptr, ptr {item}"), object.__basicsize__)
@@ -56,23 +58,31 @@ def _constant_pointer(address: int) -> str:
 
 
 class _Launcher:
-    def __init__(self, memory: Memory, addresses: Addresses) -> None:
-        self.memory, self.addresses = memory, addresses
-        self.code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
-        self.pointers: dict[Buffer, str] = {STATUS: self.code.parameters[0], COUNTER: "null"}
-        self._timers, self._callbacks = itertools.count(addresses.timers, 8), itertools.count()
+    """Writes steps into the entry point, or into the function for one turn of a parallel loop."""
+
+    def __init__(
+        self,
+        code: Function,
+        memory: Memory,
+        addresses: Addresses,
+        counters: tuple[Iterator[int], Iterator[int]],
+        scratch: str,
+    ) -> None:
+        self.code, self.memory, self.addresses = code, memory, addresses
+        self._timers, self._callbacks = counters
+        self._scratch = scratch
+        self.pointers: dict[Buffer, str] = {COUNTER: "null"}
 
     def _pointer(self, buffer: Buffer) -> str:
-        """For scratch, that of the first thread."""
-        if buffer.home is Home.CONSTANT:
-            return _constant_pointer(self.addresses.constants[buffer])
-        if buffer.home is Home.ARENA and buffer.size == 1 and buffer not in self.pointers:
-            # On the stack, LLVM can keep it in a register once its kernels are inlined.
-            self.pointers[buffer] = self.code.variable(f"[{buffer.nbytes} x i8]")
         if buffer in self.pointers:
             return self.pointers[buffer]
-        start = self.memory.arena_bytes if buffer.home is Home.SCRATCH else 0
-        return self.code.offset(self.code.parameters[0], start + self.memory.offsets[buffer])
+        if buffer.home is Home.CONSTANT:
+            return _constant_pointer(self.addresses.constants[buffer])
+        if buffer.home is Home.ARENA and buffer.size == 1:
+            # On the stack, LLVM can keep it in a register once its kernels are inlined.
+            return self.pointers.setdefault(buffer, self.code.variable(f"[{buffer.nbytes} x i8]"))
+        base = self._scratch if buffer in self.memory.private else self.pointers[STATUS]
+        return self.code.offset(base, self.memory.offsets[buffer])
 
     def _table(self, buffers: Sequence[Buffer]) -> str:
         table = self.code.variable(f"[{len(buffers)} x ptr]")
@@ -84,7 +94,10 @@ class _Launcher:
 
     def steps(self, steps: Sequence[Any], in_loop: bool) -> None:
         for step in steps:
-            if isinstance(step, Loop):
+            if isinstance(step, Loop) and step.parallel:
+                with self._timed():
+                    self._launch_loop(step)
+            elif isinstance(step, Loop):
                 self._loop(step, in_loop or step.length > 1)
             elif isinstance(step, Callback):
                 self._call_back(step)
@@ -97,13 +110,12 @@ class _Launcher:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        start = self.addresses.timers and self.ticks()
+        start, timer = self.addresses.timers and self.ticks(), self.next_timer()
         yield
         if start:
-            code, timer = self.code, self.next_timer()
+            code = self.code
             spent = code.effect(f"sub i64 {self.ticks()}, {start}")
-            total = code.effect(f"add i64 {code.effect(f'load i64, ptr {timer}')}, {spent}")
-            code.do(f"store i64 {total}, ptr {timer}")
+            code.effect(f"atomicrmw add ptr {timer}, i64 {spent} monotonic")
 
     def ticks(self) -> str:
         self.code.module.declare("declare i64 @llvm.readcyclecounter()")
@@ -129,16 +141,18 @@ class _Launcher:
             if loop.guard:
                 truth = code.effect(f"load i8, ptr {self._pointer(loop.guard)}")
                 blocks.enter_context(code.when(code.effect(f"icmp ne i8 {truth}, 0")))
-            counter = blocks.enter_context(code.loop(loop.length))
-            for buffer, first, direction, slots in loop.slices:
-                assert buffer.parent is not None
-                slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
-                if first + (loop.length - 1) * direction >= slots:
-                    slot = code.pure(f"urem i64 {slot}, {slots}")
-                self.pointers[buffer] = code.advance(
-                    self._pointer(buffer.parent), slot, buffer.nbytes
-                )
-            self.steps(loop.body, in_loop)
+            self._turn(loop, blocks.enter_context(code.loop(loop.length)), in_loop)
+
+    def _turn(self, loop: Loop, counter: str, in_loop: bool) -> None:
+        code = self.code
+        for buffer, parent, step, first, direction, slots in loop.slices:
+            slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
+            if first + (loop.length - 1) * direction >= slots:
+                slot = code.pure(f"urem i64 {slot}, {slots}")
+            self.pointers[buffer] = code.advance(
+                self._pointer(parent), slot, step * buffer.dtype.itemsize
+            )
+        self.steps(loop.body, in_loop)
 
     def _run_here(self, kernel: Kernel, in_loop: bool) -> None:
         pointers = {buffer: self._pointer(buffer) for buffer in kernel.buffers()}
@@ -149,32 +163,48 @@ class _Launcher:
                 position = [loops.enter_context(self.code.loop(extent)) for extent in extents]
                 _call_nests(self.code, part, position, pointers, inline=in_loop and is_tiny)
 
-    def _launch(self, kernel: Kernel) -> None:
-        code, buffers = self.code, kernel.buffers()
-        table = self._table(buffers)
-        task = self._task_function(kernel, buffers)
-        code.do(f"call void {code.parameters[1]}(ptr @{task}, ptr {table}, i64 {kernel.tasks})")
-
-    def _task_function(self, kernel: Kernel, buffers: Sequence[Buffer]) -> str:
+    @contextmanager
+    def _tasks(self, buffers: Iterable[Buffer], count: int) -> Iterator[tuple["_Launcher", str]]:
+        """Launches the function that the block writes. Yields its launcher, and the task's number."""
+        private = self.memory.private
+        shared = [each for each in dict.fromkeys([STATUS, *buffers]) if each not in private]
+        shared = [each for each in shared if each in self.pointers or each.home is Home.ARENA]
         code = Function(self.code.module, ["ptr", "i64", "i64"])
         table, task, thread = code.parameters
-        pointers = {}
-        for slot, buffer in enumerate(buffers):
-            pointer = code.effect(f"load ptr, ptr {code.offset(table, 8 * slot)}")
-            own = self.memory.scratch_bytes if buffer.home is Home.SCRATCH else 0
-            pointers[buffer] = code.advance(pointer, thread, own)
-        first = 0
-        for part in kernel.parts:
-            index = code.pure(f"sub i64 {task}, {first}")
-            with code.when(code.pure(f"icmp ult i64 {index}, {part.tasks}")):
-                position = []
-                for extent in reversed(part.nests[0].stage.extents[: part.grid]):
-                    position.append(code.pure(f"urem i64 {index}, {extent}"))
-                    index = code.pure(f"udiv i64 {index}, {extent}")
-                _call_nests(code, part, position[::-1], pointers)
-            first += part.tasks
+        loaded = [
+            code.effect(f"load ptr, ptr {code.offset(table, 8 * slot)}")
+            for slot in range(len(shared))
+        ]
+        scratch = code.advance(
+            code.offset(loaded[0], self.memory.arena_bytes), thread, self.memory.scratch_bytes
+        )
+        inner = _Launcher(
+            code, self.memory, self.addresses, (self._timers, self._callbacks), scratch
+        )
+        inner.pointers |= dict(zip(shared, loaded, strict=True))
+        yield inner, task
         code.do("ret void")
-        return code.module.define(code)
+        arguments = f"ptr @{code.module.define(code)}, ptr {self._table(shared)}, i64 {count}"
+        self.code.do(f"call void {self.code.parameters[1]}({arguments})")
+
+    def _launch_loop(self, loop: Loop) -> None:
+        buffers = [buffer for step in all_steps([loop]) for buffer in step.buffers()]
+        with self._tasks(buffers, loop.length) as (inner, turn):
+            inner._turn(loop, turn, in_loop=False)
+
+    def _launch(self, kernel: Kernel) -> None:
+        with self._tasks(kernel.buffers(), kernel.tasks) as (inner, task):
+            code, first = inner.code, 0
+            pointers = {buffer: inner._pointer(buffer) for buffer in kernel.buffers()}
+            for part in kernel.parts:
+                index = code.pure(f"sub i64 {task}, {first}")
+                with code.when(code.pure(f"icmp ult i64 {index}, {part.tasks}")):
+                    position = []
+                    for extent in reversed(part.nests[0].stage.extents[: part.grid]):
+                        position.append(code.pure(f"urem i64 {index}, {extent}"))
+                        index = code.pure(f"udiv i64 {index}, {extent}")
+                    _call_nests(code, part, position[::-1], pointers)
+                first += part.tasks
 
 
 def _call_nests(

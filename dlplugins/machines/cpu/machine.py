@@ -20,6 +20,7 @@ from dlplugins.machines.fusion import fuse
 from dlplugins.machines.kernel import Callback, all_steps
 from dlplugins.machines.lowering import lower
 from dlplugins.machines.plan import Kernel, Memory
+from dlplugins.machines.rows import merge_rows
 from dlplugins.machines.simplify import simplify
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
@@ -34,8 +35,13 @@ class Plan:
     def __init__(self, program: Program, target: Target | None = None) -> None:
         self.target = target or host()
         self.arguments, stages = lower(simplify(program))
-        self.steps = schedule(fuse(stages), self.target)
+        self.steps = schedule(merge_rows(fuse(stages)), self.target)
         self.kernels = [step for step in all_steps(self.steps) if isinstance(step, Kernel)]
+        self.timed = [
+            step
+            for step in all_steps(self.steps)
+            if isinstance(step, Kernel) or getattr(step, "parallel", False)
+        ]
         self.callbacks = [step for step in all_steps(self.steps) if isinstance(step, Callback)]
         self.memory = Memory(self.steps)
         self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * self.target.threads
@@ -61,7 +67,7 @@ class Executable:
         )
         code = MachineCode(ir, plan.target)
         entry, size = _SIGNATURE(code.address(ENTRY)), _size_class(plan.nbytes)
-        launch = launch_address() if any(kernel.parallel for kernel in plan.kernels) else None
+        launch = launch_address() if any(step.parallel for step in plan.timed) else None
         self._kept_alive: list[object] = [code, list(plan.constants.values())]
 
         def bound_to(arena: Array) -> Callable[[tuple[Array, ...]], int]:
@@ -86,8 +92,8 @@ def prepare(program: Program) -> Executable:
 
 
 def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 0.3) -> list[float]:
-    """The seconds that each kernel takes in a run: medians over about `budget` seconds of runs."""
-    timers = np.zeros(len(plan.kernels) + 1, np.int64)
+    """The seconds of each of `plan.timed` in a run, then of the whole: medians over `budget` seconds."""
+    timers = np.zeros(len(plan.timed) + 1, np.int64)
     executable = Executable(plan, timers)
     samples: list[tuple[float, Array]] = []
     start = time.perf_counter()
@@ -98,7 +104,8 @@ def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 
     # The last timer holds the counter itself, which gives its rate against the clock.
     (began, first), (ended, last) = samples[0], samples[-1]
     tick = (ended - began) / max(int(last[-1] - first[-1]), 1)
-    return list(np.median([ticks[:-1] for _, ticks in samples[1:]], axis=0) * tick)
+    whole = np.median(np.diff([moment for moment, _ in samples]))
+    return [*np.median([ticks[:-1] for _, ticks in samples[1:]], axis=0) * tick, float(whole)]
 
 
 def _size_class(nbytes: int) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlplugins.graph.spec import BOOL, DType, Shape
-from dlplugins.machines.kernel import COUNTER, Access, Apply, Expr, Literal, Store, Total, Write
+from dlplugins.machines.kernel import Access, Apply, Expr, Home, Literal, Store, Total, Write
 from dlplugins.machines.llvm.builder import Function
 from dlplugins.machines.llvm.functions import FUNCTIONS
 from dlplugins.machines.llvm.vectors import Vector, element_type
@@ -40,6 +40,8 @@ class Place(NamedTuple):
     pointers: dict[Access, str]
     axis: int
     width: int = 1
+    across: tuple[int, int] | None = None
+    """In a square tile: its other axis, and the row that this is."""
 
     def wide(self, width: int) -> "Place":
         return self._replace(width=width)
@@ -79,16 +81,38 @@ class Place(NamedTuple):
         if isinstance(expr, Total) or expr in known:
             return known[expr]
         width = self.width if expr.varies(self.axis) else 1
-        if expr.buffer is COUNTER:
+        if expr.buffer.home is Home.COUNTER:
             return self._counted(expr, width)
         if width == 1 or expr.is_contiguous(self.axis):
             return read(self.code, self._address(expr, known), expr.dtype, width)
+        if self.across and expr.is_contiguous(self.across[0]) and not expr.via:
+            return self._transposed(expr, *self.across)
         stored = _BYTE if expr.dtype == BOOL else expr.dtype
         element, vector = element_type(stored), Vector(self.code, "poison", stored, width)
         for lane in range(width):
             one = self.code.pure(f"load {element}, ptr {self._address(expr, known, lane)}, align 1")
             vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
         return vector.astype(expr.dtype)
+
+    def _transposed(self, access: Access, axis: int, row: int) -> Vector:
+        """Loads a square along the axis where it is contiguous, and turns it in registers.
+
+        The other rows ask for the same loads and shuffles, and so find them made.
+        """
+        width, row = self.width, row % self.width
+        corner = self._replace(pointers={access: self.pointers[access]}).shifted({axis: -row})
+        lines = [
+            read(self.code, corner._address(access, {}, lane), access.dtype, width)
+            for lane in range(width)
+        ]
+        for bit in (1 << level for level in range(width.bit_length() - 1)):
+            low = [lane - bit + width if lane & bit else lane for lane in range(width)]
+            high = [lane + width if lane & bit else lane + bit for lane in range(width)]
+            lines = [
+                lines[at & ~bit].shuffled(high if at & bit else low, lines[at | bit])
+                for at in range(width)
+            ]
+        return lines[row]
 
     def _counted(self, access: Access, width: int) -> Vector:
         """The counter starts at address 0, so a pointer into it tells the position."""

@@ -1,7 +1,7 @@
 """The schedule of a product: its vector axis, register tile, cache blocks and packing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from dlplugins.machines.plan import Kernel, Nest, Part
 
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
 _FIRST_LEVEL_BYTES = 32 * 1024
-_TRANSPOSE_COST = 1.2
+_TRANSPOSE_COST = 0.7
 
 
 class _Choice(NamedTuple):
@@ -37,25 +37,26 @@ class _Choice(NamedTuple):
     folded: int | None = None
 
 
-def factors_of(stage: Stage) -> tuple[Access, ...]:
-    """The two factors, if the stage is a sum of `load * load`."""
-    body = stage.body
-    if stage.combine != "add" or not isinstance(body, Apply) or body.function != "multiply":
-        return ()
-    loads = tuple(each for each in body.operands if isinstance(each, Access) and not each.via)
-    return loads if len(loads) == 2 else ()
+def product_kernels(
+    stage: Stage, target: Target, is_invariant: Callable[[Buffer], bool]
+) -> list[Kernel | Stage] | None:
+    """The product's kernel, after any stages that pack for it. None where no value is used twice.
 
-
-def product_kernels(stage: Stage, target: Target) -> list[Kernel] | None:
-    """None where no value is used twice, so that the stage is an ordinary reduction."""
+    `is_invariant` tells the factors that can be packed once, outside the loop around the stage.
+    """
     lanes = lanes_of(stage, target)
-    choices = [*_broadcast_choices(stage, lanes, target), *_folding_choices(stage, lanes, target)]
+    choices = [
+        *_broadcast_choices(stage, lanes, target, is_invariant),
+        *_folding_choices(stage, lanes, target),
+    ]
     if not choices:
         return None
     best = min(choices, key=lambda choice: choice.cost)
     tasks = task_count(best.cost, target)
     if best.folded is None:
-        return _Blocking(best, lanes, tasks, target).kernels(stage)
+        return _Blocking(
+            best, lanes, tasks, target, is_invariant(stage.factors[best.wide].buffer)
+        ).kernels(stage)
     stage = with_last(stage, best.rows_axis, best.columns_axis, best.folded)
     nests = [Nest(piece, lanes, folds=True) for piece in tiles(stage, best.rows, best.columns)]
     return [kernel_of(nests, tasks)]
@@ -95,9 +96,11 @@ def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int
     )
 
 
-def _broadcast_choices(stage: Stage, lanes: int, target: Target) -> Iterator[_Choice]:
+def _broadcast_choices(
+    stage: Stage, lanes: int, target: Target, is_invariant: Callable[[Buffer], bool]
+) -> Iterator[_Choice]:
     """Vectors of one factor times single values of the other."""
-    factors = factors_of(stage)
+    factors = stage.factors
     for axis in reversed(range(stage.rank)):
         for wide, factor in enumerate(factors):
             if not factor.varies(axis) or factors[1 - wide].varies(axis):
@@ -108,13 +111,17 @@ def _broadcast_choices(stage: Stage, lanes: int, target: Target) -> Iterator[_Ch
             cost = cycles * stage.depth * stage.outputs / (height * width)
             cost += stores_cost(stage, axis, lanes)
             if not factor.is_contiguous(axis):
-                cost += _TRANSPOSE_COST * footprint(factor, stage.extents)
+                cost += (
+                    _TRANSPOSE_COST
+                    / (8 if is_invariant(factor.buffer) else 1)
+                    * footprint(factor, stage.extents)
+                )
             yield _Choice(cost, rows_axis, axis, rows, vectors * lanes, wide)
 
 
 def _folding_choices(stage: Stage, lanes: int, target: Target) -> Iterator[_Choice]:
     """Dot products, where both factors are contiguous along a reduced axis."""
-    left, right = factors_of(stage)
+    left, right = stage.factors
     rows_axis, columns_axis = _free_axis(stage, right), _free_axis(stage, left)
     if rows_axis == columns_axis:
         return
@@ -137,10 +144,11 @@ class _Blocking(NamedTuple):
     lanes: int
     tasks: int
     target: Target
+    is_invariant: bool
 
-    def kernels(self, stage: Stage) -> list[Kernel]:
+    def kernels(self, stage: Stage) -> list[Kernel | Stage]:
         choice = self.choice
-        wide = factors_of(stage)[choice.wide]
+        wide = stage.factors[choice.wide]
         tile = (choice.rows_axis, choice.columns_axis)
         others = [axis for axis in range(stage.rank) if axis not in tile]
         own = [axis for axis in others if wide.varies(axis)]
@@ -148,7 +156,7 @@ class _Blocking(NamedTuple):
         reduced = range(stage.rank, len(stage.extents))
         stage = stage.permuted([*own, *shared, *tile, *reduced])
         before, stage = self._with_narrow_packed(stage)
-        wide = factors_of(stage)[choice.wide]
+        wide = stage.factors[choice.wide]
 
         batch = math.prod(stage.extents[: len(own)])
         panels = math.ceil(stage.extents[stage.rank - 1] / choice.columns)
@@ -158,6 +166,7 @@ class _Blocking(NamedTuple):
         is_small = footprint(wide, stage.extents) * wide.dtype.itemsize <= _BLOCK_BYTES // 2
         if is_small and batch == 1 and stage.outputs >= stage.extents[stage.rank - 1] ** 2:
             by_block = False
+        packs_per_task = by_block and not self.is_invariant
         per_block = _BLOCK_BYTES // (stage.depth * choice.columns * wide.dtype.itemsize)
         if by_block:
             per_block = min(per_block, math.ceil(batch * panels / self.tasks))
@@ -171,10 +180,11 @@ class _Blocking(NamedTuple):
             if packs:
                 columns, depth = block.rank - 1, range(block.rank, len(block.extents))
                 order = [*range(columns), *depth, columns]
-                copy, block = _packed(block, choice.wide, order, grid)
-                packing, cost = map_nests(copy, self.target, grid)
-                if not by_block:
-                    before.append(kernel_of(packing, task_count(cost, self.target)))
+                copy, block = _packed(block, choice.wide, order, grid * packs_per_task)
+                if packs_per_task:
+                    packing, _ = map_nests(copy, self.target, grid)
+                else:
+                    before.append(copy)
             at = block.rank - 3
             rows = [with_last(piece, at + 1, at + 3) for piece in block.cut(at, choice.rows)]
             products = [Nest(piece, self.lanes) for piece in rows]
@@ -194,25 +204,25 @@ class _Blocking(NamedTuple):
                 yield block.permuted([*rest[:own], at, *rest[own:]])
 
     def _wide_needs_packing(self, stage: Stage) -> bool:
-        wide = factors_of(stage)[self.choice.wide]
+        wide = stage.factors[self.choice.wide]
         reuse = stage.outputs * stage.depth // footprint(wide, stage.extents)
+        reuse *= 16 if self.is_invariant else 1
         if not wide.is_contiguous(stage.rank - 1):
             return reuse > self.choice.rows and stage.extents[stage.rank - 1] > 1
         scattered = stage.reduced and abs(wide.strides[-1]) > 2 * self.choice.columns
         span = stage.depth * abs(wide.strides[-1]) * wide.dtype.itemsize
         return bool(scattered) and span > _FIRST_LEVEL_BYTES and reuse >= 4 * self.choice.rows
 
-    def _with_narrow_packed(self, stage: Stage) -> tuple[list[Kernel], Stage]:
+    def _with_narrow_packed(self, stage: Stage) -> tuple[list[Stage], Stage]:
         """Transposes the other factor if its long stride would put it all in a few cache sets."""
         which = 1 - self.choice.wide
-        narrow = factors_of(stage)[which]
+        narrow = stage.factors[which]
         stride = abs(narrow.strides[-1]) * narrow.dtype.itemsize if stage.reduced else 0
         reuse = stage.outputs * stage.depth // footprint(narrow, stage.extents)
-        if not stride or stride % 1024 or stage.extents[-1] < 128 or reuse < 256:
+        if not stride or stride % 512 or stride * stage.extents[-1] < _BLOCK_BYTES or reuse < 64:
             return [], stage
         copy, stage = _packed(stage, which, range(len(stage.extents)), grid=0)
-        nests, cost = map_nests(copy, self.target)
-        return [kernel_of(nests, task_count(cost, self.target))], stage
+        return [copy], stage
 
 
 def _packed(stage: Stage, which: int, order: Sequence[int], grid: int) -> tuple[Stage, Stage]:
@@ -221,7 +231,7 @@ def _packed(stage: Stage, which: int, order: Sequence[int], grid: int) -> tuple[
     With a grid, each task makes the part that it needs, in its own scratch.
     """
     assert isinstance(stage.body, Apply)
-    factors = list(factors_of(stage))
+    factors = list(stage.factors)
     source = factors[which]
     copied = [
         n if axis < grid or source.varies(axis) else 1 for axis, n in enumerate(stage.extents)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dlplugins.graph.spec import FLOAT64
-from dlplugins.machines.cpu.products import factors_of, product_kernels
+from dlplugins.machines.cpu.products import product_kernels
 from dlplugins.machines.cpu.target import Target
 from dlplugins.machines.cpu.tiling import (
     even_size,
@@ -27,6 +27,7 @@ from dlplugins.machines.kernel import (
     Stage,
     Store,
     Total,
+    all_steps,
     converted,
     dense_strides,
 )
@@ -41,25 +42,58 @@ _PAGE = 4096
 
 
 def schedule(steps: Sequence[Any], target: Target) -> list[Any]:
+    scheduled, _ = _scheduled(steps, target, changing=None)
+    return scheduled
+
+
+def _scheduled(
+    steps: Sequence[Any], target: Target, changing: set[Buffer] | None
+) -> tuple[list[Any], list[Stage]]:
+    """The steps, and the packing that can go before their loop, in which `changing` change."""
     scheduled: list[Any] = []
+    hoisted: list[Stage] = []
+
+    def is_invariant(buffer: Buffer) -> bool:
+        return changing is not None and buffer not in changing
+
+    def add_packing(copies: Sequence[Stage]) -> None:
+        for copy in copies:
+            if all(is_invariant(load.buffer) for load in copy.loads()):
+                hoisted.append(copy)
+            else:
+                scheduled.append(_kernel(simplest(copy), target))
+
     for step in steps:
         if isinstance(step, Loop):
-            scheduled.append(replace(step, body=schedule(step.body, target)))
+            inner = target._replace(threads=1) if step.parallel else target
+            body, copies = _scheduled(
+                step.body, inner, _changing_in(step) if step.length > 1 else None
+            )
+            add_packing(copies)
+            scheduled.append(replace(step, body=body))
         elif isinstance(step, Callback):
             scheduled.append(step)
         else:
             step = simplest(step)
-            for stage in _in_pieces(step, _piece_size(step)):
-                *packing, last = _kernels(simplest(stage), target)
-                scheduled += [*packing, last._replace(stage=stage)]
-    return scheduled
+            for stage in map(simplest, _in_pieces(step, _piece_size(step))):
+                product: Any = stage.factors and product_kernels(stage, target, is_invariant)
+                *copies, kernel = product or [_kernel(stage, target)]
+                add_packing(copies)
+                scheduled.append(kernel._replace(stage=stage))
+    return scheduled, hoisted
 
 
-def _kernels(stage: Stage, target: Target) -> list[Kernel]:
-    if factors_of(stage) and (kernels := product_kernels(stage, target)):
-        return kernels
+def _changing_in(loop: Loop) -> set[Buffer]:
+    """Slices, what is written, and so too whatever a written slice is cut from."""
+    steps = list(all_steps([loop]))
+    slices = [piece for step in steps if isinstance(step, Loop) for piece in step.slices]
+    changing = {buffer for step in steps for buffer in step.written()}
+    return changing | {buffer for piece in slices for buffer in (piece.buffer, piece.parent)}
+
+
+def _kernel(stage: Stage, target: Target) -> Kernel:
     nests, cost = (map_nests if stage.body is None else reduction_nests)(stage, target)
-    return [kernel_of(nests, 1 if stage.scatters else task_count(cost, target))]
+    return kernel_of(nests, 1 if stage.scatters else task_count(cost, target))
 
 
 def _piece_size(stage: Stage) -> int | None:
@@ -69,7 +103,7 @@ def _piece_size(stage: Stage) -> int | None:
     """
     if not stage.reduced:
         return None
-    extent, factors = stage.extents[stage.rank], factors_of(stage)
+    extent, factors = stage.extents[stage.rank], stage.factors
     longest = _LONGEST_PRODUCT if factors else _LONGEST_REDUCTION
     if stage.depth > longest:
         return even_size(extent, extent * longest // (2 * stage.depth))

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.machines.cpu.target import Target
 from dlplugins.machines.kernel import (
-    COUNTER,
     Access,
     Apply,
     Expr,
+    Home,
     Stage,
     Write,
     accesses,
@@ -71,6 +72,17 @@ def arithmetic_cost(exprs: Iterable[Expr]) -> float:
     return sum(_FUNCTION_COSTS.get(part.function, 0.4) for part in applied)
 
 
+def interleaving(stage: Stage) -> int:
+    """How many vectors to compute at once. One alone waits on itself through a long series."""
+    applied = (
+        part
+        for store in stage.stores
+        for part in subexpressions(store.value)
+        if isinstance(part, Apply)
+    )
+    return 2 if any(_FUNCTION_COSTS.get(part.function, 0) >= 10 for part in applied) else 1
+
+
 def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> float:
     """For one vector of `width` along `axis`. What is not contiguous moves a lane at a time."""
     return sum(
@@ -93,7 +105,9 @@ def lanes_of(stage: Stage, target: Target) -> int:
     if stage.body is not None:
         return target.vector_bytes // max(stage.body.dtype.itemsize, 4)
     moving = [
-        each for each in stage.in_memory() if any(each.strides) and each.buffer is not COUNTER
+        each
+        for each in stage.in_memory()
+        if any(each.strides) and each.buffer.home is not Home.COUNTER
     ]
     narrowest = min((each.dtype.itemsize for each in moving if each.dtype.kind != "b"), default=4)
     return target.vector_bytes // max(narrowest, 4)
@@ -157,9 +171,40 @@ def map_nests(stage: Stage, target: Target, fixed: int = 0) -> tuple[list[Nest],
     lanes = lanes_of(stage, target)
     candidates = [*range(stage.rank - 1, fixed - 1, -1)] or [None]
     axis = min(candidates, key=lambda axis: stores_cost(stage, axis, lanes))
-    short = axis is not None and stage.extents[axis] < 2 * lanes
-    pieces = tiles(with_last(stage, None, axis), 1, 2 * lanes if short else lanes)
-    return [Nest(piece, lanes) for piece in pieces], stores_cost(stage, axis, lanes)
+    cost = stores_cost(stage, axis, lanes)
+    if axis is not None and (turned := _square_axes(stage, fixed, lanes)):
+        rows = min(CACHE_LINE // target.vector_bytes, stage.extents[turned[0]] // lanes) * lanes
+        return [
+            Nest(piece, lanes) for piece in tiles(with_last(stage, *turned), rows, lanes)
+        ], cost / 2
+    extent = 1 if axis is None else stage.extents[axis]
+    lanes *= interleaving(stage) if extent % (2 * lanes) == 0 or extent > 16 * lanes else 1
+    pieces = tiles(with_last(stage, None, axis), 1, 2 * lanes if extent < 2 * lanes else lanes)
+    return [Nest(piece, lanes) for piece in pieces], cost
+
+
+def _square_axes(stage: Stage, fixed: int, lanes: int) -> tuple[int, int] | None:
+    """For light work whose loads and stores run along different axes: that of each, in turn."""
+    axes = [axis for axis in range(fixed, stage.rank) if stage.extents[axis] >= lanes]
+    targets = [store.target for store in stage.stores if store.mode is Write.SET]
+    columns = next(
+        (axis for axis in axes if all(each.is_contiguous(axis) for each in targets)), None
+    )
+    if (
+        columns is None
+        or not targets
+        or stage.scatters
+        or arithmetic_cost(s.value for s in stage.stores) > 4
+    ):
+        return None
+    crossing = [
+        each for each in stage.loads() if each.varies(columns) and not each.is_contiguous(columns)
+    ]
+    rows = next(
+        (axis for axis in axes for each in crossing if each.is_contiguous(axis) and not each.via),
+        None,
+    )
+    return None if rows is None else (rows, columns)
 
 
 def reduction_nests(stage: Stage, target: Target) -> tuple[list[Nest], float]:

@@ -37,6 +37,7 @@ class Function:
         self._names = 0
         self._block = "entry"
         self._known: dict[str, str] = {}
+        self._displaced: dict[str, tuple[str, int]] = {}
 
     def text(self) -> str:
         return "\n".join([self._header, *self._variables, *self._lines, "}"])
@@ -77,7 +78,15 @@ class Function:
         return name
 
     def offset(self, pointer: str, nbytes: int | str) -> str:
-        return self.pure(f"getelementptr i8, ptr {pointer}, i64 {nbytes}") if nbytes else pointer
+        """Constant offsets add up, so that one address always has one name."""
+        if isinstance(nbytes, int) and pointer in self._displaced:
+            pointer, nbytes = self._displaced[pointer][0], self._displaced[pointer][1] + nbytes
+        if not nbytes:
+            return pointer
+        result = self.pure(f"getelementptr i8, ptr {pointer}, i64 {nbytes}")
+        if isinstance(nbytes, int):
+            self._displaced[result] = pointer, nbytes
+        return result
 
     def advance(self, pointer: str, counter: str, nbytes: int) -> str:
         if not nbytes or counter == "0":
