@@ -150,7 +150,9 @@ class Composite(Op):
         return trace(lambda *operands: [self._function(*operands, **dict(params))], specs)
 
     def infer(self, *specs: Spec, **params: Any) -> Spec:
-        return self.body(specs, tuple(params.items())).output_specs[0]
+        body = self.body(specs, tuple(params.items()))
+        self.loops = self.loops or any(op.loops for op, *_ in body.instructions)
+        return body.output_specs[0]
 
     def evaluate(self, *operands: Value, **params: Any) -> Value:
         try:

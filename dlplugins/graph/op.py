@@ -23,6 +23,8 @@ class Op:
     """An operation. Called on arrays it computes; called on nodes it builds a node."""
 
     differentiable = True
+    loops = False
+    """Whether it may run a body many times."""
     linear = 0
     """In how many of its first operands it is linear, each on its own. Forward mode reapplies it."""
 

@@ -154,12 +154,14 @@ def rebuilt(
 
 
 def operation_count(program: Program) -> int:
-    """How many primitives the interpreter runs, with composites opened and loops unrolled."""
-    count = 0
+    """About how many operations the interpreter runs, with loops unrolled."""
+    count = len(program)
     for op, slots, params, _ in program.instructions:
-        specs = [program.instructions[slot][3] for slot in slots]
-        inner = sum(times * operation_count(body) for body, times in op.programs(specs, params))
-        count += inner or bool(slots)
+        if op.loops:
+            specs = [program.instructions[slot][3] for slot in slots]
+            count += sum(
+                times * operation_count(body) for body, times in op.programs(specs, params)
+            )
     return count
 
 

@@ -100,7 +100,6 @@ def _first_group(run: list[_Unit], users: Counter[Buffer]) -> list[list[_Unit]] 
         (u for u in run if u.is_divisible and u.stages and not u.was_tried), key=lambda u: -u.work
     )
     for seed in seeds[:_MOST_ATTEMPTS]:
-        seed.was_tried = True
         stage = max(seed.stages, key=_work)
         for axis, count in _divisions(stage):
             division = _Division(run, count)
@@ -110,6 +109,7 @@ def _first_group(run: list[_Unit], users: Counter[Buffer]) -> list[list[_Unit]] 
             stages = sum(len(member.stages) for member in members)
             if stages > 1 and sum(member.work for member in members) >= _LEAST_WORK * count:
                 return [before, [_Unit(division.loop(members, users))], after]
+        seed.was_tried = True
     return None
 
 

@@ -20,6 +20,7 @@ from dlplugins.ops.products import contract
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
+_MOST_JOINED = 32
 _ANCHOR = constant_node(0)
 
 
@@ -161,36 +162,31 @@ def _known_side(node: Node, test: Node, then: Node, otherwise: Node) -> Node | N
     return None if truth is None else then if truth else otherwise
 
 
-def _joined(node: Node, *terms: Node) -> Node | None:
-    """Two neighbouring pieces among zeros, as the delta of a split makes, are one larger piece."""
-    if any(term.op is not shapes.embed or term.spec != node.spec for term in terms):
-        return None
-    first, second = sorted(
-        terms, key=lambda term: [span.start for span in dict(term.params)["region"]]
+def _joined(node: Node, *_: Node) -> Node | None:
+    """A sum of pieces among zeros that together fill an axis, as the delta of a split is."""
+    terms, pending = [], [node]
+    while pending and len(terms) + len(pending) <= _MOST_JOINED:
+        term = pending.pop()
+        if term.spec != node.spec or term.op not in (elementwise.add, shapes.embed):
+            return None
+        pending += term.operands if term.op is elementwise.add else ()
+        terms += [term] * (term.op is shapes.embed)
+    terms.sort(key=lambda term: [span.start for span in dict(term.params)["region"]])
+    pieces, regions = (
+        [term.operands[0] for term in terms],
+        [dict(term.params)["region"] for term in terms],
     )
-    lower, upper = dict(first.params)["region"], dict(second.params)["region"]
-    apart = [axis for axis, (a, b) in enumerate(zip(lower, upper, strict=True)) if a != b]
-    if len(apart) != 1:
-        return None
-    (axis,) = apart
-    if not (lower[axis].step == upper[axis].step == 1 and lower[axis].stop == upper[axis].start):
-        return None
-    parts = [
-        part
-        for (piece,) in (first.operands, second.operands)
-        for part in (
-            piece.operands
-            if piece.op is shapes.concatenate and piece.params == (("axis", axis),)
-            else [piece]
-        )
-    ]
-    region = (*lower[:axis], range(lower[axis].start, upper[axis].stop), *lower[axis + 1 :])
-    joined: Node = shapes.concatenate(*parts, axis=axis)
-    return (
-        joined
-        if joined.shape == node.shape and region == tuple(map(range, node.shape))
-        else shapes.embed(joined, shape=node.shape, region=region)
-    )
+    for axis, extent in enumerate(() if pending else node.shape):
+        fills = sum(piece.shape[axis] for piece in pieces) == extent
+        others = {piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}
+        if (
+            fills
+            and len(others) == 1
+            and regions == shapes.part_regions([x.shape for x in pieces], axis)
+        ):
+            joined: Node = shapes.concatenate(*pieces, axis=axis)
+            return joined
+    return None
 
 
 def _without_unit(node: Node, left: Node, right: Node) -> Node | None:

@@ -11,7 +11,7 @@ from dlplugins.graph.spec import Value, spec_of
 from dlplugins.machines.routine import Body, Routine
 
 Machine = Literal["auto", "numpy", "native"]
-# Gives the primitives that the interpreter runs, loops unrolled, and the elements that they make.
+# Gives the operations that the interpreter runs, loops unrolled, and the elements that they make.
 Size = Callable[[], tuple[int, int]]
 
 LARGEST_COMPILED = 5000
@@ -22,7 +22,7 @@ _MOST_VARIANTS = 8
 _MOST_COUNTED = 1024
 
 # Rough costs in seconds. Only their ratios matter.
-_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 5e-6, 1e-9
+_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 12e-6, 1e-9
 _COMPILE_PROGRAM, _COMPILE_OPERATION = 30e-3, 5e-3
 
 
@@ -63,8 +63,8 @@ class Job:
     def __init__(self, tiers: Tiers, operations: int, size: Size) -> None:
         self._tiers = tiers
         self.operations = operations
-        primitives, elements = size()
-        self._saving = primitives * _INTERPRET_OPERATION + elements * _INTERPRET_ELEMENT
+        interpreted, elements = size()
+        self._saving = interpreted * _INTERPRET_OPERATION + elements * _INTERPRET_ELEMENT
         self.runs = 0
         """Since it was last compiled."""
         self.urgent = False

@@ -27,6 +27,8 @@ from dlplugins.ops.elementwise import cast
 class _Cond(Op):
     """The operands are the test, then the inputs that both branches take."""
 
+    loops = True  # A branch may hold one.
+
     def infer(self, *specs: Spec, **params: Any) -> Bundle:
         return Bundle(tuple(params["then"].output_specs))
 

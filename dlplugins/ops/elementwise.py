@@ -1,5 +1,6 @@
 """Elementwise primitives. Each rule is `(delta, out, *operands)`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ def ufunc(function: np.ufunc, *rules: Rule | None) -> Elementwise:
 
 def _chain(delta: Value, partial: Value) -> Value:
     product = np.multiply(delta, partial)
-    return np.where(delta == 0, 0, product) if np.isnan(product).any() else product
+    # A sum of squares is the quickest way to look for NaN.
+    return np.where(delta == 0, 0, product) if math.isnan(np.vdot(product, product)) else product
 
 
 # A product in which a zero delta stays zero, so that a branch not taken leaks no NaN.

@@ -40,6 +40,8 @@ class _Scan(Op):
     `body` takes one step's worth of each, and gives the next carries, then outputs to be stacked.
     """
 
+    loops = True
+
     def infer(self, *specs: Spec, **params: Any) -> Bundle:
         carries, outputs = params["carries"], params["body"].output_specs
         stacked = [Spec((params["length"], *each.shape), each.dtype) for each in outputs[carries:]]

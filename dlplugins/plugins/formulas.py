@@ -1,5 +1,6 @@
 """Layers made ready to run: their program, and where each of its inputs comes from."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ from dlplugins.graph.cell import Cell, assigned, current, is_tracing
 from dlplugins.graph.inspection import Inspector, inspecting
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import Program, flatten, operation_count
-from dlplugins.graph.spec import Bundle, Value
+from dlplugins.graph.spec import Spec, Value
 from dlplugins.machines.tiers import Job, Tiers
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
@@ -143,6 +144,11 @@ class Formula:
     def streams(self) -> dict[Stream, None]:
         return {live: None for live in self.live if type(live) is Stream}
 
+    @cached_property
+    def _size(self) -> tuple[int, int]:
+        shapes = [spec[0] for _, _, _, spec in self.program.instructions if type(spec) is Spec]
+        return operation_count(self.program), sum(map(math.prod, shapes))
+
     def quiet_program(self) -> Program:
         """For running it again, without firing its traces twice."""
         program: Program = without_traces({"program": self.program})["program"]
@@ -154,9 +160,7 @@ class Formula:
 
     def job(self, tiers: Tiers, purpose: Hashable, extra_operations: int = 0) -> Job:
         def size() -> tuple[int, int]:
-            specs = (instruction[3] for instruction in self.program.instructions)
-            elements = sum(spec.size for spec in specs if not isinstance(spec, Bundle))
-            return operation_count(self.program) + extra_operations, elements
+            return self._size[0] + extra_operations, self._size[1]
 
         return tiers.job(
             (self.program, purpose), self.live, len(self.program) + extra_operations, size

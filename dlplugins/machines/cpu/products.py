@@ -81,7 +81,7 @@ def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int
     def cycles(rows: int, vectors: int) -> float:
         # Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to.
         costs = [
-            down * across * (max(r * v / 2, (r + v) / 2, 4.4) + 0.05 * (r + v))
+            down * across * (max(r * v / 2, (r + v) / 2, 4) + 0.6 + 0.05 * r + 0.2 * v)
             for down, r in pieces(height, rows)
             for across, v in pieces(width, vectors)
         ]
