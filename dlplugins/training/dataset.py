@@ -2,13 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import DataError, DLPluginsError
+from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
+from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.arrays import Array, snapshot
 from dlplugins.nn.convolution import positive
 
@@ -21,64 +22,63 @@ def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
     return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
 
 
-def _first_text_or_gap(given: Any) -> tuple[tuple[int, ...], object] | None:
-    for position, item in np.ndenumerate(np.asarray(given, object)):
+def _place(given: Any, title: str, position: Sequence[int]) -> str:
+    row, *within = map(int, position)
+    if hasattr(given, "columns") and within:
+        return f"row {row}, column {given.columns[within[0]]!r} of {title}"
+    if (name := getattr(given, "name", None)) is not None:
+        title = f"{title} ({name!r})"
+    if len(within) > 1:
+        return f"row {row}, at {within} of {title}"
+    return f"row {row}, column {within[0]} of {title}" if within else f"row {row} of {title}"
+
+
+def _fault(given: Any, title: str) -> str | None:
+    """Where data that is not an array of numbers first goes wrong."""
+    try:
+        items = np.asarray(given, object)
+    except ValueError:  # Rows whose first axes agree, and whose later ones do not.
+        return _odd_row(given, title)
+    for position, item in np.ndenumerate(items) if items.ndim else ():
+        if isinstance(item, list | tuple | np.ndarray):
+            return _odd_row(given, title)
         if not isinstance(item, int | float | np.number | np.bool_):
-            return position, item
+            fault = f"Expected a number in {_place(given, title, position)}, not {item!r}."
+            if isinstance(item, str | bytes):
+                return f"{fault} Encode it, as with `np.unique(labels, return_inverse=True)`."
+            return fault
     return None
 
 
-def _place(given: Any, title: str, position: tuple[int, ...]) -> str:
-    if hasattr(given, "columns"):
-        return f"row {position[0]}, column {given.columns[position[1]]!r} of {title}"
-    within = (
-        ""
-        if len(position) < 2
-        else f", column {position[1]}"
-        if len(position) == 2
-        else f", at {list(position[1:])}"
-    )
-    name = getattr(given, "name", None)
-    return f"row {position[0]}{within} of {title}" + (f" ({name!r})" if name is not None else "")
+def _odd_row(given: Any, title: str) -> str | None:
+    try:
+        shapes = [np.shape(row) for row in given]
+    except ValueError:
+        return None
+    for row, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            return f"Row {row} of {title} has the shape {shape}, but row 0 has {shapes[0]}."
+    return None
 
 
 def _checked(given: Any, title: str) -> Array:
     """Arrays are used where they lie. Anything else is converted."""
-    if np.ma.is_masked(given):
-        raise DataError(
-            f"A value is missing in {_place(given, title, tuple(np.argwhere(given.mask)[0]))}."
-        )
+    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+        position = np.argwhere(np.atleast_1d(given.mask))[0].tolist()
+        raise DataError(f"A value is missing in {_place(given, title, position)}.")
+    is_usable = isinstance(given, np.ndarray) and given.dtype.kind in "fiub"
     try:
-        array = (
-            given
-            if isinstance(given, np.ndarray) and given.dtype.kind in "fiub"
-            else np.asarray(snapshot(given))
-        )
+        array = np.asarray(given if is_usable else snapshot(given))
     except DLPluginsError as error:
-        position, item = _first_text_or_gap(given) or ((), None)
-        if not position:
-            raise DataError(f"Cannot use {title}. {error}") from None
-        if isinstance(item, list | tuple | np.ndarray):
-            shapes = [np.shape(np.asarray(row, object)) for row in given]
-            odd = next((at for at, shape in enumerate(shapes) if shape != shapes[0]), 0)
-            raise DataError(
-                f"Row {odd} of {title} has the shape {shapes[odd]}, but row 0 has {shapes[0]}."
-            ) from None
-        advice = " Encode it, as with `np.unique(labels, return_inverse=True)`." * isinstance(
-            item, str | bytes
-        )
-        raise DataError(
-            f"Expected a number in {_place(given, title, position)}, not {item!r}.{advice}"
-        ) from None
+        raise DataError(_fault(given, title) or f"Cannot use {title}. {error}") from None
     if not array.ndim:
         raise DataError(f"Cannot use {title}: it has no rows.")
     for start, piece in _pieces(array) if array.dtype.kind == "f" else ():
         if np.isnan(piece).any():
-            row, *rest = map(int, np.argwhere(np.isnan(piece))[0])
-            raise DataError(
-                f"A value is missing (NaN) in {_place(given, title, (start + row, *rest))}."
-            )
-    return np.asarray(array)
+            row, *within = np.argwhere(np.isnan(piece))[0].tolist()
+            place = _place(given, title, [start + row, *within])
+            raise DataError(f"A value is missing (NaN) in {place}.")
+    return array
 
 
 def digest(arrays: Iterable[Array], running: int = 0) -> int:
@@ -121,9 +121,17 @@ class Dataset:
                 "The pandas objects have the same rows in different orders. Align them with `.loc`."
             )
         self.rows, self.batch_size = (lengths or [0])[0], positive("batch_size", batch_size)
-        self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise ArgumentError(f"`seed` must be a whole number or None, not {seed!r}.")
+        self.seed = None if seed is None else int(seed)
+        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        if not self.rows:
+            raise DataError("The dataset is empty: it has no rows.")
         if not len(self):
-            raise DataError(f"The dataset is empty: it has {self.rows} rows, and so no batch.")
+            raise DataError(
+                f"The dataset is empty: `drop_last` drops all {self.rows} rows, "
+                f"which are less than a batch of {self.batch_size}."
+            )
         self._passes = 0
 
     def __len__(self) -> int:
@@ -155,18 +163,51 @@ class Dataset:
                 ]
             )
 
-    @cached_property
-    def fingerprint(self) -> str:
-        options = (self.batch_size, bool(self.shuffle), self.seed, bool(self.drop_last))
-        return f"Dataset{options} {digest(self.arrays):08x}"
+
+def require_batch(batch: object, number: int, name: str = "the data") -> None:
+    if not isinstance(batch, tuple | list) or not batch:
+        raise DataError(
+            f"Each batch must be a tuple, `(*inputs, target)`, but batch {number} of {name} is "
+            f"{'empty' if isinstance(batch, tuple | list) else type(batch).__name__}. To batch arrays, write `Dataset(x, y)`."
+        )
+
+
+def require_batches(name: str, data: Any, passes: int) -> None:
+    """Refuses at once what can be seen to be wrong without iterating."""
+    if hasattr(data, "shape") or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise DataError(
+            f"`{name}` must give batches, and is {type(data).__name__}. Write `Dataset(x, y)`."
+        )
+    if isinstance(data, Iterator) and passes > 1:
+        raise DataError(
+            f"`{name}` is an iterator, which one epoch would use up. Pass a list or a `Dataset`."
+        )
+    if isinstance(data, tuple | list):
+        if not data:
+            raise DataError(f"`{name}` is empty: it has no batch.")
+        for number, batch in enumerate(data):
+            require_batch(batch, number, f"`{name}`")
+
+
+def is_plain_dataset(data: object) -> bool:
+    """Whether `batches` gives what iterating would. A subclass may have its own `__iter__`."""
+    return isinstance(data, Dataset) and type(data).__iter__ is Dataset.__iter__
+
+
+def _as_numbers(leaf: object) -> Array:
+    """What is not numbers, such as text that the model itself encodes, counts by its type alone."""
+    try:
+        return np.asarray(snapshot(leaf))
+    except DLPluginsError:
+        return np.frombuffer(type(leaf).__name__.encode(), np.uint8)
 
 
 def fingerprint(data: Any) -> str:
     """What can be known of `data` without iterating, which might move its own shuffling on."""
     if isinstance(data, Dataset):
-        return data.fingerprint
+        options = (data.batch_size, data.shuffle, data.seed, data.drop_last)
+        return f"Dataset{options} {digest(data.arrays):08x}"
     if isinstance(data, list | tuple):
-        return (
-            f"batches {digest(np.asarray(snapshot(part)) for batch in data for part in batch):08x}"
-        )
-    return f"{type(data).__name__} of {len(data) if hasattr(data, '__len__') else 'unknown length'}"
+        leaves = (_as_numbers(leaf) for batch in data for leaf in flatten_tree(batch)[0])
+        return f"batches {digest(leaves):08x}"
+    return f"{type(data).__name__} of {length_hint(data) or 'unknown length'}"

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from operator import length_hint
 from typing import Any
 
 
@@ -14,10 +15,13 @@ class Progress:
         if shown:
             from tqdm.auto import tqdm
 
-            length = len(data) if hasattr(data, "__len__") else 0
+            length = length_hint(data)
             hidden = False if "ipykernel" in sys.modules else None
             self._bar = tqdm(
-                total=length * epochs or None, initial=length * done, unit="batch", disable=hidden
+                total=length * max(epochs, done) or None,
+                initial=length * done,
+                unit="batch",
+                disable=hidden,
             )
 
     def __enter__(self) -> "Progress":

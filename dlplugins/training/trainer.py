@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, DataError
+from dlplugins.core.errors import ArgumentError, DataError, ShapeError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.state import State
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
@@ -15,7 +15,7 @@ from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
 from dlplugins.training.checkpoints import PathLike
-from dlplugins.training.dataset import Dataset
+from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batch, require_batches
 from dlplugins.training.history import History
 from dlplugins.training.progress import Progress
 from dlplugins.training.resuming import FitCheckpoint
@@ -24,6 +24,8 @@ Metric = Callable[[Any, Any], Any]
 
 
 def _by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Metric]:
+    if callable(metrics) or isinstance(metrics, str):
+        raise ArgumentError(f"`metrics` is a list or a dict of functions, not {metrics!r}.")
     if isinstance(metrics, Mapping):
         named = dict(metrics)
     else:
@@ -46,29 +48,20 @@ def _averaged(
     count = 0
     for count, batch in enumerate(batches, 1):
         if not isinstance(batch, tuple | list) or not batch:
-            raise DataError(
-                f"Each batch must be a tuple, `(*inputs, target)`, but batch {count - 1} is "
-                f"{type(batch).__name__}. To batch arrays, write `Dataset(x, y)`."
-            )
+            require_batch(batch, count - 1)
         rows = len(batch[-1]) if getattr(batch[-1], "ndim", isinstance(batch[-1], list)) else 1
         for name, value in (measure(*batch) or {}).items():
             entry = sums.setdefault(name, [0.0, 0])
-            entry[0] += float(value) * rows
+            try:
+                entry[0] += float(value) * rows
+            except (TypeError, ValueError):
+                raise ArgumentError(
+                    f"The metric `{name}` must give one number for a batch, not {value!r}."
+                ) from None
             entry[1] += rows
     if not count:
         raise DataError("The data is empty: it gave no batch.")
     return {name: total / max(rows, 1) for name, (total, rows) in sums.items()}
-
-
-def _require_reiterable(name: str, data: object, passes: int) -> None:
-    if isinstance(data, Iterator) and passes > 1:
-        raise DataError(
-            f"`{name}` is an iterator, which one epoch would use up. Pass a list or a `Dataset`."
-        )
-    if isinstance(data, tuple) and data and all(hasattr(each, "shape") for each in data):
-        raise DataError(
-            f"`{name}` is a tuple of arrays, and not of batches. Write `Dataset(x, y)`."
-        )
 
 
 class Trainers(Models):
@@ -103,7 +96,7 @@ class Trainers(Models):
             result = loss.train(aux=output)
             return None if result is None else self._measured(result[0], result[1], batch[-1])
 
-        def evaluate(self, data: Iterable[Any]) -> dict[str, float]:
+        def evaluate(self, data: Any) -> dict[str, float]:
             """The loss and the metrics over all of `data`, in inference mode."""
 
             def measure(*batch: Any) -> dict[str, Any]:
@@ -112,17 +105,22 @@ class Trainers(Models):
                 value, arrays = self.hp.predict((loss, output if self.metrics else None))
                 return self._measured(value, arrays, batch[-1])
 
-            _require_reiterable("data", data, 1)
-            return _averaged(data.batches(0, 0) if isinstance(data, Dataset) else data, measure)
+            require_batches("data", data, 1)
+            return _averaged(data.batches(0, 0) if is_plain_dataset(data) else data, measure)
 
         def predict(self, *inputs: Any, batch_size: int = 256) -> Any:
             """The model's output for every row, in order, computed a batch at a time."""
-            outputs = [
-                flatten_tree(self.hp.predict(self.model(*batch)))
-                for batch in Dataset(*inputs, batch_size=batch_size)
-            ]
-            leaves = zip(*(leaves for leaves, _ in outputs), strict=True)
-            return unflatten_tree(outputs[0][1], map(np.concatenate, leaves))
+            outputs = []
+            for batch in Dataset(*inputs, batch_size=batch_size):
+                leaves, structure = flatten_tree(self.hp.predict(self.model(*batch)))
+                for shape in map(np.shape, leaves):
+                    if shape[:1] != batch[0].shape[:1]:
+                        raise ShapeError(
+                            f"`predict` joins outputs by row, but {len(batch[0])} rows gave one of "
+                            f"shape {shape}. Write `hp.predict(model(x))`."
+                        )
+                outputs.append(leaves)
+            return unflatten_tree(structure, map(np.concatenate, zip(*outputs, strict=True)))
 
         def stop(self) -> None:
             """Ends `fit` with the current epoch."""
@@ -146,8 +144,9 @@ class Trainers(Models):
                 raise ArgumentError(
                     f"`epochs` must be a whole number, not {epochs!r}. Data goes in a `Dataset`."
                 )
-            _require_reiterable("data", data, epochs)
-            _require_reiterable("validation", validation, epochs)
+            require_batches("data", data, epochs)
+            if validation is not None:
+                require_batches("validation", validation, epochs)
             hp, hooks = self.hp, self.hp.hooks.hook
             file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
             self.history, self._stopped = History(), False
@@ -178,8 +177,8 @@ class Trainers(Models):
             hooks.after_fit(trainer=self, history=self.history)
             return self.history
 
-        def _epoch_of(self, data: Iterable[Any]) -> Iterable[Any]:
-            if not isinstance(data, Dataset):
+        def _epoch_of(self, data: Any) -> Any:
+            if not is_plain_dataset(data):
                 return data
             self.hp.shuffles += 1
             return data.batches(self.hp.shuffles - 1, self.hp.shuffle_seed)
