@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
+from dlplugins.core.trees import children
 from dlplugins.graph.arrays import Array, snapshot
 from dlplugins.graph.cell import LOCK, Cell, atomically
 from dlplugins.graph.spec import Value
@@ -42,43 +43,46 @@ class _Slot(NamedTuple):
         return cell
 
 
-def contexts_of(model: Model, first: Any = None) -> list[Any]:
+def contexts_of(model: Model, *others: Any) -> list[Any]:
+    """The model's come first, so that `save` and `fit` number them alike."""
+    if not isinstance(model, Model):
+        raise ArgumentError(f"A checkpoint is of an `nn.Model`, not of {type(model).__name__}.")
     owners = [*model.weights().values(), model, *model.models().values()]
-    found = [first, *(getattr(type(owner), "hp", None) for owner in owners)]
+    found = [*(getattr(type(owner), "hp", None) for owner in owners), *others]
     return [hp for hp in dict.fromkeys(found) if hp is not None]
+
+
+def _shared_variables(
+    members: dict[Any, Any], prefix: str, seen: set[int]
+) -> Iterator[tuple[str, SharedVariable]]:
+    for key, member in members.items():
+        if isinstance(member, SharedVariable):
+            yield f"{prefix}{key}", member
+        elif not isinstance(member, Model) and id(member) not in seen:
+            seen.add(id(member))
+            yield from _shared_variables(children(member) or {}, f"{prefix}{key}.", seen)
 
 
 def _slots(model: Model, contexts: list[Any]) -> dict[str, _Slot]:
     """Weights and models' own state have their paths. What training adds has an `@` in its name."""
-    if not isinstance(model, Model):
-        raise ArgumentError(f"A checkpoint is of an `nn.Model`, not of {type(model).__name__}.")
-
-    def named() -> Iterator[tuple[str, _Slot]]:
-        for path, weight in model.weights().items():
-            yield path, _Slot(weight.source)
-            for state in declared_states(type(weight)):
-                yield f"{path}@{state.name}", _Slot(weight, state, is_models=False)
-        for path, part in {
-            "": model,
-            **{f"{key}.": part for key, part in model.models().items()},
-        }.items():
-            yield from (
-                (path + state.name, _Slot(part, state)) for state in declared_states(type(part))
-            )
-            shared = {
-                key: each for key, each in vars(part).items() if isinstance(each, SharedVariable)
-            }
-            yield from ((path + key, _Slot(variable.source)) for key, variable in shared.items())
-        for number, hp in enumerate(contexts):
-            for state in declared_states(type(hp)):
-                yield f"@{number}.{state.name}", _Slot(hp, state, is_models=False)
-            for use, stepping in (("steps", True), ("predictions", False), ("updates", None)):
-                yield (
-                    f"@{number}.random.{use}",
-                    _Slot(hp.random.stream.cell(stepping), is_models=False),
-                )
-
-    return dict(named())
+    slots = {}
+    for path, weight in model.weights().items():
+        slots[path] = _Slot(weight.source)
+        for state in declared_states(type(weight)):
+            slots[f"{path}@{state.name}"] = _Slot(weight, state, is_models=False)
+    parts = {f"{path}.": part for path, part in model.models().items()}
+    for prefix, part in {"": model, **parts}.items():
+        for state in declared_states(type(part)):
+            slots[prefix + state.name] = _Slot(part, state)
+        for path, variable in _shared_variables(vars(part), prefix, set()):
+            slots[path] = _Slot(variable.source)
+    for number, hp in enumerate(contexts):
+        for state in declared_states(type(hp)):
+            slots[f"@{number}.{state.name}"] = _Slot(hp, state, is_models=False)
+        for use, stepping in (("steps", True), ("predictions", False), ("updates", None)):
+            cell = hp.random.stream.cell(stepping)
+            slots[f"@{number}.random.{use}"] = _Slot(cell, is_models=False)
+    return slots
 
 
 def gather(model: Model, contexts: list[Any]) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -98,7 +102,7 @@ def gather(model: Model, contexts: list[Any]) -> tuple[dict[str, Array], dict[st
 
 def save(path: PathLike, model: Model) -> None:
     """Writes weights by path, all `State`, the step and the random state. No pickle is involved."""
-    write_file(path, *gather(model, contexts_of(model) if isinstance(model, Model) else []))
+    write_file(path, *gather(model, contexts_of(model)))
 
 
 def load(
@@ -113,7 +117,7 @@ def load(
     `weights_only` loads weights and models' own `State`, and leaves optimizers and the context
     alone. Unless `strict`, names that do not match are returned and not refused.
     """
-    contexts = contexts_of(model) if isinstance(model, Model) else []
+    contexts = contexts_of(model)
     if not isinstance(source, Mapping):
         return restore(*read_file(source), model, contexts, weights_only, strict)
     tensors = {}
@@ -130,6 +134,14 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN]) + more
 
 
+def _refusal(mismatch: Mismatch, option: str) -> CheckpointError:
+    titled = zip(("lacks", "also has"), mismatch, strict=True)
+    faults = " and ".join(f"{title} {_listed(names)}" for title, names in titled if names)
+    return CheckpointError(
+        f"The checkpoint {faults}. Nothing was loaded. To load the rest, pass `{option}`."
+    )
+
+
 def restore(
     tensors: dict[str, Array],
     record: dict[str, Any],
@@ -144,32 +156,29 @@ def restore(
         for name, slot in _slots(model, contexts).items()
         if slot.is_models or not weights_only
     }
-    offered = [
-        name
-        for name in [*tensors, *record.get("unused", ())]
-        if name in slots or not (weights_only and "@" in name)
-    ]
+    offered = dict.fromkeys([*tensors, *record.get("unused", ())])
     mismatch = Mismatch(
-        [name for name in slots if name not in set(offered)],
-        [name for name in offered if name not in slots],
+        [name for name in slots if name not in offered],
+        [name for name in offered if name not in slots and not (weights_only and "@" in name)],
     )
     is_trainings = all("@" in name for names in mismatch for name in names)
     if strict and any(mismatch) and not (strict == "model" and is_trainings):
-        parts = [
-            f"{title} {_listed(names)}"
-            for title, names in zip(("lacks", "also has"), mismatch, strict=True)
-            if names
-        ]
-        option = "weights_only=True" if is_trainings else "strict=False"
-        raise CheckpointError(
-            f"The checkpoint {' and '.join(parts)}. Nothing was loaded. "
-            f"To load the rest, pass `{option}`."
+        raise _refusal(mismatch, "weights_only=True" if is_trainings else "strict=False")
+    arrays = {name: tensors[name] for name in slots if name in tensors}
+    # `State` may have changed its shape or dtype in training. This very model takes it as it was.
+    is_same_model = (
+        bool(record)
+        and is_trainings
+        and all(
+            slots[name].holder.layout.value.dtype == array.dtype
+            for name, array in arrays.items()
+            if slots[name].state is None
         )
+    )
     numbers = set(record.get("numbers", ()))
     values = {
-        name: _fitted(name, tensors[name], slots[name], name in numbers)
-        for name in slots
-        if name in tensors
+        name: array.item() if name in numbers else _fitted(name, array, slots[name], is_same_model)
+        for name, array in arrays.items()
     }
 
     def write() -> None:
@@ -187,28 +196,22 @@ def restore(
     return mismatch
 
 
-def _fitted(name: str, array: Array, slot: _Slot, is_number: bool) -> Value:
-    """A weight keeps its shape and dtype. `State` takes what was saved, as it takes what is written."""
+def _fitted(name: str, array: Array, slot: _Slot, is_same_model: bool) -> Value:
+    """A weight keeps its shape and dtype, and so does an array of `State` from another model."""
     cell = slot.cell()
-    if (
-        slot.is_models
-        and cell
-        and (slot.state is None or cell.layout.value.shape)
-        and not is_number
-    ):
-        shape, dtype, _ = cell.layout.value
-        if array.shape != shape:
-            raise CheckpointError(
-                f"`{name}` has the shape {array.shape} there, but {shape} in the model. "
-                "Nothing was loaded."
-            )
-        with np.errstate(all="ignore"):
-            converted = array.astype(dtype, copy=False)
-        if np.any(
-            np.isfinite(array) != np.isfinite(converted)
-            if dtype.kind == "f"
-            else array != converted
-        ):
-            raise CheckpointError(f"`{name}` does not fit in {dtype}. Nothing was loaded.")
-        return converted
-    return array.item() if is_number else array
+    if cell is None or not slot.is_models:
+        return array
+    shape, dtype, _ = cell.layout.value
+    if slot.state is not None and (is_same_model or not shape):
+        return array
+    if array.shape != shape:
+        raise CheckpointError(
+            f"`{name}` has the shape {array.shape} there, but {shape} in the model. "
+            "Nothing was loaded."
+        )
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype, copy=False)
+    lost = np.isfinite(array) != np.isfinite(converted) if dtype.kind == "f" else array != converted
+    if np.any(lost):
+        raise CheckpointError(f"`{name}` does not fit in {dtype}. Nothing was loaded.")
+    return converted
