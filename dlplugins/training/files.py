@@ -1,9 +1,13 @@
 """The checkpoint file: safetensors, with a JSON record and a checksum in its metadata."""
 
+import glob
 import json
 import os
 import secrets
+import tempfile
+import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,7 @@ from dlplugins.training.dataset import digest
 
 FORMAT = 1
 _HEADER_LENGTH_BYTES = 8
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 def _checksum(record: str, tensors: dict[str, Array]) -> str:
@@ -21,12 +26,29 @@ def _checksum(record: str, tensors: dict[str, Array]) -> str:
     return f"{digest(map(tensors.__getitem__, names), of_text):08x}"
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename durable, where the system and the file system allow it."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """A process that is killed while it saves leaves its temporary file behind."""
+    for partial in folder.glob(f"{glob.escape(prefix)}.{'?' * 8}.partial"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                partial.unlink()
+
+
+def require_writable(path: Path) -> None:
+    """Raises now what writing `path` would raise after an epoch."""
+    folder = path.resolve().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 def write_file(
@@ -42,14 +64,18 @@ def write_file(
     )
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    prefix = f".{target.name[:50]}"
+    _remove_abandoned(target.parent, prefix)
+    temporary = target.with_name(f"{prefix}.{secrets.token_hex(4)}.partial")
     try:
-        temporary.write_bytes(content)
-        _sync(temporary)
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
-    _sync(target.parent)
+    _sync_folder(target.parent)
 
 
 def read_file(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Any]]:

@@ -10,7 +10,7 @@ class Progress:
     """One bar over the batches of every epoch. Output that is not a terminal or a notebook gets none."""
 
     def __init__(self, data: Any, done: int, epochs: int, shown: bool) -> None:
-        self._done, self._epochs, self.epochs_run = done, epochs, 0
+        self._done, self._epochs = done, epochs
         self._bar: Any = None
         if shown:
             from tqdm.auto import tqdm
@@ -32,11 +32,9 @@ class Progress:
             self._bar.close()
 
     def counting(self, batches: Iterable[Any]) -> Iterator[Any]:
-        self.epochs_run += 1
+        self._done += 1
         if self._bar is not None:
-            self._bar.set_description(
-                f"epoch {self._done + self.epochs_run}/{self._epochs}", refresh=False
-            )
+            self._bar.set_description(f"epoch {self._done}/{self._epochs}", refresh=False)
         for batch in batches:
             yield batch
             if self._bar is not None:

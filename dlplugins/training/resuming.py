@@ -1,6 +1,7 @@
 """The checkpoint of a `fit`: what it must match to be resumed, and what it adds to `save`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,14 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, np.ndarray | np.generic):
         return {"described": f"array {digest([np.asarray(value)]):08x}"}
+    if isinstance(value, partial):
+        return _plain({"function": value.func, "arguments": value.args, **value.keywords})
     if isinstance(value, dict):
-        return {"described": json.dumps({str(key): _plain(each) for key, each in value.items()})}
+        return {
+            "described": json.dumps(
+                {str(key): _plain(each) for key, each in value.items()}, sort_keys=True
+            )
+        }
     return {"described": getattr(value, "__qualname__", type(value).__qualname__)}
 
 
@@ -101,6 +108,16 @@ class FitCheckpoint:
             ]
         return found
 
+    def _changed_by(self, fit: dict[str, Any]) -> dict[str, Any]:
+        """What that run had changed, and the caller has not changed since."""
+        then = fit["start"]
+        return {
+            key: value
+            for key, value in fit["now"].items()
+            if (key in self._start) == (key in then)
+            and self._start.get(key) == then.get(key) != value
+        }
+
     def resume(self, insist: bool) -> tuple[History, bool]:
         """Loads the file. Returns the history so far, and whether that run had been stopped."""
         tensors, record = read_file(self.path)
@@ -116,16 +133,7 @@ class FitCheckpoint:
                 f"{self.path} {reason}. Pass `resume=True` to go on from it anyway, "
                 "or `resume=False` to start again and overwrite it."
             )
-        # What the run had changed is put back, unless the caller has changed it since.
-        changed = (
-            {}
-            if fit is None
-            else {
-                key: value
-                for key, value in fit["now"].items()
-                if self._start.get(key) == fit["start"].get(key) != value
-            }
-        )
+        changed = {} if fit is None else self._changed_by(fit)
         for key, value in changed.items():
             if isinstance(value, dict) and not insist:
                 raise CheckpointError(

@@ -14,8 +14,9 @@ from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
-from dlplugins.training.checkpoints import PathLike
+from dlplugins.training.checkpoints import PathLike, contexts_of
 from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batch, require_batches
+from dlplugins.training.files import require_writable
 from dlplugins.training.history import History
 from dlplugins.training.progress import Progress
 from dlplugins.training.resuming import FitCheckpoint
@@ -62,6 +63,13 @@ def _averaged(
     if not count:
         raise DataError("The data is empty: it gave no batch.")
     return {name: total / max(rows, 1) for name, (total, rows) in sums.items()}
+
+
+def _compile_as_a_new_process(contexts: list[Any]) -> None:
+    """Interpreted and native steps round differently, so every epoch must choose as a resumed one."""
+    for hp in contexts:
+        hp._tiers_cache.restart()
+        hp._tiers_cache.hurry = EAGER_COMPILATIONS
 
 
 class Trainers(Models):
@@ -147,28 +155,25 @@ class Trainers(Models):
             require_batches("data", data, epochs)
             if validation is not None:
                 require_batches("validation", validation, epochs)
-            hp, hooks = self.hp, self.hp.hooks.hook
+            hooks, contexts = self.hp.hooks.hook, contexts_of(self.model, self.hp)
             file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
             self.history, self._stopped = History(), False
-            if file and file.path.exists() and resume is not False:
-                self.history, self._stopped = file.resume(insist=bool(resume))
-                print(
-                    f"Resuming from {file.path} after epoch {self.history.epochs}.", file=sys.stderr
-                )
+            if file and resume is not False and file.path.exists():
+                self._resume(file, insist=bool(resume))
+            if file and self._goes_on(epochs):
+                require_writable(file.path)
             hooks.before_fit(trainer=self)
-            with self._audited(), Progress(data, self.history.epochs, epochs, progress) as bar:
-                while self.history.epochs < epochs and not self._stopped:
+            with (
+                self._fitting(contexts),
+                Progress(data, self.history.epochs, epochs, progress) as bar,
+            ):
+                while self._goes_on(epochs):
                     if file:
-                        hp._tiers_cache.restart()
-                    hp._tiers_cache.hurry = (
-                        EAGER_COMPILATIONS if file or not bar.epochs_run else hp._tiers_cache.hurry
-                    )
+                        _compile_as_a_new_process(contexts)
                     metrics = _averaged(bar.counting(self._epoch_of(data)), self.step)
                     if validation is not None:
-                        metrics |= {
-                            f"val_{name}": value
-                            for name, value in self.evaluate(validation).items()
-                        }
+                        validated = self.evaluate(validation)
+                        metrics |= {f"val_{name}": value for name, value in validated.items()}
                     hooks.after_epoch(trainer=self, epoch=self.history.epochs, metrics=metrics)
                     self.history.add(metrics or {"loss": float("nan")})
                     bar.show(metrics)
@@ -176,6 +181,16 @@ class Trainers(Models):
                         file.save(self.history, self._stopped)
             hooks.after_fit(trainer=self, history=self.history)
             return self.history
+
+        def _goes_on(self, epochs: int) -> bool:
+            return self.history.epochs < epochs and not self._stopped
+
+        def _resume(self, file: FitCheckpoint, insist: bool) -> None:
+            self.history, self._stopped = file.resume(insist)
+            news = f"Resuming from {file.path} after epoch {self.history.epochs}."
+            if self._stopped:
+                news += " That run was stopped there. To train on, pass `resume=True`."
+            print(news, file=sys.stderr)
 
         def _epoch_of(self, data: Any) -> Any:
             if not is_plain_dataset(data):
@@ -194,8 +209,8 @@ class Trainers(Models):
             }
 
         @contextmanager
-        def _audited(self) -> Iterator[None]:
-            """A weight that the model does not list would be trained, and then lost by a checkpoint."""
+        def _fitting(self, contexts: list[Any]) -> Iterator[None]:
+            """Compiles early, and refuses to train a weight that a checkpoint would then lose."""
             known: set[Any] = set()
 
             def audit(step: Step) -> None:
@@ -207,8 +222,11 @@ class Trainers(Models):
                             "so no checkpoint would hold it. Keep it in an attribute of the model."
                         )
 
-            outer, self.hp._audit = self.hp._audit, audit
+            outer = {hp: hp._audit for hp in contexts}
             try:
+                for hp in contexts:
+                    hp._audit, hp._tiers_cache.hurry = audit, EAGER_COMPILATIONS
                 yield
             finally:
-                self.hp._audit, self.hp._tiers_cache.hurry = outer, 0
+                for hp in contexts:
+                    hp._audit, hp._tiers_cache.hurry = outer[hp], 0
