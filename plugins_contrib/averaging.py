@@ -4,19 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dlplugins import (
-    Fraction,
-    State,
-    Trainers,
-    Weights,
-    fusible,
-    nn,
-)
+from dlplugins import Fraction, State, Trainers, Weights, fusible, nn
 
 
 class WeightAverage(Trainers):
     """`average += (1 - average_decay) * (weight - average)` after each update, with Adam's correction
-    for its start. A trainer evaluates and predicts with the averages.
+    for its start. A trainer evaluates and predicts with the averages. They are optimizer state, so
+    assigning a weight, or loading with `weights_only`, leaves them as they were.
     """
 
     average_decay: Fraction = 0.999

@@ -28,11 +28,8 @@ def _badness(metrics: dict[str, float], monitor: str | None, goal: Goal) -> floa
         raise ArgumentError(
             f'Say whether `{name}` should fall or rise: set its goal to "min" or "max".'
         )
-    return (
-        -metrics[name]
-        if goal == "max" or (goal == "auto" and "accuracy" in name)
-        else metrics[name]
-    )
+    should_rise = goal == "max" or (goal == "auto" and "accuracy" in name)
+    return -metrics[name] if should_rise else metrics[name]
 
 
 class ReduceOnPlateau(LearningRate):
@@ -52,10 +49,8 @@ class ReduceOnPlateau(LearningRate):
 
     @hookimpl
     def after_epoch(self, metrics: dict[str, float]) -> None:
-        badness, best = (
-            _badness(metrics, self.plateau_monitor, self.plateau_goal),
-            self.plateau_best,
-        )
+        badness = _badness(metrics, self.plateau_monitor, self.plateau_goal)
+        best = self.plateau_best
         if badness < (best if math.isinf(best) else best - abs(best) * self.plateau_threshold):
             self.plateau_best, self.plateau_wait = badness, 0
         elif self.plateau_wait < self.plateau_patience:
@@ -79,7 +74,9 @@ class EarlyStopping(Trainers):
     @hookimpl
     def after_epoch(self, trainer: Any, epoch: int, metrics: dict[str, float]) -> None:
         badness = _badness(metrics, self.stopping_monitor, self.stopping_goal)
-        if epoch == 0 or badness < self.stopping_best - self.stopping_margin:
+        if epoch == 0:
+            self.stopping_best, self.stopping_wait = math.inf, 0
+        if badness < self.stopping_best - self.stopping_margin:
             self.stopping_best, self.stopping_wait = badness, 0
         else:
             self.stopping_wait += 1
