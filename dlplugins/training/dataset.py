@@ -166,9 +166,10 @@ class Dataset:
 
 def require_batch(batch: object, number: int, name: str = "the data") -> None:
     if not isinstance(batch, tuple | list) or not batch:
+        kind = "empty" if isinstance(batch, tuple | list) else type(batch).__name__
         raise DataError(
             f"Each batch must be a tuple, `(*inputs, target)`, but batch {number} of {name} is "
-            f"{'empty' if isinstance(batch, tuple | list) else type(batch).__name__}. To batch arrays, write `Dataset(x, y)`."
+            f"{kind}. To batch arrays, write `Dataset(x, y)`."
         )
 
 
