@@ -1,0 +1,84 @@
+import math
+
+import numpy as np
+import pytest
+
+from dlplugins import ArgumentError, nn
+from plugins_contrib import EarlyStopping, LearningRate, ReduceOnPlateau, WeightAverage
+from tests.helpers import context
+from tests.training.runs import rows
+
+X, Y = rows()
+
+
+def replay(hp, values, name="loss"):
+    """Fits with a step that only reports the next of `values`."""
+    trainer, remaining = hp.Trainer(hp.Dense(1, 1), nn.mse_loss), iter(values)
+    trainer.step = lambda *batch: {name: next(remaining)}
+    return trainer.fit([(X, Y)], len(values), progress=False)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("loss", "min"), ("accuracy", "max")])
+@pytest.mark.parametrize("patience", [0, 2])
+def test_plateaus_match_torch(name, mode, patience):
+    torch = pytest.importorskip("torch")
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, mode, 0.5, patience, 0.05, min_lr=0.001
+    )
+    hp = context(
+        ReduceOnPlateau,
+        learning_rate=1.0,
+        plateau_monitor=name,
+        plateau_factor=0.5,
+        plateau_patience=patience,
+        plateau_threshold=0.05,
+        min_learning_rate=0.001,
+    )
+    for value in np.random.default_rng(0).uniform(1, 2, 50).tolist():
+        theirs.step(value)
+        hp.hooks.hook.after_epoch(trainer=None, epoch=0, metrics={name: value})
+        assert hp.learning_rate == optimizer.param_groups[0]["lr"]
+
+
+def test_a_plateau_lowers_the_rate_after_its_patience():
+    hp = context(ReduceOnPlateau, learning_rate=1.0, plateau_patience=1)
+    replay(hp, [3, 2, 2, 2, 2])
+    assert hp.learning_rate == 0.1
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "epochs"),
+    [
+        ([3, 2, 2, 2, 1], {}, 4),
+        ([3, 3, 2, 2, 1, 1], {}, 6),
+        ([3, 2.9, 2.8, 2.7], {"stopping_margin": 0.5}, 3),
+        ([3, 2, 1, 0], {"stopping_goal": "max"}, 3),
+        ([math.nan, 3, 2, 1, 0], {}, 5),
+    ],
+)
+def test_early_stopping_counts_epochs_without_gain_anew_in_each_fit(values, options, epochs):
+    hp = context(EarlyStopping, stopping_patience=2, **options)
+    assert [replay(hp, values).epochs for _ in range(2)] == [epochs, epochs]
+
+
+@pytest.mark.parametrize(("monitor", "message"), [("f2", "no metric `f2`"), ("f1", "fall or rise")])
+def test_an_unknown_metric_or_goal_is_named(monitor, message):
+    with pytest.raises(ArgumentError, match=message):
+        replay(context(EarlyStopping, stopping_monitor=monitor), [1], "f1")
+
+
+def test_a_trainer_evaluates_with_averages_and_trains_without(machine):
+    hp = context(LearningRate, WeightAverage, learning_rate=0.5, average_decay=0.5, machine=machine)
+    model = hp.Dense(4, 3, bias=False)
+    trainer, seen = hp.Trainer(model, nn.cross_entropy), []
+    for _ in range(3):
+        trainer.step(X, Y)
+        seen.append(model.weight.data)
+    expected = X @ np.average(seen, 0, weights=[1, 2, 4])
+    np.testing.assert_allclose(trainer.predict(X), expected, atol=1e-5)
+    loss = trainer.evaluate([(X, Y)])["loss"]
+    assert loss == pytest.approx(float(nn.cross_entropy(expected, Y)), 1e-5)
+    with pytest.raises(KeyError), hp.averaged(model):
+        raise KeyError
+    assert np.array_equal(model.weight.data, seen[-1])
