@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, DataError
+from dlplugins.core.errors import ArgumentError, DataError, ShapeError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.state import State
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
-from dlplugins.training.checkpoints import PathLike
-from dlplugins.training.dataset import Dataset
+from dlplugins.training.checkpoints import PathLike, contexts_of
+from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batch, require_batches
+from dlplugins.training.files import require_writable
 from dlplugins.training.history import History
 from dlplugins.training.progress import Progress
 from dlplugins.training.resuming import FitCheckpoint
@@ -24,6 +25,8 @@ Metric = Callable[[Any, Any], Any]
 
 
 def _by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Metric]:
+    if callable(metrics) or isinstance(metrics, str):
+        raise ArgumentError(f"`metrics` is a list or a dict of functions, not {metrics!r}.")
     if isinstance(metrics, Mapping):
         named = dict(metrics)
     else:
@@ -46,29 +49,27 @@ def _averaged(
     count = 0
     for count, batch in enumerate(batches, 1):
         if not isinstance(batch, tuple | list) or not batch:
-            raise DataError(
-                f"Each batch must be a tuple, `(*inputs, target)`, but batch {count - 1} is "
-                f"{type(batch).__name__}. To batch arrays, write `Dataset(x, y)`."
-            )
+            require_batch(batch, count - 1)
         rows = len(batch[-1]) if getattr(batch[-1], "ndim", isinstance(batch[-1], list)) else 1
         for name, value in (measure(*batch) or {}).items():
             entry = sums.setdefault(name, [0.0, 0])
-            entry[0] += float(value) * rows
+            try:
+                entry[0] += float(value) * rows
+            except (TypeError, ValueError):
+                raise ArgumentError(
+                    f"The metric `{name}` must give one number for a batch, not {value!r}."
+                ) from None
             entry[1] += rows
     if not count:
         raise DataError("The data is empty: it gave no batch.")
     return {name: total / max(rows, 1) for name, (total, rows) in sums.items()}
 
 
-def _require_reiterable(name: str, data: object, passes: int) -> None:
-    if isinstance(data, Iterator) and passes > 1:
-        raise DataError(
-            f"`{name}` is an iterator, which one epoch would use up. Pass a list or a `Dataset`."
-        )
-    if isinstance(data, tuple) and data and all(hasattr(each, "shape") for each in data):
-        raise DataError(
-            f"`{name}` is a tuple of arrays, and not of batches. Write `Dataset(x, y)`."
-        )
+def _compile_as_a_new_process(contexts: list[Any]) -> None:
+    """Interpreted and native steps round differently, so every epoch must choose as a resumed one."""
+    for hp in contexts:
+        hp._tiers_cache.restart()
+        hp._tiers_cache.hurry = EAGER_COMPILATIONS
 
 
 class Trainers(Models):
@@ -103,7 +104,7 @@ class Trainers(Models):
             result = loss.train(aux=output)
             return None if result is None else self._measured(result[0], result[1], batch[-1])
 
-        def evaluate(self, data: Iterable[Any]) -> dict[str, float]:
+        def evaluate(self, data: Any) -> dict[str, float]:
             """The loss and the metrics over all of `data`, in inference mode."""
 
             def measure(*batch: Any) -> dict[str, Any]:
@@ -112,17 +113,22 @@ class Trainers(Models):
                 value, arrays = self.hp.predict((loss, output if self.metrics else None))
                 return self._measured(value, arrays, batch[-1])
 
-            _require_reiterable("data", data, 1)
-            return _averaged(data.batches(0, 0) if isinstance(data, Dataset) else data, measure)
+            require_batches("data", data, 1)
+            return _averaged(data.batches(0, 0) if is_plain_dataset(data) else data, measure)
 
         def predict(self, *inputs: Any, batch_size: int = 256) -> Any:
             """The model's output for every row, in order, computed a batch at a time."""
-            outputs = [
-                flatten_tree(self.hp.predict(self.model(*batch)))
-                for batch in Dataset(*inputs, batch_size=batch_size)
-            ]
-            leaves = zip(*(leaves for leaves, _ in outputs), strict=True)
-            return unflatten_tree(outputs[0][1], map(np.concatenate, leaves))
+            outputs = []
+            for batch in Dataset(*inputs, batch_size=batch_size):
+                leaves, structure = flatten_tree(self.hp.predict(self.model(*batch)))
+                for shape in map(np.shape, leaves):
+                    if shape[:1] != batch[0].shape[:1]:
+                        raise ShapeError(
+                            f"`predict` joins outputs by row, but {len(batch[0])} rows gave one of "
+                            f"shape {shape}. Write `hp.predict(model(x))`."
+                        )
+                outputs.append(leaves)
+            return unflatten_tree(structure, map(np.concatenate, zip(*outputs, strict=True)))
 
         def stop(self) -> None:
             """Ends `fit` with the current epoch."""
@@ -146,30 +152,28 @@ class Trainers(Models):
                 raise ArgumentError(
                     f"`epochs` must be a whole number, not {epochs!r}. Data goes in a `Dataset`."
                 )
-            _require_reiterable("data", data, epochs)
-            _require_reiterable("validation", validation, epochs)
-            hp, hooks = self.hp, self.hp.hooks.hook
+            require_batches("data", data, epochs)
+            if validation is not None:
+                require_batches("validation", validation, epochs)
+            hooks, contexts = self.hp.hooks.hook, contexts_of(self.model, self.hp)
             file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
             self.history, self._stopped = History(), False
-            if file and file.path.exists() and resume is not False:
-                self.history, self._stopped = file.resume(insist=bool(resume))
-                print(
-                    f"Resuming from {file.path} after epoch {self.history.epochs}.", file=sys.stderr
-                )
+            if file and resume is not False and file.path.exists():
+                self._resume(file, insist=bool(resume))
+            if file and self._goes_on(epochs):
+                require_writable(file.path)
             hooks.before_fit(trainer=self)
-            with self._audited(), Progress(data, self.history.epochs, epochs, progress) as bar:
-                while self.history.epochs < epochs and not self._stopped:
+            with (
+                self._fitting(contexts),
+                Progress(data, self.history.epochs, epochs, progress) as bar,
+            ):
+                while self._goes_on(epochs):
                     if file:
-                        hp._tiers_cache.restart()
-                    hp._tiers_cache.hurry = (
-                        EAGER_COMPILATIONS if file or not bar.epochs_run else hp._tiers_cache.hurry
-                    )
+                        _compile_as_a_new_process(contexts)
                     metrics = _averaged(bar.counting(self._epoch_of(data)), self.step)
                     if validation is not None:
-                        metrics |= {
-                            f"val_{name}": value
-                            for name, value in self.evaluate(validation).items()
-                        }
+                        validated = self.evaluate(validation)
+                        metrics |= {f"val_{name}": value for name, value in validated.items()}
                     hooks.after_epoch(trainer=self, epoch=self.history.epochs, metrics=metrics)
                     self.history.add(metrics or {"loss": float("nan")})
                     bar.show(metrics)
@@ -178,8 +182,18 @@ class Trainers(Models):
             hooks.after_fit(trainer=self, history=self.history)
             return self.history
 
-        def _epoch_of(self, data: Iterable[Any]) -> Iterable[Any]:
-            if not isinstance(data, Dataset):
+        def _goes_on(self, epochs: int) -> bool:
+            return self.history.epochs < epochs and not self._stopped
+
+        def _resume(self, file: FitCheckpoint, insist: bool) -> None:
+            self.history, self._stopped = file.resume(insist)
+            news = f"Resuming from {file.path} after epoch {self.history.epochs}."
+            if self._stopped:
+                news += " That run was stopped there. To train on, pass `resume=True`."
+            print(news, file=sys.stderr)
+
+        def _epoch_of(self, data: Any) -> Any:
+            if not is_plain_dataset(data):
                 return data
             self.hp.shuffles += 1
             return data.batches(self.hp.shuffles - 1, self.hp.shuffle_seed)
@@ -195,8 +209,8 @@ class Trainers(Models):
             }
 
         @contextmanager
-        def _audited(self) -> Iterator[None]:
-            """A weight that the model does not list would be trained, and then lost by a checkpoint."""
+        def _fitting(self, contexts: list[Any]) -> Iterator[None]:
+            """Compiles early, and refuses to train a weight that a checkpoint would then lose."""
             known: set[Any] = set()
 
             def audit(step: Step) -> None:
@@ -208,8 +222,11 @@ class Trainers(Models):
                             "so no checkpoint would hold it. Keep it in an attribute of the model."
                         )
 
-            outer, self.hp._audit = self.hp._audit, audit
+            outer = {hp: hp._audit for hp in contexts}
             try:
+                for hp in contexts:
+                    hp._audit, hp._tiers_cache.hurry = audit, EAGER_COMPILATIONS
                 yield
             finally:
-                self.hp._audit, self.hp._tiers_cache.hurry = outer, 0
+                for hp in contexts:
+                    hp._audit, hp._tiers_cache.hurry = outer[hp], 0
