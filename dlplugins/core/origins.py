@@ -18,16 +18,16 @@ def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
-def user_frame() -> FrameType:
-    """The innermost frame outside this package."""
-    frame = sys._getframe(2)
+def user_frame(ours: int = 2) -> FrameType:
+    """The innermost frame outside this package. The first few are known to be `ours`."""
+    frame = sys._getframe(ours)
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 
 
 def current_origin() -> Origin:
-    frame = user_frame()
+    frame = user_frame(3)
     return frame.f_code, frame.f_lasti
 
 

@@ -1,14 +1,14 @@
 """Both modes of differentiation. On arrays they compute; on nodes they build the graph that does."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dlplugins.graph.dispatch import IMPLEMENTATIONS
 from dlplugins.graph.inspection import inspecting
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, Op, Pullback, as_node, input_node
+from dlplugins.graph.op import INPUT, OPERATIONS, Op, Pullback, as_node, input_node
 from dlplugins.graph.program import Program, dependents, execute, flatten
 from dlplugins.graph.spec import Bundle, Spec, Value, filled
 
@@ -55,6 +55,9 @@ class Sweep:
         self.values = values
         self._inspector = inspector = inspecting.get()
         for slot, (op, slots, params, spec) in enumerate(program.instructions):
+            if op is INPUT and not existing:
+                values.append(next(given))
+                continue
             if inspector:
                 inspector.enter(program, slot)
             operands, wanted = [values[each] for each in slots], [active[each] for each in slots]
@@ -64,7 +67,7 @@ class Sweep:
                 self._tape.append((slot, slots, pull))
                 value = made if value is None else value
             elif value is None:
-                value = next(given) if op is INPUT else execute(op, operands, params, spec)
+                value = execute(op, operands, params, spec)
             values.append(value)
             if inspector and slots:
                 inspector.value(op.name, operands, value)
@@ -78,8 +81,13 @@ class Sweep:
         deltas: dict[int, Value] = {}
 
         def accumulate(slot: int, delta: Value) -> None:
-            delta = conform(delta, instructions[slot][3])
-            deltas[slot] = _add(deltas[slot], delta) if slot in deltas else delta
+            spec = instructions[slot][3]
+            if type(delta) is dict:
+                deltas[slot] = _merged(deltas.get(slot, {}), delta)
+                return
+            if delta.shape != spec.shape or delta.dtype != spec.dtype:
+                delta = conform(delta, spec)
+            deltas[slot] = deltas[slot] + delta if slot in deltas else delta
 
         for slot, delta in zip(self._program.outputs, output_deltas, strict=True):
             if delta is not None and active[slot]:
@@ -173,11 +181,9 @@ def _stretched(tangent: Value, spec: Any) -> Value:
     return tangent.astype(spec.dtype)
 
 
-def _add(left: Value, right: Value) -> Value:
+def _merged(left: dict[int, Value], right: dict[int, Value]) -> dict[int, Value]:
     """A bundle's delta is a dict, by the position of the part."""
-    if isinstance(left, dict):
-        return left | right | {part: left[part] + right[part] for part in left.keys() & right}
-    return left + right
+    return left | right | {part: left[part] + right[part] for part in left.keys() & right}
 
 
 def conform(delta: Value, spec: Spec) -> Value:
@@ -185,7 +191,8 @@ def conform(delta: Value, spec: Spec) -> Value:
     if isinstance(delta, dict):
         return delta
     if delta.shape != spec.shape:
-        shape = np.broadcast_shapes(delta.shape, spec.shape)
+        is_stacked = delta.shape[delta.ndim - len(spec.shape) :] == spec.shape
+        shape = delta.shape if is_stacked else np.broadcast_shapes(delta.shape, spec.shape)
         if shape != delta.shape:
             delta = np.broadcast_to(delta, shape)
         added = len(shape) - len(spec.shape)
@@ -194,6 +201,8 @@ def conform(delta: Value, spec: Spec) -> Value:
             for axis, extent in enumerate(shape)
             if axis < added or spec.shape[axis - added] != extent
         )
-        if axes:  # Our sum, even on arrays: NumPy's own drifts along a long first axis.
-            delta = IMPLEMENTATIONS[np.sum](delta, axes).reshape(spec.shape)
+        if math.prod(shape) != spec.size or not spec.size:
+            # Our sum, even on arrays: NumPy's own drifts along a long first axis.
+            delta = OPERATIONS["sum"](delta, axes=axes, keepdims=False)
+        delta = delta.reshape(spec.shape)
     return delta if delta.dtype == spec.dtype else delta.astype(spec.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import DLPluginsError, UnsupportedError
+from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.node import Node, Params, is_plain
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -14,6 +15,7 @@ from dlplugins.graph.spec import Spec, Value, spec_of
 # Takes the result's delta, and gives one for each operand: None where there is none.
 Pullback = Callable[[Value], Sequence[Value]]
 
+_new_spec = tuple.__new__  # Several times quicker than the constructor of a named tuple.
 _COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
 
 OPERATIONS: dict[str, "Op"] = {}
@@ -51,7 +53,10 @@ class Op:
         for operand in operands:
             if isinstance(operand, Node):
                 if operand.hp is not None:
-                    return operand.hp.apply(self, *operands, **params)
+                    layer = operand.hp.apply(self, *operands, **params)
+                    if layer.origin is None:
+                        layer.origin = current_origin()
+                    return layer
                 symbolic = True
         if not symbolic:
             return self.evaluate(*operands, **params)
@@ -189,7 +194,7 @@ def as_node(data: object) -> Node:
 def as_input(data: object) -> Node:
     """A node in which plain data is an input, so that changing it compiles nothing."""
     if type(data) is np.ndarray and data.dtype in _COMMON_DTYPES:
-        return input_node(Spec(data.shape, data.dtype), data.copy())
+        return input_node(_new_spec(Spec, (data.shape, data.dtype, False)), data.copy())
     value = as_value(data) if holds_node(data) else snapshot(data)
     if isinstance(value, Node):
         return value

@@ -243,7 +243,7 @@ class _Lowering:
 
     def concatenate(self, spec: Spec, *parts: Lazy, axis: int) -> Lazy:
         out = _stored(spec)
-        regions = shapes.part_regions([part.shape for part in parts], axis)
+        regions = shapes.part_regions(tuple(part.shape for part in parts), axis)
         for part, region in zip(parts, regions, strict=True):
             self.copy(Lazy(part.shape, converted(part.expr, spec.dtype)), out.selected(region))
         return out

@@ -182,7 +182,7 @@ def _joined(node: Node, *_: Node) -> Node | None:
         if (
             fills
             and len(others) == 1
-            and regions == shapes.part_regions([x.shape for x in pieces], axis)
+            and regions == shapes.part_regions(tuple(x.shape for x in pieces), axis)
         ):
             joined: Node = shapes.concatenate(*pieces, axis=axis)
             return joined

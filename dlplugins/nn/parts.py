@@ -1,6 +1,7 @@
 """The small models. A weight starts as in PyTorch, unless `init` is given."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, stop_gradient
 from dlplugins.ops.indexing import gather
 from dlplugins.ops.modes import Running
-from dlplugins.ops.products import matmul
+from dlplugins.ops.products import contract, letters, matmul
 from dlplugins.ops.shapes import integers
 
 
@@ -46,6 +47,24 @@ class _Affine(_Part):
 def dense(x: Value, weight: Value, *bias: Value) -> Value:
     """One node, since a plain training loop pays for each node at every step."""
     out = matmul(cast(x, weight.dtype), weight)
+    return out + bias[0] if bias else out
+
+
+@dense.derivative
+def _(delta: Value, out: Value, x: Value, weight: Value, *bias: Value) -> Sequence[Value]:
+    """The body's own rule, written out, since the interpreter is several times quicker so."""
+    rows, flowing = letters(x.ndim - 1), cast(delta, weight.dtype)
+    return [
+        lambda: contract(flowing, weight, labels=(rows + "j", "kj", rows + "k")),
+        lambda: contract(cast(x, weight.dtype), flowing, labels=(rows + "k", rows + "j", "kj")),
+        *[delta] * len(bias),
+    ]
+
+
+@dense.interpreted
+def _(x: Value, weight: Value, *bias: Value) -> Value:
+    x = cast(x, weight.dtype)
+    out = x @ weight if x.ndim == 2 else matmul(x, weight)
     return out + bias[0] if bias else out
 
 

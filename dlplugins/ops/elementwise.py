@@ -132,6 +132,8 @@ def _where(condition: Value, x: Value = None, y: Value = None, /) -> Value:
 @implements(np.astype)
 def cast(x: Value, /, dtype: Any, *, copy: bool = True) -> Value:
     """Adds no node where `x` has that dtype already."""
+    if type(x) is np.ndarray and x.dtype is dtype:
+        return x
     dtype = np.dtype(dtype).newbyteorder("=")
     if dtype.kind not in "fiub":
         raise DTypeError(f"Layers hold real numbers, not {dtype}.")

@@ -48,6 +48,10 @@ def _as_matmul(left: Shape, right: Shape, labels: Labels) -> Callable[[Value, Va
     out_shape = [extents[label] for label in produced]
     out_order = [produced.index(label) for label in of_out]
 
+    if not batch and len(rows) == len(depth) == len(columns) == 1 and out_order == [0, 1]:
+        flip_left, flip_right = left_order[0], right_order[0]
+        return lambda a, b: (a.T if flip_left else a) @ (b.T if flip_right else b)
+
     def multiply(a: Value, b: Value) -> Value:
         a = a.transpose(left_order).reshape(left_shape)
         b = b.transpose(right_order).reshape(right_shape)
@@ -84,6 +88,7 @@ def product(a: Value, b: Value, of_a: str, of_b: str, of_out: str) -> Value:
     return contract(a, b, labels=(of_a, of_b, of_out))
 
 
+@lru_cache(maxsize=256)
 def letters(count: int, start: int = 0) -> str:
     """Labels that no user's subscripts can clash with."""
     return "".join(chr(0x3B1 + start + index) for index in range(count))

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ Window = tuple[int, int, int, int]
 
 
 def shape_of(x: Value) -> Shape:
-    return spec_of(x).shape
+    return getattr(x, "shape", ())
 
 
 def integers(given: Any, what: str) -> tuple[int, ...]:
@@ -49,6 +50,8 @@ def normal_axes(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def normal_axis(axis: Any, ndim: int) -> int:
+    if type(axis) is int and -ndim <= axis < ndim:
+        return axis % ndim
     axes = normal_axes(axis, ndim)
     if len(axes) != 1:
         raise ShapeError(f"Expected one axis, not {axis}.")
@@ -61,6 +64,7 @@ def _infer_broadcast(x: Spec, shape: Shape) -> Spec:
     return Spec(shape, x.dtype)
 
 
+@lru_cache(maxsize=1024)
 def _slices(region: Region) -> tuple[Any, ...]:
     ends = (span.stop if span.stop >= 0 else None for span in region)
     taken = zip(region, ends, strict=True)
@@ -167,7 +171,8 @@ def along(shape: Shape, axis: int, span: range) -> Region:
     return tuple(span if each == axis else range(extent) for each, extent in enumerate(shape))
 
 
-def part_regions(shapes: Sequence[Shape], axis: int) -> list[Region]:
+@lru_cache(maxsize=1024)
+def part_regions(shapes: tuple[Shape, ...], axis: int) -> list[Region]:
     """Where each operand of a concatenation lies in the result."""
     ends = itertools.accumulate(shape[axis] for shape in shapes)
     return [
@@ -185,7 +190,7 @@ class _Concatenate(Primitive):
         wanted: Sequence[bool],
         **params: Any,
     ) -> Sequence[Value]:
-        regions = part_regions([operand.shape for operand in operands], params["axis"])
+        regions = part_regions(tuple([operand.shape for operand in operands]), params["axis"])
         return [
             select(delta, region=region) if needed else None
             for region, needed in zip(regions, wanted, strict=True)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.origins import current_origin
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Op, as_input
 from dlplugins.graph.spec import Spec
@@ -27,5 +26,5 @@ class Operators(Runtime):
         else:
             kind = "NDArrayLayer" if spec.shape else _SCALAR_KINDS.get(spec.dtype, "Layer")
         layer = object.__new__(getattr(self, kind))
-        Node.__init__(layer, op, operands, params, spec, current_origin())
+        Node.__init__(layer, op, operands, params, spec)
         return layer

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.core.origins import current_origin
 from dlplugins.graph.kinds import broadcast_shape
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Op, as_value, input_node
@@ -54,7 +55,9 @@ class Random:
             cell = self.stream.cell(None)
             cell.write(cell.read() + 1)
             return op(cell.read(), shape=shape, dtype=dtype)
-        return self._hp.apply(op, *draw_counters(self.stream), shape=shape, dtype=dtype)
+        layer = self._hp.apply(op, *draw_counters(self.stream), shape=shape, dtype=dtype)
+        layer.origin = current_origin()
+        return layer
 
     def uniform(
         self, shape: Any = None, low: Any = 0.0, high: Any = 1.0, dtype: Any = None
