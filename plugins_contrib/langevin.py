@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dlplugins import NonNegative, Weights, fusible
+from dlplugins import NonNegative, fusible
 from plugins_contrib.learning_rate import LearningRate
 
 
@@ -14,12 +14,12 @@ class Langevin(LearningRate):
 
     temperature: NonNegative = 1.0
 
-    class Optimizer(Weights.Optimizer):
+    class Optimizer(LearningRate.Optimizer):
         hp: "Langevin"
         stage = "step"
 
         @fusible
         def delta(self) -> Any:
             hp, weight = self.hp, self.weight
-            spread = (2 * hp.learning_rate * hp.learning_rate_scale * hp.temperature) ** 0.5
+            spread = (2 * self._rate() * hp.temperature) ** 0.5
             return super().delta() + spread * hp.random.normal(weight.shape, dtype=weight.dtype)

@@ -17,4 +17,8 @@ class LearningRate(Weights):
 
         @fusible
         def delta(self) -> Any:
-            return super().delta() * (self.hp.learning_rate * self.hp.learning_rate_scale)
+            return super().delta() * self._rate()
+
+        def _rate(self) -> Any:
+            """This update's rate. The schedules extend it, so that Langevin's noise can follow."""
+            return self.hp.learning_rate * self.hp.learning_rate_scale

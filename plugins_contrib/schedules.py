@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins import Count, Fraction, Positive, Weights, fusible
+from dlplugins import Count, Fraction, Positive
 from plugins_contrib.learning_rate import LearningRate
 
 
-def _scaled(delta: Any, factor: Any) -> Any:
+def _like(weight: Any, factor: Any) -> Any:
     """NumPy's functions give float64 factors, which must not widen a float32 delta."""
-    return delta * np.multiply(factor, 1.0).astype(delta.dtype)
+    return np.multiply(factor, 1.0).astype(weight.dtype)
 
 
 class WarmUp(LearningRate):
@@ -18,14 +18,12 @@ class WarmUp(LearningRate):
 
     warmup_steps: Count
 
-    class Optimizer(Weights.Optimizer):
+    class Optimizer(LearningRate.Optimizer):
         hp: "WarmUp"
-        stage = "rate"
 
-        @fusible
-        def delta(self) -> Any:
-            return _scaled(
-                super().delta(), np.minimum((self.hp.step + 1) / self.hp.warmup_steps, 1)
+        def _rate(self) -> Any:
+            return super()._rate() * _like(
+                self.weight, np.minimum((self.hp.step + 1) / self.hp.warmup_steps, 1)
             )
 
 
@@ -35,15 +33,15 @@ class CosineDecay(LearningRate):
     cosine_steps: Count
     cosine_floor: Fraction = 0.0
 
-    class Optimizer(Weights.Optimizer):
+    class Optimizer(LearningRate.Optimizer):
         hp: "CosineDecay"
-        stage = "rate"
 
-        @fusible
-        def delta(self) -> Any:
+        def _rate(self) -> Any:
             hp = self.hp
             height = (1 + np.cos(np.pi * np.minimum(hp.step / hp.cosine_steps, 1))) / 2
-            return _scaled(super().delta(), hp.cosine_floor + (1 - hp.cosine_floor) * height)
+            return super()._rate() * _like(
+                self.weight, hp.cosine_floor + (1 - hp.cosine_floor) * height
+            )
 
 
 class StepDecay(LearningRate):
@@ -52,10 +50,8 @@ class StepDecay(LearningRate):
     decay_steps: Count
     decay_factor: Positive = 0.1
 
-    class Optimizer(Weights.Optimizer):
+    class Optimizer(LearningRate.Optimizer):
         hp: "StepDecay"
-        stage = "rate"
 
-        @fusible
-        def delta(self) -> Any:
-            return super().delta() * self.hp.decay_factor ** (self.hp.step // self.hp.decay_steps)
+        def _rate(self) -> Any:
+            return super()._rate() * self.hp.decay_factor ** (self.hp.step // self.hp.decay_steps)
