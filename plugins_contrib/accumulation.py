@@ -10,7 +10,8 @@ from dlplugins import Count, State, Weights, fusible, only_if
 class GradientAccumulation(Weights):
     """Updates a weight once for each `accumulation_steps` gradients that it gets, by their mean.
 
-    List it after `ClipByGlobalNorm` to clip that mean. `hp.step` counts every batch.
+    List it after `ClipByGlobalNorm` to clip that mean, and after `WeightAverage` to average once
+    for each update. `hp.step` counts every batch.
     """
 
     accumulation_steps: Count
