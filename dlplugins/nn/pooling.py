@@ -166,9 +166,13 @@ def _resized(
     """`step` is the distance in the input from one output to the next."""
     old, places = x.shape[axis], np.arange(length)
     if mode == "nearest":
-        if length % old == 0 and step * length == old:
+        # In float32, as PyTorch does: the rounding decides the places that fall on a boundary.
+        nearest = np.minimum((places.astype(np.float32) * np.float32(step)).astype(int), old - 1)
+        if length % old == 0 and np.array_equal(nearest, places // (length // old)):
             return np.repeat(x, length // old, axis)
-        return np.take(x, np.minimum((places * np.float32(step)).astype(int), old - 1), axis)
+        return np.take(x, nearest, axis)
+    if length == old:
+        return x
     places = (
         places * (old - 1) / max(length - 1, 1)
         if align_corners
@@ -198,6 +202,14 @@ def interpolate(
             'Give one of `size` and `scale_factor`, and no `align_corners` for "nearest".'
         )
     space = np.array(x.shape[2:])
+    if size is None and (
+        np.shape(scale_factor) not in ((), (1,), space.shape)
+        or not np.all(space * scale_factor >= 1)
+    ):
+        raise ArgumentError(
+            f"A `scale_factor` of {scale_factor} cannot resize {x.shape[2:]}. Give one for all "
+            "axes or for each, which leaves a length of at least 1."
+        )
     scales = (
         np.broadcast_to(scale_factor, space.shape)
         if size is None
