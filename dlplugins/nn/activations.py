@@ -10,11 +10,12 @@ from dlplugins.core.errors import ArgumentError
 from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value
+from dlplugins.nn.convolution import positive
 from dlplugins.ops import activations, ufuncs
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import axes_of
-from dlplugins.ops.shapes import integers, positions
+from dlplugins.ops.shapes import positions
 
 
 def relu(input: Any) -> Value:
@@ -63,7 +64,7 @@ def erf(input: Any) -> Value:
 
 def one_hot(tensor: Any, num_classes: int, dtype: Any = np.int64) -> Value:
     """A new last axis, which is 1 at each label and 0 elsewhere."""
-    return cast(is_label(as_value(tensor), integers(num_classes, "`num_classes`")[0]), dtype)
+    return cast(is_label(as_value(tensor), positive("num_classes", num_classes)), dtype)
 
 
 def is_label(labels: Value, classes: int) -> Value:
@@ -124,9 +125,8 @@ def mish(input: Any) -> Value:
 @Composite
 def _sparsemax(x: Value) -> Value:
     x = x - x.max(-1, keepdims=True)
-    ranked = np.sort(np.maximum(x, -1))[
-        ..., ::-1
-    ]  # Anything 1 below the top is outside the support.
+    # Anything 1 below the top is outside the support.
+    ranked = np.sort(np.maximum(x, -1))[..., ::-1]
     sizes = np.arange(1, x.shape[-1] + 1, dtype=x.dtype)
     return np.maximum(x - ((ranked.cumsum(-1) - 1) / sizes).max(-1, keepdims=True), 0)
 

@@ -13,6 +13,7 @@ from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn.activations import is_label
 from dlplugins.nn.losses import Reduction, reduced
 from dlplugins.ops.activations import log_softmax, softmax
+from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import total
 from dlplugins.ops.shapes import shape_of
@@ -132,8 +133,9 @@ def _accuracy(scores: Value, target: Value, ignore_index: int) -> Value:
         raise ShapeError(
             "accuracy needs a score for each of at least two classes, on the last axis."
         )
-    counts, _ = _counted(cast(target, spec_of(target).dtype), ignore_index)
-    return total.over((np.argmax(scores, -1) == target) & counts) / np.maximum(
+    counts, labels = _counted(cast(target, spec_of(target).dtype), ignore_index)
+    labels = bounded(labels, size=scores.shape[-1], wraps=False, noun="label")
+    return total.over((np.argmax(scores, -1) == labels) & counts) / np.maximum(
         total.over(counts), 1
     )
 

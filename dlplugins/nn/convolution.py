@@ -17,9 +17,8 @@ Padding = tuple[tuple[int, int], ...]
 def per_axis(name: str, given: Any, rank: int, least: int) -> Steps:
     values = integers(given, f"`{name}`")
     if len(values) not in (1, rank) or min(values) < least:
-        raise ArgumentError(
-            f"`{name}` must be one or {rank} integers of at least {least}, not {given!r}."
-        )
+        wanted = "an integer" if rank == 1 else f"one or {rank} integers"
+        raise ArgumentError(f"`{name}` must be {wanted} of at least {least}, not {given!r}.")
     return values * (rank // len(values))
 
 
@@ -147,6 +146,7 @@ def conv_transpose2d(
         return conv_transpose2d(
             x[None], weight, bias, stride, padding, output_padding, groups, dilation
         )[0]
+    groups = positive("groups", groups)
     if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != len(weight) or len(weight) % groups:
         raise ShapeError(
             f"conv_transpose2d cannot apply a weight of shape {weight.shape}, in {groups} group(s), "
@@ -166,6 +166,8 @@ def conv_transpose2d(
         spans.append(range(halo, halo + n * step, step))
         shape.append((n - 1) * step + 1 + 2 * halo + extra)
         kept.append(slice(trim, shape[-1] - trim))
+        if shape[-1] - 2 * trim <= halo:
+            raise ShapeError(f"A `padding` of {trims} leaves nothing of conv_transpose2d's output.")
     last = np.moveaxis(x, 1, -1)
     spread = embed(
         last, shape=(len(x), *shape, inputs), region=(range(len(x)), *spans, range(inputs))

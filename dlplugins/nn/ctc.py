@@ -32,6 +32,7 @@ def _ctc(
             f"a length of each for every row, not the shapes {shapes}."
         )
     (batch, time, classes), longest = log_probs.shape, targets.shape[1]
+    bounded(blank, size=classes, wraps=False, noun="blank")
     frames = bounded(input_lengths, size=time + 1, wraps=False, noun="input length")
     lengths = bounded(target_lengths, size=longest + 1, wraps=False, noun="target length")
     padded = np.where(np.arange(longest) < lengths[:, None], targets, blank)

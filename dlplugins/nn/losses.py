@@ -52,6 +52,8 @@ def l1_loss(input: Any, target: Any, *, reduction: Reduction = "mean") -> Value:
 
 def huber_loss(input: Any, target: Any, reduction: Reduction = "mean", delta: float = 1.0) -> Value:
     """Half the squared error within `delta` of the target, and linear beyond."""
+    if not isinstance(delta, Node) and not delta > 0:
+        raise ArgumentError(f"The `delta` of huber_loss must be positive, not {delta}.")
     x, y = paired("huber_loss", input, target)
     error = x - y
     return reduced(
@@ -61,11 +63,13 @@ def huber_loss(input: Any, target: Any, reduction: Reduction = "mean", delta: fl
 
 
 def _weighted(losses: Value, weight: Any) -> Value:
-    return (
-        losses
-        if weight is None
-        else losses * np.broadcast_to(cast(as_value(weight), losses.dtype), losses.shape)
-    )
+    if weight is None:
+        return losses
+    weight = cast(as_value(weight), losses.dtype)
+    both = zip(weight.shape[::-1], losses.shape[::-1], strict=False)
+    if weight.ndim > losses.ndim or any(n not in (1, m) for n, m in both):
+        raise ShapeError(f"A weight of shape {weight.shape} cannot weigh losses of {losses.shape}.")
+    return losses * np.broadcast_to(weight, losses.shape)
 
 
 def _probabilities(x: Value, what: str) -> Value:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError
+from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.kinds import Composite
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
@@ -170,6 +170,14 @@ class _Norm(_Part):
         self.gain = self.hp.weight(shape, constant(1)) if affine else None
         self.bias = self.hp.weight(shape, constant(0)) if affine else None
 
+    def _with_channels(self, x: Any) -> Value:
+        x = self._layer(x, self.gain)
+        if x.shape[1:2] != self.shape:
+            raise ShapeError(
+                f"{type(self).__name__} needs {self.shape[0]} channels on axis 1, not {x.shape}."
+            )
+        return x
+
 
 class LayerNorm(_Norm):
     """Normalises over the last axes, whose lengths are `shape`."""
@@ -194,7 +202,7 @@ class GroupNorm(_Norm):
 
     def forward(self, x: Any) -> Value:
         return normalization.group_norm(
-            self._layer(x, self.gain), self.groups, self.gain, self.bias, self.eps
+            self._with_channels(x), self.groups, self.gain, self.bias, self.eps
         )
 
 
@@ -217,7 +225,7 @@ class BatchNorm(_Norm):
             Running(state.cell(self), self)
             for state in (BatchNorm.running_mean, BatchNorm.running_var)
         )
-        x = self._layer(x, self.gain)
+        x = self._with_channels(x)
         return normalization.batch_norm(
             x, mean, variance, self.gain, self.bias, None, self.momentum, self.eps
         )

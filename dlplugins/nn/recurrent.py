@@ -114,6 +114,7 @@ class Recurrent(Model):
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:
+        normalization.dropout(0.0, dropout, training=False)  # One layer would never check it.
         self.hidden, self.dropout = positive("hidden", hidden), dropout
         self.directions = 2 if bidirectional else 1
         widths = [positive("inputs", inputs)] + [self.directions * hidden] * (
@@ -144,6 +145,10 @@ class Recurrent(Model):
             raise ShapeError(
                 f"{type(self).__name__} needs (batch, time, inputs) and a length for each row, "
                 f"not {x.shape}{''.join(f' and {shape_of(each)}' for each in masks)}."
+            )
+        if x.shape[2] != (inputs := len(self.cells[0].input_weight)):
+            raise ShapeError(
+                f"{type(self).__name__} needs {inputs} inputs on the last axis, not {x.shape}."
             )
         if masks:  # Padding may hold anything, and must not reach a weight's delta.
             x = np.where((np.arange(x.shape[1]) < masks[0][:, None])[..., None], x, 0)
