@@ -1,4 +1,4 @@
-"""A row for each NumPy function and `nn` function: how to call it, and on what."""
+"""A row for each NumPy function: how to call it, and on what."""
 
 import math
 import operator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlplugins import cond, grad, nn, operation, scan, stop_gradient
+from dlplugins import cond, grad, operation, scan, stop_gradient
 
 
 class Row(NamedTuple):
@@ -347,22 +347,12 @@ row("cholesky upper", lambda a: np.linalg.cholesky(a, upper=True), definite())
 row("eigh", lambda a: [part**2 for part in np.linalg.eigh(a, "U")], definite(2))
 
 
-def softmax(x, axis):
-    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
-
-
 def looped(c, xs, w):
     ys = []
     for x in xs:
         c = np.tanh(c @ w + x)
         ys.append(c.sum())
     return c, np.array(ys)
-
-
-def windowed(x, w):
-    padded = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)))
-    patches = np.lib.stride_tricks.sliding_window_view(padded, w.shape[2:], (2, 3))[:, :, ::2, ::2]
-    return np.einsum("nchwrq,ocrq->nohw", patches, w)
 
 
 @operation
@@ -375,28 +365,6 @@ def step(w):
 
 
 row("operation", two_results, (3,), reference=lambda x: (np.sin(x), x * x))
-row("relu", nn.relu, (3, 5), reference=lambda x: np.maximum(x, 0))
-row("sigmoid", nn.sigmoid, (3, 5), reference=lambda x: 1 / (1 + np.exp(-x)))
-row("softplus", nn.softplus, (3, 5), reference=lambda x: np.log1p(np.exp(x)))
-row("erf", nn.erf, (3, 5), reference=lambda x: np.vectorize(math.erf)(x).astype(x.dtype))
-row("softmax", lambda x: nn.softmax(x, 0), (3, 5), reference=lambda x: softmax(x, 0))
-row("log_softmax", nn.log_softmax, (3, 5), reference=lambda x: np.log(softmax(x, -1)))
-row("logsumexp", lambda x: nn.logsumexp(x, 1), (3, 5), reference=lambda x: np.log(np.exp(x).sum(1)))
-row("one_hot", lambda y: nn.one_hot(y, 4), whole(0, 4), reference=lambda y: np.eye(4, dtype=int)[y])
-row(
-    "cross_entropy",
-    nn.cross_entropy,
-    (3, 5),
-    whole(0, 5, 3),
-    reference=lambda x, y: -np.log(softmax(x, 1))[np.arange(3), y].mean(),
-)
-row(
-    "conv2d",
-    lambda x, w: nn.conv2d(x, w, None, 2, 1),
-    (2, 3, 5, 6),
-    (4, 3, 3, 2),
-    reference=windowed,
-)
 row("scan", lambda c, xs, w: scan(step(w), c, xs), (3,), (4, 3), (3, 3), reference=looped)
 row(
     "cond",

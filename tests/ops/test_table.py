@@ -12,12 +12,13 @@ from dlplugins.graph.op import OPERATIONS
 from dlplugins.graph.program import flatten
 from dlplugins.testing import check_gradients
 from tests.helpers import natively
-from tests.ops.table import ROWS
+from tests.nn.table import ROWS
 
 each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 
 # These take their operands from a context, a step or a model, and are tested with those.
-TESTED_ELSEWHERE = {"uniform", "normal", "check", "dense", "trace", "watch", "guarded"}
+TESTED_ELSEWHERE = {"normal", "check", "dense", "trace", "watch"}
+TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
 
 
 def operands(row, dtype):
