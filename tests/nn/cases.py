@@ -1,0 +1,166 @@
+"""Calls of `nn` functions, each with the same call in PyTorch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from dlplugins import nn
+
+
+class Case(NamedTuple):
+    name: str
+    ours: Callable
+    theirs: Callable
+    """Takes `torch` first."""
+    arrays: list
+
+
+FAMILIES = {}
+rng = np.random.default_rng(0)
+
+
+def case(family, label, ours, theirs, *operands):
+    """An operand is an array, or the shape of some normal numbers."""
+    arrays = [rng.normal(size=x) if isinstance(x, tuple) else np.asarray(x) for x in operands]
+    FAMILIES.setdefault(family, []).append(Case(f"{family} {label}", ours, theirs, arrays))
+
+
+def alike(name, *operands, family=None, **options):
+    """For a function whose call is spelled as in `torch.nn.functional`."""
+
+    def theirs(torch, *tensors):
+        given = {
+            "dim" if key == "axis" else key: torch.tensor(x) if isinstance(x, np.ndarray) else x
+            for key, x in options.items()
+        }
+        return getattr(torch.nn.functional, name)(*tensors, **given)
+
+    def ours(*layers):
+        return getattr(nn, name)(*layers, **options)
+
+    case(family or name, f"{name} {options}", ours, theirs, *operands)
+
+
+def shares(*shape):
+    return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
+
+
+WIDE = np.array([-40, -5, -1, -0.1, 0.3, 2, 7, 40.0])
+for name in ("relu", "sigmoid", "tanh", "softplus", "leaky_relu", "elu", "gelu", "silu", "mish"):
+    alike(name, WIDE, family="activations")
+alike("leaky_relu", WIDE, negative_slope=0.3, family="activations")
+alike("elu", WIDE, alpha=0.5, family="activations")
+alike("gelu", WIDE, approximate="tanh", family="activations")
+alike("softplus", WIDE, beta=3.0, family="activations")
+alike("softmax", (3, 4), axis=0, family="activations")
+alike("log_softmax", (3, 4), axis=1, family="activations")
+
+for options in ({}, {"stride": 2, "padding": 3}, {"padding": "same", "dilation": 2}):
+    alike("conv1d", (2, 3, 7), (4, 3, 2), (4,), **options)
+alike("conv1d", (4, 7), (6, 2, 3), groups=2)
+alike("conv2d", (2, 2, 5, 4), (3, 2, 3, 3), (3,), padding="same")
+alike("conv2d", (2, 4, 6, 5), (4, 1, 2, 3), stride=(2, 3), padding=(0, 2), dilation=2, groups=4)
+alike("conv_transpose2d", (2, 3, 4), (2, 3, 2, 3), (3,))
+alike("conv_transpose2d", (2, 2, 3, 2), (2, 3, 3, 3), stride=2, padding=1, output_padding=1)
+alike("conv_transpose2d", (1, 2, 4, 4), (2, 1, 1, 2), stride=(3, 2), padding=2)
+alike("conv_transpose2d", (1, 4, 3, 2), (4, 3, 2, 2), (6,), stride=(1, 3), groups=2, dilation=2)
+
+for ceil_mode in (False, True):
+    for size, stride, padding in ((2, None, 0), (3, 2, 1), (2, 2, 1), ((3, 2), (2, 3), (1, 0))):
+        options = {"kernel_size": size, "stride": stride, "padding": padding}
+        alike("max_pool2d", (1, 2, 6, 5), ceil_mode=ceil_mode, **options)
+        alike("avg_pool2d", (1, 2, 6, 5), ceil_mode=ceil_mode, **options)
+    options = {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": ceil_mode}
+    alike("avg_pool2d", (2, 6, 5), count_include_pad=False, **options)
+    alike("avg_pool1d", (2, 2, 8), count_include_pad=ceil_mode, family="pool1d", **options)
+    alike("max_pool1d", (2, 8), dilation=2, family="pool1d", **options)
+alike("max_pool1d", (1, 2, 2), kernel_size=3, stride=2, ceil_mode=True, family="pool1d")
+case("pool1d", "global", nn.global_avg_pool, lambda torch, x: x.mean((2, 3)), (2, 3, 4, 2))
+
+for options in ({"scale_factor": 2}, {"size": (7, 2)}, {"scale_factor": (1.5, 0.7)}):
+    alike("interpolate", (1, 2, 3, 5), **options)
+    for corners in (False, True):
+        alike("interpolate", (1, 2, 3, 5), mode="bilinear", align_corners=corners, **options)
+alike("interpolate", (1, 2, 4), size=1, mode="linear", align_corners=True)
+
+LABELS, GAINS = np.array([0, 3, 1, 1, 2]), np.array([0.5, 2, 1, 3])
+for options in ({}, {"reduction": "sum"}, {"reduction": "none"}):
+    for name in ("mse_loss", "l1_loss", "huber_loss"):
+        alike(name, (3, 4), (3, 4), family="regression", **options)
+    alike("binary_cross_entropy", shares(3, 4), shares(3, 4), family="binary", **options)
+    alike("kl_div", (3, 4), shares(3, 4), **(options or {"reduction": "batchmean"}))
+    alike("nll_loss", (5, 4), LABELS, weight=GAINS, ignore_index=1, **options)
+    alike("cross_entropy", (5, 4), shares(5, 4), weight=GAINS, label_smoothing=0.2, **options)
+    options = {"weight": GAINS, "ignore_index": 1, "label_smoothing": 0.2, **options}
+    alike("cross_entropy", (5, 4), LABELS, **options)
+for options in ({}, {"weight": GAINS}, {"label_smoothing": 0.1}):
+    alike("cross_entropy", (5, 4), [0, -100, 1, 3, 2], **options)
+alike("cross_entropy", (4,), 2)
+alike("nll_loss", (5, 4), LABELS)
+alike("huber_loss", (3, 4), (3, 4), delta=0.4, family="regression")
+alike("cosine_similarity", (3, 4), (3, 4), family="regression")
+alike("cosine_similarity", (3, 1, 4), (2, 4), axis=-1, family="regression")
+alike("kl_div", (3, 4), (3, 4), log_target=True, reduction="sum")
+alike("binary_cross_entropy", shares(3, 4), shares(3, 4), weight=GAINS, family="binary")
+for options in ({}, {"weight": GAINS, "reduction": "sum"}, {"pos_weight": GAINS}):
+    alike("binary_cross_entropy_with_logits", (3, 4), shares(3, 4), family="binary", **options)
+
+for options in ({}, {"reduction": "none", "blank": 3}):
+    case(
+        "ctc_loss",
+        options,
+        lambda x, *rest, o=options: nn.ctc_loss(nn.log_softmax(x), *rest, zero_infinity=True, **o),
+        lambda torch, x, *rest, o=options: torch.nn.functional.ctc_loss(
+            x.log_softmax(-1).transpose(0, 1), *rest, zero_infinity=True, **o
+        ),
+        (4, 6, 4),
+        [[1, 1, 2], [2, 1, 1], [1, 1, 1], [2, 2, 2]],  # The last cannot fit in its frames.
+        [6, 4, 3, 4],
+        [3, 2, 0, 3],
+    )
+
+for shape in ((4,), (3, 4)):
+    case(
+        "norms",
+        f"layer {shape}",
+        nn.layer_norm,
+        lambda torch, x, gain, bias: torch.layer_norm(x, gain.shape, gain, bias),
+        *((2, 3, 4), shape, shape),
+    )
+case("norms", "rms", nn.rms_norm, lambda torch, x, g: torch.rms_norm(x, g.shape, g), (3, 4), (4,))
+case(
+    "norms",
+    "group",
+    lambda x, *affine: nn.group_norm(x, 2, *affine, eps=0.1),
+    lambda torch, x, *affine: torch.group_norm(x, 2, *affine, eps=0.1),
+    *((2, 4, 3), (4,), (4,)),
+)
+for mode in (False, True):
+    case(
+        "norms",
+        f"batch {mode}",
+        lambda x, *affine, mode=mode: nn.batch_norm(x, GAINS - 1, GAINS, *affine, mode),
+        lambda torch, x, *affine, mode=mode: torch.nn.functional.batch_norm(
+            x, torch.tensor(GAINS - 1), torch.tensor(GAINS), *affine, mode
+        ),
+        *((2, 4, 3), (4,), (4,)),
+    )
+
+
+def attended(torch, *tensors, **options):
+    return torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
+
+
+QKV = (2, 3, 4), (2, 5, 4), (2, 5, 2)
+MASK = np.array([[[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]]], bool)
+case("attention", "plain", nn.attention, attended, *QKV)
+case("attention", "with a fully masked row", nn.attention, attended, *QKV, MASK)
+case("attention", "with an added mask", nn.attention, attended, *QKV, (2, 1, 5))
+case(
+    "attention",
+    "causal, aligned to the last key",
+    lambda *qkv: nn.attention(*qkv, MASK, causal=True, scale=0.3),
+    lambda torch, *qkv: attended(torch, *qkv, torch.tensor(MASK).tril(2), scale=0.3),
+    *QKV,
+)
