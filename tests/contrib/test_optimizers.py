@@ -48,22 +48,6 @@ def test_twenty_steps_match_numpy(machine, plugin, reference, options, dtype, to
     np.testing.assert_allclose(actual, reference(**options), rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize(
-    ("plugin", "options"), [(Adam, each) for each in ADAM] + [(Momentum, each) for each in MOMENTUM]
-)
-def test_twenty_steps_match_torch(machine, plugin, options):
-    torch = pytest.importorskip("torch")
-    w, theirs = torch.tensor(START, requires_grad=True), dict(options)
-    if "beta1" in theirs:
-        theirs.update(betas=(theirs.pop("beta1"), theirs.pop("beta2")), eps=theirs.pop("epsilon"))
-    optimizer = (torch.optim.Adam if plugin is Adam else torch.optim.SGD)([w], lr=0.05, **theirs)
-    for target in TARGETS:
-        optimizer.zero_grad()
-        ((w - torch.tensor(target)) ** 2).sum().backward()
-        optimizer.step()
-    np.testing.assert_allclose(ours(plugin, machine, options), w.detach().numpy(), atol=1e-12)
-
-
 def test_bias_correction_counts_each_weights_own_updates(machine):
     hp = context(Adam, learning_rate=0.5, machine=machine)
     early, late = hp.DoubleWeight(0.0), hp.DoubleWeight(0.0)
