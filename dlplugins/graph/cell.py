@@ -27,8 +27,9 @@ if hasattr(os, "register_at_fork"):
 class Clock:
     """Counters that tell, in one comparison, that nothing has changed."""
 
-    commits = 0
-    settings = 0
+    def __init__(self) -> None:
+        self.commits = 0
+        self.settings = 0
 
 
 clock = Clock()

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 _ABSENT = object()
-_DELETED = (LookupError, ValueError)  # What probing a deleted item or closure variable raises.
+_MOST_WRITTEN_OUT = 500
+DELETED = (LookupError, ValueError)  # What probing a deleted item or closure variable raises.
 
 
 class _Probes:
@@ -31,7 +32,7 @@ class _Probes:
 def _answer(probe: Callable[[], Any]) -> Any:
     try:
         return probe()
-    except _DELETED:
+    except DELETED:
         return _ABSENT
 
 
@@ -49,8 +50,21 @@ class Watch:
             return (not same.calls or all(map(is_, map(call, same.calls), same.answers))) and (
                 not equal.calls or [*map(call, equal.calls)] == equal.answers
             )
-        except _DELETED:
+        except DELETED:
             return False
+
+    def frozen(self) -> Callable[[], bool]:
+        """`unchanged` as it stands, written out as one expression, which is twice as quick."""
+        names: dict[str, Any] = {}
+        tests = []
+        for probes, relation in ((self._same, "is"), (self._equal, "==")):
+            for probe, answer in zip(probes.calls, probes.answers, strict=True):
+                tests.append(f"probe{len(tests)}() {relation} answer{len(tests)}")
+                names |= {f"probe{len(tests) - 1}": probe, f"answer{len(tests) - 1}": answer}
+        if len(tests) > _MOST_WRITTEN_OUT:
+            return self.unchanged
+        check: Callable[[], bool] = eval(f"lambda: {' and '.join(tests) or True}", names)
+        return check
 
     def changes(self) -> list[str]:
         changed = [

@@ -19,7 +19,7 @@ def fuse(steps: Sequence[Any]) -> list[Any]:
     readers: Counter[Buffer] = Counter()
     for step in all_steps(fused):
         readers.update(
-            {load.buffer for load in step.loads()} if isinstance(step, Stage) else step.buffers()
+            {load.buffer for load in step.loads} if isinstance(step, Stage) else step.buffers()
         )
     return _localised(fused, readers)
 
@@ -39,7 +39,7 @@ def _fuse_block(steps: Sequence[Any]) -> list[Any]:
         if isinstance(step, Loop):
             step = replace(step, body=_fuse_block(step.body))
         elif isinstance(step, Stage) and step.body is None and not step.scatters:
-            needed = {load.buffer for load in step.loads()} | _written(step)
+            needed = {load.buffer for load in step.loads} | _written(step)
             needed = {buffer for buffer in needed if buffer.home is not Home.STATUS}
             latest = max((last_writer.get(buffer, 0) for buffer in needed), default=0)
             if merged := _attached(fused[latest], step):
@@ -61,7 +61,7 @@ def _attached(producer: object, consumer: Stage) -> Stage | None:
     }
     if producer.scatters or _written(consumer) & set(written):
         return None
-    link = next((load for load in consumer.loads() if load.buffer in written), None)
+    link = next((load for load in consumer.loads if load.buffer in written), None)
     if consumer.outputs == 1:
         aligned = producer, consumer.permuted([None] * len(producer.extents))
     elif link is None or not (
@@ -72,7 +72,7 @@ def _attached(producer: object, consumer: Stage) -> Stage | None:
         aligned = pair
     producer, consumer = aligned
     targets = {store.target for store in producer.stores}
-    if any(load.buffer in written and load not in targets for load in consumer.loads()):
+    if any(load.buffer in written and load not in targets for load in consumer.loads):
         return None
     return producer.with_stores(producer.stores + consumer.stores)
 
@@ -131,7 +131,7 @@ def _localised(steps: Sequence[Any], readers: Counter[Buffer]) -> list[Any]:
         if isinstance(step, Callback):
             result.append(step)
             continue
-        own = {load.buffer for load in step.loads()}
+        own = {load.buffer for load in step.loads}
         stores = []
         for store in step.stores:
             buffer = store.target.buffer

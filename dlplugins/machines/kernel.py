@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,7 +115,7 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
         yield expr
         if isinstance(expr, Apply):
             pending.extend(expr.operands[::-1])
-        elif isinstance(expr, Access):
+        elif isinstance(expr, Access) and expr.via:
             pending.extend(index for index, _ in expr.via)
 
 
@@ -124,9 +125,11 @@ def accesses(expr: Expr) -> list[Access]:
 
 def reindexed(expr: Any, reindex: Reindex) -> Any:
     if isinstance(expr, Apply):
-        return Apply(expr.function, tuple(reindexed(e, reindex) for e in expr.operands), expr.dtype)
+        return Apply(
+            expr.function, tuple([reindexed(e, reindex) for e in expr.operands]), expr.dtype
+        )
     if isinstance(expr, Access):
-        via = tuple((reindexed(index, reindex), stride) for index, stride in expr.via)
+        via = expr.via and tuple((reindexed(index, reindex), stride) for index, stride in expr.via)
         return Access(expr.buffer, *reindex(expr.offset, expr.strides), via)
     return expr
 
@@ -193,7 +196,7 @@ class Stage:
         return loads if len(loads) == 2 else ()
 
     def buffers(self) -> list[Buffer]:
-        return [access.buffer for access in self.in_memory()]
+        return [access.buffer for access in self.in_memory]
 
     def written(self) -> list[Buffer]:
         return [store.target.buffer for store in self.stores]
@@ -213,16 +216,18 @@ class Stage:
         )
         return replace(self, stores=stores, body=moved(self.body))
 
+    @cached_property
     def loads(self) -> list[Access]:
         read = [self.body] if self.body else []
         for store in self.stores:
             read += [store.value, *(index for index, _ in store.target.via)]
         return [access for expr in read for access in accesses(expr)]
 
+    @cached_property
     def in_memory(self) -> list[Access]:
         """The distinct accesses that touch memory."""
         local = {store.target for store in self.stores if store.mode is Write.LOCAL}
-        touched = dict.fromkeys([*self.loads(), *(store.target for store in self.stores)])
+        touched = dict.fromkeys([*self.loads, *(store.target for store in self.stores)])
         return [access for access in touched if access not in local]
 
     def reindexed(

@@ -143,6 +143,10 @@ class _Lowering:
         if stage.outputs:
             self.steps.append(stage)
 
+    def as_block(self) -> list[Loop]:
+        """Its steps as a unit, which nothing outside fuses with."""
+        return [Loop(1, body=self.steps)] if self.steps else []
+
     def copy(self, value: Lazy, target: Lazy, mode: Write = Write.SET) -> None:
         self.emit(Stage(value.shape, (Store(_access(target), value.expr, mode),)))
 
@@ -347,12 +351,14 @@ class _Lowering:
         # Each carry has two slots that swap roles, so a step never writes what it reads.
         # A single number is copied instead, which lets it stay in a register.
         held: list[tuple[Lazy, Lazy, Lazy]] = []  # As a step reads it, writes it, and leaves it.
-        ending = _Lowering()
+        starting, ending, leaving = _Lowering(), _Lowering(), _Lowering()
         for start, part in zip(operands, spec.parts[:carries], strict=False):
             if part.size == 1:
-                now, following = self.in_memory(start), _stored(part)
+                now, following, last = (_stored(part) for _ in range(3))
+                starting.copy(self.computed(start), now)
                 ending.copy(following, now)
-                held.append((now, following, now))
+                leaving.copy(now, last)
+                held.append((now, following, last))
             else:
                 pair = _stored(Spec((2, *part.shape), part.dtype))
                 self.copy(start, slot(pair, 0))
@@ -364,14 +370,13 @@ class _Lowering:
             *map(self.computed, operands[carries + sequences :]),
         ]
         outputs = [following for _, following, _ in held] + [moving(s, *walk) for s in stacks]
+        self.steps += starting.as_block()
         if length:
             inner = _Lowering()
             inner.run(body, inputs, outputs)
-            loop.body = [
-                *inner.steps,
-                Loop(1, body=ending.steps),
-            ]  # A block, so nothing fuses across it.
+            loop.body = inner.steps + ending.as_block()
             self.steps.append(loop)
+        self.steps += leaving.as_block()
         return (*(last for _, _, last in held), *stacks)
 
     def _dense(self, value: Lazy) -> Lazy:

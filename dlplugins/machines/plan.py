@@ -50,7 +50,7 @@ class Kernel(NamedTuple):
 
     def buffers(self) -> list[Buffer]:
         stages = (nest.stage for part in self.parts for nest in part.nests)
-        return list(dict.fromkeys(each.buffer for stage in stages for each in stage.in_memory()))
+        return list(dict.fromkeys(each.buffer for stage in stages for each in stage.in_memory))
 
 
 def padded(nbytes: int) -> int:

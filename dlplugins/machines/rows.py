@@ -118,7 +118,7 @@ def _divisions(stage: Stage) -> Iterator[tuple[int, int]]:
     target = stage.stores[0].target
     axes = [axis for axis in range(stage.rank) if stage.extents[axis] > 1 and target.strides[axis]]
     for axis in sorted(axes, key=lambda axis: -abs(target.strides[axis]))[:1]:
-        moving = {each.buffer: each for each in stage.in_memory() if each.varies(axis)}.values()
+        moving = {each.buffer: each for each in stage.in_memory if each.varies(axis)}.values()
         nbytes = sum(
             min(footprint(each, stage.extents) * each.dtype.itemsize, each.buffer.nbytes)
             for each in moving
@@ -194,7 +194,7 @@ class _Division:
         return access.strides[axis] * stage.extents[axis] // self._count
 
     def _axis(self, stage: Stage, unit: _Unit, spans: dict[Buffer, int]) -> int | None:
-        for access in stage.in_memory():
+        for access in stage.in_memory:
             if span := spans.get(unit.root(access.buffer)):
                 for axis in range(stage.rank):
                     if (
@@ -211,7 +211,7 @@ class _Division:
             or _rows(stage, axis) // self._count < _FEWEST_ROWS
         ):
             return False
-        for access in stage.in_memory():
+        for access in stage.in_memory:
             root, span = unit.root(access.buffer), self._span(stage, access, axis)
             is_written = root in unit.written
             if root not in self._written and access.buffer not in unit.slices:

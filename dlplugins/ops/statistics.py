@@ -27,6 +27,8 @@ from dlplugins.ops.reductions import (
 )
 from dlplugins.ops.shapes import along, normal_axes, normal_axis, positions, select, shape_of
 
+_LONGEST_RANKED = 16
+
 
 def _part(x: Value, axis: int, span: range) -> Value:
     return select(x, region=along(x.shape, axis, span))
@@ -262,6 +264,20 @@ argsort = Hosted("argsort", np.argsort, lambda x, axis, kind: Spec(x.shape, INT6
 sort = Hosted("sort", np.sort, lambda x, axis: Spec(x.shape, x.dtype), [_unsorted])
 
 
+@Composite
+def _short_sort(x: Value) -> Value:
+    """Places each element by how many come before it. On short rows that beats calling NumPy."""
+    mine, other, places = x[..., None], x[..., None, :], np.arange(x.shape[-1], dtype=np.int32)
+    is_less = (other < mine) | ((mine != mine) & (other == other))
+    is_level = (other == mine) | ((mine != mine) & (other != other))
+    ranks = cast(is_less | (is_level & (places < places[:, None])), np.float32).sum(-1)
+    chosen = np.where(ranks[..., None] == cast(places, np.float32), mine, x.dtype.type(0))
+    return cast(chosen.sum(-2), x.dtype)
+
+
+_short_sort.interpreted(np.sort)
+
+
 @implements(np.argsort)
 def _argsort(
     a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
@@ -277,4 +293,6 @@ def _sort(
     a, axis = _along_one(a, axis)
     if stable or kind:
         return take_along_axis(a, _argsort(a, axis, kind, stable=stable), axis)
+    if 1 < a.shape[axis] <= _LONGEST_RANKED:
+        return np.moveaxis(_short_sort(np.moveaxis(a, axis, -1)), -1, axis)
     return sort(a, axis=axis)

@@ -94,7 +94,9 @@ class Runtime(Context):
         members = (
             member for cls in classes if not is_builtin(cls) for member in vars(cls).values()
         )
-        return {name for each in members if is_fusible(each) for name in names_in(each.__code__)}
+        return {
+            name for each in members if is_fusible(each) for name in names_in(each.__code__)
+        } - {"hp"}
 
     if not TYPE_CHECKING:
 

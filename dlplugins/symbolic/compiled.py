@@ -19,7 +19,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.graph.tracing import no_random_draws
-from dlplugins.graph.watch import Watch
+from dlplugins.graph.watch import DELETED, Watch
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.ops.bodies import is_data
 from dlplugins.symbolic.recording import Recording
@@ -50,10 +50,13 @@ class _Variant(NamedTuple):
                 replay.run(given) if next(runs, None) is not None and self.holds() else _STALE
             )
         watch.extend(replay.assumptions.contents)
-        (routine, gather, finish), settings, unchanged = shortcut, clock.settings, watch.unchanged
+        (routine, gather, finish), settings, unchanged = shortcut, clock.settings, watch.frozen()
 
         def call(arguments: Sequence[Value]) -> Any:
-            if settings != clock.settings or not unchanged():
+            try:
+                if settings != clock.settings or not unchanged():
+                    return _STALE
+            except DELETED:
                 return _STALE
             with LOCK:
                 arrays = routine(gather(arguments) if gather else arguments)

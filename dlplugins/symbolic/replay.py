@@ -7,7 +7,7 @@ from typing import Any
 
 from dlplugins.core.errors import TracingError
 from dlplugins.core.factory import Factory
-from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.core.trees import Branch, flatten_tree, unflatten_tree
 from dlplugins.graph.cell import LOCK, assigned
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
@@ -136,8 +136,16 @@ class Replay:
                 watch.identity(partial(getattr, hp.hooks, "implemented"), "a hook")
         else:
             return None
-        if routine is None or not routine.assumptions.contents.is_empty:
+        count = self._count
+        if routine is None:
             return None
+        watch.extend(routine.assumptions.contents)
+        if self._structure == Branch(tuple, tuple(range(self._count)), (None,) * self._count):
+            return (
+                routine,
+                gather,
+                lambda arrays: tuple([x if x.ndim else x[()] for x in arrays[:count]]),
+            )
         if self._structure is not None:
             return routine, gather, self._returned
         return (

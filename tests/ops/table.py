@@ -155,6 +155,12 @@ for name, function in names("sum mean max min prod cumsum argmax"):
 for name, function in names("argmax argmin cumsum cumprod sort argsort"):
     for axis in (None, 0, -1):
         row(f"{name} on {axis}", lambda x, f=function, axis=axis: f(x, axis=axis), (4, 1, 11))
+row("long sort", np.sort, (2, 40))
+row(
+    "sort with ties and NaN",
+    lambda x: np.sort(np.where(x > 1, np.nan, x > 0).astype(x.dtype)),
+    (9, 9),
+)
 row("argmax keepdims", lambda x: (x.argmax(keepdims=True), x.argmin(1, keepdims=True)), (3, 5))
 row("argmax of ties", lambda x: x.argmax(1), whole(0, 2))
 row("stable sort", lambda x: (np.sort(x, stable=True), np.argsort(x > 0, kind="stable")), (3, 20))

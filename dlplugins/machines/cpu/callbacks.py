@@ -2,12 +2,13 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.spec import Spec, Value
+from dlplugins.graph.spec import Spec
 from dlplugins.machines.kernel import Callback
 
 Run = Callable[[tuple[Array, ...]], int]
@@ -15,7 +16,9 @@ Run = Callable[[tuple[Array, ...]], int]
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
 
 
+@lru_cache(maxsize=256)
 def _view(address: int, spec: Spec) -> Array:
+    """It owns nothing, and is used only while native code is passing that address."""
     memory = (ctypes.c_char * (spec.size * spec.dtype.itemsize)).from_address(address)
     return np.ndarray(spec.shape, spec.dtype, memoryview(memory))
 
@@ -24,24 +27,22 @@ class Trampoline:
     """ctypes swallows exceptions, Ctrl-C too, so they are kept here and raised after the run."""
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self._callbacks = callbacks
+        self._callbacks = [
+            (each, [spec for _, spec in each.inputs + each.outputs]) for each in callbacks
+        ]
         self._errors: list[BaseException] = []
         self._native = _SIGNATURE(self._call)
         self.address: int = ctypes.cast(self._native, ctypes.c_void_p).value or 0
 
     def _call(self, index: int, pointers: Any) -> int:
         try:
-            callback = self._callbacks[index]
-            operands: list[Value] = []
-            for at, (_, spec) in enumerate(callback.inputs):
-                view = _view(pointers[at], spec)
-                operands.append(view.item() if spec.weak else view)
-            with np.errstate(all="ignore"):
-                results = callback.function(*operands)
-                for at, ((_, spec), result) in enumerate(
-                    zip(callback.outputs, results, strict=True)
-                ):
-                    _view(pointers[len(operands) + at], spec)[...] = result
+            callback, specs = self._callbacks[index]
+            views, count = list(map(_view, pointers[: len(specs)], specs)), len(callback.inputs)
+            operands = [
+                x.item() if spec.weak else x for x, spec in zip(views[:count], specs, strict=False)
+            ]
+            for view, result in zip(views[count:], callback.function(*operands), strict=True):
+                view[...] = result
         except BaseException as error:
             self._errors.append(error)
             return 0
@@ -53,7 +54,8 @@ class Trampoline:
 
         def run(arrays: tuple[Array, ...]) -> int:
             native = idle.pop() if idle else with_new_arena()
-            status = native(arrays)
+            with np.errstate(all="ignore"):
+                status = native(arrays)
             idle.append(native)
             if self._errors:
                 raise self._errors.pop()

@@ -1,6 +1,6 @@
 """The one emitter: a nest becomes a function, with one axis in vectors and its tile unrolled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.graph.spec import BOOL, DType
 from dlplugins.machines.cpu.places import Known, Place, read, write
 from dlplugins.machines.cpu.tiling import arithmetic_cost, interleaving
-from dlplugins.machines.kernel import Access, Expr, Total, Write, accesses
+from dlplugins.machines.kernel import Access, Apply, Expr, Home, Stage, Total, Write, accesses
 from dlplugins.machines.llvm.builder import Function, Module
 from dlplugins.machines.llvm.functions import FUNCTIONS
 from dlplugins.machines.llvm.vectors import Vector
@@ -22,7 +22,31 @@ _MOST_UNROLLED = 16
 
 def emit_nest(module: Module, nest: Nest, grid: int) -> str:
     """Defines a function that takes a pointer for each access in memory, and returns its name."""
-    return _Emitter(module, nest).emit(grid)
+    key = (nest.lanes, nest.folds, _form(nest.stage, grid))
+    if key not in module.known:
+        module.known[key] = _Emitter(module, nest).emit(grid)
+    return module.known[key]
+
+
+def _form(stage: Stage, grid: int) -> Hashable:
+    """All that a stage's code depends on, so that repeated layers are written once."""
+    numbers: dict[Access, int] = {}
+
+    def form(expr: Any) -> Hashable:
+        if isinstance(expr, Apply):
+            return expr.function, expr.dtype, *map(form, expr.operands)
+        if not isinstance(expr, Access):
+            return expr  # type: ignore[no-any-return]
+        kind = (
+            expr.dtype,
+            expr.buffer.home is Home.COUNTER,
+            expr.buffer.nbytes >= _PREFETCHED_FROM,
+        )
+        via = ((form(index), stride) for index, stride in expr.via)
+        return numbers.setdefault(expr, len(numbers)), kind, expr.strides[grid:], *via
+
+    stores = [(form(target), form(value), mode) for target, value, mode in stage.stores]
+    return stage.extents[grid:], stage.reduced, stage.combine, form(stage.body), *stores
 
 
 def _identity(combine: str, dtype: DType) -> Any:
@@ -47,7 +71,7 @@ class _Emitter:
             for column in range(0, self.columns, lanes)
         ]
         """The row, first column and width of each accumulator."""
-        self.start = self._function(self.stage.in_memory())
+        self.start = self._function(self.stage.in_memory)
         self.code = self.start.code
         self.failures = self.code.variable("i64")
 

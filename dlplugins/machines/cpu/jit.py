@@ -15,7 +15,7 @@ class MachineCode:
         module = binding.parse_assembly(ir, self._context)
         module.triple = target.triple
         machine = binding.Target.from_triple(target.triple).create_target_machine(
-            cpu=target.cpu, features=target.features, opt=2, jit=True
+            cpu=target.cpu, features=target.features, opt=1, jit=True
         )
         module.data_layout = str(machine.target_data)
         _promote_variables(module, machine)

@@ -13,7 +13,7 @@ from dlplugins.machines.plan import Kernel, Memory, Part
 
 ENTRY = "run"
 
-# A kernel this small is inlined into a loop, since calling it would cost more than it does.
+# A kernel this small is inlined, which lets single numbers stay in registers from one to the next.
 _LARGEST_INLINED = 16
 
 
@@ -45,7 +45,7 @@ def emit_plan(
         data = code.offset(code.effect(f"load ptr, ptr {item}"), object.__basicsize__)
         launcher.pointers[buffer] = code.effect(f"load ptr, ptr {data}")
     code.do(f"store i64 0, ptr {arena}")
-    launcher.steps(steps, in_loop=False)
+    launcher.steps(steps)
     if addresses.timers:
         code.do(f"store i64 {launcher.ticks()}, ptr {launcher.next_timer()}")
     code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
@@ -92,13 +92,13 @@ class _Launcher:
             )
         return table
 
-    def steps(self, steps: Sequence[Any], in_loop: bool) -> None:
+    def steps(self, steps: Sequence[Any]) -> None:
         for step in steps:
             if isinstance(step, Loop) and step.parallel:
                 with self._timed():
                     self._launch_loop(step)
             elif isinstance(step, Loop):
-                self._loop(step, in_loop or step.length > 1)
+                self._loop(step)
             elif isinstance(step, Callback):
                 self._call_back(step)
             else:
@@ -106,7 +106,7 @@ class _Launcher:
                     if step.parallel and step.tasks > 1:
                         self._launch(step)
                     else:
-                        self._run_here(step, in_loop)
+                        self._run_here(step)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -135,15 +135,15 @@ class _Launcher:
         )
         code.return_if(code.effect(f"icmp ne i64 {succeeded}, 1"), "i64 1")
 
-    def _loop(self, loop: Loop, in_loop: bool) -> None:
+    def _loop(self, loop: Loop) -> None:
         code = self.code
         with ExitStack() as blocks:
             if loop.guard:
                 truth = code.effect(f"load i8, ptr {self._pointer(loop.guard)}")
                 blocks.enter_context(code.when(code.effect(f"icmp ne i8 {truth}, 0")))
-            self._turn(loop, blocks.enter_context(code.loop(loop.length)), in_loop)
+            self._turn(loop, blocks.enter_context(code.loop(loop.length)))
 
-    def _turn(self, loop: Loop, counter: str, in_loop: bool) -> None:
+    def _turn(self, loop: Loop, counter: str) -> None:
         code = self.code
         for buffer, parent, step, first, direction, slots in loop.slices:
             slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
@@ -152,16 +152,16 @@ class _Launcher:
             self.pointers[buffer] = code.advance(
                 self._pointer(parent), slot, step * buffer.dtype.itemsize
             )
-        self.steps(loop.body, in_loop)
+        self.steps(loop.body)
 
-    def _run_here(self, kernel: Kernel, in_loop: bool) -> None:
+    def _run_here(self, kernel: Kernel) -> None:
         pointers = {buffer: self._pointer(buffer) for buffer in kernel.buffers()}
         is_tiny = kernel.stage is not None and math.prod(kernel.stage.extents) <= _LARGEST_INLINED
         for part in kernel.parts:
             with ExitStack() as loops:
                 extents = part.nests[0].stage.extents[: part.grid]
                 position = [loops.enter_context(self.code.loop(extent)) for extent in extents]
-                _call_nests(self.code, part, position, pointers, inline=in_loop and is_tiny)
+                _call_nests(self.code, part, position, pointers, inline=is_tiny)
 
     @contextmanager
     def _tasks(self, buffers: Iterable[Buffer], count: int) -> Iterator[tuple["_Launcher", str]]:
@@ -190,7 +190,7 @@ class _Launcher:
     def _launch_loop(self, loop: Loop) -> None:
         buffers = [buffer for step in all_steps([loop]) for buffer in step.buffers()]
         with self._tasks(buffers, loop.length) as (inner, turn):
-            inner._turn(loop, turn, in_loop=False)
+            inner._turn(loop, turn)
 
     def _launch(self, kernel: Kernel) -> None:
         with self._tasks(kernel.buffers(), kernel.tasks) as (inner, task):
@@ -216,7 +216,7 @@ def _call_nests(
 ) -> None:
     for nest in part.nests:
         arguments = []
-        for access in nest.stage.in_memory():
+        for access in nest.stage.in_memory:
             size = access.dtype.itemsize
             pointer = code.offset(pointers[access.buffer], access.offset * size)
             for counter, stride in zip(position, access.strides, strict=False):

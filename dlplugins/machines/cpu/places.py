@@ -143,8 +143,8 @@ class Place(NamedTuple):
                 invariant = not (expr in written or expr.via or any(map(expr.varies, looped)))
             else:
                 invariant = isinstance(expr, Literal)
-            if invariant:
-                self.value(expr, {})
+            if invariant and (value := self.value(expr, {})).dtype == BOOL:
+                value.as_mask()
             return invariant
 
         for expr in exprs:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from dlplugins.machines.cpu.target import Target
@@ -72,6 +73,7 @@ def _extent(stage: Stage, axis: int | None) -> int:
     return 1 if axis is None else stage.extents[axis]
 
 
+@lru_cache(maxsize=1024)
 def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int]:
     """Cycles for one step of depth over `height` by `width` accumulators, and the tile for it."""
 

@@ -58,7 +58,7 @@ def _scheduled(
 
     def add_packing(copies: Sequence[Stage]) -> None:
         for copy in copies:
-            if all(is_invariant(load.buffer) for load in copy.loads()):
+            if all(is_invariant(load.buffer) for load in copy.loads):
                 hoisted.append(copy)
             else:
                 scheduled.append(_kernel(simplest(copy), target))

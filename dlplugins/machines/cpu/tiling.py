@@ -39,7 +39,7 @@ _FUNCTION_COSTS = {
 
 def simplest(stage: Stage, fixed: int = 0) -> Stage:
     """Orders the axes after the first `fixed` as they lie in memory, and merges those that it can."""
-    everything = list(dict.fromkeys([*stage.in_memory(), *stage.loads()]))
+    everything = list(dict.fromkeys([*stage.in_memory, *stage.loads]))
     guides = [store.target for store in stage.stores if store.mode is Write.SET] + everything
     if stage.body is not None:
         guides = accesses(stage.body) + guides
@@ -94,7 +94,7 @@ def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> floa
 def stores_cost(stage: Stage, axis: int | None, lanes: int) -> float:
     """For all of a stage's stores, with vectors along `axis`."""
     in_body = set(accesses(stage.body)) if stage.body else set()
-    touched = [each for each in stage.in_memory() if each not in in_body]
+    touched = [each for each in stage.in_memory if each not in in_body]
     extent = 1 if axis is None else stage.extents[axis]
     each = arithmetic_cost(store.value for store in stage.stores)
     each += memory_cost(touched, axis, min(lanes, extent))
@@ -106,7 +106,7 @@ def lanes_of(stage: Stage, target: Target) -> int:
         return target.vector_bytes // max(stage.body.dtype.itemsize, 4)
     moving = [
         each
-        for each in stage.in_memory()
+        for each in stage.in_memory
         if any(each.strides) and each.buffer.home is not Home.COUNTER
     ]
     narrowest = min((each.dtype.itemsize for each in moving if each.dtype.kind != "b"), default=4)
@@ -198,7 +198,7 @@ def _square_axes(stage: Stage, fixed: int, lanes: int) -> tuple[int, int] | None
     ):
         return None
     crossing = [
-        each for each in stage.loads() if each.varies(columns) and not each.is_contiguous(columns)
+        each for each in stage.loads if each.varies(columns) and not each.is_contiguous(columns)
     ]
     rows = next(
         (axis for axis in axes for each in crossing if each.is_contiguous(axis) and not each.via),

@@ -1,6 +1,6 @@
 """Writes functions of LLVM IR. Text is several times quicker to make than llvmlite's objects."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 
@@ -10,6 +10,8 @@ class Module:
     def __init__(self) -> None:
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}
+        self.known: dict[Hashable, str] = {}
+        """Names of functions, by whatever key their writer would look for them with."""
 
     def declare(self, declaration: str) -> None:
         self._declarations[declaration] = None

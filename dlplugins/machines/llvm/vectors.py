@@ -3,6 +3,7 @@
 import struct
 import sys
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from dlplugins.machines.kernel import is_native
 from dlplugins.machines.llvm.builder import Function
 
 
+@cache
 def element_type(dtype: DType) -> str:
     if dtype.kind == "f" and is_native(dtype):
         return "float" if dtype.itemsize == 4 else "double"
@@ -45,13 +47,14 @@ def _comparison(ordered: str, integer: str) -> Callable[["Vector", Any], "Vector
 class Vector:
     """One of width 1 stands for the same value in every lane."""
 
-    __slots__ = ("code", "dtype", "name", "width")
+    __slots__ = ("code", "dtype", "name", "type", "width")
 
     def __init__(self, code: Function, name: str, dtype: DType, width: int) -> None:
         self.code = code
         self.name = name
         self.dtype = dtype
         self.width = width
+        self.type = f"<{width} x {element_type(dtype)}>"
 
     @classmethod
     def constant(cls, code: Function, number: Any, dtype: DType) -> "Vector":
@@ -62,10 +65,6 @@ class Vector:
         else:
             text = str(int(number))
         return cls(code, f"splat ({element_type(dtype)} {text})", dtype, 1)
-
-    @property
-    def type(self) -> str:
-        return f"<{self.width} x {element_type(self.dtype)}>"
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -89,7 +88,13 @@ class Vector:
             return self
         if self.name.startswith("splat"):
             return Vector(self.code, self.name, self.dtype, width)
+        if self.dtype == BOOL:
+            return self.as_mask().widened(width) < 0
         return self.shuffled([0] * width)
+
+    def as_mask(self) -> "Vector":
+        """Booleans as integers of all ones or none. LLVM would sink a bare comparison into loops."""
+        return self._converted("sext", np.dtype(np.int32))
 
     def lane(self, index: int) -> str:
         return self.code.pure(f"extractelement {self}, i32 {index if self.width > 1 else 0}")
