@@ -1,10 +1,15 @@
 """Random graphs: views, broadcasts, reductions, products, loops and shared nodes."""
 
 import math
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import numpy as np
 
 from dlplugins import Builtins, Factory, cond, grad, nn, scan
+from dlplugins.machines import rows
+from dlplugins.machines.cpu import machine, products, schedule, tiling
+from dlplugins.machines.cpu.target import host
 from tests.helpers import natively
 
 EXTENTS = [1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33]
@@ -198,14 +203,37 @@ class Builder:
         return [*outputs, *grad(cost, self.weights, allow_unused=True)]
 
 
+@contextmanager
+def varied_compiler(rng):
+    """Other vector widths, and thresholds so low that small graphs are blocked, packed and shared."""
+    vector_bytes, registers = [(16, 32), (32, 16), (64, 32)][rng.integers(3)]
+    target = host()._replace(vector_bytes=vector_bytes, registers=registers)
+    low = [
+        mock.patch.multiple(
+            rows, _LEAST_WORK=0, _FEWEST_ROWS=0, _BLOCK_BYTES=int(rng.choice([64, 9999]))
+        ),
+        mock.patch.multiple(tiling, SMALLEST_TASK=10),
+        mock.patch.multiple(products, _BLOCK_BYTES=512, _FIRST_LEVEL_BYTES=64),
+        mock.patch.multiple(schedule, _LONGEST_PRODUCT=24, _LONGEST_REDUCTION=48),
+        mock.patch.object(machine, "host", lambda: target),
+    ]
+    with ExitStack() as patches:
+        for patch in low:
+            if rng.random() < 0.4:
+                patches.enter_context(patch)
+        yield
+
+
 def compare_machines(seed):
     builder = Builder(np.random.default_rng(seed))
     layers = builder.build()
     expected = builder.hp.predict(layers)
+    with varied_compiler(builder.rng):
+        found = natively(builder.hp, layers)
     single = any(weight.dtype == np.float32 for weight in builder.weights)
     # A gradient that cancels to nothing keeps the rounding of its terms, which grows with their count.
     noise = math.sqrt(max(node.size for node in builder.nodes))
-    for ours, theirs in zip(natively(builder.hp, layers), expected, strict=True):
+    for ours, theirs in zip(found, expected, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         limit = (2e-5 if single else 1e-12) * (np.abs(theirs).max(initial=1) + noise / 10)
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=limit)
