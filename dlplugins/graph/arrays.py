@@ -38,7 +38,9 @@ def _numbers_from(array: Array, holder: str) -> Array:
     """Tables with mixed or nullable columns arrive as arrays of objects."""
     if array.dtype.kind != "O":
         kind = "text" if array.dtype.kind in "UST" else array.dtype.name
-        raise DTypeError(f"Expected real numbers, but the {holder} holds {kind}.")
+        raise DTypeError(
+            f"Expected real numbers, but got {kind}" + f", in a {holder}." * bool(array.ndim)
+        )
     for position, item in np.ndenumerate(array):
         if not isinstance(item, int | float | np.integer | np.floating | np.bool_):
             place = f"the {holder} holds {item!r} at {list(position)}" if position else None

@@ -56,7 +56,7 @@ class Watch:
     def frozen(self) -> Callable[[], bool]:
         """`unchanged` as it stands, written out as one expression, which is twice as quick."""
         names: dict[str, Any] = {}
-        tests = []
+        tests: list[str] = []
         for probes, relation in ((self._same, "is"), (self._equal, "==")):
             for probe, answer in zip(probes.calls, probes.answers, strict=True):
                 tests.append(f"probe{len(tests)}() {relation} answer{len(tests)}")

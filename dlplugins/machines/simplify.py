@@ -164,7 +164,8 @@ def _known_side(node: Node, test: Node, then: Node, otherwise: Node) -> Node | N
 
 def _joined(node: Node, *_: Node) -> Node | None:
     """A sum of pieces among zeros that together fill an axis, as the delta of a split is."""
-    terms, pending = [], [node]
+    terms: list[Node] = []
+    pending = [node]
     while pending and len(terms) + len(pending) <= _MOST_JOINED:
         term = pending.pop()
         if term.spec != node.spec or term.op not in (elementwise.add, shapes.embed):

@@ -18,7 +18,7 @@ from dlplugins.machines.cpu.schedule import schedule
 from dlplugins.machines.cpu.target import Target, host
 from dlplugins.machines.fusion import fuse
 from dlplugins.machines.kernel import Callback, all_steps
-from dlplugins.machines.lowering import lower
+from dlplugins.machines.lowering.program import lower
 from dlplugins.machines.plan import Kernel, Memory
 from dlplugins.machines.rows import merge_rows
 from dlplugins.machines.simplify import simplify
