@@ -20,7 +20,7 @@ LEAF: Structure = None
 
 def children(tree: object) -> dict[Any, Any] | None:
     """The parts of a container by key, or None for a leaf. `None` is a container of nothing."""
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
     if isinstance(tree, dict):
         return tree

@@ -12,6 +12,7 @@ from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Value
 
 Array = NDArray[Any]
 
+COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
 CACHE_LINE = 64
 _PAGE = 4096
 _allocations = itertools.count()
@@ -19,6 +20,8 @@ _allocations = itertools.count()
 
 def snapshot(data: object) -> Value:
     """A private copy of users' data: a Python number, or a C-ordered array of real numbers."""
+    if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
+        return data.copy()
     if type(data) in PYTHON_NUMBERS:
         return data if type(data) is not int or -(2**63) <= data < 2**63 else float(data)
     if type(data) is not np.ndarray and np.ma.is_masked(data):

@@ -9,8 +9,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.spec import Spec, Value, spec_of
 
@@ -45,7 +43,7 @@ class Setting(Generic[T]):
         self.value = value
 
     def get(self) -> T:
-        if transaction := current.get():
+        if (transaction := current.get()) and transaction.traced:
             transaction.consult(self)
         return self.value
 
@@ -101,7 +99,7 @@ def commit(writes: dict[Cell, Value]) -> None:
     for cell, value in writes.items():
         spec: Spec = spec_of(value)
         if spec == cell.layout.value:
-            np.copyto(cell.buffers[1], value)
+            cell.buffers[1][...] = value
             actions.append(cell.buffers.reverse)
         else:
             clock.settings += 1

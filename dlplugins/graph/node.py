@@ -245,4 +245,4 @@ class Node:
 
 def is_plain(value: object) -> bool:
     """Whether `value` is an array or a number, and so holds no node."""
-    return isinstance(value, np.ndarray | np.generic) or type(value) in PYTHON_NUMBERS
+    return isinstance(value, (np.ndarray, np.generic)) or type(value) in PYTHON_NUMBERS

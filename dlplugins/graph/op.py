@@ -8,15 +8,13 @@ import numpy as np
 
 from dlplugins.core.errors import DLPluginsError, UnsupportedError
 from dlplugins.core.origins import current_origin
-from dlplugins.graph.arrays import snapshot
+from dlplugins.graph.arrays import COMMON_DTYPES, snapshot
 from dlplugins.graph.node import Node, Params, is_plain
 from dlplugins.graph.spec import Spec, Value, spec_of
 
 # Takes the result's delta, and gives one for each operand: None where there is none.
 Pullback = Callable[[Value], Sequence[Value]]
 
-_new_spec = tuple.__new__  # Several times quicker than the constructor of a named tuple.
-_COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
 
 OPERATIONS: dict[str, "Op"] = {}
 
@@ -171,16 +169,16 @@ def constant_node(value: Value) -> Node:
 
 def as_value(data: object) -> Value:
     """Users' data as a node, an array or a number. A list that holds nodes is stacked."""
-    if isinstance(data, Node) or (type(data) is np.ndarray and data.dtype in _COMMON_DTYPES):
+    if isinstance(data, Node) or (type(data) is np.ndarray and data.dtype in COMMON_DTYPES):
         return data
-    if isinstance(data, list | tuple) and holds_node(data):
+    if isinstance(data, (list, tuple)) and holds_node(data):
         return np.stack([as_value(item) for item in data])
     usable = type(data) is np.ndarray and data.dtype.kind in "fiub" and data.dtype.isnative
     return data if usable else snapshot(data)
 
 
 def holds_node(data: object) -> bool:
-    if isinstance(data, list | tuple):
+    if isinstance(data, (list, tuple)):
         return any(holds_node(item) for item in data if not is_plain(item))
     return isinstance(data, Node)
 
@@ -193,8 +191,8 @@ def as_node(data: object) -> Node:
 
 def as_input(data: object) -> Node:
     """A node in which plain data is an input, so that changing it compiles nothing."""
-    if type(data) is np.ndarray and data.dtype in _COMMON_DTYPES:
-        return input_node(_new_spec(Spec, (data.shape, data.dtype, False)), data.copy())
+    if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
+        return input_node(spec_of(data), data.copy())
     value = as_value(data) if holds_node(data) else snapshot(data)
     if isinstance(value, Node):
         return value

@@ -44,9 +44,13 @@ PYTHON_NUMBERS: dict[type, Spec] = {
 }
 
 
+_OF_NUMPY = (np.ndarray, np.generic)
+
+
 def spec_of(value: Value) -> Spec:
-    if isinstance(value, np.ndarray | np.generic):
-        return Spec(value.shape, value.dtype)
+    if isinstance(value, _OF_NUMPY):
+        # Several times quicker than the constructor of a named tuple.
+        return tuple.__new__(Spec, (value.shape, value.dtype, False))
     spec: Spec = PYTHON_NUMBERS.get(type(value)) or value.spec
     return spec
 

@@ -87,28 +87,31 @@ class State:
     def __get__(self, owner: Any, owner_type: type | None = None) -> Any:
         if owner is None:
             return self
-        cell, transaction = self.cell(owner), current.get()
-        with LOCK:
-            value = cell.read()
-            if isinstance(value, Node) and value.shape:
-                return _Mutable(value, cell)
-            if not isinstance(value, np.ndarray):
-                return value
-            if transaction is None or not value.ndim:
-                return read_only(handed_out(value))
-            # Within a step the array is the pending value itself, so that writing into it counts.
-            if cell not in transaction.writes:
-                transaction.write(cell, value.copy())
-            return transaction.writes[cell]
+        cell, transaction = vars(owner).get(self.name) or self.cell(owner), current.get()
+        if transaction is None:
+            with LOCK:
+                value = cell.stored()
+                return read_only(handed_out(value)) if type(value) is np.ndarray else value
+        value = transaction.read(cell)
+        if type(value) is not np.ndarray:
+            return _Mutable(value, cell) if isinstance(value, Node) and value.shape else value
+        if not value.ndim:
+            return value[()]
+        # Within a step the array is the pending value itself, so that writing into it counts.
+        if cell not in transaction.writes:
+            transaction.write(cell, value.copy())
+        return transaction.writes[cell]
 
     def __set__(self, owner: Any, value: Any) -> None:
-        self.cell(owner).write(storable(value, f"the State `{self.name}`", self._stored))
+        is_node = isinstance(value, Node)
+        stored = storable(value, f"the State `{self.name}`") if is_node else self._stored(value)
+        (vars(owner).get(self.name) or self.cell(owner)).write(stored)
 
 
-def storable(value: object, target: str, convert: Callable[[object], Value] = snapshot) -> Value:
+def storable(value: object, target: str) -> Value:
     """What a cell may take: a copy of plain data, or a bare node while tracing."""
     if not isinstance(value, Node):
-        return convert(value)
+        return snapshot(value)
     transaction = current.get()
     if value.hp is None and transaction is not None and transaction.traced:
         return value

@@ -1,5 +1,6 @@
 """Checks on values. Native code only notes that one failed, and the interpreter then says why."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -62,6 +63,11 @@ def _guarded(x: Value, condition: Value, error: type[Exception], message: str) -
 guarded = Primitive(
     "guarded", _guarded, lambda x, *_, **params: x, [lambda d, *_, **params: d], linear=1
 )
+
+
+def is_plainly_finite(value: Value) -> bool:
+    """The quickest test there is, for arrays. False settles nothing: the squares may overflow."""
+    return type(value) is np.ndarray and math.isfinite(np.vdot(value, value))
 
 
 def require(condition: Value, failure: Callable[[], Exception]) -> None:

@@ -84,7 +84,7 @@ def _once(piece: type) -> type:
                     raise CompositionError(
                         f"{piece.__qualname__}.delta returned None, not a delta."
                     )
-                results[piece] = _own_copy(result)
+                results[piece] = result
             return _own_copy(results[piece])
 
     return Once

@@ -16,7 +16,7 @@ from dlplugins.graph.cell import LOCK, Cell, assigned, atomically, is_tracing
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import storable
-from dlplugins.ops.checks import require
+from dlplugins.ops.checks import is_plainly_finite, require
 from dlplugins.ops.elementwise import cast
 from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.plugins.formulas import Run, active
@@ -61,11 +61,9 @@ def is_within(model: Any, holder: Any) -> bool:
 
 def fitted(value: Any, spec: Spec, what: str) -> Value:
     """`value` in the shape and dtype of `spec`. Only a scalar is broadcast."""
-    value = (
-        value
-        if type(value) is np.ndarray and value.dtype == spec.dtype
-        else storable(value, what.lower())
-    )
+    if type(value) is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape:
+        return value
+    value = storable(value, what.lower())
     shape = spec_of(value).shape
     if shape not in (spec.shape, ()):
         raise ShapeError(f"{what} must have the shape {spec.shape}, not {shape}.")
@@ -115,7 +113,8 @@ def finish(
                 f"{subject} holds {kind_of_fault(checked)}. {UNCHANGED}"
             )
 
-        require(np.isfinite(checked), failure)
+        if not is_plainly_finite(checked):
+            require(np.isfinite(checked), failure)
 
     for leaf in flatten_tree(value)[0]:
         if isinstance(leaf, Node | np.ndarray | np.number | float):

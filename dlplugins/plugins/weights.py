@@ -1,7 +1,7 @@
 """Weights: the leaves that training changes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
@@ -21,7 +21,6 @@ from dlplugins.graph.cell import (
     LOCK,
     Cell,
     Setting,
-    assigned,
     atomically,
     current,
     is_tracing,
@@ -31,7 +30,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
 from dlplugins.graph.state import declared_states, storable
-from dlplugins.ops.checks import require
+from dlplugins.ops.checks import is_plainly_finite, require
 from dlplugins.ops.elementwise import cast
 from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.plugins.differentiable import Differentiable
@@ -65,15 +64,21 @@ class _WholeUpdate:
             vars(self)["_has_states"] = True
         delta = fitted(delta, self.spec, f"The delta of `{self.name}`")
         inner = super().backward  # type: ignore[misc]
-        with assigned(overrides, (self.hp, dict(self._overrides.get()))):
+        token = overrides.set((self.hp, dict(self._overrides.get())))
+        try:
             if is_tracing():
                 watch_attributes(self, self.hp)
                 inner(delta)
-                return
-            try:
-                atomically(inner, handed_out(delta))
-            except Exception as error:
-                self.handle_exception(error)
+            else:
+                self._update_or_undo(inner, handed_out(delta))
+        finally:
+            overrides.reset(token)
+
+    def _update_or_undo(self: Any, update: Callable[[Value], None], delta: Value) -> None:
+        try:
+            atomically(update, delta)
+        except Exception as error:
+            self.handle_exception(error)
 
 
 class Weights(Training):
@@ -124,10 +129,11 @@ class Weights(Training):
                 raise ShapeError(
                     f"`{self.name}` has the shape {self.shape}, not {spec_of(value).shape}."
                 )
-            with np.errstate(over="ignore"):
-                value = cast(value, self.dtype)
+            if type(value) is not np.ndarray or value.dtype != self.dtype:
+                with np.errstate(over="ignore"):
+                    value = cast(value, self.dtype)
             run = active.get()
-            if run is not None and run.step is not None:
+            if run is not None and run.step is not None and not is_plainly_finite(value):
                 require(
                     np.isfinite(value) | (value == self.source.read()),
                     lambda: NonFiniteError(
@@ -201,9 +207,12 @@ class Weights(Training):
         if not TYPE_CHECKING:
 
             def __setattr__(self, name, value):
-                guard_attribute(self, name, "weight")
-                if not (name.startswith("_") or name in vars(self) or hasattr(type(self), name)):
-                    _refuse_typo(name)
+                if not hasattr(getattr(type(self), name, None), "__set__"):
+                    guard_attribute(self, name, "weight")
+                    if not (
+                        name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+                    ):
+                        _refuse_typo(name)
                 super().__setattr__(name, value)
 
     class Optimizer(BaseOptimizer):
