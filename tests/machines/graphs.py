@@ -11,6 +11,7 @@ from dlplugins.machines import rows
 from dlplugins.machines.cpu import machine, products, schedule, tiling
 from dlplugins.machines.cpu.target import host
 from tests.helpers import natively
+from tests.machines.guards import guard_pages
 
 EXTENTS = [1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33]
 LARGE_EXTENTS = [1, 3, 6, 24, 64, 65, 130, 257, 1024, 5003]
@@ -205,7 +206,7 @@ class Builder:
 
 @contextmanager
 def varied_compiler(rng):
-    """Other vector widths, and thresholds so low that small graphs are blocked, packed and shared."""
+    """Other vector widths, guard pages, and thresholds so low that small graphs are blocked too."""
     vector_bytes, registers = [(16, 32), (32, 16), (64, 32)][rng.integers(3)]
     target = host()._replace(vector_bytes=vector_bytes, registers=registers)
     low = [
@@ -221,6 +222,9 @@ def varied_compiler(rng):
         for patch in low:
             if rng.random() < 0.4:
                 patches.enter_context(patch)
+        # Half run as users run them, since only then do buffers reuse each other's room.
+        if rng.random() < 0.5:
+            patches.enter_context(guard_pages(at_end=rng.random() < 0.5))
         yield
 
 
