@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -170,17 +170,22 @@ def assigned(variable: ContextVar[T], value: T) -> Iterator[T]:
         variable.reset(token)
 
 
+def within(variable: ContextVar[Any], value: Any, action: Callable[..., T], *arguments: Any) -> T:
+    """Calls `action` with `variable` assigned. Ctrl-C can skip the end of a `with` block, but
+    cannot leave this variable set, nor any that `action` sets.
+    """
+    context = copy_context()
+    context.run(variable.set, value)
+    return context.run(action, *arguments)
+
+
 def atomically(action: Callable[..., T], *arguments: Any) -> T:
     """Calls `action`. If it raises, no cell changes."""
     if is_tracing():
         return action(*arguments)
     transaction = Transaction()
     with LOCK:
-        token = current.set(transaction)
-        try:
-            result = action(*arguments)
-        finally:
-            current.reset(token)
+        result = within(current, transaction, action, *arguments)
         if transaction.parent:
             transaction.parent.writes.update(transaction.writes)
         elif transaction.writes:

@@ -9,7 +9,7 @@ import numpy as np
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.cell import Cell, assigned, clock, commit, current, uninterrupted
+from dlplugins.graph.cell import Cell, clock, commit, current, uninterrupted, within
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -34,8 +34,8 @@ class Routine:
 
     def __init__(self, body: Body, specs: Sequence[Spec]) -> None:
         tracing, arguments = Tracing(), [input_node(spec) for spec in specs]
-        with assigned(current, tracing), no_random_draws():
-            results = body(*arguments)
+        with no_random_draws():
+            results = within(current, tracing, body, *arguments)
         self.assumptions = tracing.assumptions
         self._gaps = [position for position, result in enumerate(results) if result is None]
         outputs = [as_node(result) for result in results if result is not None]

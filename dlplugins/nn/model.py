@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dlplugins.core.errors import ArgumentError, UnsupportedError
 from dlplugins.core.trees import children
-from dlplugins.graph.cell import assigned, current
+from dlplugins.graph.cell import assigned, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import flatten
 from dlplugins.plugins.formulas import forced_mode
@@ -33,8 +33,7 @@ class Model:
             transaction.models[id(self)] = self
         if self._training is None:
             return self.forward(*arguments, **keywords)
-        with assigned(forced_mode, self._training):
-            return self.forward(*arguments, **keywords)
+        return within(forced_mode, self._training, lambda: self.forward(*arguments, **keywords))
 
     def weights(self) -> dict[str, Any]:
         """Every weight by its path, through attributes, containers and layers. A tied one is once."""

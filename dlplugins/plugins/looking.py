@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlplugins.core.errors import BoundsError, UnsupportedError
-from dlplugins.graph.cell import LOCK, Cell, assigned, clock, current, refuse_if_traced
+from dlplugins.graph.cell import LOCK, Cell, clock, current, refuse_if_traced, within
 from dlplugins.graph.kinds import Hosted
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
@@ -47,8 +47,7 @@ def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Valu
         outer = active.get()
         known = {node: node.look.value for node in formula.arguments if node.op is not INPUT}
         run = Run(bool(training), outer.bound | known if outer else dict(known))
-        with assigned(active, run):
-            arguments = formula.argument_values(run.bound)
+        arguments = within(active, run, formula.argument_values, run.bound)
         advance((stream for stream in run.streams if stream not in formula.streams), stepping=False)
         if (known or _continues(formula, moment)) and _is_repeatable(hp, formula):
             return _remembering(

@@ -11,7 +11,7 @@ from dlplugins.core.origins import warn
 from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
 from dlplugins.core.typeclass import Tape
 from dlplugins.graph.arrays import handed_out
-from dlplugins.graph.cell import LOCK, assigned, atomically, is_tracing
+from dlplugins.graph.cell import LOCK, assigned, atomically, is_tracing, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
@@ -158,9 +158,8 @@ class Step:
     def _run_taped(self, arguments: Sequence[Value]) -> Any:
         """Which weights an instance uses is known only once it has run forward."""
         with LOCK:
-            with assigned(active, self._new_run(arguments)) as run:
-                assert run is not None
-                tape = self.hp.forward(self.loss)
+            run = self._new_run(arguments)
+            tape = within(active, run, self.hp.forward, self.loss)
             self._choose(run.reached)
             self._begun = run
             may_change = any("before_train" in hp.hooks.implemented for hp in self.contexts)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dlplugins.core.fusible import fusible, unfused_overrides
 from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.cell import LOCK, assigned, current
+from dlplugins.graph.cell import LOCK, assigned, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import BOOL, Spec, Value
@@ -48,8 +48,8 @@ class Training(Tapes):
         if layers is None:
             outer = active.get()
             run = Run(bool(training), dict(outer.bound) if outer else {})
-            with LOCK, assigned(active, run):
-                data = self.forward(differentiable).data
+            with LOCK:
+                data = within(active, run, self.forward, differentiable).data
                 run.move_streams()
             return data
         try:

@@ -12,7 +12,7 @@ from dlplugins.core.origins import warn
 from dlplugins.core.trees import children, flatten_tree
 from dlplugins.core.typeclass import Tape
 from dlplugins.graph.arrays import handed_out, read_only
-from dlplugins.graph.cell import LOCK, Cell, assigned, atomically, is_tracing
+from dlplugins.graph.cell import LOCK, Cell, assigned, atomically, is_tracing, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import storable
@@ -191,17 +191,17 @@ def step_with(
 
     def act() -> None:
         with assigned(active, Run(training=True, step=deltas)), np.errstate(all="ignore"):
-            atomically(lambda: finish(contexts, value, deltas, update=update))
+            finish(contexts, value, deltas, update=update)
 
     warn_if_no_optimizer(deltas)
-    observed(contexts, act, lambda _: value)
+    observed(contexts, lambda: atomically(act), lambda _: value)
 
 
 def apply_collected(hp: Any, tape: Tape, delta: Any) -> None:
     """Runs a tape backward as a step of its own."""
     collected: dict[Any, Value] = {}
-    with LOCK, assigned(active, Run(training=True, collected=collected)):
-        tape.backward(delta)
+    with LOCK:
+        within(active, Run(training=True, collected=collected), tape.backward, delta)
     step_with(hp, tape.data, {weight: own for weight, own in collected.items() if weight.trainable})
 
 

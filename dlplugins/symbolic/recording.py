@@ -10,7 +10,7 @@ import numpy as np
 from dlplugins.core.errors import TracingError
 from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.arrays import handed_out
-from dlplugins.graph.cell import Cell, assigned, current
+from dlplugins.graph.cell import Cell, assigned, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import input_node
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -43,10 +43,13 @@ class Recording(Tracing):
     def run(self, body: Callable[..., Any]) -> Any:
         self.frame = sys._getframe()
         try:
-            with assigned(current, self), assigned(effects.scope, self.effects):
-                return body(*self.placeholders)
+            return within(current, self, self._with_effects, body)
         finally:
             self.frame = None
+
+    def _with_effects(self, body: Callable[..., Any]) -> Any:
+        with assigned(effects.scope, self.effects):
+            return body(*self.placeholders)
 
     def write(self, cell: Cell, value: Value) -> None:
         self.refuse("assign to a weight, `State` or a variable; `add_update` changes a variable")

@@ -8,7 +8,7 @@ from typing import Any
 from dlplugins.core.errors import TracingError
 from dlplugins.core.factory import Factory
 from dlplugins.core.trees import Branch, flatten_tree, unflatten_tree
-from dlplugins.graph.cell import LOCK, assigned
+from dlplugins.graph.cell import LOCK, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
@@ -105,8 +105,7 @@ class Replay:
         with LOCK:
             if prediction.formula.has_foreign:
                 run = Run(prediction.training, dict(zip(self._known, values, strict=True)))
-                with assigned(active, run):
-                    arguments = prediction.formula.argument_values(run.bound)
+                arguments = within(active, run, prediction.formula.argument_values, run.bound)
             elif self._gather:
                 arguments = self._gather(values)
             return self._returned(prediction.run(arguments))
