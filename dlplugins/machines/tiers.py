@@ -1,12 +1,14 @@
 """Chooses between the interpreter and native code, by counts and estimates and never by the clock."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.graph.cell import Cell, atomically
+from dlplugins.graph.program import Program, inlined_count
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.machines.routine import Body, Routine
 
@@ -49,19 +51,28 @@ class Tiers:
         for job in self.jobs.values():
             job.rest()
 
-    def job(self, key: Hashable, cells: tuple[Any, ...], operations: int, size: Size) -> "Job":
+    def job(
+        self,
+        key: Hashable,
+        cells: tuple[Any, ...],
+        operations: int,
+        size: Size,
+        program: Program | None = None,
+    ) -> "Job":
         """`key` and `cells` together must fix the arguments' specs and what the body does."""
         if self.abandoned:
             gone, self.abandoned = set(self.abandoned), []
             self.jobs.discard(lambda known: not gone.isdisjoint(known[1]))
-        return self.jobs.get((key, cells), lambda: Job(self, operations, size), operations + 100)
+        return self.jobs.get(
+            (key, cells), lambda: Job(self, operations, size, program), operations + 100
+        )
 
 
 class Job:
     """A body that is interpreted until it has run often enough to be worth compiling."""
 
-    def __init__(self, tiers: Tiers, operations: int, size: Size) -> None:
-        self._tiers = tiers
+    def __init__(self, tiers: Tiers, operations: int, size: Size, program: Program | None) -> None:
+        self._tiers, self._program = tiers, program
         self.operations = operations
         interpreted, elements = size()
         self._saving = interpreted * _INTERPRET_OPERATION + elements * _INTERPRET_ELEMENT
@@ -69,12 +80,20 @@ class Job:
         """Since it was last compiled."""
         self.urgent = False
         """Whether the user has said that it will run often."""
-        self.obstacle: str | None = None
-        if operations > LARGEST_COMPILED:
-            self.obstacle = f"it has {operations} operations, over the limit of {LARGEST_COMPILED}"
         self._routines: list[Routine] = []
         self._resting: list[Routine] = []
         self._is_hurried = False
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why it is never compiled. Finding out traces composites, so it is asked late."""
+        operations = self.operations
+        if self._program is not None and operations <= LARGEST_COMPILED:
+            with np.errstate(all="ignore"):
+                operations += inlined_count(self._program) - len(self._program)
+        if operations > LARGEST_COMPILED:
+            return f"it has {operations} operations, over the limit of {LARGEST_COMPILED}"
+        return None
 
     def rest(self) -> None:
         self._resting = (self._routines + self._resting)[:_MOST_VARIANTS]
@@ -120,7 +139,7 @@ class Job:
     def _compile_if_due(self, body: Body, arguments: Sequence[Value]) -> Routine | None:
         self.runs += 1
         machine = self._tiers.machine()
-        if machine == "numpy" or self.obstacle or not (machine == "native" or self._is_due()):
+        if machine == "numpy" or not (machine == "native" or self._is_due()) or self.obstacle:
             return None
         routine = next((each for each in self._resting if each.assumptions.hold()), None)
         if routine is None:

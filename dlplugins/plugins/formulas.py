@@ -163,7 +163,11 @@ class Formula:
             return self._size[0] + extra_operations, self._size[1]
 
         return tiers.job(
-            (self.program, purpose), self.live, len(self.program) + extra_operations, size
+            (self.program, purpose),
+            self.live,
+            len(self.program) + extra_operations,
+            size,
+            self.program,
         )
 
     def argument_values(self, bound: dict[Node, Value], lazily: bool = False) -> list[Value]:
