@@ -1,0 +1,89 @@
+"""Threads, pools of processes, and the native workers."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from dlplugins import symbolic
+from plugins_contrib import Adam
+from tests.helpers import batch, classifier, context
+from tests.robustness.support import linux_only, output_of, scaled, train
+
+
+def test_compiled_predictions_beside_training_are_those_of_whole_steps(machine):
+    model, reference = (classifier(context(Adam, machine=machine)) for _ in range(2))
+    steps, x, done = scaled(60, 20_000), batch()[0], threading.Event()
+    whole = {reference(x).predict().tobytes(): 0}
+    for step in range(steps):
+        train(reference, step)
+        whole[reference(x).predict().tobytes()] = step + 1
+    compiled, start = symbolic(lambda x: model(x)).compile(), threading.Barrier(5)
+
+    def read(predict):
+        start.wait()
+        seen = [whole[predict().tobytes()]]
+        while not done.wait(1e-4):
+            seen.append(whole[predict().tobytes()])
+        return seen
+
+    with ThreadPoolExecutor(4) as pool:
+        ways = [lambda: compiled(x), lambda: model(x).predict()] * 2
+        readers = [pool.submit(read, way) for way in ways]
+        try:
+            start.wait()
+            for step in range(steps):
+                train(model, step)
+        finally:
+            done.set()
+    assert all(reader.result() == sorted(reader.result()) for reader in readers)
+    np.testing.assert_equal(model(x).predict(), reference(x).predict())
+
+
+def wide_losses(machine):
+    """Steps that are large enough to start the workers."""
+    model = context(Adam, machine=machine).Dense(256, 256)
+    loss = np.square(model(np.ones((256, 256), np.float32))).mean()
+    return [float(loss.train()) for _ in range(3)]
+
+
+PRELUDE = """
+import multiprocessing, os, sys, time
+os.sched_getaffinity = lambda _: {0, 1}  # So that there is a worker even on one core.
+from tests.robustness.test_concurrency import wide_losses
+
+machines = ["native", "numpy"]
+expected = list(map(wide_losses, machines))
+"""
+POOL = """
+with multiprocessing.get_context("{}").Pool(int(sys.argv[1])) as pool:
+    print(pool.map(wide_losses, machines * int(sys.argv[2])) == expected * int(sys.argv[2]))
+"""
+JOBLIB = """
+import joblib, numpy as np
+found = joblib.Parallel(2)(map(joblib.delayed(wide_losses), machines * int(sys.argv[2])))
+print(np.allclose(found, expected * int(sys.argv[2])))  # It limits the threads of NumPy's BLAS.
+"""
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "script", [POOL.format("fork"), POOL.format("spawn"), JOBLIB], ids=["fork", "spawn", "joblib"]
+)
+def test_a_pool_trains_as_its_parent_did(script):
+    assert output_of(PRELUDE + script, scaled(1, 4), scaled(1, 100)) == ["True"]
+
+
+IDLE = """
+time.sleep(0.3)  # Workers, ours and those of NumPy's BLAS, spin before they sleep.
+before = time.process_time()
+time.sleep(float(sys.argv[1]))
+print(time.process_time() - before)
+"""
+
+
+def test_idle_workers_use_no_processor_and_let_the_process_exit():
+    pause = scaled(0.4, 10)
+    (used,) = output_of(PRELUDE + IDLE, pause)
+    assert float(used) < pause / 4

@@ -1,0 +1,103 @@
+"""What is too large is interpreted, or refused with a `MemoryError`."""
+
+import re
+
+import numpy as np
+import pytest
+
+from dlplugins import cond, operation, scan, symbolic
+from dlplugins.graph.program import inlined_count
+from dlplugins.machines import tiers
+from dlplugins.machines.routine import Routine
+from plugins_contrib import LearningRate
+from tests.helpers import context
+from tests.robustness.support import linux_only, output_of, scaled
+
+LIMIT = scaled(200, tiers.LARGEST_COMPILED)
+
+
+@pytest.fixture
+def hp(monkeypatch):
+    """A native context in which compiling anything over the limit fails the test."""
+    monkeypatch.setattr(tiers, "LARGEST_COMPILED", LIMIT)
+    compile_routine = Routine.compile
+
+    def compile_if_small(routine):
+        assert inlined_count(routine.program) <= LIMIT
+        compile_routine(routine)
+
+    monkeypatch.setattr(Routine, "compile", compile_if_small)
+    return context(LearningRate, learning_rate=1.0, machine="native")
+
+
+def negated(x, times=2 * LIMIT):
+    for _ in range(times):
+        x = -x
+    return x
+
+
+@operation
+def tenth(x):
+    return negated(x, LIMIT // 5)
+
+
+@operation
+def nested(x):
+    for _ in range(10):
+        x = tenth(x)
+    return x
+
+
+HIDING_PLACES = {
+    "nowhere": negated,
+    "composites": nested,
+    "scan": lambda x: scan(lambda carry, _: (negated(carry), None), x, length=2)[0],
+    "cond": lambda x: cond(x < 9, negated, lambda x: x, x),
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_graph_over_the_limit_is_interpreted(hp, place):
+    w, same = hp.DoubleWeight(3.0), HIDING_PLACES[place]
+    assert same(w).predict() == 3
+    assert same(w).train() == 3
+    step = symbolic(lambda: same(w).train()).compile()
+    assert [step(), step(), w.data] == [2, 1, 0]
+
+
+def test_the_updates_of_very_many_weights_are_interpreted(hp):
+    weights = [hp.DoubleWeight(1.0) for _ in range(LIMIT + 1)]
+    np.stack(weights).sum().train()
+    assert all(weight.data == 0 for weight in weights)
+
+
+CAPPED = """
+import resource, sys
+import numpy as np
+from plugins_contrib import LearningRate
+from tests.helpers import context
+from tests.robustness.support import memory
+
+hp = context(LearningRate, learning_rate=1.0, machine=sys.argv[1])
+w, small = hp.NDArrayWeight(np.ones(int(sys.argv[2]))), hp.DoubleWeight(1.0)
+small.train()
+cap = memory("VmSize") + 2**30
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+outer = w[:, None] * w
+for attempt in (outer.predict, np.sum(outer @ outer).train):
+    try:
+        attempt()
+    except MemoryError as error:
+        print(str(error).splitlines()[0])
+small.train()
+print(hp.step, small.data, (w.data == 1).all())
+"""
+
+
+@linux_only
+@pytest.mark.parametrize("length", scaled([2**15], [2**15, 2**17, 2**20]))
+def test_an_allocation_that_cannot_be_met_gives_its_size(machine, length):
+    of_result, of_temporaries, afterwards = output_of(CAPPED, machine, length)
+    assert re.search(r"\d\.? [GT]iB", of_result)
+    assert re.search(r"\d\.? [GT]iB", of_temporaries)
+    assert afterwards == "2 -1.0 True"
