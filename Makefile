@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench
+.PHONY: demo test soak bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -13,6 +13,10 @@ test: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m pytest
+
+soak: $(VENV)/.test
+	DLPLUGINS_SOAK=1 DLPLUGINS_GRAPHS=100000 DLPLUGINS_KILLS=200 $(BIN)/python -m pytest \
+		tests/robustness tests/machines/test_random_graphs.py tests/training/test_killed_runs.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks
