@@ -1,5 +1,8 @@
 """`@operation`, fused and opaque."""
 
+import signal
+import time
+
 import numpy as np
 import pytest
 import scipy.special
@@ -138,3 +141,21 @@ def test_a_wrong_backward_is_named(hp):
     product.backward(lambda delta, out, a, b: (np.ones(3), None))
     with pytest.raises(ShapeError, match=r"\(3,\)"):
         product(w, w).train()
+
+
+def test_ctrl_c_is_never_lost_between_callbacks(hp):
+    same = operation(opaque=True)(lambda x: x)
+    w = hp.NDArrayWeight(np.ones(100_000))
+    layer = same(np.sin(same(np.sin(w)))).sum()
+    layer.predict()
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in np.random.default_rng(0).uniform(1e-4, 3e-3, 40):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    layer.predict()
+                time.sleep(1)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert layer.predict() == pytest.approx(100_000 * np.sin(np.sin(1)))

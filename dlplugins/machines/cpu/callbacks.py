@@ -1,7 +1,7 @@
 """The one way from native code back into Python."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import Spec
+from dlplugins.machines.cpu.launcher import CALLBACK_AT
 from dlplugins.machines.kernel import Callback
 
 Run = Callable[[tuple[Array, ...]], int]
 
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
 
 
 @lru_cache(maxsize=256)
@@ -23,42 +24,53 @@ def _view(address: int, spec: Spec) -> Array:
     return np.ndarray(spec.shape, spec.dtype, memoryview(memory))
 
 
-class Trampoline:
-    """ctypes swallows exceptions, Ctrl-C too, so they are kept here and raised after the run."""
+def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Generator[int, Any, None]:
+    """Is sent a callback's number and then its pointers, and yields 1 if the call succeeded.
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self._callbacks = [
-            (each, [spec for _, spec in each.inputs + each.outputs]) for each in callbacks
-        ]
-        self._errors: list[BaseException] = []
-        self._native = _SIGNATURE(self._call)
-        self.address: int = ctypes.cast(self._native, ctypes.c_void_p).value or 0
-
-    def _call(self, index: int, pointers: Any) -> int:
-        try:
-            callback, specs = self._callbacks[index]
-            views, count = list(map(_view, pointers[: len(specs)], specs)), len(callback.inputs)
+    ctypes swallows exceptions. Ctrl-C is raised as soon as Python runs again, which in a function
+    is before any `try`; a generator resumes inside one.
+    """
+    specs = [[spec for _, spec in each.inputs + each.outputs] for each in callbacks]
+    try:
+        while True:
+            table = yield 1
+            callback, own = callbacks[table[0] or 0], specs[table[0] or 0]
+            views, count = list(map(_view, table[1 : 1 + len(own)], own)), len(callback.inputs)
             operands = [
-                x.item() if spec.weak else x for x, spec in zip(views[:count], specs, strict=False)
+                x.item() if spec.weak else x for x, spec in zip(views[:count], own, strict=False)
             ]
             for view, result in zip(views[count:], callback.function(*operands), strict=True):
                 view[...] = result
-        except BaseException as error:
-            self._errors.append(error)
-            return 0
-        return 1
+    except GeneratorExit:
+        return
+    except BaseException as error:
+        errors += [error]
+    yield 0
 
-    def around(self, with_new_arena: Callable[[], Run]) -> Run:
-        """Python may run anything, this code included, so each run in progress has its own arena."""
-        idle: list[Run] = []
 
-        def run(arrays: tuple[Array, ...]) -> int:
-            native = idle.pop() if idle else with_new_arena()
-            with np.errstate(all="ignore"):
-                status = native(arrays)
-            idle.append(native)
-            if self._errors:
-                raise self._errors.pop()
-            return status
+def calling_back(
+    callbacks: Sequence[Callback], with_new_arena: Callable[[], tuple[Run, Array]]
+) -> Run:
+    """Python may run anything, this code included, so each run in progress has its own arena."""
+    idle: list[tuple[Run, list[BaseException], object]] = []
 
-        return run
+    def start() -> tuple[Run, list[BaseException], object]:
+        errors: list[BaseException] = []
+        (native, arena), server = with_new_arena(), _serve(callbacks, errors)
+        next(server)
+        pointer = _SIGNATURE(server.send)
+        arena[CALLBACK_AT : CALLBACK_AT + 8].view(np.uintp)[0] = (
+            ctypes.cast(pointer, ctypes.c_void_p).value or 0
+        )
+        return native, errors, (pointer, arena)
+
+    def run(arrays: tuple[Array, ...]) -> int:
+        native, errors, _ = worker = idle.pop() if idle else start()
+        with np.errstate(all="ignore"):
+            status = native(arrays)
+        if errors:
+            raise errors.pop()
+        idle.append(worker)
+        return status
+
+    return run

@@ -12,6 +12,8 @@ from dlplugins.machines.llvm.builder import Function, Module
 from dlplugins.machines.plan import Kernel, Memory, Part
 
 ENTRY = "run"
+CALLBACK_AT = 8
+"""Where in the arena the address of `i64 callback(table)` is. That gives 0 if it failed."""
 
 # A kernel this small is inlined, which lets single numbers stay in registers from one to the next.
 _LARGEST_INLINED = 16
@@ -21,8 +23,6 @@ class Addresses(NamedTuple):
     """Of what a plan's code refers to outside itself."""
 
     constants: dict[Buffer, int]
-    callbacks: int
-    """Of `i64 callback(index, pointers)`, which returns 0 if it failed."""
     timers: int = 0
     """If not 0, the ticks of each kernel are added to one, and the last is set to the counter."""
 
@@ -84,12 +84,10 @@ class _Launcher:
         base = self._scratch if buffer in self.memory.private else self.pointers[STATUS]
         return self.code.offset(base, self.memory.offsets[buffer])
 
-    def _table(self, buffers: Sequence[Buffer]) -> str:
-        table = self.code.variable(f"[{len(buffers)} x ptr]")
-        for slot, buffer in enumerate(buffers):
-            self.code.do(
-                f"store ptr {self._pointer(buffer)}, ptr {self.code.offset(table, 8 * slot)}"
-            )
+    def _table(self, pointers: Sequence[str]) -> str:
+        table = self.code.variable(f"[{len(pointers)} x ptr]")
+        for slot, pointer in enumerate(pointers):
+            self.code.do(f"store ptr {pointer}, ptr {self.code.offset(table, 8 * slot)}")
         return table
 
     def steps(self, steps: Sequence[Any]) -> None:
@@ -129,10 +127,11 @@ class _Launcher:
         code = self.code
         status = code.effect(f"load i64, ptr {self.pointers[STATUS]}")
         code.return_if(code.effect(f"icmp ne i64 {status}, 0"), "i64 1")
-        arguments = f"i64 {next(self._callbacks)}, ptr {self._table(callback.buffers())}"
-        succeeded = code.effect(
-            f"call i64 {_constant_pointer(self.addresses.callbacks)}({arguments})"
+        table = self._table(
+            [_constant_pointer(next(self._callbacks)), *map(self._pointer, callback.buffers())]
         )
+        function = code.effect(f"load ptr, ptr {code.offset(self.pointers[STATUS], CALLBACK_AT)}")
+        succeeded = code.effect(f"call i64 {function}(ptr {table})")
         code.return_if(code.effect(f"icmp ne i64 {succeeded}, 1"), "i64 1")
 
     def _loop(self, loop: Loop) -> None:
@@ -184,7 +183,8 @@ class _Launcher:
         inner.pointers |= dict(zip(shared, loaded, strict=True))
         yield inner, task
         code.do("ret void")
-        arguments = f"ptr @{code.module.define(code)}, ptr {self._table(shared)}, i64 {count}"
+        pointers = self._table(list(map(self._pointer, shared)))
+        arguments = f"ptr @{code.module.define(code)}, ptr {pointers}, i64 {count}"
         self.code.do(f"call void {self.code.parameters[1]}({arguments})")
 
     def _launch_loop(self, loop: Loop) -> None:

@@ -2,7 +2,6 @@
 
 import ctypes
 import time
-from collections.abc import Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.program import Program
-from dlplugins.machines.cpu.callbacks import Trampoline
+from dlplugins.machines.cpu.callbacks import Run, calling_back
 from dlplugins.machines.cpu.jit import MachineCode
 from dlplugins.machines.cpu.launcher import ENTRY, Addresses, emit_plan
 from dlplugins.machines.cpu.pool import launch_address
@@ -48,11 +47,9 @@ class Plan:
         buffers = (buffer for step in all_steps(self.steps) for buffer in step.buffers())
         self.constants = {buffer: buffer.data for buffer in buffers if buffer.data is not None}
 
-    def ir(self, callbacks: int = 0, timers: int = 0) -> str:
+    def ir(self, timers: int = 0) -> str:
         constants = {buffer: data.ctypes.data for buffer, data in self.constants.items()}
-        return emit_plan(
-            self.arguments, self.steps, self.memory, Addresses(constants, callbacks, timers)
-        )
+        return emit_plan(self.arguments, self.steps, self.memory, Addresses(constants, timers))
 
 
 class Executable:
@@ -61,26 +58,23 @@ class Executable:
     """
 
     def __init__(self, plan: Plan, timers: Array | None = None) -> None:
-        trampoline = Trampoline(plan.callbacks) if plan.callbacks else None
-        ir = plan.ir(
-            trampoline.address if trampoline else 0, 0 if timers is None else timers.ctypes.data
-        )
-        code = MachineCode(ir, plan.target)
+        code = MachineCode(plan.ir(0 if timers is None else timers.ctypes.data), plan.target)
         entry, size = _SIGNATURE(code.address(ENTRY)), _size_class(plan.nbytes)
         launch = launch_address() if any(step.parallel for step in plan.timed) else None
-        self._kept_alive: list[object] = [code, list(plan.constants.values())]
 
-        def bound_to(arena: Array) -> Callable[[tuple[Array, ...]], int]:
-            self._kept_alive.append(arena)
-            return partial(entry, ctypes.c_void_p(arena.ctypes.data), ctypes.c_void_p(launch))
+        def bound_to(arena: Array) -> tuple[Run, Array]:
+            return partial(
+                entry, ctypes.c_void_p(arena.ctypes.data), ctypes.c_void_p(launch)
+            ), arena
 
-        if trampoline:
-            self.run = trampoline.around(lambda: bound_to(_new_arena(size)))
+        if plan.callbacks:
+            self.run, arena = calling_back(plan.callbacks, lambda: bound_to(_new_arena(size))), None
         else:
             shared = _arenas.get(size)
-            self.run = bound_to(
+            self.run, arena = bound_to(
                 _arenas.setdefault(size, _new_arena(size)) if shared is None else shared
             )
+        self._kept_alive = (code, arena, list(plan.constants.values()))
 
 
 def _new_arena(size: int) -> Array:

@@ -37,6 +37,7 @@ from dlplugins.machines.plan import Kernel
 # A longer reduction is made in pieces: they fit in cache, share out, and keep rounding small.
 _LONGEST_PRODUCT = 4096
 _LONGEST_REDUCTION = 32768
+_MOST_PARTIALS = 1 << 24
 _SHARED_WEIGHT_BYTES = 512 * 1024
 _PAGE = 4096
 
@@ -106,7 +107,9 @@ def _piece_size(stage: Stage) -> int | None:
     extent, factors = stage.extents[stage.rank], stage.factors
     longest = _LONGEST_PRODUCT if factors else _LONGEST_REDUCTION
     if stage.depth > longest:
-        return even_size(extent, extent * longest // (2 * stage.depth))
+        most = _MOST_PARTIALS // stage.outputs
+        size = even_size(extent, extent * longest // (2 * stage.depth))
+        return max(size, math.ceil(extent / most)) if most > 1 else None
     # Threads that share out the columns of a weight with short rows prefetch each other's cache
     # lines. Halving the rows instead leaves each thread the half that it also updates.
     for factor in factors:
