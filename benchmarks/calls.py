@@ -1,9 +1,11 @@
 """Time what surrounds the arithmetic: a call, a loop's step, compiling a loop, and the import."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -50,7 +52,7 @@ class ScalarScan(Trivial):
 
 @dataclass(frozen=True, kw_only=True)
 class Import(Task):
-    """A new interpreter that imports one module."""
+    """A new interpreter that imports one module, with bytecode cached as it is once installed."""
 
     unit = "start"
 
@@ -59,8 +61,15 @@ class Import(Task):
         return dict.fromkeys(["numpy", "dlplugins"], "")
 
     def trial(self, contender: str) -> Trial:
-        command = [sys.executable, "-c", f"import {contender}"]
-        return Calling(lambda: subprocess.check_call(command), checked=1, warm_up=0)
+        cache, command = TemporaryDirectory(), [sys.executable, "-c", f"import {contender}"]
+
+        def start() -> int:
+            # An empty value counts as unset. The directory lasts as long as this function does.
+            settings = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache.name}
+            return subprocess.check_call(command, env=os.environ | settings)
+
+        start()
+        return Calling(start, checked=1, warm_up=0)
 
 
 SCANS = {f"{10**power:,}": ScalarScan(name="scan", length=10**power) for power in range(1, 7)}

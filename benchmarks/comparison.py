@@ -73,6 +73,13 @@ class Comparison:
         sound = filter(self.agrees, names)
         return min(sound, key=lambda name: self.results[name].figure(measure), default=None)
 
+    def lead(self, ours: str, peers: Iterable[str]) -> float | None:
+        """Return how many times faster `ours` is than the fastest of `peers`."""
+        peer = self.best(peers)
+        if peer is None or not self.agrees(ours):
+            return None
+        return self.results[peer].seconds / self.results[ours].seconds
+
     @property
     def is_sound(self) -> bool:
         return not self.errors and all(map(self.agrees, self.results))

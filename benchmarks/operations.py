@@ -1,9 +1,8 @@
 """Time each family of operations, and its gradient, beside `jax.jit` and PyTorch."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from statistics import geometric_mean
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from benchmarks.command import Command, exit_status
 from benchmarks.comparison import Arena, Comparison
 from benchmarks.contenders import COMPILED, JAX, TORCH_EAGER
 from benchmarks.families import FAMILIES
-from benchmarks.markdown import duration, show, table, yes_or_no
-from benchmarks.report import Row, problems, spread
+from benchmarks.markdown import show, table, yes_or_no
+from benchmarks.report import Row, medians, problems, spread, summary
 from benchmarks.trial import Pace
 
 PEERS = {TORCH_EAGER: "operations_torch:operation", JAX: "operations_jax:operation"}
@@ -47,18 +46,10 @@ def make_task(family: str, side: int, gradient: bool) -> Operation:
     return Operation(name=name, family=family, side=side, gradient=gradient, pace=PACES[side])
 
 
-def lead(comparison: Comparison) -> float | None:
-    """Return how many times faster we are than the faster peer."""
-    peer = comparison.best(PEERS)
-    if peer is None or not comparison.agrees(COMPILED):
-        return None
-    return comparison.results[peer].seconds / comparison.results[COMPILED].seconds
-
-
 def rows(family: str, value: Comparison, gradient: Comparison) -> Iterator[Row]:
     for label, comparison in ((family, value), (f"{family} and gradient", gradient)):
-        results, ratio, peer = comparison.results, lead(comparison), comparison.best(PEERS)
-        times = [duration(results[name].seconds) if name in results else "" for name in CONTENDERS]
+        results, times = comparison.results, medians(comparison, CONTENDERS)
+        ratio, peer = comparison.lead(COMPILED, PEERS), comparison.best(PEERS)
         against, cost = ["", "", ""], ""
         if ratio and peer:
             by_round = spread(results[peer], results[COMPILED])
@@ -67,14 +58,6 @@ def rows(family: str, value: Comparison, gradient: Comparison) -> Iterator[Row]:
             factor = results[COMPILED].seconds / value.results[COMPILED].seconds
             cost = f"{factor:.1f}x" if factor <= MOST_GRADIENT_COST else f"**{factor:.1f}x**"
         yield label, *times, *against, cost
-
-
-def summary(comparisons: Sequence[Comparison]) -> str:
-    ratios = [ratio for ratio in map(lead, comparisons) if ratio]
-    mean = f"{geometric_mean(ratios):.2f}x" if ratios else "unknown"
-    return (
-        f"Geometric mean against the faster peer: {mean}, over {len(ratios)} of {len(comparisons)}."
-    )
 
 
 def main() -> int:
@@ -91,10 +74,10 @@ def main() -> int:
                 pair = [arena.compare(task, arguments.rounds) for task in tasks]
                 comparisons += pair
                 lines += rows(family, *pair)
-            show(f"## {side**2:,} elements", table(header, lines), summary(comparisons))
+            show(f"## {side**2:,} elements", table(header, lines), summary(comparisons, PEERS))
             show(*(problem for each in comparisons for problem in problems(each)))
             everything += comparisons
-    show("## All sizes", summary(everything))
+    show("## All sizes", summary(everything, PEERS))
     return exit_status(everything)
 
 

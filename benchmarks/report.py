@@ -1,11 +1,13 @@
 """A comparison as a section of Markdown."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from statistics import geometric_mean
 from textwrap import indent
 
 import numpy as np
 
 from benchmarks.comparison import Comparison, Result
+from benchmarks.contenders import COMPILED
 from benchmarks.markdown import duration, mebibytes, table, yes_or_no
 
 RATIO_HEADER = ("Ours", "Against", "Times better", "Range over rounds", "Target", "Met")
@@ -74,6 +76,19 @@ def ratio_rows(comparison: Comparison) -> Iterator[Row]:
 def spread(numerator: Result, denominator: Result) -> str:
     by_round = np.divide(numerator.round_seconds, denominator.round_seconds)
     return f"{by_round.min():.2f}x to {by_round.max():.2f}x"
+
+
+def medians(comparison: Comparison, names: Iterable[str]) -> list[str]:
+    results = comparison.results
+    return [duration(results[name].seconds) if name in results else "" for name in names]
+
+
+def summary(comparisons: Sequence[Comparison], peers: Collection[str]) -> str:
+    ratios = [ratio for each in comparisons if (ratio := each.lead(COMPILED, peers))]
+    figures = "unknown"
+    if ratios:
+        figures = f"geometric mean {geometric_mean(ratios):.2f}x, minimum {min(ratios):.2f}x"
+    return f"Against the faster peer: {figures}, over {len(ratios)} of {len(comparisons)}."
 
 
 def excess(comparison: Comparison, ours: str, baseline: str, limit: float) -> Iterator[str]:

@@ -37,11 +37,11 @@ Convert = Callable[[np.ndarray], Any]
 class Initialiser:
     """Draws the same starting weights in every process."""
 
-    def __init__(self) -> None:
-        self.random = np.random.default_rng(1)
+    def __init__(self, dtype: str = "float32") -> None:
+        self.random, self.dtype = np.random.default_rng(1), dtype
 
     def normal(self, *shape: int, fan_in: int = 1) -> np.ndarray:
-        return self.random.standard_normal(shape, dtype=np.float32) * fan_in**-0.5
+        return self.random.standard_normal(shape, dtype=self.dtype) * fan_in**-0.5
 
     def dense(self, inputs: int, outputs: int) -> Affine:
         """Return a weight, shaped (inputs, outputs), and its bias."""
@@ -50,12 +50,36 @@ class Initialiser:
     def perceptron(self, *widths: int) -> list[Affine]:
         return [self.dense(*pair) for pair in pairwise(widths)]
 
-    def convolution(self, inputs: int, outputs: int) -> Affine:
-        """Return a weight, shaped (outputs, inputs, 3, 3), and its bias."""
-        fan_in = 9 * inputs
-        return self.normal(outputs, inputs, 3, 3, fan_in=fan_in), self.normal(
-            outputs, fan_in=fan_in
-        )
+    def convolution(self, inputs: int, outputs: int, size: int = 3) -> Affine:
+        """Return a weight, shaped (outputs, inputs, size, size), and its bias."""
+        fan_in = size**2 * inputs
+        weight = self.normal(outputs, inputs, size, size, fan_in=fan_in)
+        return weight, self.normal(outputs, fan_in=fan_in)
+
+    def norm(self, width: int) -> Affine:
+        return np.ones(width, self.dtype), np.zeros(width, self.dtype)
+
+    def transformer_block(self, width: int) -> dict[str, Affine]:
+        """`projections` is the queries', keys' and values', side by side."""
+        return {
+            "attention_norm": self.norm(width),
+            "projections": self.dense(width, 3 * width),
+            "output": self.dense(width, width),
+            "feed_norm": self.norm(width),
+            "expand": self.dense(width, 4 * width),
+            "contract": self.dense(4 * width, width),
+        }
+
+
+def channels_last_kernel(layer: Affine) -> Affine:
+    kernel, bias = layer
+    return kernel.transpose(2, 3, 1, 0).copy(), bias
+
+
+def channels_last_dense(layer: Affine, channels: int) -> Affine:
+    """Reorder the rows of a dense layer that takes flattened images."""
+    weight, bias = layer
+    return weight.reshape(channels, -1, len(bias)).swapaxes(0, 1).reshape(weight.shape), bias
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +110,15 @@ class Workload(Task):
     def trial(self, contender: str) -> Trial:
         trainee = self.build(contender)
         return Training(trainee, self.stream(trainee.convert), self.warm_up_steps)
+
+    def matrix_flops(self) -> int:
+        """Return the FLOPs of a step's matrix products: each forward one, and its two gradients."""
+        on_data, others = self.multiply_adds()
+        return 2 * self.batch_size * (2 * on_data + 3 * others)
+
+    def multiply_adds(self) -> tuple[int, int]:
+        """Count one example's, forward: those on the data, which needs no gradient, and the rest."""
+        raise NotImplementedError(f"no count of the matrix work of {self.name}")
 
     @abstractmethod
     def draw_inputs(self, random: np.random.Generator) -> np.ndarray: ...
@@ -127,6 +160,10 @@ class Perceptron(Workload):
     def initial_layers(self) -> list[Affine]:
         return Initialiser().perceptron(*self.widths)
 
+    def multiply_adds(self) -> tuple[int, int]:
+        first, *others = (inputs * outputs for inputs, outputs in pairwise(self.widths))
+        return first, sum(others)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Convolutional(Workload):
@@ -151,12 +188,16 @@ class Convolutional(Workload):
 
     def channels_last_layers(self) -> list[Affine]:
         """Return the same model for (batch, height, width, channels), which some peers prefer."""
-        *convolutions, (weight, bias) = self.initial_layers()
-        by_channel = weight.reshape(self.channels[-1], -1, self.classes)
+        *convolutions, head = self.initial_layers()
         return [
-            *((kernel.transpose(2, 3, 1, 0).copy(), shift) for kernel, shift in convolutions),
-            (by_channel.swapaxes(0, 1).reshape(weight.shape), bias),
+            *map(channels_last_kernel, convolutions),
+            channels_last_dense(head, self.channels[-1]),
         ]
+
+    def multiply_adds(self) -> tuple[int, int]:
+        *kernels, head = (weight.size for weight, _ in self.initial_layers())
+        first, *others = (size * (self.side >> depth) ** 2 for depth, size in enumerate(kernels))
+        return first, sum(others) + head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,6 +230,9 @@ class Recurrent(Language):
             "head": draw.dense(self.hidden, self.tokens),
         }
 
+    def multiply_adds(self) -> tuple[int, int]:
+        return 0, self.length * self.hidden * (4 * (self.width + self.hidden) + self.tokens)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer(Language):
@@ -199,29 +243,19 @@ class Transformer(Language):
     blocks: int = 2
 
     def initial_weights(self) -> dict[str, Any]:
-        """In a block, `projections` is the queries', keys' and values', side by side."""
         draw, width = Initialiser(), self.width
-
-        def norm() -> Affine:
-            return np.ones(width, np.float32), np.zeros(width, np.float32)
-
         return {
             "embedding": draw.normal(self.tokens, width),
             "positions": draw.normal(self.length, width),
-            "blocks": [
-                {
-                    "attention_norm": norm(),
-                    "projections": draw.dense(width, 3 * width),
-                    "output": draw.dense(width, width),
-                    "feed_norm": norm(),
-                    "expand": draw.dense(width, 4 * width),
-                    "contract": draw.dense(4 * width, width),
-                }
-                for _ in range(self.blocks)
-            ],
-            "norm": norm(),
+            "blocks": [draw.transformer_block(width) for _ in range(self.blocks)],
+            "norm": draw.norm(width),
             "head": draw.dense(width, self.tokens),
         }
+
+    def multiply_adds(self) -> tuple[int, int]:
+        """Attention is counted in full, masked half and all."""
+        block = 12 * self.width + 2 * self.length
+        return 0, self.length * self.width * (self.blocks * block + self.tokens)
 
 
 WORKLOADS: dict[str, Workload] = {

@@ -24,13 +24,29 @@ from dlplugins import Builtins, Factory, nn, symbolic
 from plugins_contrib import Adam
 
 
-def make_context(optimizer: type = Adam) -> Any:
-    return Factory(Builtins, optimizer).new(learning_rate=LEARNING_RATE, seed=0)
+def make_context(optimizer: type = Adam, **settings: Any) -> Any:
+    return Factory(Builtins, optimizer).new(learning_rate=LEARNING_RATE, seed=0, **settings)
 
 
 def filled(model: Any, layer: Affine) -> Any:
     model.weight.data, model.bias.data = layer
     return model
+
+
+def filled_norm(model: Any, layer: Affine) -> Any:
+    model.gain.data, model.bias.data = layer
+    return model
+
+
+def filled_recurrence(model: Any, of_input: Affine, of_hidden: Affine) -> Any:
+    cell = model.cells[0]
+    cell.input_weight.data, cell.input_bias.data = of_input
+    cell.hidden_weight.data, cell.hidden_bias.data = of_hidden
+    return model
+
+
+def flatten(x: Any) -> Any:
+    return x.reshape(x.shape[0], -1)
 
 
 def dense(hp: Any, layer: Affine) -> nn.Model:
@@ -66,7 +82,7 @@ def build_convolutional(workload: Convolutional, hp: Any) -> nn.Model:
         outputs, inputs, size, _ = layer[0].shape
         convolution = filled(hp.Conv2d(inputs, outputs, size, padding=1), layer)
         parts += [convolution, nn.relu, lambda x: nn.max_pool2d(x, 2)]
-    return nn.Sequential(*parts, lambda x: x.reshape(x.shape[0], -1), dense(hp, head))
+    return nn.Sequential(*parts, flatten, dense(hp, head))
 
 
 @build_model.register(Recurrent)
@@ -74,10 +90,8 @@ class RecurrentModel(nn.Model):
     def __init__(self, workload: Recurrent, hp: Any) -> None:
         weights = workload.initial_weights()
         self.embedding = embedding(hp, weights["embedding"])
-        self.lstm = hp.LSTM(workload.width, workload.hidden)
-        cell = self.lstm.cells[0]
-        cell.input_weight.data, cell.input_bias.data = weights["input"]
-        cell.hidden_weight.data, cell.hidden_bias.data = weights["hidden"]
+        lstm = hp.LSTM(workload.width, workload.hidden)
+        self.lstm = filled_recurrence(lstm, weights["input"], weights["hidden"])
         self.head = dense(hp, weights["head"])
 
     def forward(self, tokens: Any) -> Any:
@@ -85,8 +99,8 @@ class RecurrentModel(nn.Model):
         return self.head(outputs)
 
 
-def transformer_block(workload: Transformer, hp: Any, weights: dict[str, Affine]) -> nn.Model:
-    block = hp.TransformerBlock(workload.width, workload.heads, causal=True)
+def transformer_block(hp: Any, width: int, heads: int, weights: dict[str, Affine]) -> nn.Model:
+    block = hp.TransformerBlock(width, heads, causal=True)
     attention = block.attention
     thirds = zip(*(np.split(each, 3, axis=-1) for each in weights["projections"]), strict=True)
     for part, layer in zip((attention.query, attention.key, attention.value), thirds, strict=True):
@@ -94,8 +108,8 @@ def transformer_block(workload: Transformer, hp: Any, weights: dict[str, Affine]
     filled(attention.output, weights["output"])
     filled(block.expand, weights["expand"])
     filled(block.contract, weights["contract"])
-    block.attention_norm.gain.data, block.attention_norm.bias.data = weights["attention_norm"]
-    block.feed_norm.gain.data, block.feed_norm.bias.data = weights["feed_norm"]
+    filled_norm(block.attention_norm, weights["attention_norm"])
+    filled_norm(block.feed_norm, weights["feed_norm"])
     return block
 
 
@@ -105,9 +119,11 @@ class TransformerModel(nn.Model):
         weights = workload.initial_weights()
         self.embedding = embedding(hp, weights["embedding"])
         self.positions = hp.NDArrayWeight(weights["positions"])
-        blocks = [transformer_block(workload, hp, each) for each in weights["blocks"]]
-        norm = hp.LayerNorm(workload.width)
-        norm.gain.data, norm.bias.data = weights["norm"]
+        blocks = [
+            transformer_block(hp, workload.width, workload.heads, each)
+            for each in weights["blocks"]
+        ]
+        norm = filled_norm(hp.LayerNorm(workload.width), weights["norm"])
         self.layers = nn.Sequential(*blocks, norm, dense(hp, weights["head"]))
 
     def forward(self, tokens: Any) -> Any:

@@ -28,6 +28,11 @@ def filled(module: nn.Module, *arrays: np.ndarray) -> nn.Module:
     return module
 
 
+def filled_recurrence(module: nn.Module, of_input: Affine, of_hidden: Affine) -> nn.Module:
+    matrices, biases = zip(of_input, of_hidden, strict=True)
+    return filled(module, *(matrix.T for matrix in matrices), *biases)
+
+
 def dense(layer: Affine) -> nn.Module:
     weight, bias = layer
     return filled(nn.Linear(*weight.shape), weight.T, bias)
@@ -73,10 +78,9 @@ class RecurrentModel(nn.Module):
     def __init__(self, workload: Recurrent) -> None:
         super().__init__()
         weights = workload.initial_weights()
-        matrices, biases = zip(weights["input"], weights["hidden"], strict=True)
         lstm = nn.LSTM(workload.width, workload.hidden, batch_first=True)
         self.embedding = embedding(weights["embedding"])
-        self.lstm = filled(lstm, *(matrix.T for matrix in matrices), *biases)
+        self.lstm = filled_recurrence(lstm, weights["input"], weights["hidden"])
         self.head = dense(weights["head"])
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -127,7 +131,13 @@ class Eager(Contender):
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self.model = self.make_model(workload)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), LEARNING_RATE, fused=True)
+        self.optimizer = self.make_optimizer()
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.model.parameters(), LEARNING_RATE, fused=True)
+
+    def labels_every_position(self) -> bool:
+        return isinstance(self.workload, Language)
 
     def make_model(self, workload: Workload) -> nn.Module:
         return build_model(workload)
@@ -137,7 +147,7 @@ class Eager(Contender):
 
     def make_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         model = self.model
-        if isinstance(self.workload, Language):
+        if self.labels_every_position():
             return lambda x, y: nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
         return lambda x, y: nn.functional.cross_entropy(model(x), y)
 
