@@ -54,7 +54,7 @@ def _numbers_from(array: Array, holder: str) -> Array:
 
 def handed_out(value: Value) -> Value:
     """A copy that is the caller's to keep: an array, or a NumPy scalar if it has no axes."""
-    array = np.array(value, order="C")
+    array = value.copy() if type(value) is np.ndarray else np.array(value, order="C")
     return array if array.ndim else array[()]
 
 

@@ -133,6 +133,8 @@ class Node:
         return f"<{type(self).__name__} {self.op.name} {self.spec}>"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method == "__call__" and not keywords and self.hp is not None and self.spec.shape:
+            return dispatch(ufunc, inputs, keywords)
         if "out" in keywords:
             raise UnsupportedError(
                 f"`{ufunc.__name__}` cannot write a layer into an array. "

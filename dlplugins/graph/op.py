@@ -192,7 +192,9 @@ def as_node(data: object) -> Node:
 def as_input(data: object) -> Node:
     """A node in which plain data is an input, so that changing it compiles nothing."""
     if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
-        return input_node(spec_of(data), data.copy())
+        node = Node(INPUT, (), (), spec_of(data))
+        node.source = data.copy()
+        return node
     value = as_value(data) if holds_node(data) else snapshot(data)
     if isinstance(value, Node):
         return value

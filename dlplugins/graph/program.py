@@ -1,6 +1,6 @@
 """Programs: graphs in topological order, with their data taken out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,24 +101,29 @@ def flatten(
     inputs = list(given)
     slots = {node: slot for slot, node in enumerate(inputs)}
     instructions: list[Instruction] = [(INPUT, (), (), node.spec) for node in inputs]
-    pending = list(roots)[::-1]
-    while pending:
-        node = pending.pop()
-        if node in slots:
-            continue
-        if node.op is INPUT or (is_known and is_known(node)):
-            inputs.append(node)
-            instructions.append((INPUT, (), (), node.spec))
+    # Each entry is a node that waits for its operands, those not yet visited, and the slots so far.
+    waiting: list[tuple[Any, Iterator[Node], list[int]]] = []
+    parent, operands = None, iter(roots)
+    found: list[int] = []
+    while True:
+        for node in operands:
+            slot = slots.get(node)
+            if slot is None:
+                if node.op is not INPUT and not (is_known and is_known(node)):
+                    waiting.append((parent, operands, found))
+                    parent, operands, found = node, iter(node.operands), []
+                    break
+                slot = slots[node] = len(instructions)
+                inputs.append(node)
+                instructions.append((INPUT, (), (), node.spec))
+            found.append(slot)
         else:
-            found: Any = tuple(map(slots.get, node.operands))
-            if None in found:
-                pending.append(node)
-                pending.extend(node.operands[::-1])
-                continue
-            instructions.append((node.op, found, node.params, node.spec))
-        slots[node] = len(slots)
-    program = Program(tuple(instructions), tuple([slots[root] for root in roots]))
-    return Graph(program, list(slots), inputs)
+            if parent is None:
+                return Graph(Program(tuple(instructions), tuple(found)), list(slots), inputs)
+            slot = slots[parent] = len(instructions)
+            instructions.append((parent.op, tuple(found), parent.params, parent.spec))
+            parent, operands, found = waiting.pop()
+            found.append(slot)
 
 
 def trace(function: Callable[..., Iterable[Value]], specs: Iterable[Spec]) -> Program:

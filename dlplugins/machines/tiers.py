@@ -11,6 +11,7 @@ from dlplugins.graph.cell import Cell, atomically
 from dlplugins.graph.program import Program, inlined_count
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.machines.routine import Body, Routine
+from dlplugins.machines.stitching import Stitcher
 
 Machine = Literal["auto", "numpy", "native"]
 # Gives the operations that the interpreter runs, loops unrolled, and the elements that they make.
@@ -35,6 +36,9 @@ class Tiers:
         self.machine = machine
         self.programs: set[int] = set()
         """Hashes of the first few programs compiled. What other contexts did must not count."""
+        self.stitcher = Stitcher()
+        self.recent: dict[Hashable, Any] = {}
+        """For callers to note what led to a job. It is emptied whenever that might not hold."""
         self.hurry = 0
         """How many more jobs to compile at their first run."""
         self.jobs: RecentlyUsed[Job] = RecentlyUsed(capacity=50_000)
@@ -48,6 +52,8 @@ class Tiers:
     def restart(self) -> None:
         """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
         self.programs.clear()
+        self.recent.clear()
+        self.stitcher.restart()
         for job in self.jobs.values():
             job.rest()
 
@@ -61,6 +67,7 @@ class Tiers:
     ) -> "Job":
         """`key` and `cells` together must fix the arguments' specs and what the body does."""
         if self.abandoned:
+            self.recent.clear()
             gone, self.abandoned = set(self.abandoned), []
             self.jobs.discard(lambda known: not gone.isdisjoint(known[1]))
         return self.jobs.get(

@@ -132,7 +132,7 @@ class Formula:
         self.arguments = [
             leaf for leaf, live in zip(self.inputs, self.live, strict=True) if not live
         ]
-        self.has_foreign = any(type(leaf.source) is Foreign for leaf in self.arguments)
+        self.has_foreign = Foreign in [type(leaf.source) for leaf in self.arguments]
 
     @cached_property
     def observations(self) -> list[tuple[Node, int]]:

@@ -5,9 +5,11 @@ from itertools import compress
 from typing import Any
 
 from dlplugins.core.errors import BoundsError
+from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.spec import Value, filled
-from dlplugins.machines.tiers import Job
+from dlplugins.machines.stitching import FEWEST_OPERATIONS
+from dlplugins.machines.tiers import LARGEST_COMPILED, Job
 from dlplugins.plugins.diagnosis import locate
 from dlplugins.plugins.formulas import Formula
 
@@ -17,18 +19,27 @@ class Gradient:
 
     def __init__(self, hp: Any, formula: Formula, losses: int, weights: Iterable[Any]) -> None:
         self._hp, self._formula, self._losses = hp, formula, losses
+        self._job: Job | None = None
         chosen = set(weights)
         self._wanted = tuple([leaf in chosen for leaf in formula.inputs])
         self.weights = list(compress(formula.inputs, self._wanted))
 
     def job(self) -> Job:
-        return self._formula.job(self._hp._tiers_cache, ("deltas", self._losses, self._wanted))
+        self._job = self._formula.job(self._hp._tiers_cache, ("deltas", self._losses, self._wanted))
+        return self._job
 
     def body(self, *arguments: Value) -> list[Value]:
         """The value of each root, each statistic observed, and each weight's delta or None."""
         formula, program = self._formula, self._formula.program
         inputs = formula.input_values(arguments, training=True, stepping=True)
         sources = chosen_inputs(program, self._wanted)
+        shown = [*program.outputs, *(slot for _, slot in formula.observations)]
+        if self._is_unlikely_to_compile():
+            stitched: list[Value] | None = self._hp._tiers_cache.stitcher.gradient(
+                program, inputs, sources, self._losses, shown
+            )
+            if stitched is not None:
+                return stitched
         try:
             with formula.inspected_by(self._hp):
                 sweep = Sweep(program, inputs, sources)
@@ -37,5 +48,12 @@ class Gradient:
             raise
         seeds = [filled(root.spec, 1) for root in formula.roots[: self._losses]]
         deltas = sweep.backward(seeds + [None] * (len(sweep.outputs) - self._losses))
-        observed = [sweep.values[slot] for _, slot in formula.observations]
-        return [*sweep.outputs, *observed, *map(deltas.get, sources)]
+        return [*map(sweep.values.__getitem__, shown), *map(deltas.get, sources)]
+
+    def _is_unlikely_to_compile(self) -> bool:
+        """A long graph that is new, or too long, on a machine that may run its operations natively."""
+        job = self._job
+        if job is None or is_tracing() or len(self._formula.program) < FEWEST_OPERATIONS:
+            return False
+        is_new_or_huge = job.runs == 1 or job.operations > LARGEST_COMPILED
+        return is_new_or_huge and self._hp._tiers_cache.machine() != "numpy"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ from dlplugins.core.origins import warn
 from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
 from dlplugins.core.typeclass import Tape
 from dlplugins.graph.arrays import handed_out
-from dlplugins.graph.cell import LOCK, assigned, atomically, is_tracing, within
+from dlplugins.graph.cell import LOCK, assigned, atomically, clock, current, is_tracing, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
-from dlplugins.machines.tiers import Job
+from dlplugins.machines.tiers import LARGEST_COMPILED, Job
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.modes import Running
 from dlplugins.plugins import diagnosis
@@ -37,6 +38,7 @@ from dlplugins.plugins.updating import (
 )
 
 _GROWTH_TOLERATED = 4
+_RECENT_STEPS = 64
 
 
 def layers_of(hp: Any, tree: object) -> tuple[list[Node], Structure] | None:
@@ -61,17 +63,10 @@ class Step:
         self.formula = Formula(self.results)
         self.is_taped = layers is None or self.formula.has_foreign
         """Whether other instances take part, so that tapes must carry the deltas."""
-        self._given_only = only = list(only) if isinstance(only, Iterator) else only
+        self._given_only = only = (
+            list(only) if only is not None and isinstance(only, Iterator) else only
+        )
         self._only = None if only is None else set(weights_in(only))
-        self._choose(filter(is_weight, self.formula.inputs))
-        if (
-            only is not None
-            and not self.is_taped
-            and self._only
-            and self._only.isdisjoint(self.formula.inputs)
-        ):
-            raise ArgumentError("None of the weights given as `only` is part of this layer.")
-        self.job = None if self.is_taped or self.obstacles() else self._job()
         self.aux_values: Sequence[Value] | None = None
         self.tape: Tape | None = None
         self.is_urgent = False
@@ -79,11 +74,39 @@ class Step:
         """Values for placeholders that only a plugin's instance may come to use."""
         self._begun: Run | None = None
         self._value: Any = None
+        self.contexts: list[Any]
+        self.job: Job | None
+        if only is None and not self.is_taped and current.get() is None:
+            self._recall_or_prepare()
+        else:
+            self._prepare()
+
+    def _prepare(self) -> None:
         if not all(root.dtype.kind == "f" for root in self.roots):
             kinds = ", ".join(str(root.dtype) for root in self.roots)
             raise UnsupportedError(
                 f"Only floating-point layers have derivatives to train by, not {kinds}."
             )
+        if self._only and not self.is_taped and self._only.isdisjoint(self.formula.inputs):
+            raise ArgumentError("None of the weights given as `only` is part of this layer.")
+        self._choose(filter(is_weight, self.formula.inputs))
+        self.job = None if self.is_taped or self.obstacles() else self._job()
+
+    def _recall_or_prepare(self) -> None:
+        """A plain loop builds the same step again and again, and then need not ask each weight."""
+        formula, recent = self.formula, self.hp._tiers_cache.recent
+        key = (formula.program, formula.live, len(self.roots))
+        settings, chosen, self.contexts, self.job = recent.get(key) or (None, (), [], None)
+        if settings == clock.settings:
+            self.weights = list(compress(formula.inputs, chosen))
+            return
+        settings = clock.settings
+        self._prepare()
+        if len(recent) >= _RECENT_STEPS:
+            recent.clear()
+        if len(formula.program) <= LARGEST_COMPILED and Running not in map(type, formula.inputs):
+            chosen = list(map(set(self.weights).__contains__, formula.inputs))
+            recent[key] = settings, chosen, self.contexts, self.job
 
     def _choose(self, weights: Any) -> None:
         only = self._only

@@ -18,7 +18,7 @@ from dlplugins.plugins.looking import look
 from dlplugins.plugins.randomness import Random
 from dlplugins.plugins.step import Step, find_deltas, layers_of
 from dlplugins.plugins.tapes import Tapes
-from dlplugins.plugins.updating import Deltas, fitted, is_weight, run_fusible, step_with
+from dlplugins.plugins.updating import Deltas, fitted_delta, is_weight, run_fusible, step_with
 
 
 class Training(Tapes):
@@ -73,7 +73,7 @@ class Training(Tapes):
             step_with(self, None, deltas, update=lambda checked: Training.update(self, checked))
             return
         fused = {
-            weight: fitted(delta, weight.spec, f"The delta of `{weight.name}`")
+            weight: fitted_delta(weight, delta)
             for weight, delta in deltas.items()
             if not weight._python_overrides()
         }

@@ -61,14 +61,18 @@ def is_within(model: Any, holder: Any) -> bool:
 
 def fitted(value: Any, spec: Spec, what: str) -> Value:
     """`value` in the shape and dtype of `spec`. Only a scalar is broadcast."""
-    if type(value) is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape:
-        return value
     value = storable(value, what.lower())
     shape = spec_of(value).shape
     if shape not in (spec.shape, ()):
         raise ShapeError(f"{what} must have the shape {spec.shape}, not {shape}.")
     value = cast(value, spec.dtype)
     return value if shape == spec.shape else np.broadcast_to(value, spec.shape)
+
+
+def fitted_delta(weight: Any, delta: Any, what: str = "The delta of") -> Value:
+    if type(delta) is np.ndarray and (delta.shape, delta.dtype) == weight.spec[:2]:
+        return delta
+    return fitted(delta, weight.spec, f"{what} `{weight.name}`")
 
 
 def python_overrides(contexts: Iterable[Any], weights: Iterable[Any]) -> list[str]:
@@ -85,6 +89,7 @@ def contexts_of(leader: Any, weights: Iterable[Any]) -> list[Any]:
 
 def observed(contexts: Sequence[Any], act: Callable[[], T], value_of: Callable[[T], Any]) -> T:
     """Takes a step between the hooks."""
+    contexts = [hp for hp in contexts if hp.hooks.implemented]
     steps = [hp.step for hp in contexts]
     for hp, step in zip(contexts, steps, strict=True):
         if "before_train" in hp.hooks.implemented:
@@ -104,7 +109,7 @@ def finish(
     update: Callable[[Deltas], None] | None = None,
 ) -> None:
     """Checks, updates and counts. `diagnose` explains a weight's delta, or, given None, the value."""
-    deltas = {w: fitted(delta, w.spec, f"The delta of `{w.name}`") for w, delta in deltas.items()}
+    deltas = {w: fitted_delta(w, delta) for w, delta in deltas.items()}
 
     def require_finite(checked: Value, weight: Any) -> None:
         def failure() -> NonFiniteError:
@@ -142,8 +147,10 @@ def _update_by_context(deltas: Deltas) -> None:
     for weight, delta in deltas.items():
         by_context.setdefault(weight.hp, {})[weight] = delta
     for hp, own in by_context.items():
-        if python_overrides([hp], own):
+        if hp._python_overrides_cache["update"]:
             hp.update({weight: handed_out(delta) for weight, delta in own.items()})
+        elif python_overrides([hp], own):
+            hp.update(own)
         else:
             run_fusible(hp, "update", hp.update, own)
 

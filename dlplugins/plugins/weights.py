@@ -32,13 +32,14 @@ from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
 from dlplugins.graph.state import declared_states, storable
 from dlplugins.ops.checks import is_plainly_finite, require
 from dlplugins.ops.elementwise import cast
+from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.plugins.differentiable import Differentiable
 from dlplugins.plugins.formulas import active
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides, watch_attributes
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
-from dlplugins.plugins.updating import fitted, step_with, weights_in
+from dlplugins.plugins.updating import fitted_delta, step_with, weights_in
 
 _serial_numbers = itertools.count(1)
 
@@ -46,6 +47,14 @@ _serial_numbers = itertools.count(1)
 def _refuse_typo(name: str) -> None:
     if match := closest(name, ("trainable", "data", "name"), cutoff=0.85):
         raise CompositionError(f"A weight has no attribute `{name}`. Did you mean `{match}`?")
+
+
+def _has_own_handler(kind: Any) -> bool:
+    if "_handles" not in vars(kind):
+        kind._handles = any(
+            "handle_exception" in vars(each) for each in kind.__mro__ if not is_builtin(each)
+        )
+    return bool(kind._handles)
 
 
 class _WholeUpdate:
@@ -62,7 +71,7 @@ class _WholeUpdate:
             for state in declared_states(type(self)):
                 state.cell(self)
             vars(self)["_has_states"] = True
-        delta = fitted(delta, self.spec, f"The delta of `{self.name}`")
+        delta = fitted_delta(self, delta)
         inner = super().backward  # type: ignore[misc]
         token = overrides.set((self.hp, dict(self._overrides.get())))
         try:
@@ -76,7 +85,8 @@ class _WholeUpdate:
 
     def _update_or_undo(self: Any, update: Callable[[Value], None], delta: Value) -> None:
         try:
-            atomically(update, delta)
+            # Unless a plugin may swallow the error, undoing the whole step undoes this too.
+            atomically(update, delta) if _has_own_handler(type(self)) else update(delta)
         except Exception as error:
             self.handle_exception(error)
 
@@ -124,10 +134,10 @@ class Weights(Training):
 
         @data.setter
         def data(self, value: Any) -> None:
-            value = storable(value, f"`{self.name}.data`")
-            if spec_of(value).shape != self.shape:
+            value = storable(value, "a weight's `data`")
+            if shape_of(value) != self.spec.shape:
                 raise ShapeError(
-                    f"`{self.name}` has the shape {self.shape}, not {spec_of(value).shape}."
+                    f"`{self.name}` has the shape {self.shape}, not {shape_of(value)}."
                 )
             if type(value) is not np.ndarray or value.dtype != self.dtype:
                 with np.errstate(over="ignore"):
@@ -166,9 +176,7 @@ class Weights(Training):
         def backward(self, delta: Value) -> None:
             """Runs the optimizer on `delta`, and subtracts what it gives."""
             change = self._optimizer_class()(self, delta).delta()
-            self.data = self.source.read() - fitted(
-                change, self.spec, f"The optimizer's delta for `{self.name}`"
-            )
+            self.data = self.source.read() - fitted_delta(self, change, "The optimizer's delta for")
 
         def describe(self) -> str:
             return f"the weight `{self._name.value}`"

@@ -28,12 +28,16 @@ class Addresses(NamedTuple):
 
 
 def emit_plan(
-    arguments: Sequence[Buffer], steps: Sequence[Any], memory: Memory, addresses: Addresses
+    arguments: Sequence[Buffer],
+    steps: Sequence[Any],
+    memory: Memory,
+    addresses: Addresses,
+    takes_pointers: bool,
 ) -> str:
     """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless something failed.
 
     `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
-    for one in Python costs more than a small step does.
+    for one in Python costs more than a small step does. If it `takes_pointers`, it is those themselves.
     """
     code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
     arena, _, arrays = code.parameters
@@ -41,8 +45,9 @@ def emit_plan(
     launcher = _Launcher(code, memory, addresses, counters, code.offset(arena, memory.arena_bytes))
     launcher.pointers[STATUS] = arena
     for position, buffer in enumerate(arguments):
-        item = code.offset(arrays, tuple.__basicsize__ + position * tuple.__itemsize__)
-        data = code.offset(code.effect(f"load ptr, ptr {item}"), object.__basicsize__)
+        data = code.offset(arrays, 8 * position + (0 if takes_pointers else tuple.__basicsize__))
+        if not takes_pointers:
+            data = code.offset(code.effect(f"load ptr, ptr {data}"), object.__basicsize__)
         launcher.pointers[buffer] = code.effect(f"load ptr, ptr {data}")
     code.do(f"store i64 0, ptr {arena}")
     launcher.steps(steps)

@@ -31,8 +31,10 @@ _arenas: WeakValueDictionary[int, Array] = WeakValueDictionary()
 class Plan:
     """A program as scheduled kernels over planned memory."""
 
-    def __init__(self, program: Program, target: Target | None = None) -> None:
-        self.target = target or host()
+    def __init__(
+        self, program: Program, target: Target | None = None, takes_pointers: bool = False
+    ) -> None:
+        self.target, self.takes_pointers = target or host(), takes_pointers
         self.arguments, stages = lower(simplify(program))
         self.steps = schedule(merge_rows(fuse(stages)), self.target)
         self.kernels = [step for step in all_steps(self.steps) if isinstance(step, Kernel)]
@@ -49,7 +51,13 @@ class Plan:
 
     def ir(self, timers: int = 0) -> str:
         constants = {buffer: data.ctypes.data for buffer, data in self.constants.items()}
-        return emit_plan(self.arguments, self.steps, self.memory, Addresses(constants, timers))
+        return emit_plan(
+            self.arguments,
+            self.steps,
+            self.memory,
+            Addresses(constants, timers),
+            self.takes_pointers,
+        )
 
 
 class Executable:
@@ -74,6 +82,8 @@ class Executable:
             self.run, arena = bound_to(
                 _arenas.setdefault(size, _new_arena(size)) if shared is None else shared
             )
+        self.addresses = code.address(ENTRY), 0 if arena is None else arena.ctypes.data, launch or 0
+        """Of the entry point, and of what it takes before its arrays."""
         self._kept_alive = (code, arena, list(plan.constants.values()))
 
 
