@@ -160,6 +160,7 @@ row(
     "sort with ties and NaN",
     lambda x: np.sort(np.where(x > 1, np.nan, x > 0).astype(x.dtype)),
     (9, 9),
+    smooth=False,
 )
 row("argmax keepdims", lambda x: (x.argmax(keepdims=True), x.argmin(1, keepdims=True)), (3, 5))
 row("argmax of ties", lambda x: x.argmax(1), whole(0, 2))
