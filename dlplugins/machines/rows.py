@@ -206,10 +206,7 @@ class _Division:
 
     def _claim(self, stage: Stage, axis: int, unit: _Unit, spans: dict[Buffer, int]) -> bool:
         shared = [factor for factor in stage.factors if not factor.varies(axis)]
-        if shared and (
-            footprint(shared[0], stage.extents) * shared[0].dtype.itemsize > _LARGEST_SHARED_BYTES
-            or _rows(stage, axis) // self._count < _FEWEST_ROWS
-        ):
+        if shared and not self._is_worth_sharing(stage, axis, shared[0], bool(unit.slices)):
             return False
         for access in stage.in_memory:
             root, span = unit.root(access.buffer), self._span(stage, access, axis)
@@ -222,6 +219,13 @@ class _Division:
             elif is_written or (span and access.buffer in unit.slices) or spans.setdefault(root, 0):
                 return False
         return True
+
+    def _is_worth_sharing(self, stage: Stage, axis: int, weight: Access, in_loop: bool) -> bool:
+        """Every thread must fetch the whole weight, where by columns it would fetch all the rows."""
+        size, rows = footprint(weight, stage.extents), _rows(stage, axis)
+        nbytes, moved = size * weight.dtype.itemsize, stage.outputs + rows * stage.depth
+        is_light = in_loop or nbytes <= _LARGEST_SHARED_BYTES // 5 or size <= moved
+        return is_light and nbytes <= _LARGEST_SHARED_BYTES and rows // self._count >= _FEWEST_ROWS
 
     def _stays_in_block(self, stage: Stage, access: Access, axis: int, span: int) -> bool:
         """Whole rounds of all the blocks, such as the time axis of a stack, do not count."""

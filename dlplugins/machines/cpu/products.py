@@ -213,7 +213,9 @@ class _Blocking(NamedTuple):
             return reuse > self.choice.rows and stage.extents[stage.rank - 1] > 1
         scattered = stage.reduced and abs(wide.strides[-1]) > 2 * self.choice.columns
         span = stage.depth * abs(wide.strides[-1]) * wide.dtype.itemsize
-        return bool(scattered) and span > _FIRST_LEVEL_BYTES and reuse >= 4 * self.choice.rows
+        # While it spans little more than the second-level cache, a copy repays only much reuse.
+        tiles = 4 if span > 2 * _BLOCK_BYTES else 16
+        return bool(scattered) and span > _FIRST_LEVEL_BYTES and reuse >= tiles * self.choice.rows
 
     def _with_narrow_packed(self, stage: Stage) -> tuple[list[Stage], Stage]:
         """Transposes the other factor if its long stride would put it all in a few cache sets."""
