@@ -34,6 +34,7 @@ def _fuse_block(steps: Sequence[Any]) -> list[Any]:
     # Scalars that need only the inputs go first, so that they never hold a consumer back.
     fused: list[Any] = [Stage((), ())]
     last_writer: dict[Buffer, int] = {}
+    last_reader: dict[Access, int] = {}
     for step in steps:
         position = None
         if isinstance(step, Loop):
@@ -44,11 +45,31 @@ def _fuse_block(steps: Sequence[Any]) -> list[Any]:
             latest = max((last_writer.get(buffer, 0) for buffer in needed), default=0)
             if merged := _attached(fused[latest], step):
                 fused[latest], position = merged, latest
+            elif (beside := _reader_of_same(fused, latest, step, last_reader)) is not None:
+                fused[beside], position = (
+                    fused[beside].with_stores(fused[beside].stores + step.stores),
+                    beside,
+                )
         if position is None:
             position = len(fused)
             fused.append(step)
+        last_reader.update(dict.fromkeys(step.loads if isinstance(step, Stage) else (), position))
         last_writer.update(dict.fromkeys(_written(step), position))
     return fused if fused[0].stores else fused[1:]
+
+
+def _reader_of_same(
+    fused: list[Any], latest: int, check: Stage, readers: dict[Access, int]
+) -> int | None:
+    """For a check, a later stage that walks the same values, so that they are fetched once."""
+    if any(store.mode is not Write.FLAG for store in check.stores) or not check.loads:
+        return None
+    position = readers.get(check.loads[0], 0)
+    other = fused[position]
+    fits = (
+        position > latest and other.extents == check.extents and not (other.body or other.scatters)
+    )
+    return position if fits and check.loads[0] in other.loads else None
 
 
 def _attached(producer: object, consumer: Stage) -> Stage | None:

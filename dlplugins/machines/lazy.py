@@ -7,7 +7,7 @@ from dlplugins.graph.spec import Shape
 from dlplugins.machines.kernel import Access, Apply, Expr, Reindex, accesses, reindexed
 from dlplugins.ops.shapes import Region, Window
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_CHEAP = ("astype", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
 class _NotAffineError(Exception):
@@ -20,9 +20,9 @@ class Lazy(NamedTuple):
 
     @property
     def is_free(self) -> bool:
-        """Whether using it again costs only a load, or a comparison of loads."""
+        """Whether using it again costs only a load, or a cast or comparison of loads."""
         expr = self.expr
-        if isinstance(expr, Apply) and expr.function in _COMPARISONS:
+        if isinstance(expr, Apply) and expr.function in _CHEAP:
             return not any(isinstance(operand, Apply) for operand in expr.operands)
         return not isinstance(expr, Apply)
 

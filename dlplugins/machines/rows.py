@@ -28,6 +28,8 @@ _BLOCK_BYTES = 128 * 1024
 """What one stage should touch of a block."""
 _LARGEST_SHARED_BYTES = 320 * 1024
 """Every block reads the whole of a weight, so that must stay in cache."""
+_SHORTEST_STRIPE = 1024
+"""Where blocks take turns through a buffer, shorter turns would share cache lines."""
 _FEWEST_ROWS = 16
 _LEAST_WORK = 60_000
 _MOST_ATTEMPTS = 24
@@ -230,6 +232,8 @@ class _Division:
     def _stays_in_block(self, stage: Stage, access: Access, axis: int, span: int) -> bool:
         """Whole rounds of all the blocks, such as the time axis of a stack, do not count."""
         period = span * self._count
+        if access.buffer.size > period and span * access.dtype.itemsize < _SHORTEST_STRIPE:
+            return False
         reaches = [
             stride * ((extent // self._count if each == axis else extent) - 1)
             for each, (stride, extent) in enumerate(zip(access.strides, stage.extents, strict=True))

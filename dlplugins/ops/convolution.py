@@ -1,9 +1,10 @@
 """Convolution, as a contraction over windows with the channels last."""
 
+import math
 from collections.abc import Sequence
 
 from dlplugins.graph.kinds import Composite
-from dlplugins.graph.spec import Value
+from dlplugins.graph.spec import Shape, Value
 from dlplugins.ops.products import contract, letters
 from dlplugins.ops.shapes import embed, select, transpose, windows
 
@@ -35,6 +36,43 @@ def _in_space(x: Value, spans: Sequence[range]) -> tuple[range, ...]:
     return (range(x.shape[0]), *spans, *map(range, x.shape[-2:]))
 
 
+def _resized(x: Value, space: Sequence[int]) -> Value:
+    """Cropped or padded with zeros at the far end of each axis of space."""
+    common = _in_space(x, [range(min(pair)) for pair in zip(x.shape[1:-2], space, strict=True)])
+    x, shape = select(x, region=common), (x.shape[0], *space, *x.shape[-2:])
+    return x if x.shape == shape else embed(x, shape=shape, region=common)
+
+
+def _by_phases(delta: Value, kernel: Value, shape: Shape, strides: Steps) -> Value:
+    """The input's delta under a stride. Each phase of the stride becomes channels of one dense
+    correlation, which so multiplies no zeros between the deltas.
+    """
+    rank, (inputs, *sizes, groups, outputs) = len(strides), kernel.shape
+    taps = [-(-size // stride) for size, stride in zip(sizes, strides, strict=True)]
+    pairs = list(zip(taps, strides, strict=True))
+    split = _resized(kernel, [math.prod(pair) for pair in pairs]).reshape(
+        inputs, *sum(pairs, ()), groups, outputs
+    )
+    of_taps, of_phases, last = range(1, 2 * rank, 2), range(2, 2 * rank + 1, 2), split.ndim - 1
+    phased = transpose(split, axes=(last, *of_taps, last - 1, *of_phases, 0))
+    phased = phased.reshape(outputs, *taps, groups, math.prod(strides) * inputs)
+    counts = delta.shape[1:-2]
+    spans = [range(n - 1, n - 1 + count) for n, count in zip(taps, counts, strict=True)]
+    space = [span.stop + span.start for span in spans]
+    padded = embed(
+        delta, shape=(len(delta), *space, groups, outputs), region=_in_space(delta, spans)
+    )
+    flipped = select(phased, region=_in_space(phased, [range(n)[::-1] for n in taps]))
+    dense = correlate(padded, flipped, strides=(1,) * rank, dilations=(1,) * rank)
+    dense = dense.reshape(*dense.shape[:-1], *strides, inputs)
+    woven = [axis for at in range(1, rank + 1) for axis in (at, rank + 1 + at)]
+    lengths = [n * stride for n, stride in zip(dense.shape[1:], strides, strict=False)]
+    whole = transpose(dense, axes=(0, *woven, rank + 1, 2 * rank + 2)).reshape(
+        len(delta), *lengths, groups, inputs
+    )
+    return _resized(whole, shape[1:-2])
+
+
 @correlate.derivative
 def _(
     delta: Value, out: Value, x: Value, kernel: Value, strides: Steps, dilations: Steps
@@ -42,6 +80,8 @@ def _(
     sizes = kernel.shape[1:-2]
 
     def of_input() -> Value:
+        if max(strides) > 1 and max(dilations) == 1:
+            return _by_phases(delta, kernel, x.shape, strides)
         halos = [(size - 1) * dilation for size, dilation in zip(sizes, dilations, strict=True)]
         space = [extent + halo for extent, halo in zip(x.shape[1:-2], halos, strict=True)]
         spans = [

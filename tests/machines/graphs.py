@@ -211,7 +211,11 @@ def varied_compiler(rng):
     target = host()._replace(vector_bytes=vector_bytes, registers=registers)
     low = [
         mock.patch.multiple(
-            rows, _LEAST_WORK=0, _FEWEST_ROWS=0, _BLOCK_BYTES=int(rng.choice([64, 9999]))
+            rows,
+            _LEAST_WORK=0,
+            _FEWEST_ROWS=0,
+            _SHORTEST_STRIPE=0,
+            _BLOCK_BYTES=int(rng.choice([64, 9999])),
         ),
         mock.patch.multiple(tiling, SMALLEST_TASK=10),
         mock.patch.multiple(products, _BLOCK_BYTES=512, _FIRST_LEVEL_BYTES=64),

@@ -1,7 +1,7 @@
 """Walks a program, and the bodies of its loops and branches."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +50,9 @@ def lower(program: Program) -> Lowered:
 
 class _Lowering(Builder):
     def run(self, program: Program, inputs: Sequence[Lazy], outputs: Sequence[Lazy]) -> None:
-        uses = Counter(slot for _, slots, _, _ in program.instructions for slot in slots)
+        uses = Counter(
+            slot for op, slots, _, _ in program.instructions for slot in _counted_once(op, slots)
+        )
         uses.update(program.outputs)
         given = iter(inputs)
         values: list[Any] = []
@@ -165,6 +167,11 @@ class _Lowering(Builder):
             self.steps.append(loop)
         self.steps += leaving.as_block()
         return (*(last for _, _, last in held), *stacks)
+
+
+def _counted_once(op: Op, slots: Sequence[int]) -> Iterable[int]:
+    """In `x * x`, the emitter computes `x` once without its going to memory."""
+    return set(slots) if isinstance(op, Elementwise) else slots
 
 
 def _is_large(expr: Expr) -> bool:
