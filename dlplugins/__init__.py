@@ -13,6 +13,7 @@ from dlplugins.core.errors import (
     DLPluginsError,
     DLPluginsWarning,
     DTypeError,
+    MissingExtraError,
     MissingPluginError,
     NonFiniteError,
     ShapeError,
@@ -20,6 +21,7 @@ from dlplugins.core.errors import (
     TracingError,
     UnsupportedError,
 )
+from dlplugins.core.extras import import_extra
 from dlplugins.core.factory import Factory
 from dlplugins.core.fusible import fusible
 from dlplugins.core.hooks import hookimpl
@@ -95,6 +97,7 @@ __all__ = [
     "Layers",
     "LinAlgError",
     "Logging",
+    "MissingExtraError",
     "MissingPluginError",
     "Models",
     "NDArrayLayers",
@@ -130,6 +133,7 @@ __all__ = [
     "grad",
     "hessian",
     "hookimpl",
+    "import_extra",
     "instance",
     "jacobian",
     "jvp",

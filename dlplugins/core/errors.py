@@ -60,6 +60,10 @@ class CheckpointError(DLPluginsError, ValueError):
     """A file is not a checkpoint that fits. Nothing was loaded."""
 
 
+class MissingExtraError(DLPluginsError, ImportError):
+    """An optional library is not installed."""
+
+
 class DLPluginsWarning(UserWarning):
     """Something legal that is rarely meant."""
 

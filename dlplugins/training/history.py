@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from dlplugins.core.errors import DLPluginsError
-
-
-class MissingExtraError(DLPluginsError, ImportError):
-    """An optional library is not installed."""
+from dlplugins.core.extras import import_extra
 
 
 class History(dict[str, list[float]]):
@@ -24,12 +20,7 @@ class History(dict[str, list[float]]):
 
     def plot(self) -> Any:
         """A matplotlib figure with a panel for each metric, training beside validation."""
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise MissingExtraError(
-                "Plotting needs matplotlib: `pip install matplotlib`."
-            ) from error
+        pyplot = import_extra("matplotlib.pyplot", "Plotting")
         names = list(dict.fromkeys(name.removeprefix("val_") for name in self)) or ["loss"]
         figure, panels = pyplot.subplots(
             1, len(names), figsize=(4.5 * len(names), 3.2), squeeze=False, layout="constrained"
