@@ -235,6 +235,6 @@ def test_history_plots_training_beside_validation():
 
 
 def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         History().plot()
