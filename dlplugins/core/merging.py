@@ -1,5 +1,6 @@
 """Merges plugins, and their nested classes of the same name, into single classes."""
 
+import sys
 from abc import ABCMeta
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -43,8 +44,23 @@ def order_plugins(listed: Sequence[type]) -> list[type]:
                     f"List {plugin.__name__} first, or leave it out."
                 )
     outer = _linearize(optional[::-1])
+    _refuse_two_definitions(outer, optional)
     everything = [ancestor for plugin in listed[::-1] for ancestor in plugin.__mro__]
     return outer + _last_occurrences(filter(is_builtin, everything))
+
+
+def _refuse_two_definitions(plugins: Sequence[type], listed: Sequence[type]) -> None:
+    """In a notebook, a plugin may still extend what an earlier run of another cell defined."""
+    for plugin in listed:
+        current = getattr(sys.modules.get(plugin.__module__), "__dict__", {})
+        for base in plugin.__mro__[1:] if plugin.__module__ == "__main__" else ():
+            newer: Any = current.get(base.__qualname__)
+            is_redefined = getattr(newer, "__module__", None) == base.__module__ == "__main__"
+            if is_redefined and newer in plugins and not issubclass(newer, base):
+                raise CompositionError(
+                    f"{plugin.__name__} extends an earlier definition of {base.__name__}. "
+                    f"Run the cell that defines {plugin.__name__} again."
+                )
 
 
 def _linearize(plugins: list[type]) -> list[type]:

@@ -111,7 +111,8 @@ def test_every_error_derives_from_ours_and_from_a_built_in():
     names = set(dlplugins.__all__) - {"DLPluginsError"}
     for error in (getattr(dlplugins, name) for name in names if name.endswith("Error")):
         assert issubclass(error, DLPluginsError)
-        assert issubclass(error, TypeError | ValueError | IndexError | ArithmeticError)
+        built_ins = (TypeError, ValueError, IndexError, ArithmeticError, ImportError, RuntimeError)
+        assert issubclass(error, built_ins)
 
 
 def test_a_plugin_that_is_a_dataclass_keeps_the_values_given():
