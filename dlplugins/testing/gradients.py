@@ -1,4 +1,4 @@
-"""Checks for your own operations. The project's tests use the same ones."""
+"""Checks derivatives against finite differences."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,0 +1,164 @@
+"""Trains a small model with a plugin in several ways, all of which must end alike."""
+
+import inspect
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from dlplugins import nn
+from dlplugins.builtins import Builtins
+from dlplugins.core.errors import DLPluginsError
+from dlplugins.core.factory import Factory
+from dlplugins.core.fusible import fusible
+from dlplugins.core.merging import is_builtin
+from dlplugins.core.origins import warn
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.dependencies import names_in
+from dlplugins.training.checkpoints import gather
+from dlplugins.training.dataset import Dataset
+
+_EPOCHS = 4
+_TOLERANCE = 1e-4
+# Each method that plugins wrap, by the nested class that has it, in the order that a step calls.
+_CHAINS = {"apply": "", "deltas": "", "update": "", "backward": "Weight", "delta": "Optimizer"}
+
+
+class PluginCheckError(DLPluginsError, AssertionError):
+    """A plugin would not work as its users expect."""
+
+
+def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
+    """Raises `PluginCheckError` unless a plugin, or several together, behave as plugins must.
+
+    They must compose with the built-in ones, pass each call on to `super()`, repeat under a seed,
+    train alike on both machines and with `@fusible` off, and resume from a checkpoint.
+    """
+    options = {"seed": 0, "dtype": np.float64, "machine": "numpy"} | hyperparameters
+    reached: set[str] = set()
+    with _checking("does not compose with the built-in plugins"):
+        stack = (_passing_on(reached, is_fusible=True), *plugins)
+        first = _Run(stack, options | {"machine": "numpy"})
+    with _checking("fails in training"):
+        expected = first.fitted(_EPOCHS)
+    _require_super(first.hp, reached)
+
+    def compare(fault: str, cure: str, run: Any) -> None:
+        with _checking(fault):
+            found = run()
+        for name in expected | found:
+            if name not in found or name not in expected or not _close(found[name], expected[name]):
+                raise PluginCheckError(f"The plugin {fault}: `{name}` differs. {cure}")
+
+    def trained(machine: str, *outer: type) -> dict[str, Array]:
+        return _Run((*stack, *outer), options | {"machine": machine}).fitted(_EPOCHS)
+
+    def resumed() -> dict[str, Array]:
+        with TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+            for epochs in (_EPOCHS // 2, _EPOCHS):
+                run = _Run(stack, options | {"machine": "numpy"})
+                found = run.fitted(epochs, Path(folder) / "run.safetensors")
+        return found
+
+    compare(
+        "does not repeat under a seed",
+        "Draw from `hp.random`, and keep nothing in a class or a global.",
+        lambda: trained("numpy"),
+    )
+    compare(
+        "trains differently with `@fusible` off",
+        "Its results must not depend on rounding, or on when its methods run.",
+        lambda: trained("native", _passing_on(set(), is_fusible=False)),
+    )
+    compare(
+        "trains differently on the native machine",
+        "A `@fusible` method runs once, on traced values: keep what changes in `State`.",
+        lambda: trained("native"),
+    )
+    compare("does not survive a checkpoint", "Keep what changes in `State`.", resumed)
+
+
+@contextmanager
+def _checking(fault: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise PluginCheckError(f"The plugin {fault}. {type(error).__name__}: {error}") from error
+
+
+def _close(found: Array, expected: Array) -> bool:
+    if found.shape != expected.shape or expected.dtype.kind != "f":
+        return np.array_equal(found, expected)
+    scale = np.max(abs(expected), where=np.isfinite(expected), initial=0)
+    return np.allclose(found, expected, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)
+
+
+class _Network(nn.Model):
+    """It has each kind of weight."""
+
+    def __init__(self, hp: Any) -> None:
+        self.hidden, self.head = hp.Dense(4, 5), hp.Dense(5, 3)
+        self.gain, self.slope = hp.DoubleWeight(1.0), hp.FloatWeight(0.5)
+
+    def forward(self, x: Any) -> Any:
+        return self.head(np.tanh(self.hidden(x) * self.slope)) * self.gain
+
+
+class _Run:
+    def __init__(self, plugins: tuple[type | str, ...], options: Mapping[str, Any]) -> None:
+        self.hp = Factory(Builtins, *plugins).new(**options)
+        self._model = _Network(self.hp)
+
+    def fitted(self, epochs: int, checkpoint: Path | None = None) -> dict[str, Array]:
+        """Everything that a checkpoint would hold afterwards."""
+        x = np.random.default_rng(0).normal(size=(24, 4))
+        y = x[:, :3].argmax(axis=1)
+        trainer = self.hp.Trainer(self._model, nn.cross_entropy, metrics=[nn.accuracy])
+        data = Dataset(x, y, batch_size=8, shuffle=True)
+        trainer.fit(data, epochs, Dataset(x[:8], y[:8]), checkpoint, progress=False)
+        return gather(self._model, [self.hp])[0]
+
+
+def _passing_on(reached: set[str], is_fusible: bool) -> type:
+    """A plugin that changes nothing, and notes the calls that reach it."""
+    plugin = type("PassingOn", (), {"__module__": "check_plugin"})
+
+    def override(owner: type, name: str) -> None:
+        def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            reached.add(name)
+            return getattr(super(owner, self), name)(*arguments, **keywords)
+
+        setattr(owner, name, fusible(method) if is_fusible else method)
+
+    for name, nested in _CHAINS.items():
+        if nested:
+            members = {"__module__": plugin.__module__, "stage": "gradient"}
+            setattr(plugin, nested, type(nested, (), members))
+        override(getattr(plugin, nested, plugin), name)
+    return plugin
+
+
+def _require_super(hp: Any, reached: set[str]) -> None:
+    """An override that passes nothing on switches off every plugin that is listed before it."""
+    for name, nested in _CHAINS.items():
+        kinds = [getattr(hp, kind + nested) for kind in ("NDArray", "Double", "Float") if nested]
+        owners = (owner for merged in kinds or [type(hp)] for owner in merged.__mro__)
+        for owner in dict.fromkeys(owners):
+            method = inspect.unwrap(vars(owner).get(name, len))
+            if inspect.isfunction(method) and not is_builtin(owner) and not _names_super(method):
+                raise PluginCheckError(
+                    f"{method.__qualname__.rpartition('<locals>.')[2]} never calls `super()`, so "
+                    f"other plugins' `{name}` would not run. Build on `super().{name}(...)`."
+                )
+    for name in _CHAINS:
+        if name not in reached:
+            warn(f"No call of `{name}` was passed on to `super()` while the plugin was checked.")
+            return
+
+
+def _names_super(function: Any) -> bool:
+    return "super" in names_in(function.__code__)
