@@ -16,6 +16,7 @@ from dlplugins.core.errors import (
     MissingExtraError,
     MissingPluginError,
     NonFiniteError,
+    RankError,
     ShapeError,
     SymbolicFormatError,
     TracingError,
@@ -35,7 +36,7 @@ from dlplugins.ops.checks import only_if
 from dlplugins.ops.custom import operation
 from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.loops import scan
-from dlplugins.plugins.debugging import NanWatch, to_dot, watch
+from dlplugins.plugins.debugging import NanWatch, watch
 from dlplugins.plugins.derivatives import (
     grad,
     hessian,
@@ -45,6 +46,7 @@ from dlplugins.plugins.derivatives import (
     substitute,
     vjp,
 )
+from dlplugins.plugins.drawing import draw, to_dot
 from dlplugins.plugins.explaining import explain
 from dlplugins.plugins.layers import DoubleLayers, FloatLayers, Layers, NDArrayLayers
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
@@ -67,6 +69,7 @@ from dlplugins.symbolic.traces import get_traces, trace, trace_print
 from dlplugins.training.checkpoints import load, save
 from dlplugins.training.dataset import Dataset
 from dlplugins.training.history import History
+from dlplugins.training.parallel import DataParallel
 from dlplugins.training.trainer import Trainers
 
 __all__ = [
@@ -80,6 +83,7 @@ __all__ = [
     "DLPluginsWarning",
     "DTypeError",
     "DataError",
+    "DataParallel",
     "Dataset",
     "DeepLearning",
     "DerivativeError",
@@ -110,6 +114,7 @@ __all__ = [
     "NonNegative",
     "Operators",
     "Positive",
+    "RankError",
     "Satisfies",
     "ShapeError",
     "SharedVariable",
@@ -127,6 +132,7 @@ __all__ = [
     "available_plugins",
     "cond",
     "create_shared_variable",
+    "draw",
     "explain",
     "fusible",
     "get_traces",

@@ -1,6 +1,6 @@
 """Optional plugins, written on dlplugins' public names alone."""
 
-from dlplugins import NanWatch
+from dlplugins import DataParallel, NanWatch
 from plugins_contrib.accumulation import GradientAccumulation
 from plugins_contrib.adam import Adam, AdaMax, AdamW
 from plugins_contrib.adaptive import Adagrad, RMSProp
@@ -11,6 +11,7 @@ from plugins_contrib.dumping import Dumping
 from plugins_contrib.langevin import Langevin
 from plugins_contrib.learning_rate import LearningRate
 from plugins_contrib.lion import Lion
+from plugins_contrib.live_plot import LivePlot
 from plugins_contrib.lora import LoRA
 from plugins_contrib.momentum import Momentum
 from plugins_contrib.penalties import L1, L2
@@ -29,12 +30,14 @@ __all__ = [
     "ClipByGlobalNorm",
     "ClipByValue",
     "CosineDecay",
+    "DataParallel",
     "Dumping",
     "EarlyStopping",
     "GradientAccumulation",
     "Langevin",
     "LearningRate",
     "Lion",
+    "LivePlot",
     "LoRA",
     "Momentum",
     "NanWatch",

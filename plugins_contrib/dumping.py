@@ -29,7 +29,8 @@ class Dumping(Weights):
             super().backward(delta)
             self.dumps += 1
             name = quote(self.name, safe="")[-_LONGEST_NAME:]
-            _save_new(self.hp.dumping_path_prefix, f"{name}-{self.dumps:06}", self.data)
+            if self.hp.is_leader:
+                _save_new(self.hp.dumping_path_prefix, f"{name}-{self.dumps:06}", self.data)
 
 
 def _save_new(folder: Path, stem: str, data: Any) -> None:

@@ -1,6 +1,7 @@
 """The base of every plugin, and so of the hyperparameters object that a Factory makes."""
 
 import inspect
+import reprlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from dlplugins.core.errors import CompositionError, MissingPluginError, closest, suggestion
 from dlplugins.core.hooks import Hooks
 from dlplugins.core.hyperparameters import Hyperparameter, unknown_hyperparameter
+from dlplugins.core.markup import card, table
 from dlplugins.core.merging import NestedClasses, is_builtin, merge
 from dlplugins.core.origins import user_frame
 
@@ -44,6 +46,19 @@ class Context:
         listed = ", ".join(plugin.__name__ for plugin in vars(type(self))["_listed"])
         values = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.hyperparameters)
         return f"Factory({listed}).new({values})"
+
+    def _repr_html_(self) -> str:
+        listed = vars(type(self))["_listed"]
+        shown = [p for p in self.plugins[::-1] if p in listed or not is_builtin(p)]
+        rows = [
+            (name, reprlib.repr(getattr(self, name)), declared.plugin.__name__)
+            for name, declared in self.hyperparameters.items()
+        ]
+        return card(
+            "Plugins, innermost first:",
+            " → ".join(plugin.__name__ for plugin in shown),
+            table(("hyperparameter", "value", "plugin"), rows),
+        )
 
     # Hidden from type checkers, which would otherwise accept every misspelling.
     if not TYPE_CHECKING:

@@ -60,6 +60,10 @@ class CheckpointError(DLPluginsError, ValueError):
     """A file is not a checkpoint that fits. Nothing was loaded."""
 
 
+class RankError(DLPluginsError, RuntimeError):
+    """Another process of a parallel job failed, ended, or is doing something else."""
+
+
 class MissingExtraError(DLPluginsError, ImportError):
     """An optional library is not installed."""
 

@@ -18,6 +18,11 @@ _PAGE = 4096
 _allocations = itertools.count()
 
 
+def is_array(data: object) -> bool:
+    """Whether it is an array of any library."""
+    return hasattr(data, "__array__") or hasattr(data, "__dlpack__")
+
+
 def snapshot(data: object) -> Value:
     """A private copy of users' data: a Python number, or a C-ordered array of real numbers."""
     if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
@@ -27,11 +32,15 @@ def snapshot(data: object) -> Value:
     if type(data) is not np.ndarray and np.ma.is_masked(data):
         raise DTypeError("The data has masked entries. Fill them first, as with `.filled(0)`.")
     try:
-        array = np.array(data, order="C")
+        by_dlpack = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+        # Given `copy=True`, NumPy would warn of the older `__array__` that PyTorch has.
+        array = (np.from_dlpack(data) if by_dlpack else np.asarray(data)).copy()  # type: ignore[arg-type]
     except DLPluginsError:
         raise
     except ValueError as error:
         raise ShapeError(f"The data is not rectangular: {error}") from None
+    except (TypeError, RuntimeError, BufferError) as error:
+        raise DTypeError(f"NumPy cannot read this {type(data).__name__}: {error}") from None
     if array.dtype.kind not in "fiub":
         array = _numbers_from(array, type(data).__name__)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -39,6 +48,8 @@ def snapshot(data: object) -> Value:
 
 def _numbers_from(array: Array, holder: str) -> Array:
     """Tables with mixed or nullable columns arrive as arrays of objects."""
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # Such as JAX's bfloat16.
+        return array.astype(np.float32)
     if array.dtype.kind != "O":
         kind = "text" if array.dtype.kind in "UST" else array.dtype.name
         raise DTypeError(

@@ -1,6 +1,6 @@
 """Losses and metrics over classes, which lie on the last axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -53,6 +53,19 @@ def _counted(labels: Value, ignore_index: int) -> tuple[Value, Value]:
     return counts, np.where(counts, labels, 0)
 
 
+def _mass(target: Value, *weight: Value, ignore_index: int, dtype: Any) -> Value:
+    """What a mean over labels divides by: how many count, or else the sum of their weights."""
+    counts, labels = _counted(target, ignore_index)
+    if not weight:
+        return total.over(cast(counts, dtype))
+    chosen = is_label(labels, len(weight[0])) & counts[..., None]
+    return total.over(cast(chosen, dtype) * cast(weight[0], dtype))
+
+
+def _is_soft(scores: Value, target: Value) -> bool:
+    return shape_of(target) == shape_of(scores) and (shape_of(scores) or [0])[-1] > 1
+
+
 def _classified(
     scores: Value,
     target: Value,
@@ -68,7 +81,7 @@ def _classified(
             f"There are {classes} classes, but `weight` has the shape {shape_of(weight[0])}."
         )
     gains = cast(weight[0], scores.dtype) if weight else 1
-    is_soft = of_logits and target.shape == scores.shape and classes > 1
+    is_soft = of_logits and _is_soft(scores, target)
     if is_soft:
         shares, spread = cast(target, scores.dtype) * gains, gains
     else:
@@ -85,12 +98,23 @@ def _classified(
     if reduction != "mean" or is_soft or not losses.size:
         return reduced(losses, reduction)
     # A batch in which nothing counts has no loss, and teaches nothing.
-    mass = total.over(shares if weight else cast(counts, scores.dtype))
+    mass = _mass(target, *weight, ignore_index=ignore_index, dtype=scores.dtype)
     return total.over(losses) / np.where(mass == 0, 1, mass)
 
 
 _cross_entropy = Composite(partial(_classified, of_logits=True), "cross_entropy")
 _nll_loss = Composite(partial(_classified, of_logits=False, smoothing=0.0), "nll_loss")
+
+
+def labels_counted(loss: Any, value_of: Callable[[Sequence[Value]], Sequence[Value]]) -> Value:
+    """The divisor of a layer that is a mean over class labels, or else None."""
+    if getattr(loss, "op", None) not in (_cross_entropy, _nll_loss):
+        return None
+    params, (scores, *targets) = dict(loss.params), loss.operands
+    if params["reduction"] != "mean" or _is_soft(scores, targets[0]):
+        return None
+    arrays = map(np.asarray, value_of(targets))
+    return _mass(*arrays, ignore_index=params["ignore_index"], dtype=np.dtype(float))
 
 
 def cross_entropy(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from dlplugins.core.errors import ArgumentError, UnsupportedError
+from dlplugins.core.markup import card, table
 from dlplugins.core.trees import children
 from dlplugins.graph.cell import assigned, current, within
 from dlplugins.graph.node import Node
@@ -106,24 +107,29 @@ class Model:
             seen.update(map(id, hidden))
             yield from ((f"{path}.{position}", weight) for position, weight in enumerate(hidden))
 
-    def __repr__(self) -> str:
+    def _summary(self) -> tuple[str, list[tuple[str, str, str, str]]]:
         weights = self.weights()
-        rows = [
-            (path, str(w.spec), f"{w.size:,}", "" if w.trainable else "  frozen")
+        total = sum(weight.size for weight in weights.values())
+        trainable = sum(weight.size for weight in weights.values() if weight.trainable)
+        return f"{total:,} parameters, {trainable:,} trainable", [
+            (path, str(w.spec), f"{w.size:,}", "" if w.trainable else "frozen")
             for path, w in weights.items()
         ]
+
+    def __repr__(self) -> str:
+        totals, rows = self._summary()
         paths, specs, counts = (
             max((len(row[column]) for row in rows), default=0) for column in range(3)
         )
         lines = [
-            f"  {path:{paths}}  {spec:{specs}}  {count:>{counts}}{note}"
+            f"  {path:{paths}}  {spec:{specs}}  {count:>{counts}}  {note}".rstrip()
             for path, spec, count, note in rows
         ]
-        total = sum(weight.size for weight in weights.values())
-        trainable = sum(weight.size for weight in weights.values() if weight.trainable)
-        return "\n".join(
-            [f"{type(self).__name__}: {total:,} parameters, {trainable:,} trainable", *lines]
-        )
+        return "\n".join([f"{type(self).__name__}: {totals}", *lines])
+
+    def _repr_html_(self) -> str:
+        totals, rows = self._summary()
+        return card(type(self).__name__, totals, table(("weight", "shape", "count", ""), rows))
 
     if not TYPE_CHECKING:
 

@@ -1,18 +1,14 @@
-"""Ways to see inside a run: `NanWatch`, `watch` and `to_dot`."""
+"""Ways to see inside a run: `NanWatch` and `watch`."""
 
-import html
 from collections.abc import Sequence
 from typing import Any
 
 from dlplugins.core.errors import ArgumentError, NonFiniteError
-from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.arrays import handed_out
 from dlplugins.graph.inspection import Inspected
 from dlplugins.graph.kinds import Hosted
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT
-from dlplugins.graph.program import flatten
-from dlplugins.graph.spec import Spec, Value
+from dlplugins.graph.spec import Value
 from dlplugins.plugins.diagnosis import kind_of_fault
 from dlplugins.plugins.logs import requested_log
 from dlplugins.plugins.training import Training
@@ -68,31 +64,3 @@ def watch(layer: Any, name: str) -> Any:
     if not isinstance(layer, Node):
         raise ArgumentError(f"`watch` takes a layer, not {type(layer).__name__}.")
     return _watch(layer, name=str(name), role="value")
-
-
-def to_dot(layer: Any) -> str:
-    """The graph of a layer, or of a tree of them, in Graphviz's DOT language."""
-    roots = flatten_tree(layer)[0]
-    if not all(isinstance(root, Node) for root in roots):
-        raise ArgumentError(f"`to_dot` takes layers, not {layer!r}.")
-    program, nodes, _ = flatten(roots)
-    lines = ["digraph {", "  node [shape=box, style=rounded];"]
-    for slot, (node, (op, operands, _, spec)) in enumerate(
-        zip(nodes, program.instructions, strict=True)
-    ):
-        name = [node.name] if node.describe() else []  # type: ignore[attr-defined]
-        parts = (
-            name + [op.name] * (op is not INPUT or not name) + [str(spec)] * isinstance(spec, Spec)
-        )
-        style = ', style="rounded,filled"' * (op is INPUT and bool(name))
-        lines.append(f'  n{slot} [label="{_label(parts)}"{style}];')
-        lines += [f"  n{operand} -> n{slot};" for operand in operands]
-    return "\n".join([*lines, "}"]) + "\n"
-
-
-def _label(parts: Sequence[str]) -> str:
-    """Graphviz reads both backslash escapes and HTML entities in a label."""
-    escaped = (
-        html.escape(part, quote=False).replace("\\", "\\\\").replace('"', '\\"') for part in parts
-    )
-    return "\\n".join(" ".join(part.splitlines()) for part in escaped)

@@ -6,12 +6,13 @@ import numpy as np
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.core.origins import current_origin
-from dlplugins.graph.arrays import snapshot
+from dlplugins.graph.arrays import is_array, snapshot
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_input
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Spec
 from dlplugins.ops.elementwise import astype, stop_gradient
 from dlplugins.plugins.differentiable import Differentiable
+from dlplugins.plugins.display import layer_html
 from dlplugins.plugins.formulas import Foreign
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 
@@ -26,8 +27,8 @@ class Layers(Training):
         def __init__(self, differentiable: Any) -> None:
             """A layer for anything that has a `DeepLearning` instance."""
             hp, dtype = self.hp, self.scalar_dtype
-            is_data = isinstance(differentiable, float | int | list | tuple) or hasattr(
-                differentiable, "__array__"
+            is_data = isinstance(differentiable, float | int | list | tuple) or is_array(
+                differentiable
             )
             if is_data and not hp.has_own_instance(differentiable):
                 inner = as_input(differentiable)
@@ -45,6 +46,9 @@ class Layers(Training):
             self.origin = current_origin()
             if self.scalar_dtype is not None and self.shape:
                 raise ShapeError(f"A {type(self).__name__} is a scalar, not of shape {self.shape}.")
+
+        def _repr_html_(self) -> str:
+            return layer_html(self)
 
     def constant(self, data: Any) -> Any:
         """An untrained layer that holds a copy of `data`."""

@@ -14,7 +14,7 @@ class Literal(DeepLearning):
     Delta: ClassVar[Any] = object
 
     def forward(self, literal: Any, /) -> Tape:
-        data = snapshot(literal) if isinstance(literal, np.ndarray) else literal
+        data = literal if np.isscalar(literal) else snapshot(literal)
         return Tape(data, lambda delta: None)
 
 

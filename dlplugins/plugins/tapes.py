@@ -11,7 +11,7 @@ from dlplugins.core.errors import MissingPluginError, ShapeError, UnsupportedErr
 from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import assemble, children
 from dlplugins.core.typeclass import DeepLearning, Tape, instance, instance_types
-from dlplugins.graph.arrays import handed_out, snapshot
+from dlplugins.graph.arrays import handed_out, is_array, snapshot
 from dlplugins.graph.cell import LOCK, Cell, assigned, refuse_if_traced
 from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.node import Node
@@ -60,6 +60,8 @@ class Tapes(Operators):
         if children(differentiable) is not None:
             return self._instances_cache[tuple]
         kinds = type(differentiable).__mro__
+        if is_array(differentiable) and not isinstance(differentiable, np.generic | np.ndarray):
+            return self.instance_for(np.empty(0))
         for kind in kinds:
             for plugin in builtin_plugins():
                 if kind in instances_of(plugin):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from dlplugins.core.fusible import fusible, unfused_overrides
 from dlplugins.core.trees import unflatten_tree
@@ -19,6 +19,8 @@ from dlplugins.plugins.randomness import Random
 from dlplugins.plugins.step import Step, find_deltas, layers_of
 from dlplugins.plugins.tapes import Tapes
 from dlplugins.plugins.updating import Deltas, fitted_delta, is_weight, run_fusible, step_with
+
+T = TypeVar("T")
 
 
 class Training(Tapes):
@@ -87,6 +89,15 @@ class Training(Tapes):
         layer: Node = self.make_layer(INPUT, (), (), Spec((), BOOL))
         layer.source = mode_source()
         return layer
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this process is the one that logs and saves. Only `DataParallel` has others."""
+        return True
+
+    def on_leader(self, action: Callable[[], T]) -> T:
+        """Calls `action` in the leading process, and gives its result in every one."""
+        return action()
 
     @cached_property
     def random(self) -> Random:

@@ -35,6 +35,7 @@ from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.plugins.differentiable import Differentiable
+from dlplugins.plugins.display import weight_html
 from dlplugins.plugins.formulas import active
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides, watch_attributes
@@ -197,6 +198,9 @@ class Weights(Training):
 
         def __repr__(self) -> str:
             return f"<{type(self).__name__} {self._name.value} {self.spec}>"
+
+        def _repr_html_(self) -> str:
+            return weight_html(self)
 
         def __del__(self) -> None:
             tiers = getattr(self.hp, "__dict__", {}).get("_tiers_cache")

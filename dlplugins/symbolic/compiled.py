@@ -13,6 +13,7 @@ import numpy as np
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.arrays import is_array
 from dlplugins.graph.cell import LOCK, clock, current, is_tracing
 from dlplugins.graph.dependencies import Dependencies
 from dlplugins.graph.node import Node
@@ -86,7 +87,7 @@ class _Same:
 def _is_input(leaf: object) -> bool:
     if isinstance(leaf, Node | bool | type):
         return False
-    return isinstance(leaf, int | float | list) or hasattr(leaf, "__array__")
+    return isinstance(leaf, int | float | list) or is_array(leaf)
 
 
 def _layout(argument: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
 from dlplugins.core.trees import flatten_tree
-from dlplugins.graph.arrays import Array, snapshot
+from dlplugins.graph.arrays import Array, is_array, snapshot
 from dlplugins.nn.convolution import positive
 
 # Arrays are scanned in pieces of about this size, so that one may be larger than memory.
@@ -39,6 +39,8 @@ def _fault(given: Any, title: str) -> str | None:
         items = np.asarray(given, object)
     except ValueError:  # Rows whose first axes agree, and whose later ones do not.
         return _odd_row(given, title)
+    except (TypeError, RuntimeError):
+        return None
     for position, item in np.ndenumerate(items) if items.ndim else ():
         if isinstance(item, list | tuple | np.ndarray):
             return _odd_row(given, title)
@@ -162,6 +164,16 @@ class Dataset:
                     for array in self.arrays
                 ]
             )
+
+
+def rows_of(batch: Sequence[Any]) -> int:
+    """By its target."""
+    target = batch[-1]
+    if not hasattr(target, "ndim"):
+        if not is_array(target):
+            return len(target) if isinstance(target, list) else 1
+        target = snapshot(target)
+    return len(target) if target.ndim else 1
 
 
 def require_batch(batch: object, number: int, name: str = "the data") -> None:

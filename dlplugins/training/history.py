@@ -1,8 +1,10 @@
 """What `fit` returns."""
 
+from itertools import zip_longest
 from typing import Any
 
 from dlplugins.core.extras import import_extra
+from dlplugins.core.markup import card, table
 
 
 class History(dict[str, list[float]]):
@@ -17,6 +19,12 @@ class History(dict[str, list[float]]):
         before = self.epochs
         for name in dict.fromkeys([*self, *metrics]):
             self.setdefault(name, [float("nan")] * before).append(float(metrics.get(name, "nan")))
+
+    def _repr_html_(self) -> str:
+        columns = [[f"{value:.4g}" for value in values] for values in self.values()]
+        rows = zip_longest(range(1, self.epochs + 1), *columns, fillvalue="")
+        count = f"{self.epochs} epoch{'s' * (self.epochs != 1)}"
+        return card("History", count, table(("epoch", *self), rows))
 
     def plot(self) -> Any:
         """A matplotlib figure with a panel for each metric, training beside validation."""

@@ -1,6 +1,7 @@
 """The progress bar of a `fit`."""
 
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from operator import length_hint
 from typing import Any
@@ -13,7 +14,8 @@ class Progress:
         self._done, self._epochs = done, epochs
         self._bar: Any = None
         if shown:
-            from tqdm.auto import tqdm
+            with warnings.catch_warnings(action="ignore"):  # Without widgets, a text bar will do.
+                from tqdm.auto import tqdm
 
             length = length_hint(data)
             hidden = False if "ipykernel" in sys.modules else None

@@ -43,6 +43,7 @@ class FitCheckpoint:
     def __init__(self, path: PathLike, trainer: Any, data: Any, validation: Any) -> None:
         self.path, self._model = Path(path), trainer.model
         self._contexts = contexts_of(trainer.model, trainer.hp)
+        self._on_leader = trainer.hp.on_leader
         self._identity = {
             "plugins": [
                 [p.__name__ for p in hp.plugins if not is_builtin(p)] for hp in self._contexts
@@ -120,7 +121,7 @@ class FitCheckpoint:
 
     def resume(self, insist: bool) -> tuple[History, bool]:
         """Loads the file. Returns the history so far, and whether that run had been stopped."""
-        tensors, record = read_file(self.path)
+        tensors, record = self._on_leader(lambda: read_file(self.path))
         fit = record.get("fit")
         differences = [] if fit is None else self._differences(fit)
         if not insist and (fit is None or differences):

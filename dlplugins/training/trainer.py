@@ -15,7 +15,13 @@ from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
 from dlplugins.training.checkpoints import PathLike, contexts_of
-from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batch, require_batches
+from dlplugins.training.dataset import (
+    Dataset,
+    is_plain_dataset,
+    require_batch,
+    require_batches,
+    rows_of,
+)
 from dlplugins.training.files import require_writable
 from dlplugins.training.history import History
 from dlplugins.training.progress import Progress
@@ -41,18 +47,13 @@ def _by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Metr
     return named
 
 
-def _averaged(
-    batches: Iterable[Any], measure: Callable[..., Mapping[str, Any] | None]
-) -> dict[str, float]:
-    """Each metric's mean over the batches, weighted by their rows."""
+def weighted_means(reports: Iterable[tuple[int, Mapping[str, Any] | None]]) -> dict[str, float]:
+    """Each metric's mean over batches, from each batch's count of rows and its metrics."""
     sums: dict[str, list[float]] = {}
-    count = 0
-    for count, batch in enumerate(batches, 1):
-        if not isinstance(batch, tuple | list) or not batch:
-            require_batch(batch, count - 1)
-        rows = len(batch[-1]) if getattr(batch[-1], "ndim", isinstance(batch[-1], list)) else 1
-        for name, value in (measure(*batch) or {}).items():
-            entry = sums.setdefault(name, [0.0, 0])
+    rows = None
+    for rows, metrics in reports:
+        for name, value in (metrics or {}).items():
+            entry = sums.get(name) or sums.setdefault(name, [0.0, 0])
             try:
                 entry[0] += float(value) * rows
             except (TypeError, ValueError):
@@ -60,9 +61,16 @@ def _averaged(
                     f"The metric `{name}` must give one number for a batch, not {value!r}."
                 ) from None
             entry[1] += rows
-    if not count:
+    if rows is None:
         raise DataError("The data is empty: it gave no batch.")
     return {name: total / max(rows, 1) for name, (total, rows) in sums.items()}
+
+
+def _reports(batches: Iterable[Any], measure: Callable[..., Any]) -> Iterator[tuple[int, Any]]:
+    for number, batch in enumerate(batches):
+        if type(batch) is not tuple or not batch:
+            require_batch(batch, number)
+        yield rows_of(batch), measure(*batch)
 
 
 def _compile_as_a_new_process(contexts: list[Any]) -> None:
@@ -114,7 +122,7 @@ class Trainers(Models):
                 return self._measured(value, arrays, batch[-1])
 
             require_batches("data", data, 1)
-            return _averaged(data.batches(0, 0) if is_plain_dataset(data) else data, measure)
+            return weighted_means(_reports(self._in_order(data), measure))
 
         def predict(self, *inputs: Any, batch_size: int = 256) -> Any:
             """The model's output for every row, in order, computed a batch at a time."""
@@ -158,29 +166,39 @@ class Trainers(Models):
             hooks, contexts = self.hp.hooks.hook, contexts_of(self.model, self.hp)
             file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
             self.history, self._stopped = History(), False
-            if file and resume is not False and file.path.exists():
+            if file and resume is not False and self.hp.on_leader(file.path.exists):
                 self._resume(file, insist=bool(resume))
             if file and self._goes_on(epochs):
-                require_writable(file.path)
+                self.hp.on_leader(lambda: require_writable(file.path))
             hooks.before_fit(trainer=self)
             with (
                 self._fitting(contexts),
-                Progress(data, self.history.epochs, epochs, progress) as bar,
+                Progress(data, self.history.epochs, epochs, progress and self.hp.is_leader) as bar,
             ):
                 while self._goes_on(epochs):
                     if file:
                         _compile_as_a_new_process(contexts)
-                    metrics = _averaged(bar.counting(self._epoch_of(data)), self.step)
-                    if validation is not None:
-                        validated = self.evaluate(validation)
-                        metrics |= {f"val_{name}": value for name, value in validated.items()}
+                    batches = bar.counting(self._epoch_of(data))
+                    metrics = weighted_means(_reports(batches, self._stepper()))
+                    validated = self._conclude_epoch(validation)
+                    metrics |= {f"val_{name}": value for name, value in validated.items()}
                     hooks.after_epoch(trainer=self, epoch=self.history.epochs, metrics=metrics)
                     self.history.add(metrics or {"loss": float("nan")})
                     bar.show(metrics)
                     if file:
-                        file.save(self.history, self._stopped)
+                        self.hp.on_leader(lambda: file.save(self.history, self._stopped))
             hooks.after_fit(trainer=self, history=self.history)
             return self.history
+
+        def _stepper(self) -> Callable[..., dict[str, Any] | None]:
+            """What `fit` gives each batch to."""
+            return self.step
+
+        def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
+            return {} if validation is None else self.evaluate(validation)
+
+        def _in_order(self, data: Any) -> Any:
+            return data.batches(0, 0) if is_plain_dataset(data) else data
 
         def _goes_on(self, epochs: int) -> bool:
             return self.history.epochs < epochs and not self._stopped
@@ -190,7 +208,8 @@ class Trainers(Models):
             news = f"Resuming from {file.path} after epoch {self.history.epochs}."
             if self._stopped:
                 news += " That run was stopped there. To train on, pass `resume=True`."
-            print(news, file=sys.stderr)
+            if self.hp.is_leader:
+                print(news, file=sys.stderr)
 
         def _epoch_of(self, data: Any) -> Any:
             if not is_plain_dataset(data):

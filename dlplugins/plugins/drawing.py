@@ -1,0 +1,64 @@
+"""A layer's graph, as DOT text and as a picture."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+from dlplugins.core.errors import ArgumentError
+from dlplugins.core.extras import import_extra
+from dlplugins.core.trees import flatten_tree
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT
+from dlplugins.graph.program import flatten
+from dlplugins.graph.spec import Spec
+
+_MOST_DRAWN = 1000
+
+
+class Drawing(str):
+    """SVG text, which a notebook shows as a picture."""
+
+    def _repr_svg_(self) -> str:
+        return str(self)
+
+    def __repr__(self) -> str:
+        return "<Drawing of a graph>"
+
+
+def draw(layer: Any) -> Drawing:
+    """The graph of a layer, or of a tree of them, laid out by Graphviz. It computes no value."""
+    graph = import_extra("pygraphviz", "Drawing a graph").AGraph(string=to_dot(layer))
+    if len(graph) > _MOST_DRAWN:
+        raise ArgumentError(
+            f"The graph has {len(graph):,} nodes, and `draw` takes at most {_MOST_DRAWN:,}. "
+            "Draw a part of it, or give `to_dot(layer)` to Graphviz yourself."
+        )
+    return Drawing(graph.draw(format="svg", prog="dot").decode())
+
+
+def to_dot(layer: Any) -> str:
+    """The graph of a layer, or of a tree of them, in Graphviz's DOT language."""
+    roots = flatten_tree(layer)[0]
+    if not all(isinstance(root, Node) for root in roots):
+        raise ArgumentError(f"`to_dot` takes layers, not {layer!r}.")
+    program, nodes, _ = flatten(roots)
+    lines = ["digraph {", '  node [shape=box, style=rounded, fontname="sans-serif", fontsize=10];']
+    for slot, (node, (op, operands, _, spec)) in enumerate(
+        zip(nodes, program.instructions, strict=True)
+    ):
+        name = [node.name] if node.describe() else []  # type: ignore[attr-defined]
+        parts = (
+            name + [op.name] * (op is not INPUT or not name) + [str(spec)] * isinstance(spec, Spec)
+        )
+        style = ', style="rounded,filled"' * (op is INPUT and bool(name))
+        lines.append(f'  n{slot} [label="{_label(parts)}"{style}];')
+        lines += [f"  n{operand} -> n{slot};" for operand in operands]
+    return "\n".join([*lines, "}"]) + "\n"
+
+
+def _label(parts: Sequence[str]) -> str:
+    """Graphviz reads both backslash escapes and HTML entities in a label."""
+    escaped = (
+        html.escape(part, quote=False).replace("\\", "\\\\").replace('"', '\\"') for part in parts
+    )
+    return "\\n".join(" ".join(part.splitlines()) for part in escaped)

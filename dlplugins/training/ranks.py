@@ -1,0 +1,84 @@
+"""The processes of an MPI job, and a way for them to meet that cannot hang.
+
+Every exchange starts with each rank saying what it is doing. So ranks that have drifted apart
+find out, and one that has failed or ended is heard from.
+"""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from dlplugins.core.errors import RankError
+from dlplugins.core.extras import import_extra
+from dlplugins.graph.arrays import Array
+
+T = TypeVar("T")
+
+_ENDING = "ending"
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self._mpi = import_extra("mpi4py.MPI", "DataParallel")
+        self._world = self._mpi.COMM_WORLD.Dup()  # Apart from the user's own messages.
+        self.rank: int = self._world.Get_rank()
+        self.count: int = self._world.Get_size()
+        if self.count > 1:
+            atexit.register(self._leave, os.getpid())
+            self._share_processors()
+
+    def gather(self, doing: str, find: Callable[[], T]) -> list[T]:
+        """What `find` gives on each rank. If it raises on one, every rank raises."""
+        try:
+            own = find()
+        except Exception as error:
+            self._world.allgather((doing, f"{type(error).__name__}: {error}", None))
+            raise
+        reports = self._world.allgather((doing, None, own))
+        for rank, (theirs, failure, _) in enumerate(reports):
+            if failure is not None:
+                raise RankError(f"Rank {rank} failed while {theirs}. {failure}")
+            if theirs != doing:
+                raise RankError(
+                    f"Rank {rank} is {theirs} while rank {self.rank} is {doing}. "
+                    "Every rank must take the same steps, in the same order."
+                )
+        return [found for _, _, found in reports]
+
+    def from_leader(self, doing: str, find: Callable[[], T]) -> T:
+        """What `find` gives on rank 0, where alone it runs."""
+        own: list[T] = []
+        self.gather(doing, lambda: own.append(find()) if self.rank == 0 else None)
+        shared: T = self._world.bcast(own[0] if own else None)
+        return shared
+
+    def add_up(self, buffer: Array) -> None:
+        """In place. Call it straight after a `gather`, which shows that every rank will."""
+        self._world.Allreduce(self._mpi.IN_PLACE, buffer)
+
+    def _share_processors(self) -> None:
+        """Ranks that may run on the same processors divide them, unless the user has chosen."""
+        has_affinity = hasattr(os, "sched_getaffinity")
+        own = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
+        host = self._mpi.Get_processor_name()
+        places = self.gather("starting", lambda: (host, own))
+        sharers = sum(name == host and not own.isdisjoint(cores) for name, cores in places)
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(len(own) // sharers, 1)))
+
+    def _leave(self, process: int) -> None:
+        if process != os.getpid() or self._mpi.Is_finalized():
+            return
+        if hasattr(sys, "last_value"):  # An error that nothing caught, which Python has printed.
+            sys.stdout.flush()
+            self._mpi.COMM_WORLD.Abort(1)
+        ending: tuple[Any, ...] = (_ENDING, None, None)
+        while any(report[0] != _ENDING for report in self._world.allgather(ending)):
+            pass
+
+
+@cache
+def ranks() -> Ranks:
+    return Ranks()

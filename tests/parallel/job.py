@@ -1,0 +1,202 @@
+"""What each rank runs: `python -m tests.parallel.job FOLDER SCENARIO...`."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dlplugins import (
+    BoundsError,
+    DataError,
+    Dataset,
+    NonFiniteError,
+    RankError,
+    hookimpl,
+    nn,
+    symbolic,
+)
+from plugins_contrib import Adam, ClipByGlobalNorm, DataParallel, Dumping, Langevin, SharpnessAware
+from tests.helpers import assert_close, batch, classifier, context, everything
+
+
+def alike_on_all_ranks(value):
+    from mpi4py import MPI
+
+    first, *others = MPI.COMM_WORLD.allgather(value)
+    for other in others:
+        np.testing.assert_equal(other, first)
+
+
+def fitted(hp, x, y, loss=nn.cross_entropy, model=None, epochs=3, **options):
+    model = model or classifier(hp)
+    trainer = hp.Trainer(model, loss, metrics=[nn.accuracy])
+    data, validation = (
+        Dataset(x, y, batch_size=8, shuffle=True),
+        Dataset(*batch(1, 11), batch_size=4),
+    )
+    history = trainer.fit(data, epochs, validation, progress=False, **options)
+    return everything(hp, model) | history
+
+
+def matches_one_process(folder):
+    """The last batch has 5 rows, and then 1. Only rank 0 has the seed of the single process."""
+    rank = context(DataParallel).rank
+    for plugins, rows, machine in [
+        ((Adam,), 21, "native"),
+        ((Adam, ClipByGlobalNorm, SharpnessAware), 17, "numpy"),
+    ]:
+        options = {"machine": machine, "dtype": np.float64, "learning_rate": 0.05}
+        found = fitted(context(DataParallel, *plugins, **options, seed=rank), *batch(rows=rows))
+        assert_close(found, fitted(context(*plugins, **options), *batch(rows=rows)), 1e-10)
+        alike_on_all_ranks(found)
+
+
+def weighs_by_the_labels_that_count(folder):
+    x, y = batch(rows=21)
+    y[[0, 1, 2, 5, 9, 11]] = -100
+    for weight in (None, [1.0, 5.0, 0.2]):
+
+        def loss(logits, target, weight=weight):
+            return nn.cross_entropy(logits, target, weight)
+
+        options = {"machine": "numpy", "dtype": np.float64}
+        found, expected = (
+            fitted(context(Adam, *plugins, **options), x, y, loss)
+            for plugins in ([DataParallel], [])
+        )
+        del found["accuracy"], expected["accuracy"]
+        assert_close(found, expected, 1e-10)
+
+
+def serves_plain_and_compiled_loops(folder):
+    alone = context(Adam, dtype=np.float64)
+    hp = context(Adam, DataParallel, dtype=np.float64)
+    hp.seed = hp.rank
+    model, reference = classifier(hp), classifier(alone)
+    model[0].trainable = reference[0].trainable = False
+
+    def step(x, y):
+        return nn.cross_entropy(model(x), y).train()
+
+    for seed, way in enumerate([step, step, *[symbolic(step).compile()] * 2]):
+        x, y = batch(seed, rows=7)
+        expected = nn.cross_entropy(reference(x), y).train()
+        assert way(*hp.shard(x.tolist(), y)) == pytest.approx(expected, rel=1e-12)
+    assert_close(everything(hp, model), everything(alone, reference), 1e-10)
+
+
+def noisy(hp):
+    return nn.Sequential(hp.Dense(4, 16), hp.BatchNorm(16), hp.Dropout(0.5), hp.Dense(16, 3))
+
+
+def noisy_fit(path, epochs):
+    hp = context(Adam, Langevin, DataParallel, temperature=1e-4, machine="numpy")
+    model = noisy(hp)
+    found = fitted(hp, *batch(rows=19), model=model, epochs=epochs, checkpoint=path)
+    return found | {"mean": model[1].running_mean}
+
+
+def starts_a_run(folder):
+    """Only rank 0's folder exists, as on machines that share no disk."""
+    hp = context(DataParallel)
+    noisy_fit(folder / str(hp.rank) / "run.safetensors", epochs=2)
+
+
+def resumes(folder):
+    own = folder / str(context(DataParallel).rank)
+    found = noisy_fit(own / "run.safetensors", epochs=4)
+    np.testing.assert_equal(found, noisy_fit(own / "whole.safetensors", epochs=4))
+    alike_on_all_ranks(found)
+
+
+def draws_masks_of_its_own(folder):
+    hp = context(Adam, DataParallel, machine="numpy")
+    w = hp.NDArrayWeight(np.ones(200))
+    _, deltas = hp.deltas(np.sum(nn.dropout(w, 0.5)), [w])
+    assert set(deltas[w]) == {0, 1, 2}
+
+
+def dumps_once(folder):
+    hp = context(Adam, Dumping, DataParallel, dumping_path_prefix=folder / "dumps", machine="numpy")
+    hp.DoubleWeight(1.0, name="w").train()
+    alike_on_all_ranks(hp.step)  # Waits for the other.
+    assert [path.name for path in (folder / "dumps").iterdir()] == ["w-000001.npy"]
+
+
+def stops_together(folder):
+    hp = context(Adam, DataParallel, machine="numpy")
+
+    class Impatient:
+        @hookimpl
+        def after_epoch(self, trainer):
+            if hp.rank == 1:
+                trainer.stop()
+
+    hp.hooks.register(Impatient())
+    assert len(fitted(hp, *batch())["loss"]) == 1
+
+
+def survives_a_bad_batch_on_one_rank(folder):
+    hp = context(Adam, DataParallel, machine="numpy")
+    model, (x, y) = classifier(hp), batch()
+
+    def step(x, y):
+        x, y = hp.shard(x, y)
+        nn.cross_entropy(model(x), y).train()
+
+    step(x, y)
+    before = everything(hp, model)
+    with pytest.raises(BoundsError if hp.rank == 1 else RankError, match="label"):
+        step(x, [*y[:-1], 7])
+    with pytest.raises(NonFiniteError):
+        step(np.vstack([x[:-1], [np.nan] * 4]), y)
+    np.testing.assert_equal(everything(hp, model), before)
+    step(x, y)
+    alike_on_all_ranks(everything(hp, model))
+
+
+def refuses_what_differs(folder):
+    hp = context(Adam, DataParallel, machine="numpy")
+    with pytest.raises(DataError, match="different batches"):
+        fitted(hp, *batch(seed=hp.rank))
+    heads = [hp.DoubleWeight(1.0, name=name) for name in ("left", "right")]
+    with pytest.raises(RankError, match="different weights, such as `left`"):
+        heads[hp.rank].train()
+    with pytest.raises(DataError, match=r"one number of rows, not \[5, 6\]"):
+        hp.shard(np.ones(5), np.ones(6))
+    (folder / "file").touch()
+    with pytest.raises(OSError if hp.is_leader else RankError):
+        fitted(hp, *batch(), checkpoint=folder / "file" / "run.safetensors")
+
+
+def _trains_until(fault):
+    hp = context(Adam, DataParallel, machine="numpy")
+    w = hp.DoubleWeight(1.0)
+    w.train()
+    if hp.rank == 1:
+        fault()
+    return w
+
+
+def raises(folder):
+    _trains_until(lambda: 1 / 0)
+    time.sleep(600)
+
+
+def exits(folder):
+    _trains_until(sys.exit).train()
+
+
+def is_killed(folder):
+    _trains_until(lambda: os.kill(os.getpid(), signal.SIGKILL)).train()
+
+
+if __name__ == "__main__":
+    for scenario in sys.argv[2:]:
+        globals()[scenario](Path(sys.argv[1]))
+        if context(DataParallel).is_leader:
+            print(scenario, flush=True)

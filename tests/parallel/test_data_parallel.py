@@ -1,0 +1,76 @@
+"""Each scenario of `job.py` makes its own assertions, on every rank."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SCENARIOS = [
+    "matches_one_process",
+    "weighs_by_the_labels_that_count",
+    "serves_plain_and_compiled_loops",
+    "draws_masks_of_its_own",
+    "dumps_once",
+    "stops_together",
+    "survives_a_bad_batch_on_one_rank",
+    "refuses_what_differs",
+    "starts_a_run",
+]
+
+
+def launch(ranks, folder, *scenarios):
+    mpiexec = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks)] if ranks > 1 else []
+    command = [
+        *mpiexec,
+        sys.executable,
+        "-W",
+        "error",
+        "-m",
+        "tests.parallel.job",
+        folder,
+        *scenarios,
+    ]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("job")
+
+
+@pytest.fixture(scope="module")
+def job(folder):
+    """One job for them all, since each takes a second to start."""
+    return launch(2, folder, *SCENARIOS)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_two_ranks(job, scenario):
+    assert scenario in job.stdout.split(), job.stderr
+
+
+def test_a_new_job_resumes_from_what_rank_0_alone_wrote(job, folder):
+    assert job.returncode == 0, job.stderr
+    resumed = launch(2, folder, "resumes")
+    assert resumed.returncode == 0, resumed.stderr
+    assert resumed.stderr.count("Resuming from") == 1
+    assert not (folder / "1").exists()
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_other_numbers_of_ranks(ranks, tmp_path):
+    done = launch(ranks, tmp_path, "weighs_by_the_labels_that_count")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("scenario", "said"),
+    [("raises", "ZeroDivisionError"), ("exits", "Rank 1 is ending"), ("is_killed", "")],
+)
+def test_a_rank_that_fails_ends_the_job(scenario, said, tmp_path):
+    done = launch(2, tmp_path, scenario)
+    assert done.returncode != 0
+    assert said in done.stderr
+    assert scenario not in done.stdout.split()
