@@ -109,7 +109,9 @@ def test_contexts_of_one_factory_are_independent():
 
 def test_every_error_derives_from_ours_and_from_a_built_in():
     names = set(dlplugins.__all__) - {"DLPluginsError"}
-    for error in (getattr(dlplugins, name) for name in names if name.endswith("Error")):
+    errors = [getattr(dlplugins, name) for name in names if name.endswith("Error")]
+    assert len(errors) > 8
+    for error in errors:
         assert issubclass(error, DLPluginsError)
         built_ins = (TypeError, ValueError, IndexError, ArithmeticError, ImportError, RuntimeError)
         assert issubclass(error, built_ins)

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 from returns.result import Failure, Success
 
-import dlplugins
 from dlplugins import (
     Builtins,
-    DLPluginsError,
     Factory,
     NanWatch,
     NonFiniteError,
@@ -25,18 +23,6 @@ from plugins_contrib import LearningRate
 
 def watchful(machine):
     return Factory(Builtins, LearningRate, NanWatch).new(learning_rate=0.25, machine=machine)
-
-
-def test_every_error_is_ours_and_a_built_in():
-    errors = [
-        x
-        for name, x in vars(dlplugins).items()
-        if name.endswith("Error") and x is not DLPluginsError
-    ]
-    assert len(errors) > 8
-    for error in errors:
-        assert issubclass(error, DLPluginsError)
-        assert issubclass(error, ValueError | TypeError | IndexError | FloatingPointError)
 
 
 def test_attempt_catches_our_errors_alone(hp):
