@@ -1,6 +1,7 @@
 """Every registered operation against NumPy and finite differences, on both machines."""
 
 import zlib
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from dlplugins.graph.op import OPERATIONS
 from dlplugins.graph.program import flatten
 from dlplugins.testing import check_gradients
 from tests.helpers import natively
+from tests.machines.guards import guard_pages
 from tests.nn.table import ROWS
+from tests.robustness.support import SOAK
 
 each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 
@@ -75,7 +78,8 @@ def test_values_match_numpy_and_the_machines_agree(row, dtype):
     assert [(x.shape, x.dtype) for x in outputs] == [
         (np.shape(x), np.asarray(x).dtype) for x in expected
     ]
-    assert_same(natively(hp, outputs + derivatives), interpreted)
+    with guard_pages(at_end=dtype is np.float32) if SOAK else nullcontext():
+        assert_same(natively(hp, outputs + derivatives), interpreted)
 
 
 @each_row

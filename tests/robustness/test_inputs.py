@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dlplugins import DLPluginsError, nn, symbolic
+from tests.machines.guards import guard_pages
 from tests.robustness.support import SOAK, scaled
 
 INT64 = np.iinfo(np.int64)
@@ -89,6 +90,13 @@ LOOKUPS = {
 }
 
 
+@pytest.fixture(params=[False, True], ids=["guarded before", "guarded after"])
+def guarded(request):
+    with guard_pages(at_end=request.param):
+        yield
+
+
+@pytest.mark.usefixtures("guarded")
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_wild_index_is_refused_and_changes_nothing(hp, name):
     table = hp.Embedding(3, 3)
@@ -108,6 +116,7 @@ def test_a_wild_index_is_refused_and_changes_nothing(hp, name):
             np.testing.assert_equal((hp.step, table.weight.data), before)
 
 
+@pytest.mark.usefixtures("guarded")
 def test_an_index_cast_from_nan_reads_the_table_or_is_refused(hp):
     table = hp.constant(np.full(3, 7.0))
     look = symbolic(lambda at: table[at.astype(np.int64)]).compile()
@@ -118,6 +127,7 @@ def test_an_index_cast_from_nan_reads_the_table_or_is_refused(hp):
             assert value != 1
 
 
+@pytest.mark.usefixtures("guarded")
 @pytest.mark.parametrize("dtype", scaled(["i1", "i8", "u4"], list("bhilBHIL")))
 def test_integer_division_is_numpys_at_zero_and_at_the_extremes(hp, dtype):
     def divided(a, b):

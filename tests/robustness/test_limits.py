@@ -101,3 +101,34 @@ def test_an_allocation_that_cannot_be_met_gives_its_size(machine, length):
     assert re.search(r"\d\.? [GT]iB", of_result)
     assert re.search(r"\d\.? [GT]iB", of_temporaries)
     assert afterwards == "2 -1.0 True"
+
+
+LARGE = """
+import resource, sys
+import numpy as np
+from plugins_contrib import Adam
+from tests.helpers import context
+from tests.robustness.support import memory
+
+hp, count = context(Adam, machine="native"), int(sys.argv[2])
+hp.DoubleWeight(1.0).train()
+cap = memory("VmSize") + 2 * 2**30
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+w = x = hp.NDArrayWeight(np.full((2, 2), 0.5))
+for at in range(count // 2):
+    if sys.argv[1] == "elementwise":
+        x = np.tanh(x) + w
+    elif sys.argv[1] == "products":
+        x = np.tanh(x @ w)
+    else:  # No two kernels are alike.
+        x = x[np.arange(2 + at % 500) % 2] @ w
+print(np.isfinite([x.sum().train() for _ in range(2)]).all(), hp.step)
+"""
+
+
+@linux_only
+@pytest.mark.parametrize("kind", scaled(["products"], ["elementwise", "products", "distinct"]))
+@pytest.mark.parametrize("count", scaled([10_000], [1000, 2400, 4900, 10_000, 200_000]))
+def test_a_large_graph_trains_within_two_minutes_and_two_gibibytes(kind, count):
+    assert output_of(LARGE, kind, count) == ["True 3"]

@@ -14,6 +14,7 @@ from plugins_contrib import Adam, ReduceOnPlateau
 from tests.helpers import context
 
 ROOT = Path(__file__).parents[2]
+STEADY = {"plateau_factor": 0.9}  # So that late epochs still move the weights.
 
 
 def rows(count=10):
@@ -36,6 +37,11 @@ def make_trainer(machine="numpy", *plugins, **hyperparameters):
     }
     hp = context(Adam, ReduceOnPlateau, *plugins, machine=machine, **settings | hyperparameters)
     return hp.Trainer(network(hp), nn.cross_entropy, [nn.accuracy])
+
+
+def ballasted(trainer, size):
+    trainer.model.ballast = trainer.hp.NDArrayWeight(np.ones(size))
+    return trainer
 
 
 def fit(trainer, epochs, checkpoint, **options):
@@ -75,6 +81,14 @@ class Killer:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Announcer:
+    @hookimpl
+    def after_epoch(self, epoch):
+        """By the second, there is a checkpoint."""
+        if epoch == 1:
+            print(flush=True)
+
+
 def main(task, machine, path, number):
     trainer, number = make_trainer(machine, seed=0 if task != "go on" else 99), int(number)
     if task == "go on":
@@ -85,11 +99,9 @@ def main(task, machine, path, number):
         trainer.hp.hooks.register(Killer(number))
         fit(trainer, 5, path)
     else:
-        trainer.model.ballast = trainer.hp.NDArrayWeight(np.ones(number))
-        while True:
-            take_steps(trainer.model, 1)
-            save(path, trainer.model)
-            print(flush=True)
+        trainer = ballasted(make_trainer(machine, **STEADY), number)
+        trainer.hp.hooks.register(Announcer())
+        fit(trainer, 10**6, path)
 
 
 if __name__ == "__main__":

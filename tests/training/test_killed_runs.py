@@ -2,14 +2,14 @@
 
 import os
 import random
+import shutil
 import signal
 import time
 
-import numpy as np
 import pytest
 
 from dlplugins import load, save
-from tests.training.runs import bits, fit, make_trainer, run, start, take_steps
+from tests.training.runs import STEADY, ballasted, bits, fit, make_trainer, run, start, take_steps
 
 KILLS = int(os.environ.get("DLPLUGINS_KILLS", "3"))
 BALLAST = 500_000  # So that the process spends most of its time saving.
@@ -38,18 +38,18 @@ def test_a_killed_fit_ends_as_one_left_alone(tmp_path, machine):
 
 
 @pytest.mark.parametrize("kill", range(KILLS))
-def test_a_kill_while_saving_leaves_a_whole_checkpoint(tmp_path, kill):
-    with start("keep saving", "numpy", tmp_path / "model", BALLAST) as process:
+def test_a_fit_killed_at_any_moment_leaves_a_checkpoint_that_resumes_exactly(tmp_path, kill):
+    path, machine = tmp_path / "run", "auto" if kill % 4 == 1 else "numpy"
+    with start("keep fitting", machine, path, BALLAST) as process:
         try:
             process.stdout.readline()
             time.sleep(random.Random(kill).uniform(0, 0.1))
         finally:
             process.kill()
     assert process.returncode == -signal.SIGKILL
-    whole, resumed = make_trainer(), make_trainer(seed=1)
-    for each in (whole, resumed):
-        each.model.ballast = each.hp.NDArrayWeight(np.ones(BALLAST))
-    load(tmp_path / "model", resumed.model)
-    take_steps(resumed.model, 2)
-    take_steps(whole.model, resumed.hp.step)
+    whole, resumed = (ballasted(make_trainer(machine, **STEADY), BALLAST) for _ in range(2))
+    epochs = fit(resumed, 0, path).epochs + 2
+    assert epochs > 2
+    assert fit(resumed, epochs, path) == fit(whole, epochs, tmp_path / "whole")
     assert bits(resumed.model) == bits(whole.model)
+    shutil.rmtree(tmp_path)
