@@ -18,6 +18,11 @@ _PAGE = 4096
 _allocations = itertools.count()
 
 
+def is_masked(data: object) -> bool:
+    """Only a subclass can be, which spares most programs the import of `np.ma`."""
+    return isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data)
+
+
 def is_array(data: object) -> bool:
     """Whether it is an array of any library."""
     return hasattr(data, "__array__") or hasattr(data, "__dlpack__")
@@ -29,7 +34,7 @@ def snapshot(data: object) -> Value:
         return data.copy()
     if type(data) in PYTHON_NUMBERS:
         return data if type(data) is not int or -(2**63) <= data < 2**63 else float(data)
-    if type(data) is not np.ndarray and np.ma.is_masked(data):
+    if is_masked(data):
         raise DTypeError("The data has masked entries. Fill them first, as with `.filled(0)`.")
     try:
         by_dlpack = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")

@@ -19,6 +19,8 @@ Size = Callable[[], tuple[int, int]]
 
 LARGEST_COMPILED = 5000
 """In operations. LLVM would take longer on more than it is likely to save."""
+LARGEST_EAGER = 1000
+"""A larger job takes seconds to compile, and so must first run often enough to repay them."""
 WARM_UP_RUNS = 8
 EAGER_COMPILATIONS = 8
 _MOST_VARIANTS = 8
@@ -137,7 +139,7 @@ class Job:
         ) < 2:  # The first step may retype State.
             return True
         if self._tiers.compilations < EAGER_COMPILATIONS and (
-            self.urgent or self.runs >= WARM_UP_RUNS
+            self.urgent or (self.runs >= WARM_UP_RUNS and self.operations <= LARGEST_EAGER)
         ):
             return True
         # Compile once interpreting has cost as much: never worse than twice the best choice.

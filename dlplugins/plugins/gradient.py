@@ -9,7 +9,7 @@ from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.spec import Value, filled
 from dlplugins.machines.stitching import FEWEST_OPERATIONS
-from dlplugins.machines.tiers import LARGEST_COMPILED, Job
+from dlplugins.machines.tiers import LARGEST_EAGER, Job
 from dlplugins.plugins.diagnosis import locate
 from dlplugins.plugins.formulas import Formula
 
@@ -51,9 +51,9 @@ class Gradient:
         return [*map(sweep.values.__getitem__, shown), *map(deltas.get, sources)]
 
     def _is_unlikely_to_compile(self) -> bool:
-        """A long graph that is new, or too long, on a machine that may run its operations natively."""
+        """A long graph that is new, or slow to compile, on a machine that may run its operations natively."""
         job = self._job
         if job is None or is_tracing() or len(self._formula.program) < FEWEST_OPERATIONS:
             return False
-        is_new_or_huge = job.runs == 1 or job.operations > LARGEST_COMPILED
+        is_new_or_huge = job.runs == 1 or job.operations > LARGEST_EAGER
         return is_new_or_huge and self._hp._tiers_cache.machine() != "numpy"

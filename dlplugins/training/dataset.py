@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
 from dlplugins.core.trees import flatten_tree
-from dlplugins.graph.arrays import Array, is_array, snapshot
+from dlplugins.graph.arrays import Array, is_array, is_masked, snapshot
 from dlplugins.nn.convolution import positive
 
 # Arrays are scanned in pieces of about this size, so that one may be larger than memory.
@@ -65,7 +65,7 @@ def _odd_row(given: Any, title: str) -> str | None:
 
 def _checked(given: Any, title: str) -> Array:
     """Arrays are used where they lie. Anything else is converted."""
-    if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
+    if is_masked(given):
         position = np.argwhere(np.atleast_1d(given.mask))[0].tolist()
         raise DataError(f"A value is missing in {_place(given, title, position)}.")
     is_usable = isinstance(given, np.ndarray) and given.dtype.kind in "fiub"

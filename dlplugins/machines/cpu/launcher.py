@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from dlplugins.machines.cpu.emitter import emit_nest
@@ -15,7 +16,7 @@ ENTRY = "run"
 CALLBACK_AT = 8
 """Where in the arena the address of `i64 callback(table)` is. That gives 0 if it failed."""
 
-# A kernel this small is inlined, which lets single numbers stay in registers from one to the next.
+# In a loop, a kernel this small is inlined, which lets single numbers stay in registers.
 _LARGEST_INLINED = 16
 
 
@@ -44,11 +45,10 @@ def emit_plan(
     counters = itertools.count(addresses.timers, 8), itertools.count()
     launcher = _Launcher(code, memory, addresses, counters, code.offset(arena, memory.arena_bytes))
     launcher.pointers[STATUS] = arena
-    for position, buffer in enumerate(arguments):
-        data = code.offset(arrays, 8 * position + (0 if takes_pointers else tuple.__basicsize__))
-        if not takes_pointers:
-            data = code.offset(code.effect(f"load ptr, ptr {data}"), object.__basicsize__)
-        launcher.pointers[buffer] = code.effect(f"load ptr, ptr {data}")
+    launcher.arguments = {
+        buffer: partial(_data_pointer, code, arrays, position, takes_pointers)
+        for position, buffer in enumerate(arguments)
+    }
     code.do(f"store i64 0, ptr {arena}")
     launcher.steps(steps)
     if addresses.timers:
@@ -56,6 +56,13 @@ def emit_plan(
     code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
     code.module.define(code, ENTRY)
     return code.module.text()
+
+
+def _data_pointer(code: Function, arrays: str, position: int, is_pointer: bool) -> str:
+    data = code.offset(arrays, 8 * position + (0 if is_pointer else tuple.__basicsize__))
+    if not is_pointer:
+        data = code.offset(code.pure(f"load ptr, ptr {data}"), object.__basicsize__)
+    return code.pure(f"load ptr, ptr {data}")
 
 
 def _constant_pointer(address: int) -> str:
@@ -77,10 +84,16 @@ class _Launcher:
         self._timers, self._callbacks = counters
         self._scratch = scratch
         self.pointers: dict[Buffer, str] = {COUNTER: "null"}
+        self.arguments: dict[Buffer, Callable[[], str]] = {}
+        """Each is loaded by the step that uses it."""
+        self._repeats = False
+        code.is_glue = True
 
     def _pointer(self, buffer: Buffer) -> str:
         if buffer in self.pointers:
             return self.pointers[buffer]
+        if buffer in self.arguments:
+            return self.arguments[buffer]()
         if buffer.home is Home.CONSTANT:
             return _constant_pointer(self.addresses.constants[buffer])
         if buffer.home is Home.ARENA and buffer.size == 1:
@@ -97,19 +110,23 @@ class _Launcher:
 
     def steps(self, steps: Sequence[Any]) -> None:
         for step in steps:
-            if isinstance(step, Loop) and step.parallel:
-                with self._timed():
-                    self._launch_loop(step)
-            elif isinstance(step, Loop):
-                self._loop(step)
-            elif isinstance(step, Callback):
-                self._call_back(step)
-            else:
-                with self._timed():
-                    if step.parallel and step.tasks > 1:
-                        self._launch(step)
-                    else:
-                        self._run_here(step)
+            with self.code.apart():
+                self._step(step)
+
+    def _step(self, step: Any) -> None:
+        if isinstance(step, Loop) and step.parallel:
+            with self._timed():
+                self._launch_loop(step)
+        elif isinstance(step, Loop):
+            self._loop(step)
+        elif isinstance(step, Callback):
+            self._call_back(step)
+        else:
+            with self._timed():
+                if step.parallel and step.tasks > 1:
+                    self._launch(step)
+                else:
+                    self._run_here(step)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -140,12 +157,17 @@ class _Launcher:
         code.return_if(code.effect(f"icmp ne i64 {succeeded}, 1"), "i64 1")
 
     def _loop(self, loop: Loop) -> None:
-        code = self.code
+        code, repeats = self.code, self._repeats
+        self._repeats = repeats or loop.length > 1
+        for each in all_steps([loop]) if loop.length > 1 and not repeats else ():
+            for buffer in filter(self.arguments.__contains__, each.buffers()):
+                self._pointer(buffer)  # Loaded once, before the loop.
         with ExitStack() as blocks:
             if loop.guard:
                 truth = code.effect(f"load i8, ptr {self._pointer(loop.guard)}")
                 blocks.enter_context(code.when(code.effect(f"icmp ne i8 {truth}, 0")))
             self._turn(loop, blocks.enter_context(code.loop(loop.length)))
+        self._repeats = repeats
 
     def _turn(self, loop: Loop, counter: str) -> None:
         code = self.code
@@ -161,18 +183,24 @@ class _Launcher:
     def _run_here(self, kernel: Kernel) -> None:
         pointers = {buffer: self._pointer(buffer) for buffer in kernel.buffers()}
         is_tiny = kernel.stage is not None and math.prod(kernel.stage.extents) <= _LARGEST_INLINED
+        inline = is_tiny and self._repeats
+        self.code.is_glue &= not inline
         for part in kernel.parts:
             with ExitStack() as loops:
                 extents = part.nests[0].stage.extents[: part.grid]
                 position = [loops.enter_context(self.code.loop(extent)) for extent in extents]
-                _call_nests(self.code, part, position, pointers, inline=is_tiny)
+                _call_nests(self.code, part, position, pointers, inline)
 
     @contextmanager
     def _tasks(self, buffers: Iterable[Buffer], count: int) -> Iterator[tuple["_Launcher", str]]:
         """Launches the function that the block writes. Yields its launcher, and the task's number."""
         private = self.memory.private
         shared = [each for each in dict.fromkeys([STATUS, *buffers]) if each not in private]
-        shared = [each for each in shared if each in self.pointers or each.home is Home.ARENA]
+        shared = [
+            each
+            for each in shared
+            if each.home not in (Home.CONSTANT, Home.SLICE, Home.COUNTER) or each in self.pointers
+        ]
         code = Function(self.code.module, ["ptr", "i64", "i64"])
         table, task, thread = code.parameters
         loaded = [

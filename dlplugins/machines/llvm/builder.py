@@ -33,7 +33,9 @@ class Function:
         self.module = module
         self.parameters = [f"%p{position}" for position in range(len(parameters))]
         typed = ", ".join(map(" ".join, zip(parameters, self.parameters, strict=True)))
-        self._header = f"{result} @({typed}) nounwind {{\nentry:"
+        self._header = f"{result} @({typed}) nounwind"
+        self.is_glue = False
+        """Whether it only calls others, so that optimising it would cost time and gain none."""
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._names = 0
@@ -42,7 +44,8 @@ class Function:
         self._displaced: dict[str, tuple[str, int]] = {}
 
     def text(self) -> str:
-        return "\n".join([self._header, *self._variables, *self._lines, "}"])
+        opening = f"{self._header}{' optnone noinline' * self.is_glue} {{\nentry:"
+        return "\n".join([opening, *self._variables, *self._lines, "}"])
 
     def _fresh(self, prefix: str) -> str:
         self._names += 1
@@ -105,6 +108,17 @@ class Function:
         yield
         while len(self._known) > known:
             self._known.popitem()
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Its values are not reused, and it has a block of its own: LLVM's time is quadratic in
+        the length of a block, and in the number of values that live at once.
+        """
+        block = self._fresh("part")
+        self.do(f"br label %{block}")
+        self._enter(block)
+        with self._scope():
+            yield
 
     @contextmanager
     def loop(self, count: int) -> Iterator[str]:
