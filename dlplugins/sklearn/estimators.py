@@ -1,0 +1,122 @@
+"""`Classifier` and `Regressor`: how each turns its targets into a network's outputs, and back."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
+from sklearn.utils.validation import check_array, validate_data
+
+from dlplugins import nn
+from dlplugins.core.errors import ArgumentError, DataError, ShapeError
+from dlplugins.graph.arrays import Array
+from dlplugins.sklearn.base import FEATURES, Network
+
+
+def _cross_entropy(logits: Any, labels: Array, **options: Any) -> Any:
+    """Labels that came beside their weights are a column of floats."""
+    return nn.cross_entropy(logits, labels.ravel().astype(np.int64, copy=False), **options)
+
+
+class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
+    """A network that is trained on cross-entropy. By default, a perceptron trained by Adam.
+
+    `plugins` are classes or installed names, and any keyword that is not listed here is one of
+    their hyperparameters. `model(hp, inputs, outputs)` builds a network in place of the perceptron;
+    it gives a logit for each class.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains a new network for `epochs`."""
+        self._forget()
+        self._check_parameters(incremental=False)
+        return self._learn(X, y, sample_weight, None, self.epochs)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Trains on for one epoch. The first call needs `classes`: every label that may come."""
+        self._check_parameters(incremental=True)
+        classes = None if classes is None else unique_labels(classes)
+        if not self.__sklearn_is_fitted__():
+            if classes is None:
+                raise ArgumentError("The first call of `partial_fit` needs `classes`.")
+        elif classes is not None and not np.array_equal(classes, self.classes_):
+            raise ArgumentError(f"`classes` was {self.classes_}, and cannot become {classes}.")
+        return self._learn(X, y, sample_weight, classes, 1)
+
+    def _learn(self, X: Any, y: Any, sample_weight: Any, classes: Any, epochs: int) -> Self:
+        is_new = not self.__sklearn_is_fitted__()
+        x, y = validate_data(self, X, y, reset=is_new, **FEATURES)
+        if classes is None and is_new:
+            check_classification_targets(y)
+            classes = np.unique(y)
+        weights = self._checked_weights(sample_weight, x)
+        if is_new:
+            self.classes_: Array = classes
+            self._start(x.dtype, len(classes), _cross_entropy)
+        unknown = set(np.unique(y).tolist()).difference(self.classes_.tolist())
+        if unknown:
+            raise DataError(f"`y` has {min(unknown)!r}, but the classes are {self.classes_}.")
+        return self._train(x, np.searchsorted(self.classes_, y), weights, epochs)
+
+    def predict(self, X: Any) -> Array:
+        """The likeliest of `classes_` for each row."""
+        logits = self._predict_outputs(X)
+        labels: Array = self.classes_[logits.argmax(axis=1)]
+        return labels
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """The logarithm of `predict_proba`, which stays finite where that rounds to 0."""
+        logits = self._predict_outputs(X)
+        logits -= logits.max(axis=1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        return logits
+
+    def predict_proba(self, X: Any) -> Array:
+        """Probabilities, shaped (rows, classes), in the order of `classes_`."""
+        probabilities: Array = np.exp(self.predict_log_proba(X))
+        return probabilities
+
+
+class Regressor(RegressorMixin, Network):  # type: ignore[misc]
+    """A network that is trained on squared error. By default, a perceptron trained by Adam.
+
+    It takes `Classifier`'s parameters. The network learns each column of `y` standardised, by
+    `target_mean_` and `target_scale_`, and `predict` answers in the units of `y`.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains a new network for `epochs`. `y` is (rows,) or (rows, outputs)."""
+        self._forget()
+        self._check_parameters(incremental=False)
+        return self._learn(X, y, sample_weight, self.epochs)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains on for one epoch. The first call's targets fix their mean and scale."""
+        self._check_parameters(incremental=True)
+        return self._learn(X, y, sample_weight, 1)
+
+    def _learn(self, X: Any, y: Any, sample_weight: Any, epochs: int) -> Self:
+        is_new = not self.__sklearn_is_fitted__()
+        x, y = validate_data(self, X, y, reset=is_new, multi_output=True, **FEATURES)
+        y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
+        columns = y.reshape(len(y), -1)
+        weights = self._checked_weights(sample_weight, x)
+        if is_new:
+            scaler = StandardScaler().fit(columns, sample_weight=weights)
+            self.target_mean_, self.target_scale_ = scaler.mean_, scaler.scale_
+            self._target_shape = y.shape[1:]
+            self._start(x.dtype, columns.shape[1], nn.mse_loss)
+        elif columns.shape[1] != self._outputs:
+            raise ShapeError(f"`y` had {self._outputs} columns, and now has {columns.shape[1]}.")
+        return self._train(x, (columns - self.target_mean_) / self.target_scale_, weights, epochs)
+
+    def predict(self, X: Any) -> Array:
+        """A prediction for each row, shaped as `y` was."""
+        columns: Array = self._predict_outputs(X) * self.target_scale_ + self.target_mean_
+        return columns.reshape(-1, *self._target_shape)

@@ -1,0 +1,112 @@
+"""What an estimator adds to a trainer: sparse rows, sample weights, early stopping and pacing."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import ShapeError
+from dlplugins.core.hooks import hookimpl
+from dlplugins.graph.arrays import Array
+from dlplugins.training.checkpoints import contexts_of, gather, restore
+from dlplugins.training.dataset import Dataset
+
+# Compiling a small perceptron's step costs about as much as interpreting it 150 times. This is
+# lower, since the fits of a search or a cross-validation share the compiled code.
+_STEPS_PER_COMPILATION = 100
+# This many parameters double the cost of an interpreted step.
+_PARAMETERS_PER_STEP = 16_000
+
+
+def dense(x: Any) -> Array:
+    array: Array = x if isinstance(x, np.ndarray) else x.toarray()
+    return array
+
+
+class Rows(Dataset):
+    """Some rows of `x`, which may be sparse. Only a batch at a time is copied, or made dense."""
+
+    def __init__(
+        self, x: Any, target: Array, rows: Array, pacer: "Pacer | None" = None, **options: Any
+    ) -> None:
+        super().__init__(rows, target[rows], **options)
+        self._x, self._pacer = x, pacer
+
+    def batches(self, turn: int, default_seed: int | None) -> Iterator[tuple[Array, ...]]:
+        for rows, target in super().batches(turn, default_seed):
+            if self._pacer:
+                self._pacer.before_batch(len(rows))
+            yield dense(self._x[rows]), target
+        if self._pacer:
+            self._pacer.rest()
+
+
+class Pacer:
+    """Compiles a perceptron's step only for the batch sizes that will repay it.
+
+    A trainer compiles every size at once, but an estimator knows how many steps are to come. All
+    else is interpreted: a forward pass alone is matrix products, at which NumPy is as quick.
+    """
+
+    def __init__(self, hp: Any, parameters: int) -> None:
+        self._hp = hp
+        self._enough = _STEPS_PER_COMPILATION / (1 + parameters / _PARAMETERS_PER_STEP)
+        self._steps: Counter[int] = Counter()
+        """By batch size, over all calls of `partial_fit`."""
+
+    def plan(self, data: Dataset, epochs: int) -> None:
+        whole, rest = divmod(data.rows, data.batch_size)
+        self._steps.update({data.batch_size: whole * epochs, rest: epochs})
+
+    def before_batch(self, size: int) -> None:
+        self._use("native" if self._steps[size] >= self._enough else "numpy")
+
+    def rest(self) -> None:
+        self._use("numpy")
+
+    def _use(self, machine: str) -> None:
+        if self._hp.machine != machine:  # Assigning makes the next step check its settings again.
+            self._hp.machine = machine
+
+
+class Loss:
+    """A loss over rows. If `weighted`, the target has each row's weight as an extra last column."""
+
+    def __init__(self, function: Callable[..., Any], outputs: int, weighted: bool) -> None:
+        self._function, self._outputs, self._weighted = function, outputs, weighted
+
+    def __call__(self, output: Any, target: Array) -> Any:
+        expected = (len(target), self._outputs)
+        if getattr(output, "shape", None) != expected:
+            found = getattr(output, "shape", type(output).__name__)
+            raise ShapeError(f"The model must give (rows, outputs), here {expected}, not {found}.")
+        if not self._weighted:
+            return self._function(output, target)
+        losses = self._function(output, target[:, :-1], reduction="none")
+        return np.mean(losses.reshape(len(target), -1) * target[:, -1:].astype(losses.dtype))
+
+
+class BestEpoch:
+    """Stops a fit whose validation loss has stalled, and goes back to its lowest."""
+
+    def __init__(self, patience: int, margin: float) -> None:
+        self._patience, self._margin = patience, margin
+        self._lowest, self._waited = math.inf, 0
+        self._checkpoint: tuple[dict[str, Array], dict[str, Any]] | None = None
+
+    @hookimpl
+    def after_epoch(self, trainer: Any, metrics: dict[str, float]) -> None:
+        loss = metrics["val_loss"]
+        self._waited = 0 if loss < self._lowest - self._margin else self._waited + 1
+        if loss < self._lowest:
+            self._lowest = loss
+            self._checkpoint = gather(trainer.model, contexts_of(trainer.model))
+        if self._waited >= self._patience:
+            trainer.stop()
+
+    @hookimpl
+    def after_fit(self, trainer: Any) -> None:
+        if self._checkpoint is not None:
+            restore(*self._checkpoint, trainer.model, contexts_of(trainer.model), False, True)
