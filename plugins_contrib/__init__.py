@@ -17,6 +17,7 @@ from plugins_contrib.penalties import L1, L2
 from plugins_contrib.plateaus import EarlyStopping, ReduceOnPlateau
 from plugins_contrib.schedules import CosineDecay, StepDecay, WarmUp
 from plugins_contrib.sharpness import SharpnessAware
+from plugins_contrib.tensorboard import TensorBoard
 
 __all__ = [
     "L1",
@@ -42,6 +43,7 @@ __all__ = [
     "ReduceOnPlateau",
     "SharpnessAware",
     "StepDecay",
+    "TensorBoard",
     "WarmUp",
     "WeightAverage",
 ]
