@@ -18,6 +18,7 @@ from plugins_contrib.penalties import L1, L2
 from plugins_contrib.plateaus import EarlyStopping, ReduceOnPlateau
 from plugins_contrib.schedules import CosineDecay, StepDecay, WarmUp
 from plugins_contrib.sharpness import SharpnessAware
+from plugins_contrib.tensorboard import TensorBoard
 
 __all__ = [
     "L1",
@@ -45,6 +46,7 @@ __all__ = [
     "ReduceOnPlateau",
     "SharpnessAware",
     "StepDecay",
+    "TensorBoard",
     "WarmUp",
     "WeightAverage",
 ]
