@@ -54,7 +54,6 @@ def require_writable(path: Path) -> None:
 def write_file(
     path: str | os.PathLike[str], tensors: dict[str, Array], record: dict[str, Any]
 ) -> None:
-    """Whatever happens, `path` is left as the old file or as the whole of the new one."""
     from safetensors.numpy import save
 
     text = json.dumps(record)
@@ -62,6 +61,11 @@ def write_file(
         tensors,
         {"dlplugins_format": str(FORMAT), "record": text, "checksum": _checksum(text, tensors)},
     )
+    replace_file(path, content)
+
+
+def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
+    """Whatever happens, `path` is left as the old file or as the whole of the new one."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name[:50]}"
