@@ -1,0 +1,183 @@
+"""Rewrites a program into ONNX's operators, for one batch size.
+
+Every constant becomes a leaf whose source is its array, so that a lowered program holds no number
+that may depend on the batch.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.origins import Origin
+from dlplugins.graph.kinds import Composite, Elementwise, Hosted, bundle, pick
+from dlplugins.graph.node import Node, births
+from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
+from dlplugins.graph.program import Program, flatten
+from dlplugins.graph.spec import BOOL, Bundle, Spec, Value, filled
+from dlplugins.onnx import arithmetic, networks, structure  # noqa: F401  They register the rules.
+from dlplugins.onnx.operators import RULES, ExportError, Operator, operator
+from dlplugins.ops import draws
+from dlplugins.ops.branches import cond_op
+from dlplugins.ops.elementwise import astype
+from dlplugins.ops.loops import scan_op
+from dlplugins.ops.shapes import positions, reshape
+
+# Its operand under another spec, which differs only in being weak or not. ONNX needs no node.
+ALIAS = Op("alias", listed=False)
+# What cannot be exported. That is an error only if an output turns out to need it.
+_REFUSED = Op("refused", listed=False)
+
+
+def refused(name: str, reason: str, spec: Spec, origin: Origin | None) -> Node:
+    error = ExportError(f"`{name}` cannot be exported to ONNX: {reason}.", origin)
+    return Node(_REFUSED, (), (("error", error),), spec)
+
+
+def refusals(program: Program) -> Iterator[ExportError]:
+    for op, _, params, _ in program.instructions:
+        for _, value in params:
+            if op is _REFUSED:
+                yield value
+            elif isinstance(value, Program):
+                yield from refusals(value)
+
+
+def lower(
+    program: Program, inputs: Sequence[Node], origins: Sequence[Origin | None] | None = None
+) -> list[Node]:
+    """The outputs, from `inputs` that are lowered already. `origins` has each instruction's."""
+    given = iter(inputs)
+    nodes: list[Node] = []
+    instructions = networks.with_transposed_convolutions(program)
+    for slot, (op, slots, params, spec) in enumerate(instructions):
+        if op is INPUT:
+            nodes.append(next(given))
+            continue
+        origin = origins[slot] if origins else None
+        made = _lowered(Node(op, tuple(nodes[at] for at in slots), params, spec, origin))
+        nodes.append(made if made.spec == spec else _respecified(made, spec))
+    return [nodes[slot] for slot in program.outputs]
+
+
+def _respecified(node: Node, spec: Spec) -> Node:
+    assert node.spec[:2] == spec[:2]
+    return input_node(spec, node.source) if _is_known(node) else Node(ALIAS, (node,), (), spec)
+
+
+def _inlined(body: Program, inputs: Sequence[Node], origin: Origin | None) -> list[Node]:
+    return lower(body, inputs, [origin] * len(body))
+
+
+def lowered_since(start: int, value: Value, origin: Origin | None = None) -> Node:
+    """Lowers the nodes under `value` that were born after `start`."""
+    program, _, older = flatten([as_node(value)], is_known=lambda node: node.birth < start)
+    return _inlined(program, older, origin)[0]
+
+
+def _is_known(node: Node) -> bool:
+    return isinstance(node.source, np.ndarray)
+
+
+def _folds(node: Node) -> bool:
+    """Tests of the mode do, and so do casts of literals. Other constants are easier to fit apart."""
+    if not all(_is_known(each) and not each.shape for each in node.operands):
+        return False
+    if node.op is astype and node.operands[0].spec.weak:
+        return True
+    is_simple = isinstance(node.op, Elementwise) or node.op is reshape
+    return is_simple and all(each.dtype == BOOL for each in node.operands)
+
+
+def _lowered(node: Node) -> Node:
+    op, operands, params = node.op, node.operands, dict(node.params)
+    if op is pick and operands[0].op is bundle:
+        return operands[0].operands[int(params["part"])]
+    if isinstance(op, Operator) or op in (pick, bundle, ALIAS, _REFUSED):
+        return node
+    if op is CONSTANT or _folds(node):
+        with np.errstate(all="ignore"):
+            value = op.evaluate(*(each.source for each in operands), **params)
+        return input_node(node.spec, np.asarray(value))
+    if isinstance(node.spec, Spec) and not node.size:  # Runtimes often trip over empty arrays.
+        return input_node(node.spec, filled(node.spec, 0))
+    if op is cond_op:
+        return _cond(node, *operands, **params)
+    if op is scan_op:
+        return _scan(node, **params)
+    try:
+        made = RULES[op](node, *operands, **params) if op in RULES else None
+    except ExportError as error:
+        return refused(op.name, str(error), node.spec, node.origin)
+    if made is not None:
+        return lowered_since(node.birth, made, node.origin)
+    if isinstance(op, Composite) and op not in (draws.uniform, draws.normal):
+        body = op.body(tuple(each.spec for each in operands), node.params)
+        return _inlined(body, operands, node.origin)[0]
+    return refused(op.name, _reason(op, params), node.spec, node.origin)
+
+
+def _reason(op: Op, params: dict[str, Any]) -> str:
+    if isinstance(op, Composite):
+        return (
+            "it is a random draw that inference uses, as dropout is in a model held with "
+            "`training = True`. Pass the noise as an input, or draw only if `hp.training`"
+        )
+    if isinstance(op, Hosted):
+        return "it is opaque, and so runs in Python" if params else "it calls LAPACK"
+    return "no operator does its work"
+
+
+def branch(test: Node, then: list[Node], otherwise: list[Node], start: int) -> Node:
+    """An `If`, whose sides hold the nodes born after `start`. What they use follows the test."""
+    outside = flatten(then + otherwise, is_known=lambda node: node.birth < start).inputs
+    made: Node = operator(
+        "If",
+        Bundle(tuple(each.spec for each in then)),
+        test,
+        *outside,
+        then_branch=flatten(then, outside).program,
+        else_branch=flatten(otherwise, outside).program,
+    )
+    return made
+
+
+def _cond(node: Node, test: Node, *operands: Node, then: Program, otherwise: Program) -> Node:
+    if _is_known(test):
+        taken = _inlined(then if test.source else otherwise, operands, node.origin)
+        return Node(bundle, tuple(taken), (), node.spec)
+    first, second = (_inlined(side, operands, node.origin) for side in (then, otherwise))
+    return branch(test, first, second, node.birth)
+
+
+def _scan(
+    node: Node, body: Program, carries: int, sequences: int, length: int, reverse: bool
+) -> Node:
+    moving, shared = (
+        list(node.operands[: carries + sequences]),
+        node.operands[carries + sequences :],
+    )
+    if not length:
+        stacks = [Spec((0, *each.shape), each.dtype) for each in body.output_specs[carries:]]
+        empty = [input_node(spec, filled(spec, 0)) for spec in stacks]
+        return Node(bundle, (*moving[:carries], *empty), (), node.spec)
+    held = [input_node(spec) for spec in body.input_specs[: len(moving)]]
+    if not sequences:  # `Scan` learns its length from a sequence.
+        moving.append(lowered_since(next(births), positions(as_node(0), shape=(length,))))
+    start = next(births)
+    results = _inlined(body, [*held, *shared], node.origin)
+    held += [input_node(Spec((), each.dtype)) for each in moving[len(held) :]]
+    step = flatten(results, held, is_known=lambda each: each.birth < start)
+    walked, stacked = len(moving) - carries, len(results) - carries
+    directions = {"scan_input_directions": walked, "scan_output_directions": stacked}
+    made: Node = operator(
+        "Scan",
+        node.spec,
+        *moving,
+        *step.inputs[len(held) :],
+        body=step.program,
+        num_scan_inputs=walked,
+        scanned=len(held),
+        **{name: (1,) * count for name, count in directions.items() if reverse and count},
+    )
+    return made

@@ -1,0 +1,168 @@
+"""Rules for the parts of networks that runtimes have quick kernels for.
+
+Most of those kernels are for float32 alone. For another dtype, a rule leaves the body to be used.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import OPERATIONS, Op
+from dlplugins.graph.program import Instruction, Program
+from dlplugins.graph.spec import FLOAT32, Value
+from dlplugins.nn.convolution import Padding
+from dlplugins.nn.pooling import Geometry
+from dlplugins.onnx.operators import RULES, Rule, operator, rule
+from dlplugins.onnx.structure import are_last, reduced
+from dlplugins.ops.convolution import Steps
+from dlplugins.ops.elementwise import cast
+from dlplugins.ops.reductions import Axes
+
+
+def _activation(name: str, **attributes: Any) -> Rule:
+    return lambda node, x: (
+        operator(name, node.spec, x, **attributes) if x.dtype == FLOAT32 else None
+    )
+
+
+rule("relu")(_activation("Relu"))
+rule("sigmoid")(_activation("Sigmoid"))
+rule("softplus")(_activation("Softplus"))
+rule("gelu")(_activation("Gelu"))
+rule("gelu_tanh")(_activation("Gelu", approximate="tanh"))
+
+
+def _normalised(name: str, when_masked: float) -> Rule:
+    """ONNX gives NaN for a row that is all -inf, as a padded query's is."""
+
+    def apply(node: Node, x: Node, axes: Axes) -> Value:
+        if x.dtype != FLOAT32 or len(axes) != 1:
+            return None
+        is_masked = reduced("ReduceMax", x, axes, keepdims=True) == -math.inf
+        return np.where(is_masked, when_masked, operator(name, node.spec, x, axis=axes[0]))
+
+    return apply
+
+
+rule("softmax")(_normalised("Softmax", 0.0))
+rule("log_softmax")(_normalised("LogSoftmax", -math.inf))
+
+
+@rule("dense")
+def _dense(node: Node, x: Node, weight: Node, *bias: Node) -> Value:
+    if (x.ndim, weight.ndim) != (2, 2) or any(each.dtype != FLOAT32 for each in (weight, *bias)):
+        return None
+    return operator("Gemm", node.spec, cast(x, FLOAT32), weight, *bias)
+
+
+@rule("standardize")
+def _standardize(node: Node, x: Node, axes: Axes, eps: float) -> Value:
+    if x.dtype != FLOAT32 or not are_last(axes, x):
+        return None
+    gain = np.ones(x.shape[axes[0] :], FLOAT32)
+    # Some runtimes take the variance from raw moments, which cancel unless the mean is small.
+    centred = x - x.mean(axes, keepdims=True)
+    return operator("LayerNormalization", node.spec, centred, gain, axis=axes[0], epsilon=eps)
+
+
+@rule("batch_norm in one mode")
+def _batch_norm(node: Node, x: Node, *statistics: Node, eps: float, training: bool) -> Value:
+    if training or x.dtype != FLOAT32:
+        return None
+    gain, bias = np.ones(x.shape[1], FLOAT32), np.zeros(x.shape[1], FLOAT32)
+    mean, variance = (cast(each, FLOAT32) for each in statistics)
+    return operator("BatchNormalization", node.spec, x, gain, bias, mean, variance, epsilon=eps)
+
+
+@rule("pool")
+def _pool(node: Node, x: Node, geometry: Geometry, ceil_mode: bool, kind: str) -> Value:
+    sizes, strides, before, dilations = zip(*geometry, strict=True)
+    # What `ceil_mode` adds is written as padding, since runtimes differ on its last window.
+    after = tuple(
+        max((count - 1) * stride + size - length - padding, padding)
+        for count, length, (size, stride, padding, _) in zip(
+            node.shape[2:], x.shape[2:], geometry, strict=True
+        )
+    )
+    counts_padding = kind == "mean with padding"
+    if x.dtype != FLOAT32 or max(dilations) > 1 or (counts_padding and after != before):
+        return None
+    window = {"kernel_shape": sizes, "strides": strides, "pads": before + after}
+    if kind == "max":
+        return operator("MaxPool", node.spec, x, **window)
+    return operator("AveragePool", node.spec, x, count_include_pad=int(counts_padding), **window)
+
+
+@rule("convolution")
+def _convolution(
+    node: Node,
+    x: Node,
+    weight: Node,
+    strides: Steps,
+    padding: Padding,
+    dilations: Steps,
+    groups: int,
+) -> Value:
+    if x.dtype != FLOAT32:
+        return None
+    before, after = zip(*padding, strict=True)
+    window = {"strides": strides, "pads": before + after, "dilations": dilations}
+    return operator("Conv", node.spec, x, weight, group=groups, **window)
+
+
+def _transposed_convolution(node: Node, x: Node, flipped: Node, **attributes: Any) -> Value:
+    outputs, inputs, *sizes = flipped.shape
+    weight = flipped.reshape(attributes["group"], -1, inputs, *sizes).swapaxes(1, 2)
+    weight = weight.reshape(-1, outputs // attributes["group"], *sizes)[..., ::-1, ::-1]
+    return operator("ConvTranspose", node.spec, x, weight, **attributes)
+
+
+_TRANSPOSED = Op("conv_transpose2d", listed=False)
+RULES[_TRANSPOSED] = _transposed_convolution
+_SPREADING = [
+    OPERATIONS[name] for name in ("convolution", "transpose", "index", "embed", "transpose")
+]
+
+
+def with_transposed_convolutions(program: Program) -> list[Instruction]:
+    """`conv_transpose2d` is not one node: it spreads its input among zeros, and convolves that."""
+    return [
+        (each[0] is _SPREADING[0] and _as_transposed(program, each)) or each
+        for each in program.instructions
+    ]
+
+
+def _as_transposed(program: Program, convolution: Instruction) -> Instruction | None:
+    chain = [convolution]
+    for op in _SPREADING[1:]:
+        chain.append(program.instructions[chain[-1][1][0]])
+        if chain[-1][0] is not op:
+            return None
+    sliding, back, crop, spread, forth = (dict(params) for _, _, params, _ in chain)
+    spec, kept, placed = convolution[3], crop["pattern"], spread["region"]
+    whole = tuple(map(range, spread["shape"]))
+    if not (
+        (spec.dtype, forth["axes"], back["axes"]) == (FLOAT32, (0, 2, 3, 1), (0, 3, 1, 2))
+        and (sliding["strides"], sliding["padding"]) == ((1, 1), ((0, 0), (0, 0)))
+        and crop["shape"] == spread["shape"]
+        and kept[::3] == placed[::3] == whole[::3]
+        and all(span and span.step == 1 for span in kept)
+        and all(span and span.step > 0 for span in placed)
+    ):
+        return None
+    weight = convolution[1][1]
+    sizes, axes = program.instructions[weight][3].shape[2:], []
+    for size, gap, window, span in zip(
+        sizes, sliding["dilations"], kept[1:3], placed[1:3], strict=True
+    ):
+        halo = (size - 1) * gap
+        before, after = halo - (span[0] - window[0]), halo - (window[-1] - span[-1])
+        if before < 0 or -after >= span.step:
+            return None
+        axes.append((span.step, before, max(after, 0), max(-after, 0)))
+    strides, starts, ends, extras = zip(*axes, strict=True)
+    attributes = {"strides": strides, "pads": starts + ends, "output_padding": extras}
+    attributes |= {"dilations": sliding["dilations"], "group": sliding["groups"]}
+    return _TRANSPOSED, (chain[-1][1][0], weight), tuple(attributes.items()), spec

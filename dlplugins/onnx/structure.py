@@ -1,0 +1,247 @@
+"""Rules for the operations that move, pick, reduce and multiply whole arrays."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.graph.kinds import pick
+from dlplugins.graph.node import Node
+from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Bundle, Shape, Spec, Value, filled
+from dlplugins.onnx.operators import int64s, operator, reshaped, rule, widened
+from dlplugins.ops.einsum import einsum
+from dlplugins.ops.elementwise import cast
+from dlplugins.ops.indexing import Pattern
+from dlplugins.ops.products import Labels, contract
+from dlplugins.ops.reductions import Axes, reduced_shape
+from dlplugins.ops.shapes import Region, Window, positions, select
+
+_BEFORE_THE_START = np.iinfo(INT64).min
+
+rule("reshape")(lambda node, x, shape: operator("Reshape", node.spec, x, int64s(shape)))
+rule("broadcast_to")(lambda node, x, shape: operator("Expand", node.spec, x, int64s(shape)))
+
+
+@rule("transpose")
+def _transpose(node: Node, x: Node, axes: Axes) -> Value:
+    return x if list(axes) == sorted(axes) else operator("Transpose", node.spec, x, perm=axes)
+
+
+@rule("concatenate")
+def _concatenate(node: Node, *parts: Node, axis: int) -> Value:
+    alike = (cast(part, node.dtype) for part in parts if part.size)
+    return operator("Concat", node.spec, *alike, axis=axis)
+
+
+@rule("select")
+def _select(node: Node, x: Node, region: Region) -> Value:
+    cuts = [
+        (span.start, span.stop if span.stop >= 0 else _BEFORE_THE_START, axis, span.step)
+        for axis, span in enumerate(region)
+        if span != range(x.shape[axis])
+    ]
+    return operator("Slice", node.spec, x, *map(int64s, zip(*cuts, strict=True))) if cuts else x
+
+
+def _taken(x: Value, indices: Value, axis: int) -> Value:
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return operator("Gather", Spec(shape, x.dtype), x, cast(indices, INT64), axis=axis)
+
+
+@rule("embed")
+def _embed(node: Node, x: Value, shape: Shape, region: Region) -> Value:
+    if not x.size:
+        return filled(node.spec, 0)
+    if not shape:
+        return x
+    # An axis with gaps gets one zero at its end, which each gap then takes.
+    margins = [
+        (span.start, n - span.stop) if span.step == 1 else (0, 1)
+        for span, n in zip(region, shape, strict=True)
+    ]
+    x = widened(x)
+    padded = tuple(n + sum(pair) for n, pair in zip(x.shape, margins, strict=True))
+    x = operator("Pad", Spec(padded, x.dtype), x, int64s(np.transpose(margins).flat))
+    for axis, span in enumerate(region):
+        if span.step != 1:
+            sources = np.full(shape[axis], len(span))
+            sources[span] = range(len(span))
+            x = _taken(x, sources, axis)
+    return cast(x, node.dtype)
+
+
+@rule("windows")
+def _windows(node: Node, x: Value, windows: tuple[Window, ...]) -> Value:
+    for axis, size, stride, dilation in windows:
+        places = np.arange(node.shape[axis])[:, None] * stride + np.arange(size) * dilation
+        x = np.moveaxis(_taken(x, places, axis), axis + 1, -1)
+    return x
+
+
+@rule("positions")
+def _positions(node: Node, anchor: Node, shape: Shape) -> Value:
+    return reshaped(operator("Range", Spec((node.size,), INT64), 0, node.size, 1), shape)
+
+
+@rule("bounded")
+def _bounded(node: Node, index: Node, size: int, wraps: bool, noun: str) -> Value:
+    """ONNX cannot raise. But a negative token goes past the end, where `Gather` refuses it."""
+    whole = cast(index, INT64)
+    return np.where(whole < 0, whole + size if wraps else size, whole)
+
+
+@rule("index")
+def _index(
+    node: Node, x: Node, *indices: Node, shape: Shape, pattern: Pattern, place: int
+) -> Value:
+    """One index needs none of the body's transposes."""
+    if len(indices) > 1:
+        return None
+    spans = (range(n) if span is None else span for span, n in zip(pattern, shape, strict=True))
+    sliced = select(reshaped(x, shape), region=tuple(spans))
+    return _taken(sliced, indices[0], place) if indices else sliced
+
+
+def _joined(indices: Sequence[Value], shape: Shape) -> tuple[Value, Shape]:
+    """One index in place of several, and the shape with their axes made one."""
+    flat = indices[0]
+    for index, extent in zip(indices[1:], shape[1:], strict=False):
+        flat = flat * extent + index
+    return flat, (math.prod(shape[: len(indices)]), *shape[len(indices) :])
+
+
+@rule("gather")
+def _gather(node: Node, x: Node, *indices: Node) -> Value:
+    flat, shape = _joined(indices, x.shape)
+    return _taken(reshaped(x, shape), flat, 0)
+
+
+def _scattered(start: Value, places: Value, values: Value, reduction: str) -> Value:
+    return operator("ScatterElements", start.spec, start, places, values, reduction=reduction)
+
+
+def _repeated(number: int, spec: Spec) -> Value:
+    """Made at run time, so that it takes no room in the file."""
+    return operator("Expand", spec, spec.dtype.type(number), int64s(spec.shape))
+
+
+@rule("scatter")
+def _scatter(node: Node, values: Value, *indices: Node, shape: Shape) -> Value:
+    if not values.size:
+        return filled(node.spec, 0)
+    flat, (rows, *rest) = _joined(indices, shape)
+    values = widened(values).reshape(flat.size, math.prod(rest))
+    places = np.broadcast_to(flat.reshape(-1, 1), values.shape)
+    zeros = _repeated(0, Spec((rows, math.prod(rest)), values.dtype))
+    return cast(_scattered(zeros, places, values, "add"), node.dtype).reshape(shape)
+
+
+@rule("last_writers")
+def _last_writers(node: Node, places: Node, size: int) -> Value:
+    order = positions(places, shape=places.shape)
+    return _scattered(_repeated(-1, node.spec), places, order, "max")
+
+
+def reduced(name: str, x: Value, axes: Axes, keepdims: bool) -> Value:
+    spec = Spec(reduced_shape(x.shape, axes, keepdims), x.dtype)
+    return operator(name, spec, x, int64s(axes), keepdims=int(keepdims)) if axes else x
+
+
+def are_last(axes: Axes, x: Value) -> bool:
+    return axes == tuple(range(x.ndim - len(axes), x.ndim))
+
+
+def _summed(name: str, x: Value, axes: Axes, keepdims: bool) -> Value:
+    """Along any axis but the last, runtimes add in one chain, which float32 is too short for."""
+    wide = widened(x) if are_last(axes, x) else cast(x, FLOAT64)
+    return cast(reduced(name, wide, axes, keepdims), x.dtype)
+
+
+@rule("sum")
+def _sum(node: Node, x: Value, axes: Axes, keepdims: bool) -> Value:
+    if not x.size:
+        return filled(node.spec, 0)
+    if x.dtype.kind == "f":
+        return _summed("ReduceSum", x, axes, keepdims)
+    if x.dtype.itemsize < INT64.itemsize:
+        return cast(reduced("ReduceSum", cast(x, INT64), axes, keepdims), node.dtype)
+    for axis in axes:  # `ReduceSum` may round large integers, and `CumSum` does not.
+        x = _taken(np.cumsum(x, axis), int64s([-1]), axis)
+    return reshaped(x, node.shape)
+
+
+@rule("mean")
+def _mean(node: Node, x: Node, axes: Axes, keepdims: bool) -> Value:
+    return _summed("ReduceMean", x, axes, keepdims) if x.dtype.kind == "f" and x.size else None
+
+
+@rule("prod")
+def _prod(node: Node, x: Node, axes: Axes, keepdims: bool) -> Value:
+    return reduced("ReduceProd", x, axes, keepdims) if x.dtype == FLOAT32 and x.size else None
+
+
+@rule("max", "min")
+def _extreme(node: Node, x: Value, axes: Axes, keepdims: bool) -> Value:
+    x = widened(x, modular=False)
+    best = reduced(f"Reduce{node.op.name.title()}", x, axes, keepdims)
+    if x.dtype.kind == "f":  # Runtimes skip NaN, and NumPy does not.
+        best = np.where(np.any(x != x, axes, keepdims=keepdims), math.nan, best)
+    return cast(best, node.dtype)
+
+
+@rule("cumsum")
+def _cumsum(node: Node, x: Value, axis: int, reverse: bool) -> Value:
+    x = widened(x)
+    return cast(operator("CumSum", x.spec, x, axis, reverse=int(reverse)), node.dtype)
+
+
+def _ascending(keys: Value, axis: int) -> Value:
+    """The order that sorts. `TopK` is stable."""
+    spec = Bundle((keys.spec, Spec(keys.shape, INT64)))
+    return pick(
+        operator("TopK", spec, keys, int64s([keys.shape[axis]]), axis=axis, largest=0), part=1
+    )
+
+
+def _in_order(x: Value, order: Value, axis: int) -> Value:
+    return operator("GatherElements", x.spec, x, order, axis=axis)
+
+
+@rule("argsort")
+def _argsort(node: Node, x: Value, axis: int, kind: str | None) -> Value:
+    x = widened(x, modular=False)
+    if x.dtype.kind != "f":
+        return _ascending(x, axis)
+    # `TopK` has no place for NaN, so a second pass moves it to the end.
+    order = _ascending(np.where(x != x, math.inf, x), axis)
+    return _in_order(order, _ascending(_in_order(cast(x != x, INT64), order, axis), axis), axis)
+
+
+rule("sort")(lambda node, x, axis: _in_order(x, np.argsort(x, axis), axis))
+
+
+@rule("matmul")
+def _matmul(node: Node, a: Value, b: Value) -> Value:
+    if not a.size:
+        return filled(node.spec, 0)
+    a, b = (widened(each, dtype=node.dtype) for each in (a, b))
+    return cast(operator("MatMul", Spec(node.shape, a.dtype), a, b), node.dtype)
+
+
+@rule("contract")
+def _contract(node: Node, a: Node, b: Node, labels: Labels) -> Value:
+    """The interpreter's own way, as one `matmul`."""
+    return contract.evaluate(a, b, labels=labels)
+
+
+@rule("einsum")
+def _einsum(node: Node, *operands: Any, terms: tuple[str, ...], result: str) -> Value:
+    """From left to right, since the body's order depends on extents, and so on the batch."""
+    if len(operands) < 3:
+        return None
+    first, second, *rest = (cast(each, node.dtype) for each in operands)
+    needed = result + "".join(terms[2:])
+    kept = "".join(label for label in dict.fromkeys(terms[0] + terms[1]) if label in needed)
+    pair = einsum(first, second, terms=terms[:2], result=kept)
+    return einsum(pair, *rest, terms=(kept, *terms[2:]), result=result)
