@@ -1,0 +1,106 @@
+"""`export`: from a model and an example to a file."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from dlplugins.builtins import Builtins
+from dlplugins.core.errors import ArgumentError
+from dlplugins.core.extras import import_extra
+from dlplugins.core.factory import Factory
+from dlplugins.core.origins import current_origin
+from dlplugins.graph.cell import LOCK, Cell, refuse_if_traced
+from dlplugins.graph.node import Node
+from dlplugins.nn.model import Model
+from dlplugins.onnx.batching import Exported, for_any_batch, for_one_batch
+from dlplugins.onnx.operators import ExportError
+from dlplugins.onnx.signature import Names, Signature, chosen_names
+from dlplugins.onnx.tracing import trace
+from dlplugins.onnx.writing import Writer
+from dlplugins.training.files import replace_file
+
+# A protocol buffer holds 2 GiB, and the graph needs some of that.
+_LARGEST_DATA = 2**31 - 2**24
+
+
+def export(
+    model: Callable[..., Any],
+    example: Any,
+    path: str | os.PathLike[str],
+    *,
+    input_names: Names = None,
+    output_names: Names = None,
+    batch_axes: Any = 0,
+) -> None:
+    """Writes what `model(example).predict()` computes, for any batch size, as an ONNX file.
+
+    `model` is a model or a function of layers. `example` is its input, or a tuple of its arguments;
+    only shapes and dtypes matter. `batch_axes` is the batch axis of every input, or a tuple with
+    one for each argument. None stands for no batch axis. There is a name for each array, in order.
+
+    What a file cannot express raises `ExportError`, and leaves `path` as it was.
+    """
+    onnx = import_extra("onnx", "Exporting a model")
+    refuse_if_traced("export a model")
+    if not callable(model):
+        raise ArgumentError(f"`export` takes a model or a function of layers, not {model!r}.")
+    signature = Signature(example, batch_axes, input_names)
+    with LOCK:
+        exported = _located(partial(_exported, model, signature))
+        outputs = chosen_names("output_names", output_names, exported.output_names)
+        if twice := [name for name, n in Counter(signature.names + outputs).items() if n > 1]:
+            raise ArgumentError(f"Inputs and outputs need names of their own, but {twice} repeat.")
+        content = (
+            Writer(onnx, _paths(model)).model(exported, signature, outputs).SerializeToString()
+        )
+    onnx.checker.check_model(content, full_check=True)
+    replace_file(path, content)
+
+
+def _exported(model: Callable[..., Any], signature: Signature, like: Node | None) -> Exported:
+    traced = partial(trace, model, signature, like)
+    example = traced(signature.batch or 1)
+    if example.data_size > _LARGEST_DATA:
+        raise ExportError(
+            f"The model holds {example.data_size / 2**30:.2f} GiB of weights and constants, and an "
+            "ONNX file holds less than 2 GiB. Export it in parts.",
+            current_origin(),
+        )
+    if signature.batch is None:
+        return for_one_batch(example, traced(1))
+    return for_any_batch(traced, example, signature)
+
+
+def _located(attempt: Callable[[Node | None], Exported]) -> Exported:
+    """Inputs are bare nodes, which plugins see no more than they see arrays. But only layers note
+    their line, so a refusal that has none is sought again with layers.
+    """
+    try:
+        return attempt(None)
+    except ExportError as error:
+        refusal = error
+    if refusal.origin is None:
+        with suppress(Exception):
+            try:
+                attempt(Factory(Builtins).new().constant(0))
+            except ExportError as error:
+                refusal = error if error.origin else refusal
+    raise refusal
+
+
+def _paths(model: object) -> dict[Cell, str]:
+    """The path of each weight, `State` and shared variable, if `model` is a model or its method."""
+    model = getattr(model, "__self__", model)
+    if not isinstance(model, Model):
+        return {}
+    parts = {"": model} | {f"{path}.": part for path, part in model.models().items()}
+    members = [
+        (prefix + name, member.source if isinstance(member, Node) else member)
+        for prefix, part in parts.items()
+        for name, member in vars(part).items()
+    ]
+    weights = {weight.source: path for path, weight in model.weights().items()}
+    return {cell: path for path, cell in members if isinstance(cell, Cell)} | weights
