@@ -87,10 +87,13 @@ class _Plot:
         axes.plot(steps / counts, losses / counts, linewidth=1, label="training")
         if self.validated:
             axes.plot(*np.transpose(self.validated), ".-", label="validation")
-            axes.legend()
+            axes.legend(loc="upper right", frameon=False)
         if losses.min() > 0 and np.ptp(np.log10(losses / counts)) > 1:
             axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
         axes.set(xlabel="step", ylabel="loss")
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(picture := io.BytesIO(), format="png", dpi=90)
         return {
             "image/png": picture.getvalue(),

@@ -66,6 +66,12 @@ def test_showing_a_layer_computes_nothing():
     assert (calls, hp.step) == ([], 0)
 
 
+def test_numbers_show_as_they_were_written():
+    layer = (context().DoubleWeight(1.0, name="w") - 0.25) ** 3
+    assert {"subtract(w, 0.25)", "power(%1, 3)"} <= set(Page(layer).texts)
+    assert {"0.25", "3"} <= set(ElementTree.fromstring(draw(layer)).itertext())
+
+
 def test_a_long_table_loses_its_middle():
     layer = context().DoubleWeight(1.0)
     for _ in range(5000):
@@ -170,6 +176,14 @@ def test_the_live_plot_starts_at_once_and_ends_with_the_last_step(shell):
         assert last.data["text/plain"] == f"The loss over {total} steps"
         assert last.data["image/png"].startswith(b"\x89PNG")
     assert len(run(shell, "hp._live_plot._sums")) <= 1000
+
+
+def test_in_a_notebook_the_progress_bar_is_no_error_output(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    hp = context(Adam, machine="numpy")
+    hp.Trainer(classifier(hp), nn.cross_entropy).fit([batch()], 2)
+    shown = capsys.readouterr()
+    assert ("epoch 2/2" in shown.out, shown.err) == (True, "")
 
 
 def test_outside_a_notebook_the_live_plot_shows_nothing_and_pickles(capsys):

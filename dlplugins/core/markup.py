@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 _MOST_ROWS = 60
+_CELL = 'style="text-align:left;padding:.25em .8em"'
 
 
 class Html(str):
@@ -19,9 +20,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
     """A long one loses its middle. An empty one is nothing."""
 
     def line(tag: str, cells: Sequence[object]) -> Html:
-        return element(
-            "tr", *(element(tag, c, attributes='style="text-align:left"') for c in cells)
-        )
+        filled = [*cells, *[""] * (len(headings) - len(cells))]  # Or its stripe would stop short.
+        return element("tr", *(element(tag, cell, attributes=_CELL) for cell in filled))
 
     shown = list(rows)
     if len(shown) > _MOST_ROWS:
@@ -31,6 +31,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
         return Html()
     body = element("tbody", *(line("td", row) for row in shown))
     return element("table", element("thead", line("th", headings)), body)
+
+
+def preformatted(text: str) -> Html:
+    """JupyterLab would set a bare `pre` in a proportional font, and its columns would wander."""
+    return element("pre", text, attributes='style="font:.9em monospace"')
 
 
 def card(title: str, summary: str, *parts: Html) -> str:

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.markup import card, element, table
-from dlplugins.graph.op import INPUT
+from dlplugins.core.markup import card, preformatted, table
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import CONSTANT, INPUT
 from dlplugins.graph.program import flatten
-from dlplugins.graph.spec import Spec
+from dlplugins.graph.spec import PYTHON_NUMBERS, Spec
 from dlplugins.graph.state import declared_states
 from dlplugins.plugins.updating import is_weight
 
@@ -23,7 +24,7 @@ def weight_html(weight: Any) -> str:
         weight.name,
         f"{type(weight).__name__} {weight.spec}{'' if weight.trainable else ', frozen'}",
         table(("", "least", "mean", "greatest", "deviation"), rows),
-        element("pre", values),
+        preformatted(values),
     )
 
 
@@ -35,6 +36,17 @@ def _statistics(value: Any) -> list[str]:
         return [f"{measure(array):.4g}" for measure in (np.min, np.mean, np.max, np.std)]
 
 
+def number_in(node: Node) -> str | None:
+    """The number that a leaf was written as, if it was."""
+    if node.op is CONSTANT and not node.shape:
+        value = CONSTANT.evaluate(**dict(node.params))
+    elif node.op is INPUT and type(node.source) in PYTHON_NUMBERS:
+        value = node.source
+    else:
+        return None
+    return f"{value:.6g}" if node.dtype.kind == "f" else str(value)
+
+
 def layer_html(layer: Any) -> str:
     """Its formula, a line for each operation."""
     program, nodes, inputs = flatten([layer])
@@ -42,8 +54,8 @@ def layer_html(layer: Any) -> str:
     rows: list[tuple[str, str, str]] = []
     for node, (op, operands, _, spec) in zip(nodes, program.instructions, strict=True):
         own = node.name if node.describe() else None  # type: ignore[attr-defined]
-        if op is INPUT:
-            labels.append(own or (repr(node.source) if spec.weak else str(spec)))
+        if op is INPUT or op is CONSTANT:
+            labels.append(own or number_in(node) or str(spec))
         else:
             labels.append(own or f"%{len(rows) + 1}")
             call = f"{op.name}({', '.join(labels[slot] for slot in operands)})"

@@ -11,8 +11,16 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.program import flatten
 from dlplugins.graph.spec import Spec
+from dlplugins.plugins.display import number_in
 
 _MOST_DRAWN = 1000
+_STYLE = (
+    "  graph [ranksep=0.22, nodesep=0.2, pad=0.1];",
+    '  node [shape=box, style="rounded,filled", color="#8c959f", fillcolor=white, width=0.3,',
+    '    height=0.3, margin="0.1,0.04", fontname="Helvetica,Arial,sans-serif", fontsize=10];',
+    '  edge [color="#6e7781", arrowsize=0.6];',
+)
+_NAMED_LEAF, _OTHER_LEAF = ', color="#1f77b4", fillcolor="#dcebf7"', ', fillcolor="#eff1f3"'
 
 
 class Drawing(str):
@@ -42,7 +50,7 @@ def to_dot(layer: Any) -> str:
     if not all(isinstance(root, Node) for root in roots):
         raise ArgumentError(f"`to_dot` takes layers, not {layer!r}.")
     program, nodes, _ = flatten(roots)
-    lines = ["digraph {", '  node [shape=box, style=rounded, fontname="sans-serif", fontsize=10];']
+    lines = ["digraph {", *_STYLE]
     for slot, (node, (op, operands, _, spec)) in enumerate(
         zip(nodes, program.instructions, strict=True)
     ):
@@ -50,7 +58,9 @@ def to_dot(layer: Any) -> str:
         parts = (
             name + [op.name] * (op is not INPUT or not name) + [str(spec)] * isinstance(spec, Spec)
         )
-        style = ', style="rounded,filled"' * (op is INPUT and bool(name))
+        if not name and (number := number_in(node)):
+            parts = [number]
+        style = "" if operands else _NAMED_LEAF if name else _OTHER_LEAF
         lines.append(f'  n{slot} [label="{_label(parts)}"{style}];')
         lines += [f"  n{operand} -> n{slot};" for operand in operands]
     return "\n".join([*lines, "}"]) + "\n"

@@ -18,12 +18,13 @@ class Progress:
                 from tqdm.auto import tqdm
 
             length = length_hint(data)
-            hidden = False if "ipykernel" in sys.modules else None
+            in_notebook = "ipykernel" in sys.modules
             self._bar = tqdm(
                 total=length * max(epochs, done) or None,
                 initial=length * done,
                 unit="batch",
-                disable=hidden,
+                disable=False if in_notebook else None,
+                file=sys.stdout if in_notebook else None,  # There, standard error is shown in red.
             )
 
     def __enter__(self) -> "Progress":
