@@ -26,7 +26,14 @@ from dlplugins.core.extras import import_extra
 from dlplugins.core.factory import Factory
 from dlplugins.core.fusible import fusible
 from dlplugins.core.hooks import hookimpl
-from dlplugins.core.hyperparameters import Count, Fraction, NonNegative, Positive, Satisfies
+from dlplugins.core.hyperparameters import (
+    Count,
+    Fraction,
+    Incidental,
+    NonNegative,
+    Positive,
+    Satisfies,
+)
 from dlplugins.core.results import attempt
 from dlplugins.core.typeclass import DeepLearning, Tape, instance
 from dlplugins.graph.state import State
@@ -98,6 +105,7 @@ __all__ = [
     "FloatWeights",
     "Fraction",
     "History",
+    "Incidental",
     "Layers",
     "LinAlgError",
     "Logging",

@@ -20,8 +20,7 @@ def executed(path):
     # What C libraries write is about this machine, such as its font settings. Python's is kept.
     client.extra_arguments = ["--IPKernelApp.capture_fd_output=False"]
     with TemporaryDirectory() as folder:
-        # Messages name the file that built a layer, and a cell's is otherwise a temporary path.
-        settings = {"IPYKERNEL_CELL_NAME": "cell", "IPYTHONDIR": folder, "PYTHONPATH": str(ROOT)}
+        settings = {"IPYTHONDIR": folder, "PYTHONPATH": str(ROOT)}
         inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
         client.execute(cwd=folder, env=inherited | settings)
     notebook.metadata.language_info = {"name": "python", "pygments_lexer": "ipython3"}

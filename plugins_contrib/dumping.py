@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from dlplugins import State, Weights
+from dlplugins import Incidental, State, Weights
 
 _LONGEST_NAME = 180
 
@@ -19,7 +19,7 @@ class Dumping(Weights):
     new file is `<name>-<update>~2.npy`, and so on.
     """
 
-    dumping_path_prefix: Path
+    dumping_path_prefix: Incidental[Path]
 
     class Weight(Weights.Weight):
         hp: "Dumping"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins import Positive, Training, hookimpl, import_extra
+from dlplugins import Incidental, Positive, Training, hookimpl, import_extra
 
 _MOST_POINTS = 1000
 _MOST_TIME_DRAWING = 0.1
@@ -18,7 +18,7 @@ class LivePlot(Training):
     It redraws every `plot_seconds`, or less often if drawing would take a tenth of the time.
     """
 
-    plot_seconds: Positive = 1.0
+    plot_seconds: Incidental[Positive] = 1.0
 
     def __init__(self) -> None:
         import_extra("IPython", "LivePlot", "ipython")

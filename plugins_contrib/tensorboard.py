@@ -10,19 +10,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from dlplugins import ArgumentError, Count, Satisfies, Training, hookimpl, nn
+from dlplugins import ArgumentError, Count, Incidental, Satisfies, Training, hookimpl, nn
 from plugins_contrib.event_log import EventLog, tensorboardx
 from plugins_contrib.learning_rate import LearningRate
-
-
-@dataclasses.dataclass(frozen=True)
-class LogFolder:
-    """Where logs go. A checkpoint would compare a `Path`, and refuse to resume in another folder."""
-
-    path: str
-
-    def __fspath__(self) -> str:
-        return self.path
 
 
 def _is_local_path(given: object) -> bool:
@@ -30,9 +20,7 @@ def _is_local_path(given: object) -> bool:
     return isinstance(path, str) and "://" not in path
 
 
-Folder = Annotated[
-    Any, Satisfies("a local path", _is_local_path, lambda given: LogFolder(os.fspath(given)))
-]
+Folder = Annotated[Any, Satisfies("a local path", _is_local_path, Path)]
 
 
 class _Session:
@@ -40,7 +28,7 @@ class _Session:
 
     def __init__(self) -> None:
         self.log: EventLog | None = None
-        self.folder: LogFolder | None = None
+        self.folder: Path | None = None
         self.steps_done = 0
         self.rate: float | None = None
         self.owners: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -73,10 +61,10 @@ class TensorBoard(Training):
     `tensorboard_deltas_every` of their gradients. Only a context that `is_leader` writes.
     """
 
-    tensorboard_dir: Folder
-    tensorboard_every: Count = 10
-    tensorboard_weights: bool = False
-    tensorboard_deltas_every: Count | None = None
+    tensorboard_dir: Incidental[Folder]
+    tensorboard_every: Incidental[Count] = 10
+    tensorboard_weights: Incidental[bool] = False
+    tensorboard_deltas_every: Incidental[Count | None] = None
 
     def __init__(self) -> None:
         tensorboardx("record_writer")  # So that its absence shows before any training.
@@ -135,7 +123,7 @@ class TensorBoard(Training):
     def _event_log(self) -> EventLog:
         session, folder, step = self._tensorboard, self.tensorboard_dir, self.step
         if session.log is None or session.folder != folder or session.log.process != os.getpid():
-            session.log, session.folder = EventLog(Path(folder), step), folder
+            session.log, session.folder = EventLog(folder, step), folder
         elif step < session.steps_done:  # A checkpoint was loaded.
             session.log.restart(step)
         session.steps_done = step

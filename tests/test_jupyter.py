@@ -191,3 +191,11 @@ def test_outside_a_notebook_the_live_plot_shows_nothing_and_pickles(capsys):
     hp.Trainer(classifier(hp), nn.cross_entropy).fit([batch()], 2, [batch(1)], progress=False)
     assert pickle.loads(pickle.dumps(hp)).step == 2
     assert capsys.readouterr() == ("", "")
+
+
+def test_an_error_names_the_cell_that_built_the_layer(shell):
+    run(
+        shell,
+        "import numpy as np; hp = Factory(Builtins, Adam).new()\nroot = np.sqrt(hp.DoubleWeight(-1.0))",
+    )
+    assert "Cell In[1]:2: root = " in str(run(shell, "attempt(root.train).failure()"))

@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from dlplugins.core.errors import CompositionError, closest, suggestion
 
@@ -31,6 +31,11 @@ Positive = Annotated[float, Satisfies("above 0", lambda value: value > 0)]
 Count = Annotated[int, Satisfies("at least 1", lambda value: value >= 1)]
 Fraction = Annotated[float, Satisfies("at least 0 and below 1", lambda value: 0 <= value < 1)]
 
+T = TypeVar("T")
+_INCIDENTAL = "incidental"
+Incidental = Annotated[T, _INCIDENTAL]
+"""`Incidental[bool]` does not change what a run computes, so `fit` resumes under any value of it."""
+
 
 @dataclass(frozen=True)
 class Hyperparameter:
@@ -50,12 +55,17 @@ class Hyperparameter:
     def __str__(self) -> str:
         return f"`{self.name}` of {self.plugin.__name__}"
 
+    @property
+    def is_incidental(self) -> bool:
+        return _INCIDENTAL in getattr(self.annotation, "__metadata__", ())
+
     def checked(self, value: object) -> Any:
         """`value` as the declared type."""
         try:
             return _convert(value, self.annotation)
         except _MismatchError:
-            options = typing.get_args(self.annotation)
+            is_marked = typing.get_origin(self.annotation) is Annotated
+            options = typing.get_args(self.annotation.__origin__ if is_marked else self.annotation)
             words = [option for option in options if isinstance(option, str)]
             raise CompositionError(
                 f"The hyperparameter {self} must be {_describe(self.annotation)}, "

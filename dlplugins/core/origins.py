@@ -37,11 +37,18 @@ def line_of(origin: Origin) -> int:
     return next(lines, code.co_firstlineno)
 
 
+def file_of(code: CodeType) -> str:
+    """A notebook's cell goes by its number, and not by the file that stands for it."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(code.co_filename)
+    return " ".join(cell) if cell else code.co_filename
+
+
 def describe_origin(origin: Origin) -> str:
     """`file:line`, and the line's text where it can be read."""
     code, line = origin[0], line_of(origin)
     text = linecache.getline(code.co_filename, line).strip()
-    return f"{code.co_filename}:{line}" + (f": {text}" if text else "")
+    return f"{file_of(code)}:{line}" + (f": {text}" if text else "")
 
 
 def warn(message: str) -> None:

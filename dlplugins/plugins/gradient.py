@@ -51,7 +51,7 @@ class Gradient:
         return [*map(sweep.values.__getitem__, shown), *map(deltas.get, sources)]
 
     def _is_unlikely_to_compile(self) -> bool:
-        """A long graph that is new, or slow to compile, on a machine that may run its operations natively."""
+        """A long graph that is new or slow to compile, where its operations may run natively."""
         job = self._job
         if job is None or is_tracing() or len(self._formula.program) < FEWEST_OPERATIONS:
             return False

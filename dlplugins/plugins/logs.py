@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from dlplugins.core.hyperparameters import Incidental
 from dlplugins.graph.arrays import handed_out
 from dlplugins.graph.inspection import Inspected
 from dlplugins.plugins.layers import Layers
@@ -19,7 +20,8 @@ class _UnlessConfigured(logging.Handler):
     """Shows what the user asked to see, if their program has not set logging up."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers and len(logger.handlers) == 1:
+        chain = (logging.getLogger(record.name), logger, logging.getLogger())
+        if sum(len(each.handlers) for each in chain) == 2:  # This one, and the null one.
             print(self.format(record), file=sys.stderr)
 
 
@@ -35,7 +37,7 @@ _operations = requested_log("operations")
 
 
 class Logging(Weights, Layers):
-    log_operations: bool = False
+    log_operations: Incidental[bool] = False
     """Logs every forward and backward operation to `dlplugins.operations`. Runs are then interpreted."""
 
     @property

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dlplugins.core.origins import line_of
+from dlplugins.core.origins import file_of, line_of
 from dlplugins.plugins.layers import Layers
 
 
@@ -15,7 +15,7 @@ class Names(Layers):
             """What it was named, or else its operation and the line that built it."""
             if self._name is not None or self.origin is None:
                 return self._name or self.op.name
-            return f"{self.op.name}@{Path(self.origin[0].co_filename).name}:{line_of(self.origin)}"
+            return f"{self.op.name}@{Path(file_of(self.origin[0])).name}:{line_of(self.origin)}"
 
         @name.setter
         def name(self, name: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.core.context import Context
 from dlplugins.core.fusible import is_fusible
-from dlplugins.core.hyperparameters import Satisfies
+from dlplugins.core.hyperparameters import Incidental, Satisfies
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import read_only
 from dlplugins.graph.cell import Cell, Setting, current, is_tracing, refuse_if_traced
@@ -49,7 +49,7 @@ overrides: ContextVar[tuple[Any, Mapping[str, Knob]]] = ContextVar("overrides", 
 class Runtime(Context):
     """Chooses the machine, and holds the seed."""
 
-    machine: Machine = "auto"
+    machine: Incidental[Machine] = "auto"
     seed: Annotated[int, Satisfies("at least 0", lambda seed: seed >= 0)] | None = None
 
     def _read_hyperparameter(self, name: str) -> Any:

@@ -27,9 +27,6 @@ class Training(Tapes):
     step = State(0)
     """How many steps this context has taken."""
 
-    is_leader = True
-    """Whether this process reports on a run that several share. Loggers write only if it does."""
-
     _audit: Callable[[Step], None] | None = None
     """Sees each step before it is taken, while a trainer is fitting."""
 

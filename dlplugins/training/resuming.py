@@ -14,9 +14,6 @@ from dlplugins.training.dataset import digest, fingerprint
 from dlplugins.training.files import read_file, write_file
 from dlplugins.training.history import History
 
-# These change how a run is carried out, and not what it computes.
-_INCIDENTAL = ("machine", "log_operations")
-
 
 def _plain(value: Any) -> Any:
     """As JSON holds it. What JSON cannot hold is a dict that only describes it."""
@@ -58,8 +55,8 @@ class FitCheckpoint:
         found = {
             f"{number}/{name}": getattr(hp, name)
             for number, hp in enumerate(self._contexts)
-            for name in hp.hyperparameters
-            if name not in _INCIDENTAL
+            for name, declared in hp.hyperparameters.items()
+            if not declared.is_incidental
         }
         for path, weight in self._model.weights().items():
             found[f"weight {path}/trainable"] = weight.trainable

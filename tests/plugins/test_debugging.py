@@ -113,3 +113,11 @@ def test_explain_can_time_each_kernel_and_changes_nothing(hp):
     count = int(next(line for line in lines if line.startswith("kernels:")).split()[1].rstrip(","))
     assert sum(" us  " in line for line in lines) >= count > 0
     assert (hp.step, (dense.weight.data == before).all()) == (0, True)
+
+
+def test_a_handler_on_the_watch_logger_takes_over_its_output(hp, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    logger = logging.getLogger("dlplugins.watch")
+    monkeypatch.setattr(logger, "handlers", [*logger.handlers, logging.StreamHandler()])
+    watch(hp.DoubleWeight(2.0), "w").predict()
+    assert capsys.readouterr().err == "w value: 2.0\n"

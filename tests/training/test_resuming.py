@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from dlplugins import CheckpointError, Dataset, Trainers, hookimpl, nn, save
+from dlplugins import CheckpointError, Dataset, Incidental, Trainers, hookimpl, nn, save
 from plugins_contrib import EarlyStopping, WeightAverage
 from tests.training.runs import bits, fit, make_trainer, rows
 
@@ -144,3 +144,13 @@ def test_the_same_objects_go_on_after_ctrl_c_within_an_epoch(path):
     trainer.hp.hooks.unregister(name=name)
     assert fit(trainer, 4, path) == fit(whole, 4, None)
     assert bits(trainer.model) == bits(whole.model)
+
+
+def test_an_incidental_hyperparameter_may_differ(tmp_path):
+    class Chatty:
+        greeting: Incidental[str] = "hello"
+
+    fit(make_trainer("numpy", Chatty), 1, tmp_path / "run")
+    resumed = make_trainer("numpy", Chatty, greeting="hi")
+    assert fit(resumed, 0, tmp_path / "run").epochs == 1
+    assert resumed.hp.greeting == "hi"
