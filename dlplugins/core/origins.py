@@ -14,15 +14,25 @@ Origin = tuple[CodeType, int]
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 
 
+class _Files(dict[str, bool]):
+    """Whether each is ours. Every node asks of several, and this is quicker than comparing text."""
+
+    def __missing__(self, name: str) -> bool:
+        return self.setdefault(name, name.startswith(_PACKAGE))
+
+
+_IS_OURS = _Files()
+
+
 def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return _IS_OURS[frame.f_code.co_filename]
 
 
 def user_frame(ours: int = 2) -> FrameType:
     """The innermost frame outside this package. The first few are known to be `ours`."""
     frame = sys._getframe(ours)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
-        frame = frame.f_back
+    while _IS_OURS[frame.f_code.co_filename] and (outer := frame.f_back):
+        frame = outer
     return frame
 
 

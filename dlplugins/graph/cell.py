@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from dlplugins.graph.arrays import Array, aligned_empty
-from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.spec import Value, spec_of
 
 T = TypeVar("T")
 
@@ -97,8 +97,9 @@ def _buffers_holding(value: Value) -> list[Array]:
 def commit(writes: dict[Cell, Value]) -> None:
     actions: list[Callable[[], None]] = []
     for cell, value in writes.items():
-        spec: Spec = spec_of(value)
-        if spec == cell.layout.value:
+        if value is cell.buffers[1]:  # Native code wrote it in place.
+            actions.append(cell.buffers.reverse)
+        elif (spec := spec_of(value)) == cell.layout.value:
             cell.buffers[1][...] = value
             actions.append(cell.buffers.reverse)
         else:

@@ -98,9 +98,9 @@ class State:
         if not value.ndim:
             return value[()]
         # Within a step the array is the pending value itself, so that writing into it counts.
-        if cell not in transaction.writes:
-            transaction.write(cell, value.copy())
-        return transaction.writes[cell]
+        if cell not in transaction.writes or value is cell.buffers[1]:
+            value = transaction.writes[cell] = value.copy()
+        return value
 
     def __set__(self, owner: Any, value: Any) -> None:
         is_node = isinstance(value, Node)

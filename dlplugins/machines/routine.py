@@ -118,7 +118,7 @@ class Routine:
         inputs = [*arguments, *(cell.read() for cell in self._reads)]
         if list(map(spec_of, inputs[len(arguments) :])) != self._read_specs:
             return False  # A pending write has changed a cell's spec.
-        written = [np.empty(spec.shape, spec.dtype) for spec in self._writes.values()]
+        written = [*starmap(_room_for, self._writes.items())]
         if self.executable.run((*map(np.ascontiguousarray, inputs), *results, *written, _NOTHING)):
             return False
         writes = {
@@ -130,3 +130,9 @@ class Routine:
         elif writes:
             commit(writes)
         return True
+
+
+def _room_for(cell: Cell, spec: Spec) -> Array:
+    """The cell's spare buffer, unless an earlier write of this transaction may be waiting there."""
+    is_free = spec == cell.layout.value and cell.read() is cell.buffers[0]
+    return cell.buffers[1] if is_free else np.empty(spec.shape, spec.dtype)

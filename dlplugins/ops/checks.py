@@ -66,8 +66,10 @@ guarded = Primitive(
 
 
 def is_plainly_finite(value: Value) -> bool:
-    """The quickest test there is, for arrays. False settles nothing: the squares may overflow."""
-    return type(value) is np.ndarray and math.isfinite(np.vdot(value, value))
+    """The quickest test there is. False settles nothing: the squares may overflow."""
+    if type(value) is np.ndarray:
+        return math.isfinite(np.vdot(value, value))
+    return isinstance(value, np.floating) and math.isfinite(value)
 
 
 def require(condition: Value, failure: Callable[[], Exception]) -> None:
