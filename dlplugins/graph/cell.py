@@ -4,7 +4,7 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -164,11 +164,13 @@ def refuse_if_traced(action: str) -> None:
 
 @contextmanager
 def assigned(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """For use under `within`, or where it would do no harm if Ctrl-C left the value in place."""
     token = variable.set(value)
     try:
         yield value
     finally:
-        variable.reset(token)
+        with suppress(ValueError):  # Ctrl-C left this to the collector, and the context has gone.
+            variable.reset(token)
 
 
 def within(variable: ContextVar[Any], value: Any, action: Callable[..., T], *arguments: Any) -> T:

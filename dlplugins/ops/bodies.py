@@ -1,7 +1,6 @@
 """What `scan` and `cond` share: tracing a Python function over trees, and splitting a derivative."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.trees import Structure, children, flatten_tree
-from dlplugins.graph.cell import assigned
+from dlplugins.graph.cell import within
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, Op, as_node, as_value, input_node
@@ -23,10 +22,9 @@ enclosing_steps: ContextVar[tuple[Node, ...]] = ContextVar("enclosing_steps", de
 body_depth = ContextVar("body_depth", default=0)
 
 
-@contextmanager
-def tracing_body(effects: Effects | None) -> Iterator[None]:
-    with assigned(scope, effects), assigned(body_depth, body_depth.get() + 1):
-        yield
+def traced_body(effects: Effects | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the user's function for a step or a branch."""
+    return within(scope, effects, within, body_depth, body_depth.get() + 1, function, *arguments)
 
 
 def is_data(tree: object) -> bool:

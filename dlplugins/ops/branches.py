@@ -16,7 +16,7 @@ from dlplugins.ops.bodies import (
     Pushed,
     in_context,
     or_zeros,
-    tracing_body,
+    traced_body,
     values_like,
     values_of,
 )
@@ -152,10 +152,8 @@ def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *op
         )
     start, outer = next(births), scope.get()
     scopes = [outer and Effects(outer.token, outer) for _ in range(2)]
-    with tracing_body(scopes[0]):
-        first, structure = values_of(then(*operands))
-    with tracing_body(scopes[1]):
-        second = values_like(otherwise(*operands), structure)
+    first, structure = values_of(traced_body(scopes[0], then, *operands))
+    second = values_like(traced_body(scopes[1], otherwise, *operands), structure)
     if second is None:
         raise ShapeError("The branches of a cond must return alike, but their structures differ.")
     shapes = [[spec_of(each).shape for each in side] for side in (first, second)]

@@ -3,13 +3,14 @@
 import functools
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self, overload
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DerivativeError, ShapeError, TracingError
 from dlplugins.graph.arrays import handed_out, snapshot
-from dlplugins.graph.cell import Cell, assigned, current
+from dlplugins.graph.cell import Cell, current, within
 from dlplugins.graph.dependencies import Dependencies
 from dlplugins.graph.differentiation import carries_delta, conform
 from dlplugins.graph.kinds import Composite, Hosted, bundle, unbundled
@@ -107,8 +108,8 @@ class _Fused(Composite):
 
     def _trace(self, specs: tuple[Spec, ...], params: Params) -> Program:
         def body(*operands: Node) -> list[Value]:
-            with assigned(current, _Sealed()):
-                out = self._function(*operands, **dict(params)["keywords"].given)
+            function = partial(self._function, **dict(params)["keywords"].given)
+            out = within(current, _Sealed(), function, *operands)
             return [bundle(*map(as_node, out)) if isinstance(out, tuple) else out]
 
         return trace(body, specs)
@@ -121,8 +122,9 @@ class _Fused(Composite):
         self, delta: Value, out: Value, *operands: Value, keywords: Keywords
     ) -> list[Value]:
         assert self._users_rule is not None
-        with assigned(current, _Sealed()):
-            return _apply_rule(self._users_rule, delta, out, operands, keywords)
+        return within(
+            current, _Sealed(), _apply_rule, self._users_rule, delta, out, operands, keywords
+        )
 
 
 class _Opaque(Hosted):

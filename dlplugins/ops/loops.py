@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.cell import assigned
+from dlplugins.graph.cell import within
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
 from dlplugins.graph.kinds import bundle, pick, promoted, unbundled
 from dlplugins.graph.node import Node, Params, births
@@ -23,7 +23,7 @@ from dlplugins.ops.bodies import (
     in_context,
     or_zeros,
     placeholder,
-    tracing_body,
+    traced_body,
     values_like,
     values_of,
 )
@@ -254,10 +254,9 @@ def scan(
         held = [placeholder(spec, like) for spec in specs]
         for node, start in zip(held, starts, strict=True):
             node.at_first = partial(as_node, start)
-        with assigned(enclosing_steps, (*enclosing_steps.get(), counter)), tracing_body(inner):
-            pair = f(
-                unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
-            )
+        given = unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
+        steps = (*enclosing_steps.get(), counter)
+        pair = within(enclosing_steps, steps, traced_body, inner, f, *given)
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise ShapeError(
                 "The function of a scan must return a pair: `carry, y`. `y` may be None."

@@ -312,13 +312,14 @@ def _deltas_by_tape(
     hp: Any, loss: Any, weights: Sequence[Any], run: Run, step: Step | None
 ) -> tuple[Any, dict[Any, Value]]:
     collected: dict[Any, Value] = {}
-    with LOCK, assigned(active, replace(run, training=True, collected=collected)):
+    taping = replace(run, training=True, collected=collected)
+    with LOCK:
         tape = None
         if step is not None and loss is step.loss:
             tape, step.tape = step.tape, None
         if tape is None:
-            tape = hp.forward(loss)
-        tape.backward(map_tree(_one_like, tape.data))
+            tape = within(active, taping, hp.forward, loss)
+        within(active, taping, tape.backward, map_tree(_one_like, tape.data))
         if run.step is None:
             run.move_streams()
     return tape.data, {weight: collected[weight] for weight in weights if weight in collected}

@@ -12,7 +12,7 @@ from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import assemble, children
 from dlplugins.core.typeclass import DeepLearning, Tape, instance, instance_types
 from dlplugins.graph.arrays import handed_out, is_array, snapshot
-from dlplugins.graph.cell import LOCK, Cell, assigned, refuse_if_traced
+from dlplugins.graph.cell import LOCK, Cell, refuse_if_traced, within
 from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
@@ -32,8 +32,8 @@ class Tapes(Operators):
         refuse_if_traced("call `hp.forward`")
         outer = active.get()
         own = outer or Run(training=True)
-        with LOCK, assigned(active, own):
-            tape = self.instance_for(differentiable).forward(differentiable)
+        with LOCK:
+            tape = within(active, own, self.instance_for(differentiable).forward, differentiable)
             if outer is None:
                 own.move_streams()
         name = type(differentiable).__name__

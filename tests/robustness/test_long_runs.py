@@ -81,22 +81,22 @@ def test_many_shapes(is_compiled):
             step(np.ones(length + 1))
         assert len(hp._tiers_cache.jobs) < 10
     assert hp.step == shapes
-    assert compilations(hp) <= 8
+    assert compilations(hp) <= 9  # Eight whole steps, and the update that all the others share.
 
 
 def test_dropped_contexts_free_their_weights_and_their_code(machine, executables):
     dropped = []
 
     def experiment(index):
+        if index % 100 == 99:
+            assert not alive(dropped)
+            dropped.clear()
+            executables[:] = [each for each in executables if each()]
         hp = context(Adam, machine=machine)
         model = hp.Dense(4, 3 + index % 200)
         train(model)
         symbolic(lambda x: model(x)).compile()(batch()[0])
         dropped.extend(map(weakref.ref, (hp, model, model.weight, model.weight.source.buffers[0])))
-        if index % 100 == 99:
-            assert not alive(dropped)
-            dropped.clear()
-            executables[:] = [each for each in executables if each()]
 
     if SOAK:
         assert_levels_off(experiment, 2000)

@@ -4,15 +4,18 @@ import errno
 import itertools
 import signal
 import sys
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from dlplugins import Weights, hookimpl, nn, operation, symbolic
+from dlplugins import Weights, cond, hookimpl, nn, operation, scan, symbolic
 from dlplugins.core.hooks import HOOK_NAMES
 from dlplugins.graph.cell import current
 from dlplugins.graph.inspection import inspecting
+from dlplugins.ops.bodies import body_depth, enclosing_steps
+from dlplugins.ops.effects import scope
 from dlplugins.plugins.formulas import active
 from plugins_contrib import Adam, Dumping, LearningRate
 from tests.helpers import batch, classifier, context, everything
@@ -233,6 +236,27 @@ def test_ctrl_c_at_every_moment_of_a_step(machine, plugins):
     assert lock_is_free()
 
 
+BUILDERS = {
+    "forward": lambda w: w.hp.forward((w, 1.0)),
+    "deltas": lambda w: w.hp.deltas((w, 1.0), [w]),
+    "scan": lambda w: scan(lambda carry, _: (-carry, None), w, length=2),
+    "cond": lambda w: cond(w > 0, np.negative, np.positive, w),
+    "operation": lambda w: operation(lambda x: -x)(w),
+}
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.usefixtures("lost_interrupts")
+def test_ctrl_c_outside_a_step_leaves_nothing_behind(name):
+    action = partial(BUILDERS[name], context(Adam, machine="numpy").DoubleWeight(1.0))
+    action()
+    for nth in range(1, interrupted(0, action)):
+        kept = interrupted(nth, action)
+        assert not left_set(), (nth, left_set(), kept)
+    assert lock_is_free()
+
+
 def left_set():
     """The variables of a run in progress, which would capture the steps that follow."""
-    return [each.name for each in (current, active, inspecting) if each.get() is not None]
+    variables = (current, active, inspecting, scope, body_depth, enclosing_steps)
+    return [each.name for each in variables if each.get()]
