@@ -15,7 +15,7 @@ from benchmarks.command import Command
 from benchmarks.markdown import duration, show, table
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
 
-TURN_SECONDS = 0.5
+TURN_SECONDS = 1.0
 
 
 class Setup(NamedTuple):
@@ -68,7 +68,7 @@ def turns(name: str, setup: Setup, steps: int) -> Iterator[tuple[float, float]]:
             return [list(map(float, job.stdout.readline().split())) for job in jobs]
 
         loss = take(5)[0][1]
-        for _ in range(3):
+        for _ in range(2):
             yield loss, max(seconds for seconds, _ in take(steps))
         for job in jobs:
             print(file=job.stdin)

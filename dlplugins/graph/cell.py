@@ -135,6 +135,10 @@ class Transaction:
     def write(self, cell: Cell, value: Value) -> None:
         self.writes[cell] = value
 
+    def spares(self, cells: frozenset[Cell]) -> bool:
+        """Whether none of `cells` has a write pending, so that their buffers can be used as they are."""
+        return cells.isdisjoint(self.writes) and (not self.parent or self.parent.spares(cells))
+
     def consult(self, setting: Setting[Any]) -> None:
         """Notes that a setting was read."""
 

@@ -43,6 +43,7 @@ class Routine:
         self._reads = list(tracing.reads)
         self._read_specs = [node.spec for node in tracing.reads.values()]
         self._writes = {cell: node.spec for cell, node in tracing.writes.items()}
+        self._cells = frozenset([*self._reads, *self._writes])
         given = [*arguments, *tracing.reads.values()]
         checked = as_node(check(*tracing.conditions))
         graph = flatten([*outputs, *tracing.writes.values(), checked], given)
@@ -68,14 +69,17 @@ class Routine:
         """The results; or None, with nothing changed, if the interpreter must take over."""
         assert self.executable is not None
         results: list[Value] = [*starmap(np.empty, self._outputs)]
-        if self._keeps_layouts and current.get() is None:
+        transaction = current.get()
+        if self._keeps_layouts and (transaction is None or transaction.spares(self._cells)):
             # The buffers alternate between two arrangements, until someone else commits.
             if self._commits != clock.commits:
                 self._turns[:] = None, None
             turn = self._turns[0] or self._arrange()
             if self.executable.run((*map(_in_c_order, arguments), *turn[0], *results, *turn[1])):
                 return None
-            if self._swaps:
+            if transaction is not None:
+                transaction.writes.update(self._as_values(turn[1]))
+            elif self._swaps:
                 uninterrupted(self._swaps)
             self._commits = clock.commits
         elif not self._run_with_copies(arguments, results):
@@ -91,6 +95,10 @@ class Routine:
         )
         turn = self._turns[0] = list(reads), [*writes, _NOTHING]
         return turn
+
+    def _as_values(self, written: Sequence[Array]) -> dict[Cell, Value]:
+        pairs = zip(self._writes.items(), written, strict=False)
+        return {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
 
     def rehearsal(self, arguments: Sequence[Value]) -> list[tuple[Value, ...]]:
         """Arrays to run the program on for no effect: copies of the cells, each way round."""
@@ -113,26 +121,17 @@ class Routine:
         return turns
 
     def _run_with_copies(self, arguments: Sequence[Value], results: list[Value]) -> bool:
-        """For a run inside a transaction, or one that changes the shape or dtype of a cell."""
+        """For a run over writes that are pending, or one that changes the shape or dtype of a cell."""
         assert self.executable is not None
         inputs = [*arguments, *(cell.read() for cell in self._reads)]
         if list(map(spec_of, inputs[len(arguments) :])) != self._read_specs:
             return False  # A pending write has changed a cell's spec.
-        written = [*starmap(_room_for, self._writes.items())]
+        written = [np.empty(spec.shape, spec.dtype) for spec in self._writes.values()]
         if self.executable.run((*map(np.ascontiguousarray, inputs), *results, *written, _NOTHING)):
             return False
-        writes = {
-            cell: array.item() if spec.weak else array
-            for (cell, spec), array in zip(self._writes.items(), written, strict=True)
-        }
+        writes = self._as_values(written)
         if transaction := current.get():
             transaction.writes.update(writes)
         elif writes:
             commit(writes)
         return True
-
-
-def _room_for(cell: Cell, spec: Spec) -> Array:
-    """The cell's spare buffer, unless an earlier write of this transaction may be waiting there."""
-    is_free = spec == cell.layout.value and cell.read() is cell.buffers[0]
-    return cell.buffers[1] if is_free else np.empty(spec.shape, spec.dtype)

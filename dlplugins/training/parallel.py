@@ -127,21 +127,27 @@ class DataParallel(Trainers):
         if isinstance(step, Step):
             step.tape = None  # It ran on the old values.
 
-    def _align(self, model: Any) -> None:
-        """Gives every rank all that a checkpoint of rank 0 would hold."""
-        contexts = contexts_of(model, self)
-        saved = self.on_leader(lambda: gather(model, contexts))
+    def _align(self, model: Any, with_weights: bool) -> None:
+        """Gives every rank what a checkpoint of rank 0 would hold."""
+        contexts, weights = contexts_of(model, self), model.weights()
+
+        def saved() -> tuple[dict[str, Array], dict[str, Any]]:
+            tensors, record = gather(model, contexts)
+            left_out = () if with_weights else weights
+            return {n: x for n, x in tensors.items() if n.partition("@")[0] not in left_out}, record
+
+        leaders = self.on_leader(saved)
         ranks().gather(
             "taking rank 0's model",
-            lambda: self.is_leader or restore(*saved, model, contexts, False, True),
+            lambda: self.is_leader or bool(restore(*leaders, model, contexts, False, with_weights)),
         )
-        for weight in model.weights().values():
+        for weight in weights.values():
             vars(weight)["_is_shared"] = True
 
     @hookimpl(tryfirst=True)
     def before_fit(self, trainer: Any) -> None:
         self.shuffle_seed = self.on_leader(lambda: self.shuffle_seed)
-        self._align(trainer.model)
+        self._align(trainer.model, with_weights=True)
 
     @hookimpl(trylast=True)
     def after_epoch(self, trainer: Any) -> None:
@@ -168,7 +174,8 @@ class DataParallel(Trainers):
             return weighted_means(reports)
 
         def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
-            self.hp._align(self.model)  # Each rank has moved its own running statistics.
+            # Each rank has moved its own running statistics.
+            self.hp._align(self.model, with_weights=False)
             self._is_validating = True
             try:
                 return super()._conclude_epoch(validation)
