@@ -106,3 +106,19 @@ def test_a_python_integer_is_never_wrapped_to_fit():
     assert (small < 257).predict().all()
     with pytest.raises(OverflowError):
         (small + 257).predict()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a, b: a * b - b * a,
+        lambda a, b: np.sqrt(a * a - abs(a) * abs(a)),
+        lambda a, b: a * b + (a - b * b) * b,
+        lambda a, b: a * b - np.max(a * b, axis=1, keepdims=True),
+    ],
+)
+def test_arithmetic_rounds_each_operation_as_numpy_does(formula, dtype):
+    a, b = np.random.default_rng(0).normal(size=(2, 9, 21)).astype(dtype)
+    hp = Factory(Builtins).new(machine="native")
+    np.testing.assert_array_equal(formula(hp.constant(a), hp.constant(b)).predict(), formula(a, b))

@@ -120,7 +120,7 @@ class _Emitter:
         """Runs the reduced axes, with an accumulator in a register for each cell of the tile."""
         code, stage, (_, lanes, folds) = corner.code, self.stage, self.nest
         identity = Vector.constant(code, _identity(stage.combine, body.dtype), body.dtype)
-        combine = FUNCTIONS[stage.combine]
+        combine = Vector.accumulate if stage.combine == "add" else FUNCTIONS[stage.combine]
         starts = [identity.widened(lanes if folds else width) for *_, width in self.cells]
         sums = [code.variable(start.type) for start in starts]
         for start, variable in zip(starts, sums, strict=True):

@@ -108,7 +108,8 @@ def log(x: Vector) -> Vector:
     # log(1 + f) = 2 atanh(s), arranged so that the leading term, f, is exact.
     s = f / (f + 2)
     tail = s * s * polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
-    result = exponent * _LN2_HIGH + (f - (s * (f - tail) - exponent * _LN2_LOW))
+    small = s.intrinsic("fmuladd", tail - f, exponent * _LN2_LOW)
+    result = exponent.intrinsic("fmuladd", _LN2_HIGH, f + small)
     special = x.equals(0).where(-math.inf, (x < 0).where(math.nan, x))
     ordinary: Vector = (x > 0) & (x < math.inf)
     return ordinary.where(result, special)

@@ -22,14 +22,15 @@ def _quadrant(x: Vector) -> tuple[Vector, Vector, Vector]:
     """An integer `n`, and the sine and cosine of `r`, where `x = n pi / 2 + r`."""
     n = (x * (2 / math.pi)).intrinsic("rint")
     wide = n.astype(float)
-    r = x.astype(float) - wide * _FIRST - wide * _SECOND
-    r = (r - wide * _THIRD).astype(x.dtype)
+    r = x.astype(float)
+    for part in (_FIRST, _SECOND, _THIRD):
+        r = wide.intrinsic("fmuladd", -part, r)
+    r = r.astype(x.dtype)
     terms = range(1, 5 if x.dtype.itemsize == 4 else 9)
     square = r * r
-    sine = r + r * square * polynomial(
-        square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms]
-    )
-    cosine = 1 + square * polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in terms])
+    excess = polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+    sine = excess.intrinsic("fmuladd", r * square, r)
+    cosine = polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in (0, *terms)])
     rounder = 1.5 * 2 ** np.finfo(x.dtype).nmant
     return (n + rounder).view(f"i{x.dtype.itemsize}"), x.equals(0).where(x, sine), cosine
 

@@ -165,11 +165,12 @@ class Vector:
             return whole.made(f"freeze {whole}").astype(new)
         return self._converted(("sext" if old.kind == "i" else "zext") if grows else "trunc", new)
 
-    # `contract` allows fused multiply-add, and nothing else of fast-math.
-    __add__ = __radd__ = _arithmetic("fadd contract", "add", "or")
+    # A product and a sum fuse if both say `contract`, and only the sum of a reduction does.
+    # Elsewhere `a * b - a * b` would give the product's rounding error, and not 0.
+    accumulate = _arithmetic("fadd contract", "add", "or")
     __mul__ = __rmul__ = _arithmetic("fmul contract", "mul", "and")
-    __sub__ = _arithmetic("fsub contract", "sub")
-    __rsub__ = _arithmetic("fsub contract", "sub", flip=True)
+    __add__ = __radd__ = _arithmetic("fadd", "add", "or")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", flip=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", flip=True)
     __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
     __lshift__ = _arithmetic("", "shl")
