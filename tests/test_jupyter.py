@@ -178,8 +178,8 @@ def test_the_live_plot_starts_at_once_and_ends_with_the_last_step(shell):
     assert len(run(shell, "hp._live_plot._sums")) <= 1000
 
 
-def test_in_a_notebook_the_progress_bar_is_no_error_output(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+def test_in_a_notebook_the_progress_bar_is_no_error_output(shell, capsys):
+    shell.kernel = object()
     hp = context(Adam, machine="numpy")
     hp.Trainer(classifier(hp), nn.cross_entropy).fit([batch()], 2)
     shown = capsys.readouterr()

@@ -7,6 +7,12 @@ from operator import length_hint
 from typing import Any
 
 
+def _is_in_notebook() -> bool:
+    """A script may import Jupyter's packages too, so it takes a running kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
 class Progress:
     """One bar over the batches of every epoch. Output that is not a terminal or a notebook gets none."""
 
@@ -18,7 +24,7 @@ class Progress:
                 from tqdm.auto import tqdm
 
             length = length_hint(data)
-            in_notebook = "ipykernel" in sys.modules
+            in_notebook = _is_in_notebook()
             self._bar = tqdm(
                 total=length * max(epochs, done) or None,
                 initial=length * done,
