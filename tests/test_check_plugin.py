@@ -40,6 +40,18 @@ class DeafToWholeSteps(LearningRate):
         Weights.update(self, deltas)
 
 
+class DeafToScalars(LearningRate):
+    class DoubleOptimizer:
+        def delta(self):
+            return self.original_delta / 10
+
+
+class Skipping(Adam):
+    class Optimizer(Adam.Optimizer):
+        def delta(self):
+            return Adam.Optimizer.delta(self)
+
+
 class Misspelt(LearningRate):
     class Optimiser:
         pass
@@ -82,6 +94,8 @@ class BreaksItsPromise(LearningRate):
     [
         (Deaf, r"Deaf.Optimizer.delta never calls `super\(\)`"),
         (DeafToWholeSteps, r"DeafToWholeSteps.update never calls `super\(\)`"),
+        (DeafToScalars, r"DeafToScalars.DoubleOptimizer.delta never calls `super\(\)`"),
+        (Skipping, r"Skipping.Optimizer.delta never calls `super\(\)`"),
         (Misspelt, "does not compose.*Did you mean `Optimizer`"),
         (Branching, "fails in training. TracingError"),
         (Unseeded, "does not repeat under a seed"),
@@ -92,6 +106,24 @@ class BreaksItsPromise(LearningRate):
 def test_each_kind_of_fault_is_named(plugin, message):
     with pytest.raises(PluginCheckError, match=message):
         check_plugin(plugin, learning_rate=0.1)
+
+
+def undeclared(method):
+    return lambda self: method(self)
+
+
+class Roundabout(LearningRate):
+    class Optimizer:
+        def _gradient(self):
+            return super().delta()
+
+        @undeclared
+        def delta(self):
+            return self._gradient() / 2
+
+
+def test_a_call_may_be_passed_on_through_a_decorator_and_a_helper():
+    assert check_plugin(Roundabout, learning_rate=0.1) is None
 
 
 def test_a_missing_hyperparameter_is_named():

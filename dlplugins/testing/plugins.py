@@ -4,6 +4,7 @@ import inspect
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
+from itertools import filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -39,7 +40,7 @@ def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
     train alike on both machines and with `@fusible` off, and resume from a checkpoint.
     """
     options = {"seed": 0, "dtype": np.float64, "machine": "numpy"} | hyperparameters
-    reached: set[str] = set()
+    reached: set[tuple[type, str]] = set()
     with _checking("does not compose with the built-in plugins"):
         stack = (_passing_on(reached, is_fusible=True), *plugins)
         first = _Run(stack, options | {"machine": "numpy"})
@@ -123,13 +124,13 @@ class _Run:
         return gather(self._model, [self.hp])[0]
 
 
-def _passing_on(reached: set[str], is_fusible: bool) -> type:
+def _passing_on(reached: set[tuple[type, str]], is_fusible: bool) -> type:
     """A plugin that changes nothing, and notes the calls that reach it."""
     plugin = type("PassingOn", (), {"__module__": "check_plugin"})
 
     def override(owner: type, name: str) -> None:
         def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-            reached.add(name)
+            reached.add((type(self), name))
             return getattr(super(owner, self), name)(*arguments, **keywords)
 
         setattr(owner, name, fusible(method) if is_fusible else method)
@@ -142,23 +143,24 @@ def _passing_on(reached: set[str], is_fusible: bool) -> type:
     return plugin
 
 
-def _require_super(hp: Any, reached: set[str]) -> None:
+def _require_super(hp: Any, reached: set[tuple[type, str]]) -> None:
     """An override that passes nothing on switches off every plugin that is listed before it."""
     for name, nested in _CHAINS.items():
         kinds = [getattr(hp, kind + nested) for kind in ("NDArray", "Double", "Float") if nested]
-        owners = (owner for merged in kinds or [type(hp)] for owner in merged.__mro__)
-        for owner in dict.fromkeys(owners):
-            method = inspect.unwrap(vars(owner).get(name, len))
-            if inspect.isfunction(method) and not is_builtin(owner) and not _names_super(method):
-                raise PluginCheckError(
-                    f"{method.__qualname__.rpartition('<locals>.')[2]} never calls `super()`, so "
-                    f"other plugins' `{name}` would not run. Build on `super().{name}(...)`."
+        for merged in kinds or [type(hp)]:
+            is_reached = (merged, name) in reached
+            for owner in filterfalse(is_builtin, merged.__mro__):
+                method = inspect.unwrap(vars(owner).get(name, len))
+                used = {*names_in(method.__code__)} if inspect.isfunction(method) else {"super"}
+                # A helper may pass the call on, but one made by a class's name skips plugins.
+                if "super" not in used and (name in used or not is_reached):
+                    title = f"{owner.__qualname__.rpartition('<locals>.')[2]}.{name}"
+                    raise PluginCheckError(
+                        f"{title} never calls `super()`, so other plugins' `{name}` would not "
+                        f"run. Build on `super().{name}(...)`."
+                    )
+            if not is_reached:
+                warn(
+                    f"No call of `{name}` was passed on to `super()` while the plugin was checked."
                 )
-    for name in _CHAINS:
-        if name not in reached:
-            warn(f"No call of `{name}` was passed on to `super()` while the plugin was checked.")
-            return
-
-
-def _names_super(function: Any) -> bool:
-    return "super" in names_in(function.__code__)
+                return
