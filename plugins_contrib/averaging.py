@@ -1,7 +1,6 @@
 """Evaluating with a moving average of the weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from dlplugins import Fraction, State, Trainers, Weights, fusible, nn
@@ -38,14 +37,7 @@ class WeightAverage(Trainers):
             with self.hp.averaged(self.model):
                 return super().predict(*inputs, **options)
 
-    @contextmanager
-    def averaged(self, model: nn.Model) -> Iterator[None]:
-        """Within the block, the model's weights are their averages."""
-        trained = {w: w.data for w in model.weights().values() if w.hp is self and w.averaged_share}
-        try:
-            for weight in trained:
-                weight.data = weight.average
-            yield
-        finally:
-            for weight, data in trained.items():
-                weight.data = data
+    def averaged(self, model: nn.Model) -> AbstractContextManager[None]:
+        """Within the block, and in this thread alone, the model's weights are their averages."""
+        own = (weight for weight in model.weights().values() if weight.hp is self)
+        return self.replaced({weight: weight.average for weight in own if weight.averaged_share})

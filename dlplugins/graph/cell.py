@@ -83,8 +83,7 @@ class Cell:
         if transaction := current.get():
             transaction.write(self, value)
         else:
-            with LOCK:
-                commit({self: value})
+            hand_over({self: value}, None)
 
 
 def _buffers_holding(value: Value) -> list[Array]:
@@ -109,6 +108,14 @@ def commit(writes: dict[Cell, Value]) -> None:
     uninterrupted(actions)
 
 
+def hand_over(writes: dict[Cell, Value], transaction: "Transaction | None") -> None:
+    if transaction:
+        transaction.absorb(writes)
+    elif writes:
+        with LOCK:
+            commit(writes)
+
+
 def uninterrupted(actions: Iterable[Callable[[], None]]) -> None:
     """Runs built-in calls with no bytecode between them, so that Ctrl-C cannot split a commit."""
     clock.commits += 1
@@ -118,6 +125,7 @@ def uninterrupted(actions: Iterable[Callable[[], None]]) -> None:
 class Transaction:
     """Holds writes back until it ends without an error."""
 
+    holds_back = True
     traced = False
     """Whether reads give nodes, so that the code runs once on behalf of many runs."""
     defers = False
@@ -135,6 +143,9 @@ class Transaction:
     def write(self, cell: Cell, value: Value) -> None:
         self.writes[cell] = value
 
+    def absorb(self, writes: dict[Cell, Value]) -> None:
+        self.writes.update(writes)
+
     def spares(self, cells: frozenset[Cell]) -> bool:
         """Whether none of `cells` has a write pending, so that their buffers can be used as they are."""
         return cells.isdisjoint(self.writes) and (not self.parent or self.parent.spares(cells))
@@ -151,6 +162,24 @@ class Transaction:
     def defer(self, step: Any) -> Any:
         """Takes a training step that traced code asked for, and gives its future results."""
         self.refuse("call `train()`")
+
+
+class StandIns(Transaction):
+    """Gives some cells other values, which are never committed. Other writes pass through."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.holds_back = self.parent is not None and self.parent.holds_back
+
+    def write(self, cell: Cell, value: Value) -> None:
+        self.absorb({cell: value})
+
+    def absorb(self, writes: dict[Cell, Value]) -> None:
+        hand_over({c: value for c, value in writes.items() if c not in self.writes}, self.parent)
+        self.writes.update({c: value for c, value in writes.items() if c in self.writes})
+
+    def spares(self, cells: frozenset[Cell]) -> bool:
+        return False
 
 
 current: ContextVar[Transaction | None] = ContextVar("transaction", default=None)
@@ -193,8 +222,5 @@ def atomically(action: Callable[..., T], *arguments: Any) -> T:
     transaction = Transaction()
     with LOCK:
         result = within(current, transaction, action, *arguments)
-        if transaction.parent:
-            transaction.parent.writes.update(transaction.writes)
-        elif transaction.writes:
-            commit(transaction.writes)
+        hand_over(transaction.writes, transaction.parent)
     return result

@@ -88,9 +88,9 @@ class State:
         if owner is None:
             return self
         cell, transaction = vars(owner).get(self.name) or self.cell(owner), current.get()
-        if transaction is None:
+        if transaction is None or not transaction.holds_back:
             with LOCK:
-                value = cell.stored()
+                value = cell.read()
                 return read_only(handed_out(value)) if type(value) is np.ndarray else value
         value = transaction.read(cell)
         if type(value) is not np.ndarray:

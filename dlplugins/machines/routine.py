@@ -9,7 +9,7 @@ import numpy as np
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.cell import Cell, clock, commit, current, uninterrupted, within
+from dlplugins.graph.cell import Cell, clock, current, hand_over, uninterrupted, within
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -78,7 +78,7 @@ class Routine:
             if self.executable.run((*map(_in_c_order, arguments), *turn[0], *results, *turn[1])):
                 return None
             if transaction is not None:
-                transaction.writes.update(self._as_values(turn[1]))
+                transaction.absorb(self._as_values(turn[1]))
             elif self._swaps:
                 uninterrupted(self._swaps)
             self._commits = clock.commits
@@ -129,9 +129,5 @@ class Routine:
         written = [np.empty(spec.shape, spec.dtype) for spec in self._writes.values()]
         if self.executable.run((*map(np.ascontiguousarray, inputs), *results, *written, _NOTHING)):
             return False
-        writes = self._as_values(written)
-        if transaction := current.get():
-            transaction.writes.update(writes)
-        elif writes:
-            commit(writes)
+        hand_over(self._as_values(written), current.get())
         return True

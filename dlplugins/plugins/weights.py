@@ -1,7 +1,8 @@
 """Weights: the leaves that training changes."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
@@ -21,6 +22,8 @@ from dlplugins.graph.cell import (
     LOCK,
     Cell,
     Setting,
+    StandIns,
+    assigned,
     atomically,
     current,
     is_tracing,
@@ -229,6 +232,16 @@ class Weights(Training):
 
     class Optimizer(BaseOptimizer):
         """Extend it, and refine `delta`."""
+
+    @contextmanager
+    def replaced(self, values: Mapping[Any, Any]) -> Iterator[None]:
+        """Within the block, and in this thread alone, each weight has the value that it maps to."""
+        refuse_if_traced("enter `hp.replaced`; assign `weight.data` and restore it instead")
+        with assigned(current, stand_ins := StandIns()):
+            stand_ins.writes = {weight.source: weight.source.read() for weight in values}
+            for weight, value in values.items():
+                weight.data = value
+            yield
 
     def group(self, weights_or_model: Any, /, **values: Any) -> None:
         """Overrides hyperparameters while these weights are updated. Call it again to change them."""

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dlplugins import symbolic
-from plugins_contrib import Adam
+from dlplugins import nn, symbolic
+from plugins_contrib import Adam, LearningRate, WeightAverage
 from tests.helpers import batch, classifier, context
 from tests.robustness.support import linux_only, output_of, scaled, train
 
@@ -87,3 +87,28 @@ def test_idle_workers_use_no_processor_and_let_the_process_exit():
     pause = scaled(0.4, 10)
     (used,) = output_of(PRELUDE + IDLE, pause)
     assert float(used) < pause / 4
+
+
+def test_predicting_with_averages_beside_training_loses_no_step(machine):
+    hp = context(LearningRate, WeightAverage, learning_rate=1.0, machine=machine)
+    model, x = hp.Dense(1, 1), np.zeros((1, 1))
+    model.bias.data = [0.0]
+    trainer = hp.Trainer(model, nn.mse_loss)
+    with ThreadPoolExecutor(2) as pool:
+        served = pool.map(trainer.predict, [x] * 400)
+        for _ in range(400):
+            (-model(x).sum()).train()
+    assert all(0 <= each <= 400 for each in served)
+    assert model.bias.data == 400
+
+
+def test_replaced_weights_are_seen_in_one_thread_and_other_writes_last(hp):
+    w, other = hp.DoubleWeight(1.0), hp.DoubleWeight(0.0)
+    doubled = symbolic(lambda: w * 2).compile()
+    assert doubled() == 2
+    with hp.replaced({w: 5.0}), ThreadPoolExecutor(1) as pool:
+        assert (w.data, doubled(), pool.submit(doubled).result()) == (5, 10, 2)
+        for _ in range(2):
+            (w * other).train()
+        assert pool.submit(lambda: (other.data, hp.step)).result() == (-2.5, 2)
+    assert (w.data, other.data, doubled()) == (1, -2.5, 2)

@@ -10,7 +10,7 @@ from dlplugins.graph.program import inlined_count
 from dlplugins.machines import tiers
 from dlplugins.machines.routine import Routine
 from plugins_contrib import LearningRate
-from tests.helpers import context
+from tests.helpers import compilations, context
 from tests.robustness.support import linux_only, output_of, scaled
 
 LIMIT = scaled(200, tiers.LARGEST_COMPILED)
@@ -69,6 +69,16 @@ def test_the_updates_of_very_many_weights_are_interpreted(hp):
     weights = [hp.DoubleWeight(1.0) for _ in range(LIMIT + 1)]
     np.stack(weights).sum().train()
     assert all(weight.data == 0 for weight in weights)
+
+
+@pytest.mark.parametrize(("operations", "expected"), [(10, True), (100, False)])
+def test_a_large_graph_is_not_compiled_until_that_would_pay(monkeypatch, operations, expected):
+    monkeypatch.setattr(tiers, "LARGEST_EAGER", 50)
+    hp = context(LearningRate, learning_rate=1.0)
+    w = hp.DoubleWeight(3.0)
+    for _ in range(2 * tiers.WARM_UP_RUNS):
+        negated(w, operations).predict()
+    assert bool(compilations(hp)) == expected
 
 
 CAPPED = """
