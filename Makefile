@@ -16,7 +16,8 @@ test: $(VENV)/.test
 
 soak: $(VENV)/.test
 	DLPLUGINS_SOAK=1 DLPLUGINS_GRAPHS=100000 DLPLUGINS_KILLS=200 $(BIN)/python -m pytest \
-		tests/robustness tests/machines/test_random_graphs.py tests/training/test_killed_runs.py
+		tests/robustness tests/machines/test_random_graphs.py tests/training/test_killed_runs.py \
+		tests/ops/test_table.py tests/test_check_plugin.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

@@ -106,15 +106,19 @@ _cross_entropy = Composite(partial(_classified, of_logits=True), "cross_entropy"
 _nll_loss = Composite(partial(_classified, of_logits=False, smoothing=0.0), "nll_loss")
 
 
-def labels_counted(loss: Any, value_of: Callable[[Sequence[Value]], Sequence[Value]]) -> Value:
-    """The divisor of a layer that is a mean over class labels, or else None."""
-    if getattr(loss, "op", None) not in (_cross_entropy, _nll_loss):
-        return None
-    params, (scores, *targets) = dict(loss.params), loss.operands
-    if params["reduction"] != "mean" or _is_soft(scores, targets[0]):
-        return None
-    arrays = map(np.asarray, value_of(targets))
-    return _mass(*arrays, ignore_index=params["ignore_index"], dtype=np.dtype(float))
+def is_mean_over_labels(layer: Any) -> bool:
+    return (
+        layer.op in (_cross_entropy, _nll_loss)
+        and dict(layer.params)["reduction"] == "mean"
+        and not _is_soft(*layer.operands[:2])
+    )
+
+
+def labels_counted(mean: Any, value_of: Callable[[Sequence[Value]], Sequence[Value]]) -> float:
+    """What a mean over labels divides by."""
+    arrays = map(np.asarray, value_of(mean.operands[1:]))
+    ignored = dict(mean.params)["ignore_index"]
+    return float(_mass(*arrays, ignore_index=ignored, dtype=np.dtype(float)))
 
 
 def cross_entropy(

@@ -136,8 +136,12 @@ class Step:
 
     def obstacles(self) -> list[str]:
         """The overrides that keep the step from being one native call."""
-        found: list[str] = self.hp._python_overrides_cache["deltas"]
+        found: list[str] = self._leader()._python_overrides_cache["deltas"]
         return found + python_overrides(self.contexts, self.weights)
+
+    def _leader(self) -> Any:
+        """The context that finds the deltas."""
+        return next((hp for hp in self.contexts if hp._leads_steps), self.hp)
 
     def _job(self) -> Job:
         moved = [self._moves(leaf) for leaf in self.formula.inputs if type(leaf) is Running]
@@ -211,7 +215,7 @@ class Step:
 
         self.aux_values = None
         with assigned(active, run):
-            value, deltas = self.hp.deltas(self.loss, list(self.weights))
+            value, deltas = self._leader().deltas(self.loss, list(self.weights))
             aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
             self.aux_values = None
             finish(self.contexts, value, deltas, diagnose)

@@ -30,6 +30,9 @@ class Training(Tapes):
     _audit: Callable[[Step], None] | None = None
     """Sees each step before it is taken, while a trainer is fitting."""
 
+    _leads_steps = False
+    """Whether its `deltas` must see every step on its weights, whichever context has the loss."""
+
     def train(self, differentiable: Any, *, only: Any = None, aux: Any = NO_AUX) -> Any:
         """Takes one step on anything that has an instance. See `Layer.train`."""
         step = Step(self, differentiable, only, aux)

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
 from dlplugins.core.trees import flatten_tree
-from dlplugins.graph.arrays import Array, is_array, is_masked, snapshot
+from dlplugins.graph.arrays import Array, is_masked, snapshot
 from dlplugins.nn.convolution import positive
 
 # Arrays are scanned in pieces of about this size, so that one may be larger than memory.
@@ -166,16 +166,6 @@ class Dataset:
             )
 
 
-def rows_of(batch: Sequence[Any]) -> int:
-    """By its target."""
-    target = batch[-1]
-    if not hasattr(target, "ndim"):
-        if not is_array(target):
-            return len(target) if isinstance(target, list) else 1
-        target = snapshot(target)
-    return len(target) if target.ndim else 1
-
-
 def require_batch(batch: object, number: int, name: str = "the data") -> None:
     if not isinstance(batch, tuple | list) or not batch:
         kind = "empty" if isinstance(batch, tuple | list) else type(batch).__name__
@@ -207,7 +197,7 @@ def is_plain_dataset(data: object) -> bool:
     return isinstance(data, Dataset) and type(data).__iter__ is Dataset.__iter__
 
 
-def _as_numbers(leaf: object) -> Array:
+def as_numbers(leaf: object) -> Array:
     """What is not numbers, such as text that the model itself encodes, counts by its type alone."""
     try:
         return np.asarray(snapshot(leaf))
@@ -221,6 +211,6 @@ def fingerprint(data: Any) -> str:
         options = (data.batch_size, data.shuffle, data.seed, data.drop_last)
         return f"Dataset{options} {digest(data.arrays):08x}"
     if isinstance(data, list | tuple):
-        leaves = (_as_numbers(leaf) for batch in data for leaf in flatten_tree(batch)[0])
+        leaves = (as_numbers(leaf) for batch in data for leaf in flatten_tree(batch)[0])
         return f"batches {digest(leaves):08x}"
     return f"{type(data).__name__} of {length_hint(data) or 'unknown length'}"

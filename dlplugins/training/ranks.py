@@ -71,12 +71,24 @@ class Ranks:
     def _leave(self, process: int) -> None:
         if process != os.getpid() or self._mpi.Is_finalized():
             return
-        if hasattr(sys, "last_value"):  # An error that nothing caught, which Python has printed.
-            sys.stdout.flush()
-            self._mpi.COMM_WORLD.Abort(1)
+        _abort_after_error(process)
         ending: tuple[Any, ...] = (_ENDING, None, None)
         while any(report[0] != _ENDING for report in self._world.allgather(ending)):
             pass
+
+
+def _abort_after_error(process: int) -> None:
+    """After an error that nothing caught, MPI's own ending would wait for the other ranks."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and hasattr(sys, "last_value") and process == os.getpid():
+        is_running = mpi.Is_initialized() and not mpi.Is_finalized()
+        if is_running and mpi.COMM_WORLD.Get_size() > 1:
+            sys.stdout.flush()
+            mpi.COMM_WORLD.Abort(1)
+
+
+# At import, since a program may start MPI itself, and fail before it makes a context.
+atexit.register(_abort_after_error, os.getpid())
 
 
 @cache

@@ -14,13 +14,13 @@ from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
+from dlplugins.training.batches import rows_of
 from dlplugins.training.checkpoints import PathLike, contexts_of
 from dlplugins.training.dataset import (
     Dataset,
     is_plain_dataset,
     require_batch,
     require_batches,
-    rows_of,
 )
 from dlplugins.training.files import require_writable
 from dlplugins.training.history import History

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from dlplugins import (
@@ -61,7 +62,7 @@ def weighs_by_the_labels_that_count(folder):
     for weight in (None, [1.0, 5.0, 0.2]):
 
         def loss(logits, target, weight=weight):
-            return nn.cross_entropy(logits, target, weight)
+            return nn.cross_entropy(logits, target, weight) + np.mean(logits**2) / 10
 
         options = {"machine": "numpy", "dtype": np.float64}
         found, expected = (
@@ -70,6 +71,60 @@ def weighs_by_the_labels_that_count(folder):
         )
         del found["accuracy"], expected["accuracy"]
         assert_close(found, expected, 1e-10)
+
+
+class Featured(nn.Model):
+    def __init__(self, hp, features):
+        self.head, self.features = hp.Dense(4, 3), features
+
+    def forward(self, given):
+        return self.head(self.features(given))
+
+
+def shares_out_data_as_users_hold_it(folder):
+    x, y = batch(rows=7)
+    words = ["ab", "cc", "dab", "a", "bb", "cd", "abcdabc"]
+    for given, features in [
+        (pd.DataFrame(x, columns=list("abcd"), index=x[:, 0]), lambda t: t[list("dcba")]),
+        (words, lambda texts: np.array([[*map(text.count, "abcd")] for text in texts])),
+        ([x[:n] for n in range(1, 8)], lambda rows: np.stack([row.mean(0) for row in rows])),
+        ({"pair": [x, x], "gain": 2}, lambda tree: sum(tree["pair"]) * tree["gain"]),
+    ]:
+        found = []
+        for plugins in ([DataParallel], []):
+            hp = context(Adam, *plugins, machine="numpy", dtype=np.float64)
+            model = Featured(hp, features)
+            hp.Trainer(model, nn.cross_entropy).fit([(given, y)], 2, progress=False)
+            found.append(everything(hp, model))
+        assert_close(*found, 1e-10)
+    with pytest.raises(DataError, match="either way"):
+        context(DataParallel).shard(list(x[:4]), y[:4])
+
+
+def averages_whichever_context_has_the_loss(folder):
+    found, (x, y) = [], batch(rows=7)
+    for plugins in ([DataParallel], []):
+        first, second = (context(Adam, *own, dtype=np.float64) for own in ([], plugins))
+        model = nn.Sequential(first.Dense(4, 5), nn.tanh, second.Dense(5, 3))
+        second.Trainer(model, nn.cross_entropy).fit([(x, y)], 2, progress=False)
+        rows = slice(3 * second.rank, 3 * second.rank + 3) if plugins else slice(6)
+        nn.cross_entropy(model(x[rows]), y[rows]).train()  # Equal shares, unlike those of the fit.
+        found.append(everything(second, model))
+    assert_close(*found, 1e-10)
+
+
+def notices_ranks_that_have_drifted_apart(folder):
+    hp = context(Adam, DataParallel, machine="numpy")
+    w = hp.NDArrayWeight(np.ones(9), name="w")
+    np.sum(w).train()
+    w.data = w.data * hp.rank
+    with pytest.raises(RankError, match="different values of `w`"):
+        np.sum(w).train()
+    hp.step += hp.rank
+    with pytest.raises(RankError, match="Rank 0 is at step 1, but rank 1 is at 2"):
+        np.sum(w).train()
+    with pytest.raises(DataError, match="different batches"):
+        hp.shard(*batch(seed=hp.rank))
 
 
 def serves_plain_and_compiled_loops(folder):
@@ -185,6 +240,12 @@ def _trains_until(fault):
 def raises(folder):
     _trains_until(lambda: 1 / 0)
     time.sleep(600)
+
+
+def raises_before_any_context(folder):
+    from mpi4py import MPI
+
+    assert MPI.COMM_WORLD.rank == 0, "no data"
 
 
 def exits(folder):

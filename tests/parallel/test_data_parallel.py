@@ -6,10 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from dlplugins import MissingExtraError
+from dlplugins.training import parallel, ranks
+from plugins_contrib import DataParallel
+from tests.helpers import context
+
 ROOT = Path(__file__).parents[2]
 SCENARIOS = [
     "matches_one_process",
     "weighs_by_the_labels_that_count",
+    "shares_out_data_as_users_hold_it",
+    "averages_whichever_context_has_the_loss",
+    "notices_ranks_that_have_drifted_apart",
     "serves_plain_and_compiled_loops",
     "draws_masks_of_its_own",
     "dumps_once",
@@ -67,10 +75,22 @@ def test_other_numbers_of_ranks(ranks, tmp_path):
 
 @pytest.mark.parametrize(
     ("scenario", "said"),
-    [("raises", "ZeroDivisionError"), ("exits", "Rank 1 is ending"), ("is_killed", "")],
+    [
+        ("raises", "ZeroDivisionError"),
+        ("raises_before_any_context", "no data"),
+        ("exits", "Rank 1 is ending"),
+        ("is_killed", ""),
+    ],
 )
 def test_a_rank_that_fails_ends_the_job(scenario, said, tmp_path):
     done = launch(2, tmp_path, scenario)
     assert done.returncode != 0
     assert said in done.stderr
     assert scenario not in done.stdout.split()
+
+
+def test_without_mpi4py_the_error_names_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.setattr(parallel, "ranks", ranks.Ranks)  # An earlier test may have started MPI.
+    with pytest.raises(MissingExtraError, match="pip install mpi4py"):
+        context(DataParallel)

@@ -238,3 +238,21 @@ def test_plotting_without_matplotlib_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         History().plot()
+
+
+@pytest.mark.parametrize(
+    ("packed", "unpacked"),
+    [
+        (lambda y: {"weight": 2, "y": y}, lambda target: target["y"]),
+        (lambda y: (y, y), lambda target: target[0]),
+        (lambda y: [y, y], lambda target: target[0]),
+        (list, np.stack),
+        (np.ndarray.tolist, np.array),
+    ],
+)
+def test_batches_count_by_their_rows_whatever_holds_the_target(packed, unpacked):
+    hp, x, y = context(machine="numpy"), np.zeros((10, 1)), np.zeros((10, 1))
+    y[-1] = 10
+    model = hp.Dense(1, 1, bias=False)
+    trainer = hp.Trainer(model, lambda output, target: nn.mse_loss(output, unpacked(target)))
+    assert trainer.evaluate([(x[:9], packed(y[:9])), (x[9:], packed(y[9:]))]) == {"loss": 10}
