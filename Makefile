@@ -19,8 +19,11 @@ soak: $(VENV)/.test
 		tests/robustness tests/machines/test_random_graphs.py tests/training/test_killed_runs.py \
 		tests/ops/test_table.py tests/test_check_plugin.py
 
+BENCHMARKS := wide predict dynamic scaling operations calls modes digits estimators memory processes
+
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks
+	@status=0; for module in benchmarks $(BENCHMARKS:%=benchmarks.%); do \
+		$(BIN)/python -m $$module || status=1; done; exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
