@@ -9,6 +9,7 @@ from dlplugins import Builtins, Dataset, Factory, nn, symbolic
 from plugins_contrib import Adam, RMSProp
 
 NOISE, HIDDEN, BATCH, SIDE = 16, 128, 64, 10
+BLUR = 0.35
 
 
 def network(hp, inputs, outputs):
@@ -26,10 +27,14 @@ def main(epochs=500, picture="gan.png"):
     def forge(count):
         return nn.sigmoid(generator(forger.random.normal((count, NOISE))))
 
+    def verdict(images):
+        # A critic that sees sharp images wins so easily that the forger retreats to a few digits.
+        return critic(images + BLUR * judge.random.normal(images.shape))
+
     @symbolic
     def take_turns(real):
-        fake = critic(forge(len(real)))
-        (nn.softplus(-critic(real)) + nn.softplus(fake)).mean().train(only=critic)
+        fake = verdict(forge(len(real)))
+        (nn.softplus(-verdict(real)) + nn.softplus(fake)).mean().train(only=critic)
         nn.softplus(-fake).mean().train(only=generator)
 
     step = take_turns.compile()

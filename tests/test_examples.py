@@ -37,4 +37,4 @@ def test_the_vae_plots_its_digits(tmp_path):
 
 
 def test_the_gan_forges_several_digits(tmp_path):
-    assert (run("gan", epochs=150, picture=tmp_path / "gan.png") > 20).sum() >= 5
+    assert (run("gan", epochs=150, picture=tmp_path / "gan.png") > 20).sum() >= 7

@@ -64,6 +64,7 @@ def test_linear_regression(mode):
 
 
 @both_modes
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # Older scikit-learn has no other name.
 def test_logistic_regression(mode):
     w, b = tf.Variable(np.zeros(2)), tf.Variable(0.0)
     p = tf.sigmoid(X @ w + b)

@@ -1,5 +1,6 @@
 """Every registered operation against NumPy and finite differences, on both machines."""
 
+import warnings
 import zlib
 from contextlib import nullcontext
 
@@ -71,7 +72,11 @@ def assert_same(found, expected):
 def test_values_match_numpy_and_the_machines_agree(row, dtype):
     arrays, hp = operands(row, dtype), Factory(Builtins).new(machine="numpy")
     outputs, derivatives = with_derivatives(row, hp, arrays)
-    with np.errstate(all="ignore"):
+    # The newest NumPy deprecates a few calls that older ones do not.
+    with (
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+    ):
         expected = leaves((row.reference or row.function)(*arrays))
     interpreted = hp.predict(outputs + derivatives)
     assert_same(interpreted[: len(outputs)], expected)
