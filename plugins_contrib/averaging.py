@@ -8,8 +8,8 @@ from dlplugins import Fraction, State, Trainers, Weights, fusible, nn
 
 class WeightAverage(Trainers):
     """`average += (1 - average_decay) * (weight - average)` after each update, with Adam's correction
-    for its start. A trainer evaluates and predicts with the averages. They are optimizer state, so
-    assigning a weight, or loading with `weights_only`, leaves them as they were.
+    for its start. A trainer evaluates and predicts with the averages. Loading with `weights_only`
+    starts them again; after assigning a weight yourself, call its `restart()`.
     """
 
     average_decay: Fraction = 0.999
@@ -26,6 +26,10 @@ class WeightAverage(Trainers):
             self.averaged_share = share = self.averaged_share + fresh * (1 - self.averaged_share)
             self.average = self.average + (fresh / share) * (self.data - self.average)
 
+        def restart(self) -> None:
+            super().restart()
+            self.averaged_share = 0.0
+
     class Trainer(Trainers.Trainer):
         hp: "WeightAverage"
 
@@ -40,4 +44,4 @@ class WeightAverage(Trainers):
     def averaged(self, model: nn.Model) -> AbstractContextManager[None]:
         """Within the block, and in this thread alone, the model's weights are their averages."""
         own = (weight for weight in model.weights().values() if weight.hp is self)
-        return self.replaced({weight: weight.average for weight in own if weight.averaged_share})
+        return self.replaced((weight, weight.average) for weight in own if weight.averaged_share)

@@ -40,6 +40,7 @@ class LoRA(Models):
                 self.weight.data + self.lora_down.data @ self.lora_up.data * self._scale()
             )
             self.lora_up.data = np.zeros(self.lora_up.shape)
+            self.lora_up.restart()
 
         def _scale(self) -> Any:
             return self.hp.lora_alpha / len(self.lora_up)

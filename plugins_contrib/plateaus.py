@@ -35,6 +35,9 @@ def _badness(metrics: dict[str, float], monitor: str | None, goal: Goal) -> floa
 class ReduceOnPlateau(LearningRate):
     """Multiplies `learning_rate` by `plateau_factor` after more than `plateau_patience` epochs in
     which the metric has not beaten its best by the share `plateau_threshold`.
+
+    The best lasts from one `fit` to the next, so that two equal one of their joint length. Before
+    fitting other data, write `hp.plateau_best = math.inf`.
     """
 
     plateau_monitor: str | None = None

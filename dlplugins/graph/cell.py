@@ -6,9 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from copy import copy
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from dlplugins.core.errors import UnsupportedError
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.spec import Value, spec_of
 
@@ -67,7 +69,7 @@ class Cell:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with LOCK:
-            return Cell, (self.stored() if self.layout.value.weak else self.stored().copy(),)
+            return Cell, (copy(self.stored() if is_tracing() else self.read()),)
 
     def stored(self) -> Value:
         """The committed value. A later step overwrites an array, so copy one that is to be kept."""
@@ -165,18 +167,23 @@ class Transaction:
 
 
 class StandIns(Transaction):
-    """Gives some cells other values, which are never committed. Other writes pass through."""
+    """Gives some cells other values, which are fixed and never committed. Writes pass through."""
 
-    def __init__(self) -> None:
+    def __init__(self, values: dict[Cell, Value]) -> None:
         super().__init__()
+        self.writes = values
         self.holds_back = self.parent is not None and self.parent.holds_back
 
     def write(self, cell: Cell, value: Value) -> None:
         self.absorb({cell: value})
 
     def absorb(self, writes: dict[Cell, Value]) -> None:
-        hand_over({c: value for c, value in writes.items() if c not in self.writes}, self.parent)
-        self.writes.update({c: value for c, value in writes.items() if c in self.writes})
+        if not self.writes.keys().isdisjoint(writes):
+            raise UnsupportedError(
+                "A weight cannot be trained, loaded or assigned while it is replaced, as by "
+                "`hp.replaced` or `hp.averaged`. Do that outside the block."
+            )
+        hand_over(writes, self.parent)
 
     def spares(self, cells: frozenset[Cell]) -> bool:
         return False

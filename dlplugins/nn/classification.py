@@ -114,11 +114,16 @@ def is_mean_over_labels(layer: Any) -> bool:
     )
 
 
-def labels_counted(mean: Any, value_of: Callable[[Sequence[Value]], Sequence[Value]]) -> float:
-    """What a mean over labels divides by."""
-    arrays = map(np.asarray, value_of(mean.operands[1:]))
+def labels_counted(
+    mean: Any, value_of: Callable[[Sequence[Value]], Sequence[Value]]
+) -> tuple[float, float]:
+    """How many labels a mean over them takes in, and what it divides by."""
+    labels, *weight = value_of(mean.operands[1:])
     ignored = dict(mean.params)["ignore_index"]
-    return float(_mass(*arrays, ignore_index=ignored, dtype=np.dtype(float)))
+    count = float(np.count_nonzero(labels != ignored))
+    if not weight:
+        return count, count
+    return count, float(_mass(np.asarray(labels), *weight, ignore_index=ignored, dtype=float))
 
 
 def cross_entropy(

@@ -1,6 +1,7 @@
 """`train` and `predict`, and the two methods by which plugins change a whole step."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -22,13 +23,13 @@ from dlplugins.plugins.updating import Deltas, fitted_delta, is_weight, run_fusi
 
 T = TypeVar("T")
 
+# While this thread is in `fit`: what sees each step before it is taken.
+auditor: ContextVar[Callable[[Step], None] | None] = ContextVar("auditor", default=None)
+
 
 class Training(Tapes):
     step = State(0)
     """How many steps this context has taken."""
-
-    _audit: Callable[[Step], None] | None = None
-    """Sees each step before it is taken, while a trainer is fitting."""
 
     _leads_steps = False
     """Whether its `deltas` must see every step on its weights, whichever context has the loss."""
@@ -40,8 +41,8 @@ class Training(Tapes):
         if transaction is not None and transaction.traced:
             return transaction.defer(step)
         step.watch_growth()
-        if self._audit is not None:
-            self._audit(step)
+        if audit := auditor.get():
+            audit(step)
         outer = active.get()
         arguments = step.arguments(dict(outer.bound) if outer else {})
         step.check_promises(arguments)

@@ -1,7 +1,7 @@
 """Weights: the leaves that training changes."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
@@ -23,11 +23,13 @@ from dlplugins.graph.cell import (
     Cell,
     Setting,
     StandIns,
+    Transaction,
     assigned,
     atomically,
     current,
     is_tracing,
     refuse_if_traced,
+    within,
 )
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
@@ -182,6 +184,12 @@ class Weights(Training):
             change = self._optimizer_class()(self, delta).delta()
             self.data = self.source.read() - fitted_delta(self, change, "The optimizer's delta for")
 
+        def restart(self) -> None:
+            """Says that `data` no longer follows from training, as after loading weights alone.
+
+            A plugin that keeps earlier values of the weight overrides it to drop them.
+            """
+
         def describe(self) -> str:
             return f"the weight `{self._name.value}`"
 
@@ -234,13 +242,18 @@ class Weights(Training):
         """Extend it, and refine `delta`."""
 
     @contextmanager
-    def replaced(self, values: Mapping[Any, Any]) -> Iterator[None]:
-        """Within the block, and in this thread alone, each weight has the value that it maps to."""
+    def replaced(self, values: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> Iterator[None]:
+        """Within the block, and in this thread alone, each weight has the value paired with it.
+
+        No step of another thread comes between the pairs that a generator gives.
+        """
         refuse_if_traced("enter `hp.replaced`; assign `weight.data` and restore it instead")
-        with assigned(current, stand_ins := StandIns()):
-            stand_ins.writes = {weight.source: weight.source.read() for weight in values}
-            for weight, value in values.items():
-                weight.data = value
+        with LOCK:
+            given = dict(values)
+        scratch = Transaction()
+        for weight in weights_in(list(given)):
+            within(current, scratch, setattr, weight, "data", given.get(weight))
+        with assigned(current, StandIns(scratch.writes)):
             yield
 
     def group(self, weights_or_model: Any, /, **values: Any) -> None:

@@ -12,7 +12,7 @@ from dlplugins.ops.bodies import is_data
 from dlplugins.training.dataset import as_numbers, digest
 
 _SAMPLED = 4
-_DRIFT_TOLERATED = 1e-3  # Ranks may round their updates differently.
+_DRIFT_TOLERATED = {"rtol": 1e-3, "atol": 1e-5}  # Ranks may round their updates differently.
 _CURE = "Load, assign and retry on every rank alike."
 
 
@@ -58,8 +58,8 @@ def require_same_progress(
     for rank, (step, sample) in enumerate(zip(steps, samples, strict=True)):
         if step != steps[0]:
             raise RankError(f"Rank 0 is at step {steps[0]}, but rank {rank} is at {step}. {_CURE}")
-        gaps = abs(sample - samples[0]).max(1)
-        for at in np.flatnonzero(gaps > _DRIFT_TOLERATED * abs(samples[0]).max(initial=0)).tolist():
+        alike = np.isclose(sample, samples[0], equal_nan=True, **_DRIFT_TOLERATED).all(1)
+        for at in np.flatnonzero(~alike).tolist():
             raise RankError(
                 f"Ranks 0 and {rank} have different values of `{weights[at].name}`. {_CURE}"
             )

@@ -4,33 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlplugins.core.errors import DataError
-from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.core.trees import children, flatten_tree, unflatten_tree
 from dlplugins.graph.arrays import is_array, snapshot
 
 
 def rows_of(batch: Sequence[Any]) -> int:
-    """By its target."""
+    """By its target, or by its inputs if that has no rows."""
     target = batch[-1]
     if getattr(target, "ndim", 0):
-        return len(target)
-    parts = flatten_tree(target, lambda tree: isinstance(tree, list))[0]
-    first = next((part for part in parts if _length(part) is not None), [None])
-    if isinstance(first, list):
-        # A list of arrays holds either a row in each, or a whole column, as loaders make them.
-        inputs = (leaf for leaf in flatten_tree(batch[:-1])[0] if is_array(leaf))
-        rows = next(filter(None, map(_length, inputs)), None)
-        if rows is not None and _has_columns(first, rows):
-            return rows
-    return _length(first) or 0
+        return int(target.shape[0])
+    given, wanted = _first_with_rows(tuple(batch[:-1])), _first_with_rows((target,))
+    rows = _length(given)
+    # A list of arrays holds either a row in each, or a whole column, as loaders make them.
+    if wanted is None or (isinstance(wanted, list) and rows and _has_columns(wanted, rows)):
+        return 1 if rows is None else rows
+    return _length(wanted) or 0
 
 
 def rows_between(batch: Sequence[Any], start: int, end: int) -> tuple[Any, ...]:
     """Each part keeps its type. One that has no rows, such as a number, stays whole."""
     rows = rows_of(batch)
 
-    def is_rows(tree: object) -> bool:
+    def is_leaf(tree: object) -> bool:
         if not isinstance(tree, list) or len(tree) != rows:
-            return False
+            return _is_flat(tree) and (isinstance(tree, list) or _length(tree) == rows)
         if _has_columns(tree, rows) and not isinstance(tree[0], list):
             raise DataError(
                 f"A batch of {rows} rows holds a list of {rows} arrays of as many rows, which "
@@ -38,7 +35,7 @@ def rows_between(batch: Sequence[Any], start: int, end: int) -> tuple[Any, ...]:
             )
         return True
 
-    leaves, structure = flatten_tree(tuple(batch), lambda t: is_rows(t) or _is_flat_list(t))
+    leaves, structure = flatten_tree(tuple(batch), is_leaf)
     lengths = [_length(leaf) for leaf in leaves]
     if (found := {length for length in lengths if length is not None}) != {rows}:
         raise DataError(
@@ -50,8 +47,16 @@ def rows_between(batch: Sequence[Any], start: int, end: int) -> tuple[Any, ...]:
     return tuple(unflatten_tree(structure, own))
 
 
-def _is_flat_list(tree: object) -> bool:
-    return isinstance(tree, list) and all(_length(item) is None for item in tree)
+def _first_with_rows(parts: tuple[Any, ...]) -> Any:
+    trees = (flatten_tree(part, lambda t: isinstance(t, list) or _is_flat(t)) for part in parts)
+    return next((x for leaves, _ in trees for x in leaves if _length(x) is not None), None)
+
+
+def _is_flat(tree: Any) -> bool:
+    """Whether it is a list or a tuple of single things, such as numbers or words."""
+    return type(tree) in (list, tuple) and all(
+        _length(item) is None and not children(item) for item in tree
+    )
 
 
 def _has_columns(items: list[Any], rows: int) -> bool:
@@ -59,16 +64,17 @@ def _has_columns(items: list[Any], rows: int) -> bool:
 
 
 def _length(part: Any) -> int | None:
-    if isinstance(part, list):
+    if isinstance(part, list | tuple):
         return len(part)
-    shape = _indexable(part).shape if is_array(part) else ()
+    shape = getattr(_indexable(part), "shape", ())
     return shape[0] if shape else None
 
 
-def _indexable(array: Any) -> Any:
-    return array if hasattr(array, "shape") and hasattr(array, "__getitem__") else snapshot(array)
+def _indexable(part: Any) -> Any:
+    is_usable = hasattr(part, "shape") and hasattr(part, "__getitem__")
+    return snapshot(part) if is_array(part) and not is_usable else part
 
 
 def _sliced(part: Any, start: int, end: int) -> Any:
-    rows = part if isinstance(part, list) else _indexable(part)
+    rows = _indexable(part)
     return getattr(rows, "iloc", rows)[start:end]

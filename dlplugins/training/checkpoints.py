@@ -188,6 +188,9 @@ def restore(
         for slot in (slots[name] for name in record.get("unused", ()) if name in slots):
             if slot.state is not None and slot.cell() is not None:
                 slot.state.reset(slot.holder)
+        for name, weight in model.weights().items() if weights_only else ():
+            if name in values:
+                weight.restart()
 
     with LOCK:
         atomically(write)

@@ -198,11 +198,16 @@ def is_plain_dataset(data: object) -> bool:
 
 
 def as_numbers(leaf: object) -> Array:
-    """What is not numbers, such as text that the model itself encodes, counts by its type alone."""
+    """Text, which the model itself encodes, counts by its bytes, and other objects by their type."""
     try:
         return np.asarray(snapshot(leaf))
     except DLPluginsError:
-        return np.frombuffer(type(leaf).__name__.encode(), np.uint8)
+        is_table = isinstance(leaf, np.ndarray) or hasattr(leaf, "iloc")
+        items = np.asarray(leaf, object).flat if is_table else [leaf]
+        text = ascii(
+            [str(item) if isinstance(item, str) else type(item).__name__ for item in items]
+        )
+        return np.frombuffer(text.encode(), np.uint8)
 
 
 def fingerprint(data: Any) -> str:

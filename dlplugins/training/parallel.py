@@ -26,8 +26,9 @@ from dlplugins.training.averaging import mean_deltas, mean_value, reweighted
 from dlplugins.training.batches import rows_between, rows_of
 from dlplugins.training.checkpoints import contexts_of, gather, restore
 from dlplugins.training.dataset import require_batch
+from dlplugins.training.metrics import weighted_means
 from dlplugins.training.ranks import ranks
-from dlplugins.training.trainer import Trainers, weighted_means
+from dlplugins.training.trainer import Trainers
 
 T = TypeVar("T")
 
@@ -72,34 +73,38 @@ class DataParallel(Trainers):
         def split() -> int:
             rows = rows_of(batch)
             start, end = (rows * rank // self.ranks for rank in (self.rank, self.rank + 1))
-            if rows < _FEWEST_ROWS * self.ranks:
-                start, end = 0, rows
-            own.extend(rows_between(batch, start, end))
-            self._rows = end - start
+            is_shared = self._shares_out(rows)
+            own.extend(rows_between(batch, start, end) if is_shared else batch)
+            self._rows = end - start if is_shared else rows
             return target_digest(batch)
 
         require_same_data(ranks().gather("starting a batch", split))
         return tuple(own)
+
+    def _shares_out(self, rows: int) -> bool:
+        return self.ranks > 1 and rows >= _FEWEST_ROWS * self.ranks
 
     def deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
         if self.ranks == 1:
             return super().deltas(loss, weights)
         run = active.get() or Run(training=True)
         step = run.step if isinstance(run.step, Step) else None
-        self._start_alike(weights, step)
+        inputs = step.formula.inputs if step else []
+        used = list(dict.fromkeys([*weights, *filter(is_weight, inputs)]))  # Frozen ones too.
+        self._start_alike(used, step)
         formula = step.formula if step and loss is step.loss else None
         nodes = (formula or Formula([loss])).nodes if isinstance(loss, Node) else []
         means = list(filter(is_mean_over_labels, nodes))
 
         def position() -> tuple[Any, ...]:
-            counts = [labels_counted(mean, partial(values_within, step=run)) for mean in means]
+            counts = [labels_counted(mean, partial(values_within, step=run))[1] for mean in means]
             rows = max(getattr(hp, "_rows", 0) for hp in (step.contexts if step else [self]))
-            return rows or 1, counts, layout_of(weights), self.step, sample_of(weights)
+            return rows or 1, counts, layout_of(used), self.step, sample_of(used)
 
         reports = ranks().gather("starting a step", position)
         rows, counts, layouts, steps, samples = zip(*reports, strict=True)
         require_same_layout(layouts)
-        require_same_progress(weights, steps, samples)
+        require_same_progress(used, steps, samples)
         shares = [count / sum(rows) for count in rows]
         share, own = shares[self.rank], {}
 
@@ -122,10 +127,8 @@ class DataParallel(Trainers):
             cell.write(cell.read() - self.rank * _STREAM_SPACING)
 
     def _start_alike(self, weights: Sequence[Any], step: Step | None) -> None:
-        """Gives weights that have not been in a step rank 0's values, frozen ones too."""
-        inputs = step.formula.inputs if step else []
-        used: list[Any] = [leaf for leaf in inputs if is_weight(leaf)]
-        new = [w for w in dict.fromkeys([*weights, *used]) if "_is_shared" not in vars(w)]
+        """Gives weights that have not been in a step rank 0's values."""
+        new = [w for w in weights if "_is_shared" not in vars(w)]
         if not new:
             return
         require_same_layout(ranks().gather("sharing new weights", lambda: layout_of(new)))
@@ -179,7 +182,7 @@ class DataParallel(Trainers):
                 reports = ranks().gather("ending a batch", lambda: (self.hp._rows, metrics))
             finally:
                 self.hp._rows = 0
-            return weighted_means(reports)
+            return weighted_means(reports if self.hp._shares_out(rows_of(batch)) else reports[:1])
 
         def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
             # Each rank has moved its own running statistics.

@@ -3,17 +3,20 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, DataError, ShapeError
+from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.cell import within
 from dlplugins.graph.state import State
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
+from dlplugins.plugins.training import auditor
 from dlplugins.training.batches import rows_of
 from dlplugins.training.checkpoints import PathLike, contexts_of
 from dlplugins.training.dataset import (
@@ -24,46 +27,9 @@ from dlplugins.training.dataset import (
 )
 from dlplugins.training.files import require_writable
 from dlplugins.training.history import History
+from dlplugins.training.metrics import Metric, by_name, counted, weighted_means
 from dlplugins.training.progress import Progress
 from dlplugins.training.resuming import FitCheckpoint
-
-Metric = Callable[[Any, Any], Any]
-
-
-def _by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Metric]:
-    if callable(metrics) or isinstance(metrics, str):
-        raise ArgumentError(f"`metrics` is a list or a dict of functions, not {metrics!r}.")
-    if isinstance(metrics, Mapping):
-        named = dict(metrics)
-    else:
-        named = {
-            getattr(getattr(each, "func", each), "__name__", type(each).__name__): each
-            for each in metrics
-        }
-    if len(named) < len(metrics) or "loss" in named or not all(map(callable, named.values())):
-        raise ArgumentError(
-            'Metrics are functions with distinct names, none "loss". Pass a dict to name them.'
-        )
-    return named
-
-
-def weighted_means(reports: Iterable[tuple[int, Mapping[str, Any] | None]]) -> dict[str, float]:
-    """Each metric's mean over batches, from each batch's count of rows and its metrics."""
-    sums: dict[str, list[float]] = {}
-    rows = None
-    for rows, metrics in reports:
-        for name, value in (metrics or {}).items():
-            entry = sums.get(name) or sums.setdefault(name, [0.0, 0])
-            try:
-                entry[0] += float(value) * rows
-            except (TypeError, ValueError):
-                raise ArgumentError(
-                    f"The metric `{name}` must give one number for a batch, not {value!r}."
-                ) from None
-            entry[1] += rows
-    if rows is None:
-        raise DataError("The data is empty: it gave no batch.")
-    return {name: total / max(rows, 1) for name, (total, rows) in sums.items()}
 
 
 def _reports(batches: Iterable[Any], measure: Callable[..., Any]) -> Iterator[tuple[int, Any]]:
@@ -78,6 +44,17 @@ def _compile_as_a_new_process(contexts: list[Any]) -> None:
     for hp in contexts:
         hp._tiers_cache.restart()
         hp._tiers_cache.hurry = EAGER_COMPILATIONS
+
+
+@contextmanager
+def _compiling_early(contexts: list[Any]) -> Iterator[None]:
+    try:
+        for hp in contexts:
+            hp._tiers_cache.hurry = EAGER_COMPILATIONS
+        yield
+    finally:
+        for hp in contexts:
+            hp._tiers_cache.hurry = 0
 
 
 class Trainers(Models):
@@ -98,7 +75,7 @@ class Trainers(Models):
         ) -> None:
             if not isinstance(model, Model):
                 raise ArgumentError(f"A trainer takes an `nn.Model`, not {type(model).__name__}.")
-            self.model, self.loss, self.metrics = model, loss, _by_name(metrics)
+            self.model, self.loss, self.metrics = model, loss, by_name(metrics)
             self.history = History()
             self._stopped = False
 
@@ -108,9 +85,9 @@ class Trainers(Models):
             loss = self._scalar(self.loss(output, batch[-1]))
             if not self.metrics:
                 value = loss.train()
-                return None if value is None else {"loss": value}
+                return None if value is None else counted({"loss": value}, loss)
             result = loss.train(aux=output)
-            return None if result is None else self._measured(result[0], result[1], batch[-1])
+            return None if result is None else self._measured(loss, result[0], result[1], batch[-1])
 
         def evaluate(self, data: Any) -> dict[str, float]:
             """The loss and the metrics over all of `data`, in inference mode."""
@@ -119,7 +96,7 @@ class Trainers(Models):
                 output = self.model(*batch[:-1])
                 loss = self._scalar(self.loss(output, batch[-1]))
                 value, arrays = self.hp.predict((loss, output if self.metrics else None))
-                return self._measured(value, arrays, batch[-1])
+                return self._measured(loss, value, arrays, batch[-1])
 
             require_batches("data", data, 1)
             return weighted_means(_reports(self._in_order(data), measure))
@@ -171,15 +148,17 @@ class Trainers(Models):
             if file and self._goes_on(epochs):
                 self.hp.on_leader(lambda: require_writable(file.path))
             hooks.before_fit(trainer=self)
+            audit = partial(self._audit, contexts, set())
             with (
-                self._fitting(contexts),
+                _compiling_early(contexts),
                 Progress(data, self.history.epochs, epochs, progress and self.hp.is_leader) as bar,
             ):
                 while self._goes_on(epochs):
                     if file:
                         _compile_as_a_new_process(contexts)
                     batches = bar.counting(self._epoch_of(data))
-                    metrics = weighted_means(_reports(batches, self._stepper()))
+                    reports = _reports(batches, self._stepper())
+                    metrics = within(auditor, audit, weighted_means, reports)
                     validated = self._conclude_epoch(validation)
                     metrics |= {f"val_{name}": value for name, value in validated.items()}
                     hooks.after_epoch(trainer=self, epoch=self.history.epochs, metrics=metrics)
@@ -222,30 +201,16 @@ class Trainers(Models):
                 raise ArgumentError(f"The loss must give a scalar layer, not {loss!r}.")
             return loss
 
-        def _measured(self, value: Any, output: Any, target: Any) -> dict[str, Any]:
-            return {"loss": value} | {
-                name: metric(output, target) for name, metric in self.metrics.items()
-            }
+        def _measured(self, loss: Any, value: Any, output: Any, target: Any) -> dict[str, Any]:
+            found = {name: metric(output, target) for name, metric in self.metrics.items()}
+            return counted({"loss": value} | found, loss)
 
-        @contextmanager
-        def _fitting(self, contexts: list[Any]) -> Iterator[None]:
-            """Compiles early, and refuses to train a weight that a checkpoint would then lose."""
-            known: set[Any] = set()
-
-            def audit(step: Step) -> None:
-                if not known.issuperset(step.weights):
-                    known.update(self.model.weights().values())
-                    for weight in set(step.weights) - known:
-                        raise ArgumentError(
-                            f"`fit` would train {weight.describe()}, which `model.weights()` misses, "
-                            "so no checkpoint would hold it. Keep it in an attribute of the model."
-                        )
-
-            outer = {hp: hp._audit for hp in contexts}
-            try:
-                for hp in contexts:
-                    hp._audit, hp._tiers_cache.hurry = audit, EAGER_COMPILATIONS
-                yield
-            finally:
-                for hp in contexts:
-                    hp._audit, hp._tiers_cache.hurry = outer[hp], 0
+        def _audit(self, contexts: list[Any], known: set[Any], step: Step) -> None:
+            """Refuses to train a weight that a checkpoint would then lose."""
+            if not known.issuperset(step.weights) and step.hp in contexts:
+                known.update(self.model.weights().values())
+                for weight in set(step.weights) - known:
+                    raise ArgumentError(
+                        f"`fit` would train {weight.describe()}, which `model.weights()` misses, "
+                        "so no checkpoint would hold it. Keep it in an attribute of the model."
+                    )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 from dlplugins import (
     BoundsError,
@@ -69,7 +70,6 @@ def weighs_by_the_labels_that_count(folder):
             fitted(context(Adam, *plugins, **options), x, y, loss)
             for plugins in ([DataParallel], [])
         )
-        del found["accuracy"], expected["accuracy"]
         assert_close(found, expected, 1e-10)
 
 
@@ -87,6 +87,8 @@ def shares_out_data_as_users_hold_it(folder):
     for given, features in [
         (pd.DataFrame(x, columns=list("abcd"), index=x[:, 0]), lambda t: t[list("dcba")]),
         (words, lambda texts: np.array([[*map(text.count, "abcd")] for text in texts])),
+        (tuple(words), lambda texts: np.array([[len(text)] * 4 for text in texts])),
+        (sparse.csr_array(x), lambda table: table.toarray()),
         ([x[:n] for n in range(1, 8)], lambda rows: np.stack([row.mean(0) for row in rows])),
         ({"pair": [x, x], "gain": 2}, lambda tree: sum(tree["pair"]) * tree["gain"]),
     ]:
@@ -115,16 +117,18 @@ def averages_whichever_context_has_the_loss(folder):
 
 def notices_ranks_that_have_drifted_apart(folder):
     hp = context(Adam, DataParallel, machine="numpy")
-    w = hp.NDArrayWeight(np.ones(9), name="w")
-    np.sum(w).train()
+    w, large = hp.NDArrayWeight(np.ones(9), name="w", trainable=False), hp.DoubleWeight(1e6)
+    np.sum(w * large).train()
     w.data = w.data * hp.rank
     with pytest.raises(RankError, match="different values of `w`"):
-        np.sum(w).train()
+        np.sum(w * large).train()
     hp.step += hp.rank
     with pytest.raises(RankError, match="Rank 0 is at step 1, but rank 1 is at 2"):
         np.sum(w).train()
     with pytest.raises(DataError, match="different batches"):
         hp.shard(*batch(seed=hp.rank))
+    with pytest.raises(DataError, match="different batches"):
+        hp.shard(np.array(["a", "b"])[batch(seed=hp.rank)[1] % 2])
 
 
 def serves_plain_and_compiled_loops(folder):

@@ -1,12 +1,13 @@
 """Threads, pools of processes, and the native workers."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from dlplugins import nn, symbolic
+from dlplugins import UnsupportedError, nn, symbolic
 from plugins_contrib import Adam, LearningRate, WeightAverage
 from tests.helpers import batch, classifier, context
 from tests.robustness.support import linux_only, output_of, scaled, train
@@ -91,14 +92,14 @@ def test_idle_workers_use_no_processor_and_let_the_process_exit():
 
 def test_predicting_with_averages_beside_training_loses_no_step(machine):
     hp = context(LearningRate, WeightAverage, learning_rate=1.0, machine=machine)
-    model, x = hp.Dense(1, 1), np.zeros((1, 1))
+    model, x = hp.Dense(1, 1, init=nn.init.constant(0)), np.array([[1.0], [-1.0]])
     model.bias.data = [0.0]
     trainer = hp.Trainer(model, nn.mse_loss)
     with ThreadPoolExecutor(2) as pool:
         served = pool.map(trainer.predict, [x] * 400)
         for _ in range(400):
-            (-model(x).sum()).train()
-    assert all(0 <= each <= 400 for each in served)
+            (-model(x[:1]).sum()).train()
+    assert all(0 <= both <= 800 and difference == 0 for both, difference in served)
     assert model.bias.data == 400
 
 
@@ -109,6 +110,18 @@ def test_replaced_weights_are_seen_in_one_thread_and_other_writes_last(hp):
     with hp.replaced({w: 5.0}), ThreadPoolExecutor(1) as pool:
         assert (w.data, doubled(), pool.submit(doubled).result()) == (5, 10, 2)
         for _ in range(2):
+            (w * other).train(only=other)
+        with pytest.raises(UnsupportedError, match="while it is replaced"):
             (w * other).train()
+        assert copy.deepcopy(w).data == 5
         assert pool.submit(lambda: (other.data, hp.step)).result() == (-2.5, 2)
     assert (w.data, other.data, doubled()) == (1, -2.5, 2)
+
+
+def test_two_threads_fit_models_of_one_context():
+    hp = context(Adam, machine="numpy")
+    trainers = [hp.Trainer(classifier(hp), nn.cross_entropy) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda trainer: trainer.fit([batch()] * 20, 5, progress=False), trainers))
+    hp.DoubleWeight(1.0).train()
+    assert hp.step == 201

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from dlplugins import ArgumentError, nn
-from plugins_contrib import EarlyStopping, LearningRate, ReduceOnPlateau, WeightAverage
+from dlplugins import ArgumentError, load, nn
+from plugins_contrib import EarlyStopping, LearningRate, LoRA, ReduceOnPlateau, WeightAverage
 from tests.helpers import context
 from tests.training.runs import rows
 
@@ -82,3 +82,24 @@ def test_a_trainer_evaluates_with_averages_and_trains_without(machine):
     with pytest.raises(KeyError), hp.averaged(model):
         raise KeyError
     assert np.array_equal(model.weight.data, seen[-1])
+
+
+def test_averages_start_again_when_weights_are_merged_or_loaded_alone():
+    hp = context(LearningRate, LoRA, WeightAverage, learning_rate=0.5, machine="numpy")
+    model = hp.Dense(4, 3)
+    trainer = hp.Trainer(model, nn.cross_entropy)
+    trainer.fit([(X, Y)], 3, progress=False)
+    trained = model(X).predict()
+    model.merge()
+    np.testing.assert_allclose(trainer.predict(X), trained, atol=1e-5)
+    trainer.fit([(X, Y)], 3, progress=False)
+    load({name: np.zeros(w.shape) for name, w in model.weights().items()}, model)
+    assert not trainer.predict(X).any()
+
+
+def test_a_plateau_can_be_judged_afresh():
+    hp = context(ReduceOnPlateau, learning_rate=1.0, plateau_patience=0)
+    replay(hp, [2, 1])
+    hp.plateau_best = math.inf
+    replay(hp, [9, 8, 7])
+    assert hp.learning_rate == 1

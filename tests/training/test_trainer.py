@@ -16,7 +16,7 @@ from dlplugins import (
     nn,
 )
 from plugins_contrib import LearningRate
-from tests.helpers import assert_close, classifier, compilations, context, everything
+from tests.helpers import assert_close, batch, classifier, compilations, context, everything
 from tests.training.runs import make_trainer, rows
 
 X, Y = rows()
@@ -256,3 +256,20 @@ def test_batches_count_by_their_rows_whatever_holds_the_target(packed, unpacked)
     model = hp.Dense(1, 1, bias=False)
     trainer = hp.Trainer(model, lambda output, target: nn.mse_loss(output, unpacked(target)))
     assert trainer.evaluate([(x[:9], packed(y[:9])), (x[9:], packed(y[9:]))]) == {"loss": 10}
+
+
+@pytest.mark.parametrize("weight", [None, [1.0, 5.0, 0.2]])
+def test_metrics_over_padded_labels_do_not_depend_on_the_batch_size(weight):
+    hp, (x, y) = context(LearningRate, learning_rate=0.0, machine="numpy"), batch(rows=20)
+    y[:7] = -100
+    model = classifier(hp)
+
+    def loss(output, target):
+        return 2 * nn.cross_entropy(output, target, weight)
+
+    trainer, output = hp.Trainer(model, loss, [nn.accuracy]), model(x).predict()
+    expected = {"loss": loss(output, y), "accuracy": np.mean(output.argmax(1)[7:] == y[7:])}
+    data = Dataset(x, y, batch_size=6)
+    assert trainer.evaluate(data) == pytest.approx(expected)
+    history = trainer.fit(data, progress=False)
+    assert {name: values[0] for name, values in history.items()} == pytest.approx(expected)
