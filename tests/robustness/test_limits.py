@@ -122,7 +122,8 @@ from tests.robustness.support import memory
 
 hp, count = context(Adam, machine="native"), int(sys.argv[2])
 hp.DoubleWeight(1.0).train()
-cap = memory("VmSize") + 2 * 2**30
+arrays = count * 6000 * (sys.argv[1] == "distinct")  # What its indices and values take in bytes.
+cap = memory("VmSize") + 2 * 2**30 + arrays
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 w = x = hp.NDArrayWeight(np.full((2, 2), 0.5))
