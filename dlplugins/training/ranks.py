@@ -7,6 +7,7 @@ find out, and one that has failed or ended is heard from.
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -84,6 +85,9 @@ def _abort_after_error(process: int) -> None:
         is_running = mpi.Is_initialized() and not mpi.Is_finalized()
         if is_running and mpi.COMM_WORLD.Get_size() > 1:
             sys.stdout.flush()
+            time.sleep(
+                1
+            )  # An abort drops whatever of the traceback the launcher has yet to pass on.
             mpi.COMM_WORLD.Abort(1)
 
 
