@@ -15,7 +15,7 @@ from benchmarks.command import Command
 from benchmarks.markdown import duration, show, table
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS
 
-TURN_SECONDS = 1.0
+TURN_SECONDS = 3.0  # A turn is one `fit`, which starts by sending every rank the model.
 
 
 class Setup(NamedTuple):
@@ -51,7 +51,9 @@ def serve(name: str, ranks: int) -> None:
 
 def turns(name: str, setup: Setup, steps: int) -> Iterator[tuple[float, float]]:
     """The first loss after compiling, beside a step's seconds. Waiting ranks spin, so none lives on."""
-    launcher = [Path(sys.executable).with_name("mpiexec"), "-n", "2"] * (setup.ranks > 1)
+    launcher = [Path(sys.executable).with_name("mpiexec"), "-bind-to", "core", "-n", "2"] * (
+        setup.ranks > 1
+    )
     script = f"from benchmarks.processes import serve; serve({name!r}, {setup.ranks})"
     environment = os.environ | {"OMP_NUM_THREADS": str(setup.threads), "OPENBLAS_NUM_THREADS": "1"}
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}

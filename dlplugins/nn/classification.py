@@ -114,11 +114,11 @@ def is_mean_over_labels(layer: Any) -> bool:
     )
 
 
-def labels_counted(
-    mean: Any, value_of: Callable[[Sequence[Value]], Sequence[Value]]
-) -> tuple[float, float]:
+def labels_counted(mean: Any, value_of: Callable[[Any], Value]) -> tuple[float, float]:
     """How many labels a mean over them takes in, and what it divides by."""
-    labels, *weight = value_of(mean.operands[1:])
+    labels, *weight = (
+        x.source if type(x.source) is np.ndarray else value_of(x) for x in mean.operands[1:]
+    )
     ignored = dict(mean.params)["ignore_index"]
     count = float(np.count_nonzero(labels != ignored))
     if not weight:

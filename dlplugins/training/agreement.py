@@ -7,12 +7,9 @@ import numpy as np
 
 from dlplugins.core.errors import DataError, RankError
 from dlplugins.core.trees import flatten_tree
-from dlplugins.graph.arrays import Array
 from dlplugins.ops.bodies import is_data
 from dlplugins.training.dataset import as_numbers, digest
 
-_SAMPLED = 4
-_DRIFT_TOLERATED = {"rtol": 1e-3, "atol": 1e-5}  # Ranks may round their updates differently.
 _CURE = "Load, assign and retry on every rank alike."
 
 
@@ -30,7 +27,7 @@ def require_same_data(digests: Sequence[int]) -> None:
 
 
 def layout_of(weights: Any) -> list[Any]:
-    return [(weight.name, weight.shape) for weight in weights]
+    return [(weight._name.value, weight.spec.shape) for weight in weights]
 
 
 def require_same_layout(layouts: Sequence[list[Any]]) -> None:
@@ -43,23 +40,21 @@ def require_same_layout(layouts: Sequence[list[Any]]) -> None:
             )
 
 
-def sample_of(weights: Sequence[Any]) -> Array:
+def sample_of(weights: Sequence[Any]) -> list[tuple[float, ...]]:
     """A few values of each weight: enough to tell that one was replaced, and quick to send."""
-    sample = np.zeros((len(weights), _SAMPLED))
-    for row, weight in zip(sample, weights, strict=True):
-        picked = np.ravel(weight.source.read())[:: -(-weight.size // _SAMPLED) or 1]
-        row[: len(picked)] = picked
-    return sample
+    arrays = (weight.source.read() for weight in weights)
+    return [(x.item(0), x.item(x.size // 2), x.item(-1)) if x.size else () for x in arrays]
 
 
 def require_same_progress(
-    weights: Sequence[Any], steps: Sequence[int], samples: Sequence[Array]
+    weights: Sequence[Any], steps: Sequence[int], samples: Sequence[list[tuple[float, ...]]]
 ) -> None:
     for rank, (step, sample) in enumerate(zip(steps, samples, strict=True)):
         if step != steps[0]:
             raise RankError(f"Rank 0 is at step {steps[0]}, but rank {rank} is at {step}. {_CURE}")
-        alike = np.isclose(sample, samples[0], equal_nan=True, **_DRIFT_TOLERATED).all(1)
-        for at in np.flatnonzero(~alike).tolist():
-            raise RankError(
-                f"Ranks 0 and {rank} have different values of `{weights[at].name}`. {_CURE}"
-            )
+        for weight, ours, theirs in zip(weights, samples[0], sample, strict=True):
+            # Ranks may round their updates differently.
+            if ours != theirs and not np.allclose(theirs, ours, 1e-3, 1e-5, equal_nan=True):
+                raise RankError(
+                    f"Ranks 0 and {rank} have different values of `{weight.name}`. {_CURE}"
+                )

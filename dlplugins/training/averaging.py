@@ -40,13 +40,11 @@ def mean_value(trees: Sequence[Any], shares: Sequence[float]) -> Any:
 
 def mean_deltas(deltas: dict[Any, Value], share: float) -> dict[Any, Value]:
     """All of the deltas travel in one buffer."""
-    ends = np.cumsum([weight.size for weight in deltas], dtype=int)
-    dtype = np.result_type(np.float32, *{weight.dtype for weight in deltas})
-    buffer = np.empty(ends[-1] if deltas else 0, dtype)
-    views = {
-        w: buffer[end - w.size : end].reshape(w.shape) for w, end in zip(deltas, ends, strict=True)
-    }
-    for weight, view in views.items():
-        np.multiply(deltas[weight], share, out=view)
+    arrays = list(map(np.asarray, deltas.values()))
+    dtype = np.result_type(np.float32, *{array.dtype for array in arrays})
+    buffer, end, views = np.empty(sum(array.size for array in arrays), dtype), 0, []
+    for array in arrays:
+        start, end = end, end + array.size
+        views.append(np.multiply(array, share, buffer[start:end].reshape(array.shape)))
     ranks().add_up(buffer)
-    return views
+    return dict(zip(deltas, views, strict=True))

@@ -1,7 +1,8 @@
 """`save` and `load`: a model's weights, all `State`, and its contexts' steps and random state."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -66,13 +67,14 @@ def _shared_variables(
 def _slots(model: Model, contexts: list[Any]) -> dict[str, _Slot]:
     """Weights and models' own state have their paths. What training adds has an `@` in its name."""
     slots = {}
+    states_of: Callable[[type], list[State]] = cache(declared_states)
     for path, weight in model.weights().items():
         slots[path] = _Slot(weight.source)
-        for state in declared_states(type(weight)):
+        for state in states_of(type(weight)):
             slots[f"{path}@{state.name}"] = _Slot(weight, state, is_models=False)
     parts = {f"{path}.": part for path, part in model.models().items()}
     for prefix, part in {"": model, **parts}.items():
-        for state in declared_states(type(part)):
+        for state in states_of(type(part)):
             slots[prefix + state.name] = _Slot(part, state)
         for path, variable in _shared_variables(vars(part), prefix, set()):
             slots[path] = _Slot(variable.source)
@@ -85,10 +87,16 @@ def _slots(model: Model, contexts: list[Any]) -> dict[str, _Slot]:
     return slots
 
 
-def gather(model: Model, contexts: list[Any]) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The tensors and the record of a checkpoint, all from between the same two steps."""
+def gather(
+    model: Model, contexts: list[Any], left_out: Container[str] = ()
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The tensors and the record of a checkpoint, all from between the same two steps.
+
+    Weights whose paths are `left_out` are omitted, with their `State`.
+    """
     with LOCK:
-        cells = {name: slot.cell() for name, slot in _slots(model, contexts).items()}
+        slots = _slots(model, contexts).items()
+        cells = {n: slot.cell() for n, slot in slots if n.partition("@")[0] not in left_out}
         values = {name: cell.read() for name, cell in cells.items() if cell}
         record = {
             "unused": [name for name in cells if name not in values],

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from dlplugins.core.errors import ArgumentError, DataError
 from dlplugins.graph.cell import is_tracing
 from dlplugins.nn.classification import is_mean_over_labels, labels_counted
@@ -41,11 +39,7 @@ def counted(metrics: dict[str, Any], loss: Any) -> dict[str, Any]:
     means = _means_over_labels(loss)
     if len(means) != 1 or is_tracing():
         return metrics
-
-    def value_of(layers: Sequence[Any]) -> list[Any]:
-        return [x.source if type(x.source) is np.ndarray else loss.hp.predict(x) for x in layers]
-
-    labels, mass = labels_counted(means[0], value_of)
+    labels, mass = labels_counted(means[0], loss.hp.predict)
     return {n: _mean(n, value, mass if n == "loss" else labels) for n, value in metrics.items()}
 
 

@@ -1,11 +1,10 @@
 """Data-parallel training: each process of an MPI job takes a share of every batch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from itertools import chain, compress
 from typing import Any, TypeVar
 
 from dlplugins.core.hooks import hookimpl
-from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import assigned, current
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
@@ -28,7 +27,7 @@ from dlplugins.training.checkpoints import contexts_of, gather, restore
 from dlplugins.training.dataset import require_batch
 from dlplugins.training.metrics import weighted_means
 from dlplugins.training.ranks import ranks
-from dlplugins.training.trainer import Trainers
+from dlplugins.training.trainer import Trainers, reports_on
 
 T = TypeVar("T")
 
@@ -97,7 +96,10 @@ class DataParallel(Trainers):
         means = list(filter(is_mean_over_labels, nodes))
 
         def position() -> tuple[Any, ...]:
-            counts = [labels_counted(mean, partial(values_within, step=run))[1] for mean in means]
+            counts = [
+                labels_counted(mean, lambda label: values_within([label], run)[0])[1]
+                for mean in means
+            ]
             rows = max(getattr(hp, "_rows", 0) for hp in (step.contexts if step else [self]))
             return rows or 1, counts, layout_of(used), self.step, sample_of(used)
 
@@ -108,13 +110,13 @@ class DataParallel(Trainers):
         shares = [count / sum(rows) for count in rows]
         share, own = shares[self.rank], {}
 
-        def report() -> tuple[Any, list[Any]]:
+        def report() -> tuple[Any, list[bool]]:
             value, found = self._own_deltas(reweighted(loss, means, counts, share), weights)
             own.update(found)
-            return value, layout_of(own)
+            return value, [weight in own for weight in used]
 
-        values, layouts = zip(*ranks().gather("taking a step", report), strict=True)
-        require_same_layout(layouts)
+        values, reached = zip(*ranks().gather("taking a step", report), strict=True)
+        require_same_layout([list(compress(layouts[0], each)) for each in reached])
         return mean_value(values, shares), mean_deltas(own, share)
 
     def _own_deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
@@ -144,14 +146,11 @@ class DataParallel(Trainers):
 
     def _align(self, model: Any, with_weights: bool) -> None:
         """Gives every rank what a checkpoint of rank 0 would hold."""
+        if self.ranks == 1:
+            return
         contexts, weights = contexts_of(model, self), model.weights()
 
-        def saved() -> tuple[dict[str, Array], dict[str, Any]]:
-            tensors, record = gather(model, contexts)
-            left_out = () if with_weights else weights
-            return {n: x for n, x in tensors.items() if n.partition("@")[0] not in left_out}, record
-
-        leaders = self.on_leader(saved)
+        leaders = self.on_leader(lambda: gather(model, contexts, () if with_weights else weights))
         ranks().gather(
             "taking rank 0's model",
             lambda: self.is_leader or bool(restore(*leaders, model, contexts, False, with_weights)),
@@ -173,16 +172,17 @@ class DataParallel(Trainers):
         hp: "DataParallel"
         _is_validating = False
 
-        def _stepper(self) -> Callable[..., dict[str, Any] | None]:
-            return self._step_on_share
-
-        def _step_on_share(self, *batch: Any) -> dict[str, Any] | None:
+        def _train_epoch(self, batches: Iterable[Any]) -> dict[str, float]:
+            hp, own = self.hp, []
             try:
-                metrics = self.step(*self.hp.shard(*batch))
-                reports = ranks().gather("ending a batch", lambda: (self.hp._rows, metrics))
+                for rows, metrics in reports_on(
+                    batches, lambda *batch: self.step(*hp.shard(*batch))
+                ):
+                    if hp.is_leader or hp._shares_out(rows):
+                        own.append((hp._rows, metrics))
             finally:
-                self.hp._rows = 0
-            return weighted_means(reports if self.hp._shares_out(rows_of(batch)) else reports[:1])
+                hp._rows = 0
+            return weighted_means(chain(*ranks().gather("ending its batches", lambda: own)))
 
         def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
             # Each rank has moved its own running statistics.

@@ -32,7 +32,7 @@ from dlplugins.training.progress import Progress
 from dlplugins.training.resuming import FitCheckpoint
 
 
-def _reports(batches: Iterable[Any], measure: Callable[..., Any]) -> Iterator[tuple[int, Any]]:
+def reports_on(batches: Iterable[Any], measure: Callable[..., Any]) -> Iterator[tuple[int, Any]]:
     for number, batch in enumerate(batches):
         if type(batch) is not tuple or not batch:
             require_batch(batch, number)
@@ -99,7 +99,7 @@ class Trainers(Models):
                 return self._measured(loss, value, arrays, batch[-1])
 
             require_batches("data", data, 1)
-            return weighted_means(_reports(self._in_order(data), measure))
+            return weighted_means(reports_on(self._in_order(data), measure))
 
         def predict(self, *inputs: Any, batch_size: int = 256) -> Any:
             """The model's output for every row, in order, computed a batch at a time."""
@@ -157,8 +157,7 @@ class Trainers(Models):
                     if file:
                         _compile_as_a_new_process(contexts)
                     batches = bar.counting(self._epoch_of(data))
-                    reports = _reports(batches, self._stepper())
-                    metrics = within(auditor, audit, weighted_means, reports)
+                    metrics = within(auditor, audit, self._train_epoch, batches)
                     validated = self._conclude_epoch(validation)
                     metrics |= {f"val_{name}": value for name, value in validated.items()}
                     hooks.after_epoch(trainer=self, epoch=self.history.epochs, metrics=metrics)
@@ -169,9 +168,8 @@ class Trainers(Models):
             hooks.after_fit(trainer=self, history=self.history)
             return self.history
 
-        def _stepper(self) -> Callable[..., dict[str, Any] | None]:
-            """What `fit` gives each batch to."""
-            return self.step
+        def _train_epoch(self, batches: Iterable[Any]) -> dict[str, float]:
+            return weighted_means(reports_on(batches, self.step))
 
         def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
             return {} if validation is None else self.evaluate(validation)
