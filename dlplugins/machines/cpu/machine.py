@@ -12,7 +12,8 @@ from dlplugins.graph.program import Program
 from dlplugins.machines.cpu.callbacks import Run, calling_back
 from dlplugins.machines.cpu.jit import MachineCode
 from dlplugins.machines.cpu.launcher import ENTRY, Addresses, emit_plan
-from dlplugins.machines.cpu.pool import launch_address
+from dlplugins.machines.cpu.pacing import Pacer
+from dlplugins.machines.cpu.pool import Launches, launches
 from dlplugins.machines.cpu.schedule import schedule
 from dlplugins.machines.cpu.target import Target, host
 from dlplugins.machines.fusion import fuse
@@ -68,12 +69,13 @@ class Executable:
     def __init__(self, plan: Plan, timers: Array | None = None) -> None:
         code = MachineCode(plan.ir(0 if timers is None else timers.ctypes.data), plan.target)
         entry, size = _SIGNATURE(code.address(ENTRY)), _size_class(plan.nbytes)
-        launch = launch_address() if any(step.parallel for step in plan.timed) else None
+        ways = launches() if any(step.parallel for step in plan.timed) else Launches(0, 0)
 
         def bound_to(arena: Array) -> tuple[Run, Array]:
-            return partial(
-                entry, ctypes.c_void_p(arena.ctypes.data), ctypes.c_void_p(launch)
-            ), arena
+            start = ctypes.c_void_p(arena.ctypes.data)
+            shared, alone = (partial(entry, start, ctypes.c_void_p(way)) for way in ways)
+            has_choice = ways.shared and plan.target.threads > 1
+            return Pacer(shared, alone).run if has_choice else alone, arena
 
         if plan.callbacks:
             self.run, arena = calling_back(plan.callbacks, lambda: bound_to(_new_arena(size))), None
@@ -82,7 +84,7 @@ class Executable:
             self.run, arena = bound_to(
                 _arenas.setdefault(size, _new_arena(size)) if shared is None else shared
             )
-        self.addresses = code.address(ENTRY), 0 if arena is None else arena.ctypes.data, launch or 0
+        self.addresses = code.address(ENTRY), 0 if arena is None else arena.ctypes.data, ways.shared
         """Of the entry point, and of what it takes before its arrays."""
         self._kept_alive = (code, arena, list(plan.constants.values()))
 

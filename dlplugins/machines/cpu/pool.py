@@ -8,7 +8,7 @@ a step.
 import ctypes
 import os
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.machines.cpu.jit import MachineCode
@@ -166,7 +166,27 @@ idle:
 exit:
   ret void
 }}
+
+define void @launch_alone(ptr %function, ptr %table, i64 %tasks) {{
+entry:
+  br label %run
+run:
+  %task = phi i64 [0, %entry], [%next, %run]
+  call void %function(ptr %table, i64 %task, i64 0)
+  %next = add i64 %task, 1
+  %done = icmp eq i64 %next, %tasks
+  br i1 %done, label %exit, label %run
+exit:
+  ret void
+}}
 """
+
+
+class Launches(NamedTuple):
+    """The addresses of two functions that run a kernel's tasks: on the pool, and on the caller."""
+
+    shared: int
+    alone: int
 
 
 def _python(name: str, result: type | None, *parameters: type) -> Any:
@@ -183,7 +203,7 @@ def _address(name: str) -> str:
 
 
 @cache
-def launch_address() -> int:
+def launches() -> Launches:
     """Starts the pool. Only one thread may launch at a time: callers hold the lock on cells."""
     target = host()
     size = (_THREADS + target.threads) * CACHE_LINE
@@ -211,7 +231,7 @@ def launch_address() -> int:
         ),
         target,
     )
-    worker, launch = code.address("worker"), code.address("launch")
+    worker, launch, launch_alone = map(code.address, ("worker", "launch", "launch_alone"))
     code.keep_forever()
 
     def start_workers() -> None:
@@ -225,4 +245,4 @@ def launch_address() -> int:
 
     start_workers()
     os.register_at_fork(after_in_child=start_workers)
-    return launch
+    return Launches(launch, launch_alone)

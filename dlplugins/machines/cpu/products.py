@@ -87,7 +87,8 @@ def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int
             for down, r in pieces(height, rows)
             for across, v in pieces(width, vectors)
         ]
-        return sum(costs) * (1 + 0.01 * len(costs))
+        # Each shape of tile is more code, and uneven tasks. Many registers leave good even ones.
+        return sum(costs) * (1 + len(costs) * registers / 512)
 
     return min(
         (cycles(rows, vectors), rows, vectors)
