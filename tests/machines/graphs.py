@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins import Builtins, Factory, cond, grad, nn, scan
 from dlplugins.machines import rows
-from dlplugins.machines.cpu import machine, products, schedule, tiling
+from dlplugins.machines.cpu import machine, products, schedule, streaming, tiling
 from dlplugins.machines.cpu.target import host
 from tests.helpers import natively
 from tests.machines.guards import guard_pages
@@ -220,6 +220,7 @@ def varied_compiler(rng):
         mock.patch.multiple(tiling, SMALLEST_TASK=10),
         mock.patch.multiple(products, _BLOCK_BYTES=512, _FIRST_LEVEL_BYTES=64),
         mock.patch.multiple(schedule, _LONGEST_PRODUCT=24, _LONGEST_REDUCTION=48),
+        mock.patch.multiple(streaming, _STREAMED_FROM=0, CACHE_LINE=int(rng.choice([8, 64]))),
         mock.patch.object(machine, "host", lambda: target),
     ]
     with ExitStack() as patches:

@@ -9,8 +9,10 @@ import pytest
 from llvmlite import binding
 
 from dlplugins import Builtins, Factory, explain, grad, nn, scan
+from dlplugins.graph.op import input_node
 from dlplugins.graph.program import flatten
-from dlplugins.machines.cpu.machine import Plan
+from dlplugins.graph.spec import spec_of
+from dlplugins.machines.cpu.machine import Executable, Plan
 from dlplugins.machines.cpu.target import Target
 from plugins_contrib import Adam
 from tests.helpers import natively
@@ -56,6 +58,29 @@ def test_the_optimizer_rides_on_the_weight_gradients_product():
         line for line in text.splitlines() if line.strip().startswith("[64, 16] add over [32]")
     )
     assert "sqrt" in line
+
+
+@pytest.mark.parametrize("misalignment", [0, 4, 16, 32])
+def test_a_large_result_is_streamed_to_memory_however_it_is_aligned(misalignment):
+    x = RNG.random(6 << 20, np.float32)
+    plan = Plan(flatten([input_node(spec_of(x)) * 3]).program)
+    assert "nontemporal" in plan.ir()
+    room = np.empty(x.nbytes + 128, np.uint8)
+    result = room[-room.ctypes.data % 64 + misalignment :][: x.nbytes].view(np.float32)
+    assert Executable(plan).run((x, result)) == 0
+    assert np.array_equal(result, x * 3)
+
+
+def test_a_streamed_update_is_the_interpreters():
+    x, labels, weights = RNG.normal(size=(8, 2048)), RNG.integers(1024, size=8), []
+    for machine in ("numpy", "native"):
+        model = (
+            Factory(Builtins, Adam).new(seed=0, machine=machine, dtype="float64").Dense(2048, 1024)
+        )
+        for _ in range(3):
+            nn.cross_entropy(model(x), labels).train()
+        weights.append(model.weight.data)
+    np.testing.assert_allclose(*weights, rtol=0, atol=1e-9)
 
 
 def test_a_recurrent_loop_runs_inside_blocks_of_rows_and_its_weight_gradient_after_it():

@@ -8,6 +8,7 @@ import numpy as np
 from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.graph.spec import BOOL, DType
 from dlplugins.machines.cpu.places import Known, Place, read, write
+from dlplugins.machines.cpu.streaming import streamed_targets
 from dlplugins.machines.cpu.tiling import arithmetic_cost, interleaving
 from dlplugins.machines.kernel import Access, Apply, Expr, Home, Stage, Total, Write, accesses
 from dlplugins.machines.llvm.builder import Function, Module
@@ -22,9 +23,11 @@ _MOST_UNROLLED = 16
 
 def emit_nest(module: Module, nest: Nest, grid: int) -> str:
     """Defines a function that takes a pointer for each access in memory, and returns its name."""
-    key = (nest.lanes, nest.folds, _form(nest.stage, grid))
+    streamed = streamed_targets(nest.stage)
+    streams = tuple(store.target in streamed for store in nest.stage.stores)
+    key = (nest.lanes, nest.folds, streams, _form(nest.stage, grid))
     if key not in module.known:
-        module.known[key] = _Emitter(module, nest).emit(grid)
+        module.known[key] = _Emitter(module, nest, streamed).emit(grid)
     return module.known[key]
 
 
@@ -60,8 +63,8 @@ def _identity(combine: str, dtype: DType) -> Any:
 
 
 class _Emitter:
-    def __init__(self, module: Module, nest: Nest) -> None:
-        self.module, self.nest, self.stage = module, nest, nest.stage
+    def __init__(self, module: Module, nest: Nest, streamed: list[Access]) -> None:
+        self.module, self.nest, self.stage, self.streamed = module, nest, nest.stage, streamed
         self.rows_axis, self.columns_axis = self.stage.rank - 2, self.stage.rank - 1
         self.rows, self.columns = self.stage.extents[self.rows_axis : self.stage.rank]
         lanes = 1 if nest.folds else nest.lanes
@@ -182,11 +185,11 @@ class _Emitter:
 
     def _prefetch(self, corner: Place, body: Expr) -> None:
         """Asks for what the stores will touch, so that it arrives while the tile is reduced."""
-        in_body = accesses(body)
+        needless = [*accesses(body), *self.streamed]
         far = {
             each: pointer
             for each, pointer in corner.pointers.items()
-            if each not in in_body and each.buffer.nbytes >= _PREFETCHED_FROM
+            if each not in needless and each.buffer.nbytes >= _PREFETCHED_FROM
             if each.is_contiguous(self.columns_axis)
             and not each.via
             and each.varies(self.rows_axis)
@@ -222,7 +225,7 @@ class _Emitter:
                         )
 
     def _store(self, place: Place, known: Known) -> None:
-        code, failed = self.code, place.store(self.stage.stores, known)
+        code, failed = self.code, place.store(self.stage.stores, known, self.streamed)
         if failed is not None:
             bits = code.effect(f"bitcast {failed} to i{failed.width}")
             bits = code.effect(f"zext i{failed.width} {bits} to i64")

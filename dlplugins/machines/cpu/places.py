@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlplugins.graph.spec import BOOL, DType, Shape
+from dlplugins.machines.cpu.streaming import stream
 from dlplugins.machines.kernel import Access, Apply, Expr, Home, Literal, Store, Total, Write
 from dlplugins.machines.llvm.builder import Function
 from dlplugins.machines.llvm.functions import FUNCTIONS
@@ -150,7 +151,9 @@ class Place(NamedTuple):
         for expr in exprs:
             visit(expr)
 
-    def store(self, stores: Sequence[Store], known: Known) -> Vector | None:
+    def store(
+        self, stores: Sequence[Store], known: Known, streamed: Sequence[Access]
+    ) -> Vector | None:
         """Makes the stores, and gives the lanes in which a check failed, if there are checks."""
         failed: Vector | None = None
         for target, expr, mode in stores:
@@ -162,7 +165,9 @@ class Place(NamedTuple):
             if mode is Write.LOCAL:
                 continue
             value = value.widened(self.width)
-            if self.width == 1 or target.is_contiguous(self.axis):
+            if target in streamed:
+                stream(value, self._address(target, known))
+            elif self.width == 1 or target.is_contiguous(self.axis):
                 write(value, self._address(target, known), mode)
             else:
                 for lane in range(self.width):
