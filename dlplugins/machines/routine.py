@@ -1,7 +1,8 @@
 """A Python function over cells, traced once, and then run as one native call."""
 
 from collections.abc import Callable, Sequence
-from itertools import starmap
+from functools import partial
+from itertools import chain, starmap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,7 @@ from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing, no_random_draws
+from dlplugins.machines.sparsity import sparse_writes
 from dlplugins.ops.checks import check
 
 if TYPE_CHECKING:
@@ -27,9 +29,13 @@ _NOTHING = np.empty(0, bool)
 _executables: RecentlyUsed["Executable"] = RecentlyUsed(capacity=128)
 
 
+def _number_in(cell: Cell) -> object:
+    return cell.buffers[0].item()
+
+
 class Routine:
     """Its program takes the arguments and then the cells read. It gives the results, then the
-    cells written, then the check.
+    indices and rows of each cell that is patched, then the cells written whole, then the check.
     """
 
     def __init__(self, body: Body, specs: Sequence[Spec]) -> None:
@@ -39,14 +45,22 @@ class Routine:
         self.assumptions = tracing.assumptions
         self._gaps = [position for position, result in enumerate(results) if result is None]
         outputs = [as_node(result) for result in results if result is not None]
+        patches, conditions, zeros = sparse_writes(
+            tracing.reads, tracing.writes, tracing.conditions
+        )
+        for cell in zeros:
+            self.assumptions.contents.value(partial(_number_in, cell), "a number that was 0")
+        self._patched = list(patches)
+        writes = {cell: node for cell, node in tracing.writes.items() if cell not in patches}
+        outputs += chain.from_iterable(patches.values())
         self._outputs = [(node.shape, node.dtype) for node in outputs]
         self._reads = list(tracing.reads)
         self._read_specs = [node.spec for node in tracing.reads.values()]
-        self._writes = {cell: node.spec for cell, node in tracing.writes.items()}
+        self._writes = {cell: node.spec for cell, node in writes.items()}
         self._cells = frozenset([*self._reads, *self._writes])
         given = [*arguments, *tracing.reads.values()]
-        checked = as_node(check(*tracing.conditions))
-        graph = flatten([*outputs, *tracing.writes.values(), checked], given)
+        checked = as_node(check(*conditions))
+        graph = flatten([*outputs, *writes.values(), checked], given)
         if len(graph.inputs) > len(given):
             raise TracingError(
                 "A `@fusible` method used a layer, or a value kept from another trace. "
@@ -78,7 +92,11 @@ class Routine:
             if self.executable.run((*map(_in_c_order, arguments), *turn[0], *results, *turn[1])):
                 return None
             if transaction is not None:
-                transaction.absorb(self._as_values(turn[1]))
+                transaction.absorb(self._as_values(turn[1], results))
+            elif self._patched:
+                patches = self._take_patches(results)
+                writes = [partial(cell.buffers[0].__setitem__, *patch) for cell, patch in patches]
+                uninterrupted(writes + self._swaps)
             elif self._swaps:
                 uninterrupted(self._swaps)
             self._commits = clock.commits
@@ -96,9 +114,17 @@ class Routine:
         turn = self._turns[0] = list(reads), [*writes, _NOTHING]
         return turn
 
-    def _as_values(self, written: Sequence[Array]) -> dict[Cell, Value]:
+    def _take_patches(self, results: list[Value]) -> list[tuple[Cell, tuple[Array, Array]]]:
+        """Removes each patch's indices and rows from the end of `results`."""
+        return [(cell, (results.pop(-2), results.pop())) for cell in reversed(self._patched)]
+
+    def _as_values(self, written: Sequence[Array], results: list[Value]) -> dict[Cell, Value]:
         pairs = zip(self._writes.items(), written, strict=False)
-        return {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
+        values = {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
+        for cell, (indices, rows) in self._take_patches(results):
+            values[cell] = np.array(cell.read())
+            values[cell][indices] = rows
+        return values
 
     def rehearsal(self, arguments: Sequence[Value]) -> list[tuple[Value, ...]]:
         """Arrays to run the program on for no effect: copies of the cells, each way round."""
@@ -129,5 +155,5 @@ class Routine:
         written = [np.empty(spec.shape, spec.dtype) for spec in self._writes.values()]
         if self.executable.run((*map(np.ascontiguousarray, inputs), *results, *written, _NOTHING)):
             return False
-        hand_over(self._as_values(written), current.get())
+        hand_over(self._as_values(written, results), current.get())
         return True

@@ -1,0 +1,153 @@
+"""Finds the writes that change only the rows of a table that a step looked up.
+
+An embedding's delta is zero in every other row. If the optimizer's own arithmetic shows that a zero
+delta changes nothing, as plain descent's and Adagrad's does, those rows need not be computed.
+"""
+
+from collections.abc import Collection, Mapping
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from dlplugins.graph.cell import Cell
+from dlplugins.graph.kinds import Elementwise, identity
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import CONSTANT, INPUT
+from dlplugins.graph.program import Graph, flatten
+from dlplugins.graph.spec import Value
+from dlplugins.machines.simplify import constant_value
+from dlplugins.ops import elementwise as ops
+from dlplugins.ops.assignment import last_writers
+from dlplugins.ops.indexing import gather, scatter
+
+_SMALLEST_TABLE = 1 << 16
+_ROWS_PER_LOOKUP = 8
+"""With fewer, walking the whole table in order is as quick."""
+
+_Fact = Enum("_Fact", "ZERO TRUE")
+# What a node is in the rows that were not looked up: a fact, or the node that it equals there.
+_Elsewhere = _Fact | Node
+
+
+class Patch(NamedTuple):
+    """New values for some rows. Where an index repeats, its values do too."""
+
+    indices: Node
+    rows: Node
+
+
+class Sparse(NamedTuple):
+    patches: dict[Cell, Patch]
+    conditions: list[Node]
+    zeros: list[Cell]
+    """The numbers, such as a weight decay, that must stay 0 for the patches to be right."""
+
+
+def sparse_writes(
+    reads: Mapping[Cell, Node], writes: Mapping[Cell, Node], conditions: list[Node]
+) -> Sparse:
+    regions = {cell: region for cell, node in writes.items() if (region := _region(node))}
+    if not regions:
+        return Sparse({}, conditions, [])
+    zeros = {
+        node: cell
+        for cell, node in reads.items()
+        if not node.shape and cell not in writes and not cell.stored()
+    }
+    unchanged = {
+        cell: region
+        for cell, region in regions.items()
+        if _elsewhere(region, zeros) is reads.get(cell) and writes[cell].spec == reads[cell].spec
+    }
+    if not unchanged:
+        return Sparse({}, conditions, [])
+    checked = [(each, _region(each)) for each in conditions]
+    holding = {
+        c: region for c, region in checked if region and _elsewhere(region, zeros) is _Fact.TRUE
+    }
+    used = [leaf for region in (*unchanged.values(), *holding.values()) for leaf in region.inputs]
+    assumed = [leaf for leaf in dict.fromkeys(used) if leaf in zeros]
+    return Sparse(
+        {cell: _patch(region) for cell, region in unchanged.items()},
+        [_patch(holding[each]).rows if each in holding else each for each in conditions]
+        + [ops.equal(leaf, 0) for leaf in assumed],
+        [zeros[leaf] for leaf in assumed],
+    )
+
+
+def _region(root: Node) -> Graph | None:
+    """The elementwise work that leads to `root`, if it starts from the deltas of a few rows."""
+    if root.size < _SMALLEST_TABLE:
+        return None
+    region = flatten(
+        [root],
+        is_known=lambda node: (
+            node.shape != root.shape
+            or not (isinstance(node.op, Elementwise) or node.op is identity)
+        ),
+    )
+    lookups = sum(delta.operands[1].size for delta in _deltas(region))
+    return region if 0 < lookups * _ROWS_PER_LOOKUP <= len(root) else None
+
+
+def _deltas(region: Graph) -> list[Node]:
+    shape = region.nodes[-1].shape
+    return [
+        x for x in region.inputs if x.op is scatter and len(x.operands) == 2 and x.shape == shape
+    ]
+
+
+def _elsewhere(region: Graph, zeros: Collection[Node]) -> _Elsewhere:
+    """It takes 0 * x and 0 / x for 0. Where they are not, the whole table's update would be NaN."""
+    deltas = set(_deltas(region))
+    known: list[_Elsewhere] = []
+    for node, (op, slots, *_) in zip(region.nodes, region.program.instructions, strict=True):
+        if op is INPUT:
+            is_zero = node.op is CONSTANT and not node.shape and not constant_value(node)
+            known.append(_Fact.ZERO if is_zero or node in deltas or node in zeros else node)
+        else:
+            known.append(_deduced(node, *(known[slot] for slot in slots)))
+    return known[-1]
+
+
+def _deduced(node: Node, first: _Elsewhere, *others: _Elsewhere) -> _Elsewhere:
+    op, zero, last = node.op, _Fact.ZERO, (first, *others)[-1]
+    if op is ops.multiply and zero in {first, last}:
+        return zero
+    if first is zero and (
+        op in (ops.divide, ops.negative, ops.astype, ops.sign) or _is_power(node)
+    ):
+        return zero
+    if (op is ops.isfinite and first is zero) or (op is ops.equal and first is last):
+        return _Fact.TRUE
+    if op is ops.bitwise_or and _Fact.TRUE in {first, last} and node.dtype.kind == "b":
+        return _Fact.TRUE
+    if op is identity or (op in (ops.add, ops.subtract) and last is zero):
+        kept = first
+    else:
+        kept = last if op is ops.add and first is zero else node
+    return kept if kept is zero or (isinstance(kept, Node) and kept.spec == node.spec) else node
+
+
+def _is_power(node: Node) -> bool:
+    """Whether it raises to a positive constant."""
+    exponent = node.operands[-1]
+    return node.op is ops.power and exponent.op is CONSTANT and np.min(constant_value(exponent)) > 0
+
+
+def _patch(region: Graph) -> Patch:
+    shape, deltas = region.nodes[-1].shape, _deltas(region)
+    indices: Value = np.concatenate([delta.operands[1].ravel() for delta in deltas])
+    # The deltas of a row that was looked up several times add up in the place of its last lookup.
+    places = last_writers(indices, size=shape[0])
+
+    def rows(leaf: Node) -> Value:
+        if leaf in set(deltas):
+            values, own = leaf.operands
+            totals = scatter(values, gather(places, own), shape=(indices.size, *shape[1:]))
+            return gather(totals, gather(places, indices))
+        varies_by_row = leaf.ndim == len(shape) and len(leaf) > 1
+        return gather(leaf, indices) if varies_by_row else leaf
+
+    return Patch(indices, *region.program(*map(rows, region.inputs)))
