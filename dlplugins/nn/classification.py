@@ -109,16 +109,16 @@ _nll_loss = Composite(partial(_classified, of_logits=False, smoothing=0.0), "nll
 def is_mean_over_labels(layer: Any) -> bool:
     return (
         layer.op in (_cross_entropy, _nll_loss)
-        and dict(layer.params)["reduction"] == "mean"
+        and ("reduction", "mean") in layer.params
         and not _is_soft(*layer.operands[:2])
     )
 
 
 def labels_counted(mean: Any, value_of: Callable[[Any], Value]) -> tuple[float, float]:
     """How many labels a mean over them takes in, and what it divides by."""
-    labels, *weight = (
+    labels, *weight = [
         x.source if type(x.source) is np.ndarray else value_of(x) for x in mean.operands[1:]
-    )
+    ]
     ignored = dict(mean.params)["ignore_index"]
     count = float(np.count_nonzero(labels != ignored))
     if not weight:

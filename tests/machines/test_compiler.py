@@ -1,6 +1,7 @@
 """What the compiler makes of whole steps, and that it holds on other processors."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -99,6 +100,16 @@ def test_the_code_for_a_scan_does_not_grow_with_its_length():
         return Plan(flatten([grad(last, w)]).program).ir().count("\n")
 
     assert size(100_000) <= 1.1 * size(64)
+
+
+def test_a_scalar_scans_carry_is_given_to_no_call():
+    w = context().DoubleWeight(0.5)
+    _, averages = scan(lambda c, x: (0.9 * c + x,) * 2, w, np.zeros(1000))
+    entry = Plan(flatten([averages]).program).ir().partition("@run(")[2]
+    on_stack = re.findall(r"(%v\d+) = alloca", entry)
+    calls = [line for line in entry.splitlines() if "call" in line and "alwaysinline" not in line]
+    assert on_stack
+    assert set(on_stack).isdisjoint(re.findall(r"%v\d+", "\n".join(calls)))
 
 
 @pytest.mark.parametrize(

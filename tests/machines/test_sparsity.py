@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 
-from dlplugins import Builtins, Factory, NonFiniteError, State, explain, fusible, nn, symbolic
+from dlplugins import (
+    Builtins,
+    Dataset,
+    Factory,
+    NonFiniteError,
+    State,
+    explain,
+    fusible,
+    nn,
+    symbolic,
+)
 from dlplugins.graph.cell import atomically
 from dlplugins.machines import sparsity
 from plugins_contrib import (
@@ -170,3 +180,30 @@ def test_a_failed_step_changes_no_row_and_a_snapshot_never_changes():
     run.train(1)
     assert np.array_equal(snapshot, before[0])
     assert not np.array_equal(weight.data, before[0])
+
+
+@pytest.mark.parametrize("shape", [(70_001,), (70_001, 1), (3001, 5, 6)])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("key", [5, -1, [2, 2, -3], np.zeros((2, 0), int), ([1, 2], ...)])
+def test_two_tables_of_any_rank_under_any_index(shape, dtype, key):
+    def trained(machine):
+        hp = Factory(Builtins, LearningRate).new(learning_rate=0.25, machine=machine)
+        tables = [hp.NDArrayWeight(np.full(shape, n, dtype)) for n in (1, 2)]
+        for _ in range(3):
+            (tables[0][key] * tables[1][key]).sum().train()
+        return [table.data for table in tables]
+
+    assert np.array_equal(trained("native"), trained("numpy"))
+
+
+def test_a_resumed_fit_has_the_same_bits(tmp_path):
+    rng = np.random.default_rng(0)
+    data = Dataset(rng.integers(ROWS, size=70), rng.integers(WIDTH, size=70), batch_size=16)
+
+    def fitted(epochs, path):
+        run = Run("auto", [Adagrad])
+        trainer = run.hp.Trainer(run.table, nn.cross_entropy)
+        trainer.fit(data, epochs, checkpoint=tmp_path / path, progress=False)
+        return run.table.weight.data.tobytes()
+
+    assert fitted(1, "stopped") != fitted(3, "stopped") == fitted(3, "whole")

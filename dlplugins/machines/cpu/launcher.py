@@ -69,6 +69,19 @@ def _constant_pointer(address: int) -> str:
     return f"inttoptr (i64 {address} to ptr)"
 
 
+def _is_tiny(step: Any) -> bool:
+    stage = step.stage if isinstance(step, Kernel) else None
+    return stage is not None and math.prod(stage.extents) <= _LARGEST_INLINED
+
+
+def _numbers_in_loops(steps: Sequence[Any]) -> set[Buffer]:
+    loops = [
+        each for each in steps if isinstance(each, Loop) and each.length > 1 and not each.parallel
+    ]
+    used = (buffer for step in filter(_is_tiny, all_steps(loops)) for buffer in step.buffers())
+    return {buffer for buffer in used if buffer.home is Home.ARENA and buffer.size == 1}
+
+
 class _Launcher:
     """Writes steps into the entry point, or into the function for one turn of a parallel loop."""
 
@@ -87,6 +100,8 @@ class _Launcher:
         self.arguments: dict[Buffer, Callable[[], str]] = {}
         """Each is loaded by the step that uses it."""
         self._repeats = False
+        self._in_registers: set[Buffer] = set()
+        """One call that is given a number's address, even outside its loop, keeps it in memory."""
         code.is_glue = True
 
     def _pointer(self, buffer: Buffer) -> str:
@@ -109,6 +124,7 @@ class _Launcher:
         return table
 
     def steps(self, steps: Sequence[Any]) -> None:
+        self._in_registers |= _numbers_in_loops(steps)
         for step in steps:
             with self.code.apart():
                 self._step(step)
@@ -182,8 +198,7 @@ class _Launcher:
 
     def _run_here(self, kernel: Kernel) -> None:
         pointers = {buffer: self._pointer(buffer) for buffer in kernel.buffers()}
-        is_tiny = kernel.stage is not None and math.prod(kernel.stage.extents) <= _LARGEST_INLINED
-        inline = is_tiny and self._repeats
+        inline = _is_tiny(kernel) and (self._repeats or not self._in_registers.isdisjoint(pointers))
         self.code.is_glue &= not inline
         for part in kernel.parts:
             with ExitStack() as loops:
