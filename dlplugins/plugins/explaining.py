@@ -6,7 +6,6 @@ from typing import Any
 from dlplugins.core.errors import ArgumentError
 from dlplugins.graph.cell import LOCK
 from dlplugins.graph.node import Node
-from dlplugins.machines.outline import outline
 from dlplugins.machines.tiers import WARM_UP_RUNS
 from dlplugins.plugins.gradient import Gradient
 from dlplugins.plugins.step import Step
@@ -47,7 +46,9 @@ def _lines(step: Step, profile: bool) -> Iterator[str]:
     if step.hp.machine == "numpy" or job.obstacle:
         yield "machine: numpy" + (f", since {job.obstacle}" if job.obstacle else "")
         return
-    from dlplugins.machines.cpu.machine import Plan, profile_kernels  # LLVM is slow to import.
+    # The compiler is slow to import.
+    from dlplugins.machines.cpu.machine import Plan, profile_kernels
+    from dlplugins.machines.outline import outline
 
     routine = job.trace(body, step.formula.arguments)
     plan = Plan(routine.program)

@@ -3,7 +3,6 @@
 import glob
 import json
 import os
-import secrets
 import tempfile
 import time
 import zlib
@@ -70,7 +69,7 @@ def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name[:50]}"
     _remove_abandoned(target.parent, prefix)
-    temporary = target.with_name(f"{prefix}.{secrets.token_hex(4)}.partial")
+    temporary = target.with_name(f"{prefix}.{os.urandom(4).hex()}.partial")
     try:
         with temporary.open("wb") as file:
             file.write(content)
