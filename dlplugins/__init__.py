@@ -10,6 +10,7 @@ from dlplugins.core.errors import (
     CompositionError,
     DataError,
     DerivativeError,
+    DeviceError,
     DLPluginsError,
     DLPluginsWarning,
     DTypeError,
@@ -43,6 +44,7 @@ from dlplugins.ops.checks import only_if
 from dlplugins.ops.custom import operation
 from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.loops import scan
+from dlplugins.plugins.cuda import Cuda
 from dlplugins.plugins.debugging import NanWatch, watch
 from dlplugins.plugins.derivatives import (
     grad,
@@ -86,6 +88,7 @@ __all__ = [
     "CheckpointError",
     "CompositionError",
     "Count",
+    "Cuda",
     "DLPluginsError",
     "DLPluginsWarning",
     "DTypeError",
@@ -94,6 +97,7 @@ __all__ = [
     "Dataset",
     "DeepLearning",
     "DerivativeError",
+    "DeviceError",
     "DoubleLayers",
     "DoubleLiterals",
     "DoubleTraining",

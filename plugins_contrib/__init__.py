@@ -1,6 +1,6 @@
 """Optional plugins, written on dlplugins' public names alone."""
 
-from dlplugins import DataParallel, NanWatch
+from dlplugins import Cuda, DataParallel, NanWatch
 from plugins_contrib.accumulation import GradientAccumulation
 from plugins_contrib.adam import Adam, AdaMax, AdamW
 from plugins_contrib.adaptive import Adagrad, RMSProp
@@ -31,6 +31,7 @@ __all__ = [
     "ClipByGlobalNorm",
     "ClipByValue",
     "CosineDecay",
+    "Cuda",
     "DataParallel",
     "Dumping",
     "EarlyStopping",

@@ -1,12 +1,33 @@
+from contextlib import nullcontext
+
 import pytest
 
 from dlplugins import Builtins, Factory
 from plugins_contrib import LearningRate
+from tests.cuda.support import cuda_everywhere, why_no_gpu
+
+# Tests written for every machine include graphs that only the interpreter runs.
+ANNOUNCED = pytest.mark.filterwarnings("ignore:A graph runs on the CPU")
+CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, ANNOUNCED])
 
 
-@pytest.fixture(params=["numpy", "native"])
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and (reason := why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(params=["numpy", "native", CUDA])
 def machine(request):
-    return request.param
+    """The value for `hp.machine`. On the GPU it is "native", with `Cuda` in every context."""
+    with cuda_everywhere() if request.param == "cuda" else nullcontext():
+        yield "numpy" if request.param == "numpy" else "native"
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    """Where native code runs."""
+    with cuda_everywhere() if request.param == "cuda" else nullcontext():
+        yield request.param
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 TORCH_EAGER = "torch-eager"
 TORCH_COMPILE = "torch-compile"
+TORCH_GRAPH = "torch-graph"
 JAX = "jax"
 PYTENSOR = "pytensor"
 AUTOGRAD = "autograd"

@@ -37,7 +37,9 @@ class Compiled(with_dlplugins.Compiled):
         self.configuration, self.draw = configuration, Initialiser(configuration.dtype)
         name = configuration.optimizer
         optimizer = getattr(plugins_contrib, "LearningRate" if name == "SGD" else name)
-        self.hp = make_context(optimizer, dtype=configuration.dtype, **SETTINGS.get(name, {}))
+        self.hp = make_context(
+            optimizer, *self.plugins, dtype=configuration.dtype, **SETTINGS.get(name, {})
+        )
         self.model = self.chain(configuration.layers)
 
     def chain(self, parts: Iterable[layers.Layer]) -> nn.Model:

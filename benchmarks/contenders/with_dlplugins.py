@@ -24,8 +24,10 @@ from dlplugins import Builtins, Factory, nn, symbolic
 from plugins_contrib import Adam
 
 
-def make_context(optimizer: type = Adam, **settings: Any) -> Any:
-    return Factory(Builtins, optimizer).new(learning_rate=LEARNING_RATE, seed=0, **settings)
+def make_context(optimizer: type = Adam, *plugins: type, **settings: Any) -> Any:
+    return Factory(Builtins, optimizer, *plugins).new(
+        learning_rate=LEARNING_RATE, seed=0, **settings
+    )
 
 
 def filled(model: Any, layer: Affine) -> Any:
@@ -132,9 +134,10 @@ class TransformerModel(nn.Model):
 
 class Plain(Contender):
     optimizer: type = Adam
+    plugins: tuple[type, ...] = ()
 
     def __init__(self, workload: Workload) -> None:
-        self.hp = make_context(self.optimizer)
+        self.hp = make_context(self.optimizer, *self.plugins)
         self.model = build_model(workload, self.hp)
 
     def make_step(self) -> Step:

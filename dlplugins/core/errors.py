@@ -64,6 +64,10 @@ class RankError(DLPluginsError, RuntimeError):
     """Another process of a parallel job failed, ended, or is doing something else."""
 
 
+class DeviceError(DLPluginsError, RuntimeError):
+    """There is no GPU to use, or it failed."""
+
+
 class MissingExtraError(DLPluginsError, ImportError):
     """An optional library is not installed."""
 

@@ -2,19 +2,21 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dlplugins.core.errors import DLPluginsError, DTypeError, ShapeError
-from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Value
+from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec, Value
 
 Array = NDArray[Any]
 
 COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
 CACHE_LINE = 64
 _PAGE = 4096
+_DLPACK_CUDA = 2
 _allocations = itertools.count()
 
 
@@ -28,6 +30,30 @@ def is_array(data: object) -> bool:
     return hasattr(data, "__array__") or hasattr(data, "__dlpack__")
 
 
+def is_on_gpu(data: Any) -> bool:
+    try:
+        return hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] == _DLPACK_CUDA
+    except BufferError:  # It is spread over several devices.
+        return False
+
+
+class GpuArray:
+    """An array of ours in a GPU's memory. NumPy reads it by copying it to the host."""
+
+    copy_of: ClassVar[Callable[[Any], Value] | None] = None
+    """Once a GPU is in use: copies another library's array within it."""
+    spec: Spec
+
+
+def kept(data: object) -> Value:
+    """A snapshot to be a graph's input, which stays on the GPU if it lies there."""
+    return GpuArray.copy_of(data) if GpuArray.copy_of and is_on_gpu(data) else snapshot(data)
+
+
+def on_host(value: Value) -> Value:
+    return np.asarray(value) if isinstance(value, GpuArray) else value
+
+
 def snapshot(data: object) -> Value:
     """A private copy of users' data: a Python number, or a C-ordered array of real numbers."""
     if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
@@ -37,9 +63,8 @@ def snapshot(data: object) -> Value:
     if is_masked(data):
         raise DTypeError("The data has masked entries. Fill them first, as with `.filled(0)`.")
     try:
-        by_dlpack = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
         # Given `copy=True`, NumPy would warn of the older `__array__` that PyTorch has.
-        array = (np.from_dlpack(data) if by_dlpack else np.asarray(data)).copy()  # type: ignore[arg-type]
+        array = _as_array(data).copy()
     except DLPluginsError:
         raise
     except ValueError as error:
@@ -49,6 +74,13 @@ def snapshot(data: object) -> Value:
     if array.dtype.kind not in "fiub":
         array = _numbers_from(array, type(data).__name__)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _as_array(data: Any) -> Array:
+    if is_on_gpu(data):
+        return np.from_dlpack(data, device="cpu")
+    by_dlpack = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+    return np.from_dlpack(data) if by_dlpack else np.asarray(data)
 
 
 def _numbers_from(array: Array, holder: str) -> Array:

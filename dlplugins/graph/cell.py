@@ -10,6 +10,8 @@ from copy import copy
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.spec import Value, spec_of
@@ -60,12 +62,12 @@ class Cell:
     """A number or an array that runs read and write.
 
     It has two buffers. A step reads the front one and writes the spare, and swaps them only once
-    every check has passed.
+    every check has passed. They lie wherever it last ran: in the host's memory, or in a GPU's.
     """
 
     def __init__(self, value: Value) -> None:
         self.layout = Setting(spec_of(value))
-        self.buffers = _buffers_holding(value)
+        self.buffers: list[Any] = _buffers_holding(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         with LOCK:
@@ -73,8 +75,18 @@ class Cell:
 
     def stored(self) -> Value:
         """The committed value. A later step overwrites an array, so copy one that is to be kept."""
-        front = self.buffers[0]
-        return front.item() if self.layout.value.weak else front
+        return self.value_in(self.buffers[0])
+
+    def value_in(self, buffer: Any) -> Value:
+        return buffer.item() if self.layout.value.weak else np.asarray(buffer)
+
+    def move_to(self, buffers: list[Any]) -> None:
+        """The first of them holds its value. No write may be pending."""
+        uninterrupted([partial(self.buffers.__setitem__, slice(None), buffers)])
+
+    def move_to_host(self) -> None:
+        if type(self.buffers[0]) is not np.ndarray:
+            self.move_to(_buffers_holding(self.stored()))
 
     def read(self) -> Value:
         transaction = current.get()
@@ -139,7 +151,8 @@ class Transaction:
 
     def read(self, cell: Cell) -> Value:
         if cell in self.writes:
-            return self.writes[cell]
+            value = self.writes[cell]
+            return cell.value_in(value) if value is cell.buffers[1] else value
         return self.parent.read(cell) if self.parent else cell.stored()
 
     def write(self, cell: Cell, value: Value) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import DLPluginsError, UnsupportedError
 from dlplugins.core.origins import current_origin
-from dlplugins.graph.arrays import COMMON_DTYPES, snapshot
+from dlplugins.graph.arrays import COMMON_DTYPES, is_on_gpu, kept, snapshot
 from dlplugins.graph.node import Node, Params, is_plain
 from dlplugins.graph.spec import Spec, Value, spec_of
 
@@ -177,6 +177,13 @@ def as_value(data: object) -> Value:
     return data if usable else snapshot(data)
 
 
+def as_operand(data: object) -> Value:
+    """As `as_value`, for data that is sure to meet a node, and so need not leave a GPU."""
+    if type(data) is np.ndarray or isinstance(data, Node) or not is_on_gpu(data):
+        return as_value(data)
+    return as_input(data)
+
+
 def holds_node(data: object) -> bool:
     if isinstance(data, (list, tuple)):
         return any(holds_node(item) for item in data if not is_plain(item))
@@ -195,7 +202,7 @@ def as_input(data: object) -> Node:
         node = Node(INPUT, (), (), spec_of(data))
         node.source = data.copy()
         return node
-    value = as_value(data) if holds_node(data) else snapshot(data)
+    value = as_value(data) if holds_node(data) else kept(data)
     if isinstance(value, Node):
         return value
     return input_node(spec_of(value), value)

@@ -98,7 +98,7 @@ class State:
         if not value.ndim:
             return value[()]
         # Within a step the array is the pending value itself, so that writing into it counts.
-        if cell not in transaction.writes or value is cell.buffers[1]:
+        if transaction.writes.get(cell, cell.buffers[1]) is cell.buffers[1]:
             value = transaction.writes[cell] = value.copy()
         return value
 

@@ -4,18 +4,30 @@ This is what puts a bias and an activation, or a whole optimizer, on a product's
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dlplugins.machines.kernel import Access, Buffer, Callback, Home, Loop, Stage, Write, all_steps
+from dlplugins.machines.kernel import (
+    STATUS,
+    Access,
+    Buffer,
+    Callback,
+    Home,
+    Loop,
+    Stage,
+    Write,
+    all_steps,
+)
 
 _MOST_STORES = 48
 
 
-def fuse(steps: Sequence[Any]) -> list[Any]:
-    fused = _fuse_block(steps)
+def fuse(steps: Sequence[Any], joins_scalars: bool = True) -> list[Any]:
+    """If it `joins_scalars`, a stage may wait for work that it does not need, to spare a call."""
+    fused = _fuse_block(steps, joins_scalars)
     readers: Counter[Buffer] = Counter()
     for step in all_steps(fused):
         readers.update(
@@ -30,20 +42,22 @@ def _written(step: Any) -> set[Buffer]:
     return set(step.written())
 
 
-def _fuse_block(steps: Sequence[Any]) -> list[Any]:
+def _fuse_block(steps: Sequence[Any], joins_scalars: bool) -> list[Any]:
     # Scalars that need only the inputs go first, so that they never hold a consumer back.
     fused: list[Any] = [Stage((), ())]
     last_writer: dict[Buffer, int] = {}
     last_reader: dict[Access, int] = {}
-    for step in steps:
+    for step in steps if joins_scalars else _early_scalars_first(steps):
         position = None
         if isinstance(step, Loop):
-            step = replace(step, body=_fuse_block(step.body))
+            step = replace(step, body=_fuse_block(step.body, joins_scalars))
         elif isinstance(step, Stage) and step.body is None and not step.scatters:
             needed = {load.buffer for load in step.loads} | _written(step)
             needed = {buffer for buffer in needed if buffer.home is not Home.STATUS}
             latest = max((last_writer.get(buffer, 0) for buffer in needed), default=0)
-            if merged := _attached(fused[latest], step):
+            writers = {last_writer[buffer] for buffer in needed if buffer in last_writer}
+            stays_apart = not joins_scalars and step.outputs == 1 and len(writers) != 1
+            if not stays_apart and (merged := _attached(fused[latest], step)):
                 fused[latest], position = merged, latest
             elif (beside := _reader_of_same(fused, latest, step, last_reader)) is not None:
                 fused[beside], position = (
@@ -56,6 +70,18 @@ def _fuse_block(steps: Sequence[Any]) -> list[Any]:
         last_reader.update(dict.fromkeys(step.loads if isinstance(step, Stage) else (), position))
         last_writer.update(dict.fromkeys(_written(step), position))
     return fused if fused[0].stores else fused[1:]
+
+
+def _early_scalars_first(steps: Sequence[Any]) -> list[Any]:
+    early, rest, written = [], [], set[Buffer]()
+    for step in steps:
+        is_scalar = isinstance(step, Stage) and math.prod(step.extents) == 1 and not step.scatters
+        if is_scalar and written.isdisjoint(step.buffers()):
+            early.append(step)
+        else:
+            rest.append(step)
+            written |= _written(step) - {STATUS}
+    return early + rest
 
 
 def _reader_of_same(

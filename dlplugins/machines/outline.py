@@ -10,7 +10,7 @@ from dlplugins.machines.plan import Kernel
 def outline(steps: Sequence[Any], seconds: Iterator[float] | None, depth: int = 1) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Loop) and step.parallel:
-            yield f"{'  ' * depth}{_time(seconds)}{step.length} parallel blocks of rows"
+            yield f"{'  ' * depth}{time_column(seconds)}{step.length} parallel blocks of rows"
             yield from outline(step.body, seconds, depth + 1)
         elif isinstance(step, Loop):
             if step.guard or step.length > 1:
@@ -19,15 +19,15 @@ def outline(steps: Sequence[Any], seconds: Iterator[float] | None, depth: int = 
         elif isinstance(step, Callback):
             yield f"{'  ' * depth}{step.name}, in Python"
         else:
-            yield "  " * depth + _time(seconds) + _describe_kernel(step)
+            yield "  " * depth + time_column(seconds) + _describe_kernel(step)
 
 
-def _time(seconds: Iterator[float] | None) -> str:
+def time_column(seconds: Iterator[float] | None) -> str:
     return f"{next(seconds) * 1e6:9.1f} us  " if seconds else ""
 
 
 def _describe_kernel(kernel: Kernel) -> str:
-    what = "pack a factor" if kernel.stage is None else _describe_stage(kernel.stage)
+    what = "pack a factor" if kernel.stage is None else describe_stage(kernel.stage)
     nest = max(
         (nest for part in kernel.parts for nest in part.nests),
         key=lambda nest: nest.stage.outputs * nest.stage.depth,
@@ -37,7 +37,7 @@ def _describe_kernel(kernel: Kernel) -> str:
     return what + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _describe_stage(stage: Stage) -> str:
+def describe_stage(stage: Stage) -> str:
     def functions(*exprs: Any) -> str:
         parts = (part for expr in exprs for part in subexpressions(expr))
         return " ".join(dict.fromkeys(part.function for part in parts if isinstance(part, Apply)))

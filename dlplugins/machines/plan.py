@@ -107,3 +107,9 @@ class Memory:
             taken.append((start, start + size, last))
             self.offsets[buffer], end = start, max(end, start + size)
         return end
+
+
+def size_class(nbytes: int) -> int:
+    """Rounds up by at most a quarter."""
+    step = max(1 << 16, 1 << max(nbytes.bit_length() - 3, 0))
+    return -(-nbytes // step) * step

@@ -1,9 +1,9 @@
 """A Python function over cells, traced once, and then run as one native call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, starmap
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +18,12 @@ from dlplugins.graph.tracing import Tracing, no_random_draws
 from dlplugins.machines.sparsity import sparse_writes
 from dlplugins.ops.checks import check
 
-if TYPE_CHECKING:
-    from dlplugins.machines.cpu.machine import Executable
-
 # Takes values and returns a list of them, in which None may stand for one that does not exist.
 Body = Callable[..., Sequence[Value]]
+# What runs on the cells as they lie now, and the arrays that it takes before and after the results.
+Turn = tuple[Callable[[tuple[Value, ...]], int], Sequence[Array], Sequence[Array]]
 
-_in_c_order = np.ascontiguousarray
 _NOTHING = np.empty(0, bool)
-_executables: RecentlyUsed["Executable"] = RecentlyUsed(capacity=128)
 
 
 def _number_in(cell: Cell) -> object:
@@ -36,7 +33,13 @@ def _number_in(cell: Cell) -> object:
 class Routine:
     """Its program takes the arguments and then the cells read. It gives the results, then the
     indices and rows of each cell that is patched, then the cells written whole, then the check.
+
+    It runs on the CPU. Another machine overrides how it is compiled, and where its cells lie.
     """
+
+    takes_gpu_arrays = False
+    _patches_rows = True
+    _executables: RecentlyUsed[Any] = RecentlyUsed(capacity=128)
 
     def __init__(self, body: Body, specs: Sequence[Spec]) -> None:
         tracing, arguments = Tracing(), [input_node(spec) for spec in specs]
@@ -46,7 +49,7 @@ class Routine:
         self._gaps = [position for position, result in enumerate(results) if result is None]
         outputs = [as_node(result) for result in results if result is not None]
         patches, conditions, zeros = sparse_writes(
-            tracing.reads, tracing.writes, tracing.conditions
+            tracing.reads, tracing.writes if self._patches_rows else {}, tracing.conditions
         )
         for cell in zeros:
             self.assumptions.contents.value(partial(_number_in, cell), "a number that was 0")
@@ -67,32 +70,37 @@ class Routine:
                 "Compute with `weight.data`, `State` and hyperparameters."
             )
         self.program: Program = graph.program
-        self.executable: Executable | None = None
+        self.executable: Any = None
+        self._passed: Callable[[Sequence[Value]], Iterable[Value]] = partial(
+            map, np.ascontiguousarray
+        )
         self._keeps_layouts = all(cell.layout.value == spec for cell, spec in self._writes.items())
         self._commits = -1
-        self._turns: list[tuple[list[Array], list[Array]] | None] = [None, None]
+        self._turns: list[Turn | None] = [None, None]
         self._swaps = [cell.buffers.reverse for cell in self._writes]
         self._swaps += [self._turns.reverse] if self._swaps else []
 
     def compile(self) -> None:
         from dlplugins.machines.cpu.machine import prepare  # LLVM is slow to import.
 
-        self.executable = _executables.get(self.program, lambda: prepare(self.program))
+        self.executable = self._executables.get(self.program, lambda: prepare(self.program))
 
     def __call__(self, arguments: Sequence[Value]) -> list[Value] | None:
         """The results; or None, with nothing changed, if the interpreter must take over."""
-        assert self.executable is not None
         results: list[Value] = [*starmap(np.empty, self._outputs)]
         transaction = current.get()
         if self._keeps_layouts and (transaction is None or transaction.spares(self._cells)):
             # The buffers alternate between two arrangements, until someone else commits.
             if self._commits != clock.commits:
                 self._turns[:] = None, None
-            turn = self._turns[0] or self._arrange()
-            if self.executable.run((*map(_in_c_order, arguments), *turn[0], *results, *turn[1])):
+            if (turn := self._turns[0]) is None:
+                turn = self._turns[0] = self._arranged()
+            run, reads, spares = turn
+            if run((*self._passed(arguments), *reads, *results, *spares)):
                 return None
             if transaction is not None:
-                transaction.absorb(self._as_values(turn[1], results))
+                in_place = {cell: cell.buffers[1] for cell in self._writes}
+                transaction.absorb(in_place | self._patched_values(results))
             elif self._patched:
                 patches = self._take_patches(results)
                 writes = [partial(cell.buffers[0].__setitem__, *patch) for cell, patch in patches]
@@ -106,27 +114,32 @@ class Routine:
             results.insert(position, None)
         return results
 
-    def _arrange(self) -> tuple[list[Array], list[Array]]:
-        reads, writes = (
-            (cell.buffers[0] for cell in self._reads),
-            (cell.buffers[1] for cell in self._writes),
-        )
-        turn = self._turns[0] = list(reads), [*writes, _NOTHING]
-        return turn
+    def _arranged(self) -> Turn:
+        for cell in self._cells:
+            cell.move_to_host()
+        reads, spares = [c.buffers[0] for c in self._reads], [c.buffers[1] for c in self._writes]
+        return self.executable.run, reads, [*spares, _NOTHING]
 
     def _take_patches(self, results: list[Value]) -> list[tuple[Cell, tuple[Array, Array]]]:
         """Removes each patch's indices and rows from the end of `results`."""
         return [(cell, (results.pop(-2), results.pop())) for cell in reversed(self._patched)]
 
-    def _as_values(self, written: Sequence[Array], results: list[Value]) -> dict[Cell, Value]:
-        pairs = zip(self._writes.items(), written, strict=False)
-        values = {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
+    def _patched_values(self, results: list[Value]) -> dict[Cell, Value]:
+        values = {}
         for cell, (indices, rows) in self._take_patches(results):
             values[cell] = np.array(cell.read())
             values[cell][indices] = rows
         return values
 
-    def rehearsal(self, arguments: Sequence[Value]) -> list[tuple[Value, ...]]:
+    def describe(self, arguments: Sequence[Value] | None) -> tuple[str, Iterator[str]]:
+        """Its machine, and lines on its kernels. Given arguments it times them, to no other effect."""
+        from dlplugins.machines.cpu.machine import Plan, describe
+
+        plan = Plan(self.program)
+        lines = describe(plan, None if arguments is None else self._rehearsal(arguments))
+        return f"native ({plan.target.cpu}, {plan.target.threads} threads)", lines
+
+    def _rehearsal(self, arguments: Sequence[Value]) -> list[tuple[Value, ...]]:
         """Arrays to run the program on for no effect: copies of the cells, each way round."""
         copies = {cell: Cell(cell.read()).buffers for cell in (*self._reads, *self._writes)}
         for front, spare in copies.values():
@@ -148,12 +161,21 @@ class Routine:
 
     def _run_with_copies(self, arguments: Sequence[Value], results: list[Value]) -> bool:
         """For a run over writes that are pending, or one that changes the shape or dtype of a cell."""
-        assert self.executable is not None
-        inputs = [*arguments, *(cell.read() for cell in self._reads)]
-        if list(map(spec_of, inputs[len(arguments) :])) != self._read_specs:
+        reads = [cell.read() for cell in self._reads]
+        if list(map(spec_of, reads)) != self._read_specs:
             return False  # A pending write has changed a cell's spec.
-        written = [np.empty(spec.shape, spec.dtype) for spec in self._writes.values()]
-        if self.executable.run((*map(np.ascontiguousarray, inputs), *results, *written, _NOTHING)):
+        written = self._run_on(arguments, reads, results)
+        if written is None:
             return False
-        hand_over(self._as_values(written, results), current.get())
+        pairs = zip(self._writes.items(), map(np.asarray, written), strict=True)
+        values = {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
+        hand_over(values | self._patched_values(results), current.get())
         return True
+
+    def _run_on(
+        self, arguments: Sequence[Value], reads: list[Value], results: list[Value]
+    ) -> list[Any] | None:
+        """New arrays for the cells that it writes, unless a check failed."""
+        written = [np.empty(spec.shape, spec.dtype) for spec in self._writes.values()]
+        inputs = self._passed([*arguments, *reads])
+        return None if self.executable.run((*inputs, *results, *written, _NOTHING)) else written

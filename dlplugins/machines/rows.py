@@ -1,20 +1,18 @@
 """Merges stages that share their rows into one loop over blocks of rows.
 
-A block then passes through all of them while it is in one core's cache, with no barrier between.
+A block then passes through all of them while it is in one core's cache, or one GPU block's
+shared memory, with no barrier between blocks.
 A scan whose rows never meet joins whole, so that threads do not wait for each other at each step.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from dlplugins.machines.kernel import (
-    STATUS,
     Access,
     Buffer,
-    Callback,
     Home,
     Loop,
     Slice,
@@ -22,141 +20,102 @@ from dlplugins.machines.kernel import (
     Write,
     all_steps,
 )
-from dlplugins.machines.lazy import footprint
+from dlplugins.machines.units import Unit, span_within, work
 
-_BLOCK_BYTES = 128 * 1024
-"""What one stage should touch of a block."""
-_LARGEST_SHARED_BYTES = 320 * 1024
-"""Every block reads the whole of a weight, so that must stay in cache."""
-_SHORTEST_STRIPE = 1024
-"""Where blocks take turns through a buffer, shorter turns would share cache lines."""
-_FEWEST_ROWS = 16
-_LEAST_WORK = 60_000
 _MOST_ATTEMPTS = 24
 
 
-def merge_rows(steps: Sequence[Any]) -> list[Any]:
+class Blocking(Protocol):
+    """What suits a machine."""
+
+    def count(self, stage: Stage, axis: int, in_loop: bool) -> int | None:
+        """The best number of blocks along a stage's outermost axis."""
+
+    def admits(self, stage: Stage, axis: int, count: int, in_loop: bool) -> bool:
+        """Whether the stage does well in that many blocks."""
+
+    def allows_stripes(self, nbytes: int) -> bool:
+        """Whether blocks may take turns through a buffer, with this much each."""
+
+    def repays(self, members: Sequence[Unit], count: int) -> bool: ...
+
+
+def merge_rows(steps: Sequence[Any], blocking: Blocking) -> list[Any]:
     """Blocks follow from shapes alone, so that no result depends on the number of threads."""
     users: Counter[Buffer] = Counter()
     for step in all_steps(steps):
         users.update(set(step.buffers()))
-    return _merged(steps, users)
+    return _merged(steps, users, blocking)
 
 
-def _merged(steps: Sequence[Any], users: Counter[Buffer]) -> list[Any]:
-    units = [_Unit(step) for step in steps]
+def _merged(steps: Sequence[Any], users: Counter[Buffer], blocking: Blocking) -> list[Any]:
+    units = [Unit(step) for step in steps]
     done: list[Any] = []
     pending = [units]
+    tried: set[Unit] = set()
     while pending:
         run = pending.pop()
-        split = _first_group(run, users)
+        split = _first_group(run, users, blocking, tried)
         if split:
             pending += split[::-1]
         else:
             for unit in run:
                 is_open = isinstance(unit.step, Loop) and not unit.step.parallel
                 done.append(
-                    replace(unit.step, body=_merged(unit.step.body, users))
+                    replace(unit.step, body=_merged(unit.step.body, users, blocking))
                     if is_open
                     else unit.step
                 )
     return done
 
 
-class _Unit:
-    """A step, with what it reads and writes. A slice counts as the buffer that it is cut from."""
-
-    def __init__(self, step: Any) -> None:
-        self.step = step
-        inner = list(all_steps([step]))
-        self.stages = [each for each in inner if isinstance(each, Stage)]
-        loops = [each for each in inner if isinstance(each, Loop)]
-        self.slices = {piece.buffer: piece for loop in loops for piece in loop.slices}
-        self.touched = {self.root(buffer) for each in inner for buffer in each.buffers()} - {STATUS}
-        self.written = {self.root(buffer) for each in inner for buffer in each.written()} - {STATUS}
-        self.is_divisible = (
-            not any(isinstance(each, Callback) for each in inner)
-            and not any(loop.guard or loop.parallel for loop in loops)
-            and not any(stage.scatters for stage in self.stages)
-        )
-        self.work = sum(map(_work, self.stages)) * math.prod(loop.length for loop in loops)
-        self.was_tried = False
-
-    def root(self, buffer: Buffer) -> Buffer:
-        while buffer in self.slices:
-            buffer = self.slices[buffer].parent
-        return buffer
-
-    def conflicts(self, touched: set[Buffer], written: set[Buffer]) -> bool:
-        return not (self.touched.isdisjoint(written) and self.written.isdisjoint(touched))
-
-
-def _work(stage: Stage) -> int:
-    """In multiply-adds, of which a product does about eight for each element of anything else."""
-    return stage.outputs * (stage.depth * (1 if stage.factors else 8) + 8 * len(stage.stores))
-
-
-def _first_group(run: list[_Unit], users: Counter[Buffer]) -> list[list[_Unit]] | None:
+def _first_group(
+    run: list[Unit], users: Counter[Buffer], blocking: Blocking, tried: set[Unit]
+) -> list[list[Unit]] | None:
     """The steps before a new group, the group, and those after it. It grows from a costly step."""
     seeds = sorted(
-        (u for u in run if u.is_divisible and u.stages and not u.was_tried), key=lambda u: -u.work
+        (u for u in run if u.is_divisible and u.stages and u not in tried), key=lambda u: -u.work
     )
     for seed in seeds[:_MOST_ATTEMPTS]:
-        stage = max(seed.stages, key=_work)
-        for axis, count in _divisions(stage):
-            division = _Division(run, count)
+        stage = max(seed.stages, key=work)
+        for axis, count in _divisions(stage, blocking, bool(seed.slices)):
+            division = _Division(run, count, blocking)
             if not division.grow_from(seed, stage, axis):
                 continue
             before, members, after = division.ordered()
             stages = sum(len(member.stages) for member in members)
-            if stages > 1 and sum(member.work for member in members) >= _LEAST_WORK * count:
-                return [before, [_Unit(division.loop(members, users))], after]
-        seed.was_tried = True
+            if stages > 1 and blocking.repays(members, count):
+                return [before, [Unit(division.loop(members, users))], after]
+        tried.add(seed)
     return None
 
 
-def _divisions(stage: Stage) -> Iterator[tuple[int, int]]:
+def _divisions(stage: Stage, blocking: Blocking, in_loop: bool) -> Iterator[tuple[int, int]]:
     """The stage's outermost axis, and the best number of blocks along it."""
     target = stage.stores[0].target
     axes = [axis for axis in range(stage.rank) if stage.extents[axis] > 1 and target.strides[axis]]
     for axis in sorted(axes, key=lambda axis: -abs(target.strides[axis]))[:1]:
-        moving = {each.buffer: each for each in stage.in_memory if each.varies(axis)}.values()
-        nbytes = sum(
-            min(footprint(each, stage.extents) * each.dtype.itemsize, each.buffer.nbytes)
-            for each in moving
-        )
-        extent, rows = stage.extents[axis], _rows(stage, axis)
-        counts = [
-            n
-            for n in range(2, min(extent, 256) + 1)
-            if extent % n == 0 and rows // n >= _FEWEST_ROWS
-        ]
-        # An even number shares out evenly, and a few more than needed let a fast thread help.
-        enough = [n for n in counts if nbytes <= n * _BLOCK_BYTES and (n % 2 == 0 or n > 6)]
-        if enough or (counts and counts[-1] > 6):
-            yield axis, enough[0] if enough else counts[-1]
+        if count := blocking.count(stage, axis, in_loop):
+            yield axis, count
 
 
-def _rows(stage: Stage, axis: int) -> int:
-    """For a product, how many rows share a factor. Blocks must leave enough to fill its tiles."""
-    shared = [factor for factor in stage.factors if not factor.varies(axis)]
-    if not shared:
-        return stage.outputs // 8
-    return stage.outputs * stage.depth // footprint(shared[0], stage.extents)
+def first_block(stage: Stage, axis: int, count: int) -> Stage:
+    pieces = stage.split(axis, 1, stage.extents[axis] // count)
+    return pieces.permuted([each for each in range(len(pieces.extents)) if each != axis])
 
 
 class _Division:
     """Finds the axis of each stage along which `count` blocks use separate parts of every buffer."""
 
-    def __init__(self, run: list[_Unit], count: int) -> None:
-        self._run, self._count = run, count
+    def __init__(self, run: list[Unit], count: int, blocking: Blocking) -> None:
+        self._run, self._count, self._blocking = run, count, blocking
         self._axes: dict[int, int] = {}
         self._spans: dict[Buffer, int] = {}
         """For each buffer that is written, or walked by a loop: how far apart its blocks lie."""
-        self._members: dict[_Unit, None] = {}
+        self._members: dict[Unit, None] = {}
         self._written = set().union(*(unit.written for unit in run))
 
-    def grow_from(self, seed: _Unit, stage: Stage, axis: int) -> bool:
+    def grow_from(self, seed: Unit, stage: Stage, axis: int) -> bool:
         if not self._admit(seed, {id(stage): axis}):
             return False
         users = defaultdict(list)
@@ -172,7 +131,7 @@ class _Division:
             frontier.sort(key=self._run.index)  # Sets have no order, and the outcome must repeat.
         return True
 
-    def _admit(self, unit: _Unit, axes: dict[int, int]) -> bool:
+    def _admit(self, unit: Unit, axes: dict[int, int]) -> bool:
         spans, waiting = dict(self._spans), list(unit.stages)
         while waiting:
             found = [
@@ -195,7 +154,7 @@ class _Division:
     def _span(self, stage: Stage, access: Access, axis: int) -> int:
         return access.strides[axis] * stage.extents[axis] // self._count
 
-    def _axis(self, stage: Stage, unit: _Unit, spans: dict[Buffer, int]) -> int | None:
+    def _axis(self, stage: Stage, unit: Unit, spans: dict[Buffer, int]) -> int | None:
         for access in stage.in_memory:
             if span := spans.get(unit.root(access.buffer)):
                 for axis in range(stage.rank):
@@ -206,9 +165,8 @@ class _Division:
                         return axis
         return None
 
-    def _claim(self, stage: Stage, axis: int, unit: _Unit, spans: dict[Buffer, int]) -> bool:
-        shared = [factor for factor in stage.factors if not factor.varies(axis)]
-        if shared and not self._is_worth_sharing(stage, axis, shared[0], bool(unit.slices)):
+    def _claim(self, stage: Stage, axis: int, unit: Unit, spans: dict[Buffer, int]) -> bool:
+        if not self._blocking.admits(stage, axis, self._count, bool(unit.slices)):
             return False
         for access in stage.in_memory:
             root, span = unit.root(access.buffer), self._span(stage, access, axis)
@@ -222,32 +180,24 @@ class _Division:
                 return False
         return True
 
-    def _is_worth_sharing(self, stage: Stage, axis: int, weight: Access, in_loop: bool) -> bool:
-        """Every thread must fetch the whole weight, where by columns it would fetch all the rows."""
-        size, rows = footprint(weight, stage.extents), _rows(stage, axis)
-        nbytes, moved = size * weight.dtype.itemsize, stage.outputs + rows * stage.depth
-        is_light = in_loop or nbytes <= _LARGEST_SHARED_BYTES // 5 or size <= moved
-        return is_light and nbytes <= _LARGEST_SHARED_BYTES and rows // self._count >= _FEWEST_ROWS
-
     def _stays_in_block(self, stage: Stage, access: Access, axis: int, span: int) -> bool:
         """Whole rounds of all the blocks, such as the time axis of a stack, do not count."""
         period = span * self._count
-        if access.buffer.size > period and span * access.dtype.itemsize < _SHORTEST_STRIPE:
+        if access.buffer.size > period and not self._blocking.allows_stripes(
+            span * access.dtype.itemsize
+        ):
             return False
-        reaches = [
-            stride * ((extent // self._count if each == axis else extent) - 1)
-            for each, (stride, extent) in enumerate(zip(access.strides, stage.extents, strict=True))
-            if stride % period
-        ]
-        start = access.offset % period
-        return (
-            start + sum(min(n, 0) for n in reaches) >= 0
-            and start + sum(max(n, 0) for n in reaches) < span
+        extents = (
+            *stage.extents[:axis],
+            stage.extents[axis] // self._count,
+            *stage.extents[axis + 1 :],
         )
+        reached = span_within(extents, access, period)
+        return reached.start >= 0 and reached.stop <= span
 
-    def ordered(self) -> tuple[list[_Unit], list[_Unit], list[_Unit]]:
+    def ordered(self) -> tuple[list[Unit], list[Unit], list[Unit]]:
         """Each step goes before the group, in it, or, if it must follow something in it, after."""
-        lists: tuple[list[_Unit], list[_Unit], list[_Unit]] = [], [], []
+        lists: tuple[list[Unit], list[Unit], list[Unit]] = [], [], []
         uses: list[tuple[set[Buffer], set[Buffer]]] = [(set(), set()) for _ in lists]
         for unit in self._run:
             if unit.conflicts(*uses[2]):
@@ -259,7 +209,7 @@ class _Division:
             uses[place][1].update(unit.written)
         return lists
 
-    def loop(self, members: Sequence[_Unit], users: Counter[Buffer]) -> Loop:
+    def loop(self, members: Sequence[Unit], users: Counter[Buffer]) -> Loop:
         inside = Counter(
             b for unit in members for step in all_steps([unit.step]) for b in set(step.buffers())
         )
@@ -284,7 +234,7 @@ class _Division:
                     loop.slices.append(Slice(parts[buffer, span], buffer, span, 0, 1, self._count))
             return parts.get((buffer, span), buffer)
 
-        def block_of(step: Any, unit: _Unit) -> Any:
+        def block_of(step: Any, unit: Unit) -> Any:
             if isinstance(step, Loop):
                 slices = [
                     piece
@@ -307,8 +257,7 @@ class _Division:
                     else part(each.buffer, self._span(step, each, axis))
                 )
             )
-            pieces = moved.split(axis, 1, step.extents[axis] // self._count)
-            return pieces.permuted([each for each in range(len(pieces.extents)) if each != axis])
+            return first_block(moved, axis, self._count)
 
         loop.body = [block_of(unit.step, unit) for unit in members]
         return loop

@@ -9,7 +9,7 @@ import numpy as np
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.graph.cell import Cell, atomically
 from dlplugins.graph.program import Program, inlined_count
-from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.machines.routine import Body, Routine
 from dlplugins.machines.stitching import Stitcher
 
@@ -34,8 +34,11 @@ _COMPILE_PROGRAM, _COMPILE_OPERATION = 30e-3, 5e-3
 class Tiers:
     """A context's jobs, and how much compiling they have cost it."""
 
+    is_on_gpu = False
+
     def __init__(self, machine: Callable[[], Machine]) -> None:
         self.machine = machine
+        self.new_routine: Callable[[Body, Sequence[Spec]], Routine] = Routine
         self.programs: set[int] = set()
         """Hashes of the first few programs compiled. What other contexts did must not count."""
         self.stitcher = Stitcher()
@@ -50,6 +53,16 @@ class Tiers:
     @property
     def compilations(self) -> int:
         return len(self.programs)
+
+    def compiles_at_once(self) -> bool:
+        return self.machine() == "native"
+
+    def lasting(self, value: Value) -> Value:
+        """An argument that never changes, in the form that is quickest to pass again and again."""
+        return value
+
+    def note_interpreted(self, reason: str | None) -> None:
+        """Hears of each run that is not compiled. With no reason, it has not repeated enough."""
 
     def restart(self) -> None:
         """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
@@ -128,7 +141,9 @@ class Job:
             self._tiers.machine()  # Read while tracing, so that a change of machine is noticed.
             return body(*placeholders)
 
-        return Routine(on_this_machine, [spec_of(argument) for argument in arguments])
+        return self._tiers.new_routine(
+            on_this_machine, [spec_of(argument) for argument in arguments]
+        )
 
     def _is_due(self) -> bool:
         if self._tiers.hurry and not self._is_hurried:
@@ -147,15 +162,19 @@ class Job:
 
     def _compile_if_due(self, body: Body, arguments: Sequence[Value]) -> Routine | None:
         self.runs += 1
-        machine = self._tiers.machine()
-        if machine == "numpy" or not (machine == "native" or self._is_due()) or self.obstacle:
+        tiers = self._tiers
+        if tiers.machine() == "numpy":
+            return None
+        is_due = tiers.compiles_at_once() or self._is_due()
+        if not is_due or self.obstacle:
+            tiers.note_interpreted(self.obstacle if is_due else None)
             return None
         routine = next((each for each in self._resting if each.assumptions.hold()), None)
         if routine is None:
             routine = self.trace(body, arguments)
             routine.compile()
-        if self._tiers.compilations < _MOST_COUNTED:
-            self._tiers.programs.add(hash(routine.program))
+        if tiers.compilations < _MOST_COUNTED:
+            tiers.programs.add(hash(routine.program))
         self._routines = [routine, *self._routines[: _MOST_VARIANTS - 1]]
         self.runs = 0
         return routine

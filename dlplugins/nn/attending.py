@@ -7,7 +7,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.kinds import Composite
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_operand, as_value
 from dlplugins.graph.spec import BOOL, Value
 from dlplugins.nn.activations import gelu
 from dlplugins.nn.convolution import positive
@@ -131,7 +131,7 @@ class TransformerBlock(Model):
         self.expand, self.contract = hp.Dense(width, hidden), hp.Dense(hidden, width)
 
     def forward(self, x: Any, mask: Any = None, causal: bool | None = None) -> Value:
-        x = cast(as_value(x), self.expand.weight.dtype)
+        x = cast(as_operand(x), self.expand.weight.dtype)
         causal = self.causal if causal is None else causal
         x = x + dropout(
             self.attention(self.attention_norm(x), mask=mask, causal=causal), self.dropout

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.graph.arrays import GpuArray, on_host
 from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn.activations import is_label
-from dlplugins.nn.losses import Reduction, reduced
+from dlplugins.nn.losses import Reduction, reduced, with_target
 from dlplugins.ops.activations import log_softmax, softmax
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
@@ -117,7 +118,8 @@ def is_mean_over_labels(layer: Any) -> bool:
 def labels_counted(mean: Any, value_of: Callable[[Any], Value]) -> tuple[float, float]:
     """How many labels a mean over them takes in, and what it divides by."""
     labels, *weight = [
-        x.source if type(x.source) is np.ndarray else value_of(x) for x in mean.operands[1:]
+        on_host(x.source) if isinstance(x.source, np.ndarray | GpuArray) else value_of(x)
+        for x in mean.operands[1:]
     ]
     ignored = dict(mean.params)["ignore_index"]
     count = float(np.count_nonzero(labels != ignored))
@@ -138,7 +140,7 @@ def cross_entropy(
     """`-log(softmax(input))[target]`. A target shaped like the logits holds probabilities."""
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"`label_smoothing` must be from 0 to 1, not {label_smoothing}.")
-    operands = (floating(input), as_value(target), *(() if weight is None else [as_value(weight)]))
+    operands = (*with_target(input, target), *(() if weight is None else [as_value(weight)]))
     return _cross_entropy(
         *operands, ignore_index=ignore_index, smoothing=float(label_smoothing), reduction=reduction
     )
@@ -153,7 +155,7 @@ def nll_loss(
     reduction: Reduction = "mean",
 ) -> Value:
     """`-input[target]`, for an input of log-probabilities."""
-    operands = (floating(input), as_value(target), *(() if weight is None else [as_value(weight)]))
+    operands = (*with_target(input, target), *(() if weight is None else [as_value(weight)]))
     return _nll_loss(*operands, ignore_index=ignore_index, reduction=reduction)
 
 

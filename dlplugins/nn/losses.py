@@ -6,7 +6,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_operand, as_value
 from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import sigmoid, softplus
 from dlplugins.ops.checks import guarded
@@ -27,9 +27,14 @@ def reduced(losses: Value, reduction: str) -> Value:
     raise ArgumentError(f'`reduction` must be "mean", "sum" or "none", not {reduction!r}.')
 
 
+def with_target(input: Any, target: Any) -> tuple[Value, Value]:
+    x = floating(input)
+    return x, as_operand(target) if isinstance(x, Node) else as_value(target)
+
+
 def paired(loss: str, input: Any, target: Any) -> tuple[Value, Value]:
     """Both in one shape. The target takes the input's dtype, so float64 data costs no speed."""
-    x, y = floating(input), as_value(target)
+    x, y = with_target(input, target)
     if shape_of(x) != shape_of(y):
         raise ShapeError(
             f"{loss} needs an input and a target of one shape, not {shape_of(x)} and {shape_of(y)}. "

@@ -9,7 +9,7 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.kinds import Composite
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_operand
 from dlplugins.graph.spec import Shape, Value
 from dlplugins.graph.state import State
 from dlplugins.nn import normalization
@@ -110,7 +110,7 @@ class _Convolution(_Affine):
         self._make_weights(shape, outputs, bias, init)
 
     def forward(self, x: Any) -> Value:
-        x = cast(as_value(x), self.weight.dtype)
+        x = cast(as_operand(x), self.weight.dtype)
         return convolve(
             self.rank,
             x,

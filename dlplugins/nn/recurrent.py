@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.kinds import Composite, bundle, unbundled
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_operand, as_value
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn import init, normalization
 from dlplugins.nn.convolution import positive
@@ -139,7 +139,7 @@ class Recurrent(Model):
         return [[part[at] for part in parts] for at in range(len(self.cells))]
 
     def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Value, Any]:
-        x = cast(as_value(x), self.cells[0].input_weight.dtype)
+        x = cast(as_operand(x), self.cells[0].input_weight.dtype)
         masks = [] if lengths is None else [as_value(lengths)]
         if x.ndim != 3 or any(shape_of(each) != x.shape[:1] for each in masks):
             raise ShapeError(

@@ -46,18 +46,10 @@ def _lines(step: Step, profile: bool) -> Iterator[str]:
     if step.hp.machine == "numpy" or job.obstacle:
         yield "machine: numpy" + (f", since {job.obstacle}" if job.obstacle else "")
         return
-    # The compiler is slow to import.
-    from dlplugins.machines.cpu.machine import Plan, profile_kernels
-    from dlplugins.machines.outline import outline
-
     routine = job.trace(body, step.formula.arguments)
-    plan = Plan(routine.program)
-    if step.hp.machine == "native" or job.compiled():
-        yield f"machine: native ({plan.target.cpu}, {plan.target.threads} threads)"
+    machine, lines = routine.describe(step.arguments({}) if profile else None)
+    if step.hp._tiers_cache.compiles_at_once() or job.compiled():
+        yield f"machine: {machine}"
     else:
         yield f"machine: numpy for now; it compiles once it repeats, usually after {WARM_UP_RUNS} runs"
-    yield f"memory: {plan.nbytes:,} bytes of temporaries"
-    seconds = profile_kernels(plan, routine.rehearsal(step.arguments({}))) if profile else None
-    total = f", {seconds.pop() * 1e6:,.1f} us in all" if seconds else ""
-    yield f"kernels: {len(plan.kernels)}{total}"
-    yield from outline(plan.steps, iter(seconds) if seconds else None)
+    yield from lines

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlplugins.core.errors import DTypeError, ShapeError, TracingError
-from dlplugins.graph.arrays import snapshot
+from dlplugins.graph.arrays import on_host, snapshot
 from dlplugins.graph.cell import Cell, assigned, current, is_tracing
 from dlplugins.graph.inspection import Inspector, inspecting
 from dlplugins.graph.node import Node
@@ -186,7 +186,7 @@ class Formula:
             return (live if type(live) is Cell else live.cell(stepping)).read()
 
         given = iter(arguments)
-        return [next(given) if live is None else read(live) for live in self.live]
+        return [on_host(next(given)) if live is None else read(live) for live in self.live]
 
 
 def _own_value(leaf: Node, bound: dict[Node, Value], lazily: bool) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 from dlplugins.core.errors import ShapeError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import is_array, snapshot
+from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_input
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Spec
@@ -56,7 +57,8 @@ class Layers(Training):
         if node.source is None or isinstance(data, Node):
             return self.apply(stop_gradient, node)
         layer = self.make_layer(INPUT, (), (), Spec(node.shape, node.dtype))
-        layer.source = np.asarray(node.source)
+        source = node.source if node.shape else np.asarray(node.source)
+        layer.source = source if is_tracing() else self._tiers_cache.lasting(source)
         return layer
 
 

@@ -50,6 +50,7 @@ def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Valu
         arguments = within(active, run, formula.argument_values, run.bound)
         advance((stream for stream in run.streams if stream not in formula.streams), stepping=False)
         if (known or _continues(formula, moment)) and _is_repeatable(hp, formula):
+            hp._tiers_cache.note_interpreted("Python looks at its values as it is built")
             return _remembering(
                 formula, formula.input_values(arguments, run.training, False), moment
             )

@@ -1,7 +1,7 @@
 """The plugin under all the others: it keeps hyperparameters where compiled steps can read them."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
@@ -85,7 +85,10 @@ class Runtime(Context):
 
     @cached_property
     def _tiers_cache(self) -> Tiers:
-        return Tiers(lambda: "numpy" if self.inspects else self.machine)
+        return self._new_tiers(lambda: "numpy" if self.inspects else self.machine)
+
+    def _new_tiers(self, machine: Callable[[], Machine]) -> Tiers:
+        return Tiers(machine)
 
     @cached_property
     def _fusible_names_cache(self) -> set[str]:

@@ -184,6 +184,7 @@ class Step:
 
     def _run_taped(self, arguments: Sequence[Value]) -> Any:
         """Which weights an instance uses is known only once it has run forward."""
+        self.hp._tiers_cache.note_interpreted("a plugin's own `DeepLearning` instance takes part")
         with LOCK:
             run = self._new_run(arguments)
             tape = within(active, run, self.hp.forward, self.loss)

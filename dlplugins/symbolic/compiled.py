@@ -13,7 +13,7 @@ import numpy as np
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.arrays import is_array
+from dlplugins.graph.arrays import is_array, is_on_gpu, kept
 from dlplugins.graph.cell import LOCK, clock, current, is_tracing
 from dlplugins.graph.dependencies import Dependencies
 from dlplugins.graph.node import Node
@@ -41,10 +41,12 @@ class _Variant(NamedTuple):
     def holds(self) -> bool:
         return self.replay.assumptions.hold() and self.watch.unchanged()
 
-    def direct(self) -> Callable[[Sequence[Value]], Any]:
+    def direct(self, has_gpu_arrays: bool) -> Callable[[Sequence[Value]], Any]:
         """A call with as little Python as there can be. It gives `_STALE` if it cannot serve."""
         replay, watch = self.replay, self.watch.copy()
         shortcut = replay.shortcut(watch)
+        if has_gpu_arrays and not (shortcut and shortcut[0].takes_gpu_arrays):
+            return lambda given: _STALE
         if shortcut is None:
             runs = iter(range(_RUNS_BETWEEN_LOOKS))
             return lambda given: (
@@ -163,7 +165,7 @@ class CompiledFunction:
                 self._direct.clear()
             with LOCK:
                 if variant.holds():
-                    self._direct[layout] = variant.direct()
+                    self._direct[layout] = variant.direct(any(map(is_on_gpu, arguments)))
         return result
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -180,7 +182,7 @@ class CompiledFunction:
 
     def _prepare(self, given: dict[str, Any]) -> tuple[_Variant, list[Value]]:
         leaves, structure = flatten_tree(given, is_data)
-        values = [as_value(leaf) for leaf in leaves if _is_input(leaf)]
+        values = [kept(x) if is_on_gpu(x) else as_value(x) for x in leaves if _is_input(x)]
         specs = iter(map(spec_of, values))
         pattern = tuple(next(specs) if _is_input(leaf) else _Same(leaf) for leaf in leaves)
         slot = self._variants.get((structure, pattern), list)
@@ -230,4 +232,5 @@ class CompiledFunction:
 
 
 def _is_as_given(value: Value, argument: Any) -> bool:
-    return value is argument or (isinstance(argument, np.number) and value.dtype == argument.dtype)
+    is_same_number = isinstance(argument, np.number) and value.dtype == argument.dtype
+    return value is argument or is_same_number or is_on_gpu(argument)

@@ -29,7 +29,7 @@ def _plain_context() -> Runtime:
 
 
 def _gatherer(
-    formula: Formula, known: Sequence[Node], given: int
+    hp: Runtime, formula: Formula, known: Sequence[Node], given: int
 ) -> Callable[[Values], Values] | None:
     """From a list of values like `known`, a formula's arguments. None if they are the first `given`."""
     positions = {node: at for at, node in enumerate(known)}
@@ -37,7 +37,7 @@ def _gatherer(
     if any(leaf not in positions for _, leaf in wanted):
         raise TracingError("A `@symbolic` function used a layer kept from another trace.")
     picks = [(at, positions[leaf]) for at, leaf in wanted]
-    captured = formula.argument_values({}, lazily=True)
+    captured = list(map(hp._tiers_cache.lasting, formula.argument_values({}, lazily=True)))
     if len(captured) == given and picks == [(at, at) for at in range(given)]:
         return None
 
@@ -66,7 +66,8 @@ class Replay:
         self._known, given = [*recording.placeholders, *results], len(recording.placeholders)
         self._given, self._count = given, len(outputs)
         self._steps = [
-            (step, _gatherer(step.formula, self._known, given)) for step, _ in recording.steps
+            (step, _gatherer(step.hp, step.formula, self._known, given))
+            for step, _ in recording.steps
         ]
         for step, _ in self._steps if urgent else ():
             step.compile_at_once()
@@ -88,7 +89,7 @@ class Replay:
         written = tuple(variable.source for variable in effects.updates)
         self._prediction = Prediction(hp, formula, bool(training), written)
         self._prediction.job.urgent |= urgent
-        self._gather = _gatherer(formula, self._known, given)
+        self._gather = _gatherer(hp, formula, self._known, given)
 
     def run(self, arguments: Values) -> Any:
         values = list(arguments)

@@ -7,8 +7,7 @@ from unittest import mock
 import numpy as np
 
 from dlplugins import Builtins, Factory, cond, grad, nn, scan
-from dlplugins.machines import rows
-from dlplugins.machines.cpu import machine, products, schedule, streaming, tiling
+from dlplugins.machines.cpu import blocking, machine, products, schedule, streaming, tiling
 from dlplugins.machines.cpu.target import host
 from tests.helpers import natively
 from tests.machines.guards import guard_pages
@@ -211,7 +210,7 @@ def varied_compiler(rng):
     target = host()._replace(vector_bytes=vector_bytes, registers=registers)
     low = [
         mock.patch.multiple(
-            rows,
+            blocking,
             _LEAST_WORK=0,
             _FEWEST_ROWS=0,
             _SHORTEST_STRIPE=0,
@@ -233,12 +232,14 @@ def varied_compiler(rng):
         yield
 
 
-def compare_machines(seed):
+def compare_machines(seed, varied=varied_compiler, runs=1):
     builder = Builder(np.random.default_rng(seed))
     layers = builder.build()
     expected = builder.hp.predict(layers)
-    with varied_compiler(builder.rng):
-        found = natively(builder.hp, layers)
+    with varied(builder.rng):
+        found, *repeats = (natively(builder.hp, layers) for _ in range(runs))
+    for again in repeats:
+        assert [each.tobytes() for each in again] == [each.tobytes() for each in found]
     single = any(weight.dtype == np.float32 for weight in builder.weights)
     # A gradient that cancels to nothing keeps the rounding of its terms, which grows with their count.
     noise = math.sqrt(max(node.size for node in builder.nodes))

@@ -69,7 +69,7 @@ def assert_same(found, expected):
 
 @each_row
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_values_match_numpy_and_the_machines_agree(row, dtype):
+def test_values_match_numpy_and_the_machines_agree(row, dtype, device):
     arrays, hp = operands(row, dtype), Factory(Builtins).new(machine="numpy")
     outputs, derivatives = with_derivatives(row, hp, arrays)
     # The newest NumPy deprecates a few calls that older ones do not.
@@ -83,7 +83,7 @@ def test_values_match_numpy_and_the_machines_agree(row, dtype):
     assert [(x.shape, x.dtype) for x in outputs] == [
         (np.shape(x), np.asarray(x).dtype) for x in expected
     ]
-    with guard_pages(at_end=dtype is np.float32) if SOAK else nullcontext():
+    with guard_pages(at_end=dtype is np.float32) if SOAK and device == "cpu" else nullcontext():
         assert_same(natively(hp, outputs + derivatives), interpreted)
 
 

@@ -8,8 +8,7 @@ import pytest
 
 from dlplugins import nn, symbolic
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.machines import routine
-from dlplugins.machines.cpu import machine as native
+from dlplugins.machines.routine import Routine
 from plugins_contrib import Adam
 from tests.helpers import batch, classifier, compilations, context
 from tests.robustness.support import SOAK, memory, scaled, train
@@ -33,15 +32,18 @@ def assert_levels_off(action, count):
 @pytest.fixture
 def executables(monkeypatch):
     """Weak references to all that is compiled, with the cache of it cut down in the quick form."""
-    made, prepare = [], native.prepare
+    made = []
 
-    def noted(program):
-        executable = prepare(program)
-        made.append(weakref.ref(executable))
-        return executable
+    class Noting(RecentlyUsed):
+        def get(self, key, make):
+            def noted():
+                executable = make()
+                made.append(weakref.ref(executable))
+                return executable
 
-    monkeypatch.setattr(native, "prepare", noted)
-    monkeypatch.setattr(routine, "_executables", RecentlyUsed(KEPT))
+            return super().get(key, noted)
+
+    monkeypatch.setattr(Routine, "_executables", Noting(KEPT))
     return made
 
 

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
-
 from dlplugins.graph.arrays import CACHE_LINE
-from dlplugins.graph.spec import BOOL, DType
-from dlplugins.machines.cpu.places import Known, Place, read, write
-from dlplugins.machines.cpu.streaming import streamed_targets
-from dlplugins.machines.cpu.tiling import arithmetic_cost, interleaving
+from dlplugins.graph.spec import DType
+from dlplugins.machines.cpu.streaming import stream, streamed_targets
+from dlplugins.machines.cpu.tiling import interleaving
 from dlplugins.machines.kernel import Access, Apply, Expr, Home, Stage, Total, Write, accesses
 from dlplugins.machines.llvm.builder import Function, Module
-from dlplugins.machines.llvm.functions import FUNCTIONS
+from dlplugins.machines.llvm.costs import arithmetic_cost
+from dlplugins.machines.llvm.functions import combination
+from dlplugins.machines.llvm.places import Known, Place, read, write
 from dlplugins.machines.llvm.vectors import Vector
 from dlplugins.machines.plan import Nest
 
@@ -50,16 +49,6 @@ def _form(stage: Stage, grid: int) -> Hashable:
 
     stores = [(form(target), form(value), mode) for target, value, mode in stage.stores]
     return stage.extents[grid:], stage.reduced, stage.combine, form(stage.body), *stores
-
-
-def _identity(combine: str, dtype: DType) -> Any:
-    if (identity := getattr(np, combine).identity) is not None:
-        return identity
-    if dtype.kind == "f":
-        low, high = -np.inf, np.inf
-    else:
-        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return low if combine == "maximum" else high
 
 
 class _Emitter:
@@ -122,8 +111,7 @@ class _Emitter:
     def _totals(self, corner: Place, body: Expr) -> list[Vector]:
         """Runs the reduced axes, with an accumulator in a register for each cell of the tile."""
         code, stage, (_, lanes, folds) = corner.code, self.stage, self.nest
-        identity = Vector.constant(code, _identity(stage.combine, body.dtype), body.dtype)
-        combine = Vector.accumulate if stage.combine == "add" else FUNCTIONS[stage.combine]
+        combine, identity = combination(code, stage.combine, body.dtype)
         starts = [identity.widened(lanes if folds else width) for *_, width in self.cells]
         sums = [code.variable(start.type) for start in starts]
         for start, variable in zip(starts, sums, strict=True):
@@ -225,7 +213,8 @@ class _Emitter:
                         )
 
     def _store(self, place: Place, known: Known) -> None:
-        code, failed = self.code, place.store(self.stage.stores, known, self.streamed)
+        writers = dict.fromkeys(self.streamed, stream)
+        code, failed = self.code, place.store(self.stage.stores, known, writers)
         if failed is not None:
             bits = code.effect(f"bitcast {failed} to i{failed.width}")
             bits = code.effect(f"zext i{failed.width} {bits} to i64")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from dlplugins.machines.cpu.emitter import emit_nest
 from dlplugins.machines.kernel import COUNTER, STATUS, Buffer, Callback, Home, Loop, all_steps
 from dlplugins.machines.llvm.builder import Function, Module
+from dlplugins.machines.llvm.places import moved_slices
 from dlplugins.machines.plan import Kernel, Memory, Part
 
 ENTRY = "run"
@@ -186,14 +187,7 @@ class _Launcher:
         self._repeats = repeats
 
     def _turn(self, loop: Loop, counter: str) -> None:
-        code = self.code
-        for buffer, parent, step, first, direction, slots in loop.slices:
-            slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
-            if first + (loop.length - 1) * direction >= slots:
-                slot = code.pure(f"urem i64 {slot}, {slots}")
-            self.pointers[buffer] = code.advance(
-                self._pointer(parent), slot, step * buffer.dtype.itemsize
-            )
+        self.pointers.update(moved_slices(self.code, loop, counter, self._pointer))
         self.steps(loop.body)
 
     def _run_here(self, kernel: Kernel) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Iterator
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.program import Program
+from dlplugins.machines.cpu.blocking import CacheBlocking
 from dlplugins.machines.cpu.callbacks import Run, calling_back
 from dlplugins.machines.cpu.jit import MachineCode
 from dlplugins.machines.cpu.launcher import ENTRY, Addresses, emit_plan
@@ -19,7 +21,8 @@ from dlplugins.machines.cpu.target import Target, host
 from dlplugins.machines.fusion import fuse
 from dlplugins.machines.kernel import Callback, all_steps
 from dlplugins.machines.lowering.program import lower
-from dlplugins.machines.plan import Kernel, Memory
+from dlplugins.machines.outline import outline
+from dlplugins.machines.plan import Kernel, Memory, size_class
 from dlplugins.machines.rows import merge_rows
 from dlplugins.machines.simplify import simplify
 
@@ -37,7 +40,7 @@ class Plan:
     ) -> None:
         self.target, self.takes_pointers = target or host(), takes_pointers
         self.arguments, stages = lower(simplify(program))
-        self.steps = schedule(merge_rows(fuse(stages)), self.target)
+        self.steps = schedule(merge_rows(fuse(stages), CacheBlocking()), self.target)
         self.kernels = [step for step in all_steps(self.steps) if isinstance(step, Kernel)]
         self.timed = [
             step
@@ -68,7 +71,7 @@ class Executable:
 
     def __init__(self, plan: Plan, timers: Array | None = None) -> None:
         code = MachineCode(plan.ir(0 if timers is None else timers.ctypes.data), plan.target)
-        entry, size = _SIGNATURE(code.address(ENTRY)), _size_class(plan.nbytes)
+        entry, size = _SIGNATURE(code.address(ENTRY)), size_class(plan.nbytes)
         ways = launches() if any(step.parallel for step in plan.timed) else Launches(0, 0)
 
         def bound_to(arena: Array) -> tuple[Run, Array]:
@@ -97,6 +100,14 @@ def prepare(program: Program) -> Executable:
     return Executable(Plan(program))
 
 
+def describe(plan: Plan, turns: list[tuple[Array, ...]] | None) -> Iterator[str]:
+    yield f"memory: {plan.nbytes:,} bytes of temporaries"
+    seconds = profile_kernels(plan, turns) if turns else None
+    total = f", {seconds.pop() * 1e6:,.1f} us in all" if seconds else ""
+    yield f"kernels: {len(plan.kernels)}{total}"
+    yield from outline(plan.steps, iter(seconds) if seconds else None)
+
+
 def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 0.3) -> list[float]:
     """The seconds of each of `plan.timed` in a run, then of the whole: medians over `budget` seconds."""
     timers = np.zeros(len(plan.timed) + 1, np.int64)
@@ -112,9 +123,3 @@ def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 
     tick = (ended - began) / max(int(last[-1] - first[-1]), 1)
     whole = np.median(np.diff([moment for moment, _ in samples]))
     return [*np.median([ticks[:-1] for _, ticks in samples[1:]], axis=0) * tick, float(whole)]
-
-
-def _size_class(nbytes: int) -> int:
-    """Rounds up by at most a quarter."""
-    step = max(1 << 16, 1 << max(nbytes.bit_length() - 3, 0))
-    return -(-nbytes // step) * step

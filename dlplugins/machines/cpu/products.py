@@ -9,7 +9,6 @@ from typing import NamedTuple
 from dlplugins.machines.cpu.target import Target
 from dlplugins.machines.cpu.tiling import (
     HORIZONTAL_COST,
-    even_size,
     kernel_of,
     lanes_of,
     map_nests,
@@ -21,6 +20,7 @@ from dlplugins.machines.cpu.tiling import (
 from dlplugins.machines.kernel import Access, Apply, Buffer, Home, Stage, Store, dense_strides
 from dlplugins.machines.lazy import footprint
 from dlplugins.machines.plan import Kernel, Nest, Part
+from dlplugins.machines.reshaping import even_size
 
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
 _FIRST_LEVEL_BYTES = 32 * 1024

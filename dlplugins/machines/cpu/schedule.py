@@ -3,36 +3,28 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from dlplugins.graph.spec import FLOAT64
 from dlplugins.machines.cpu.products import product_kernels
 from dlplugins.machines.cpu.target import Target
 from dlplugins.machines.cpu.tiling import (
-    even_size,
     kernel_of,
     map_nests,
     reduction_nests,
-    simplest,
     task_count,
 )
 from dlplugins.machines.kernel import (
-    Access,
-    Apply,
     Buffer,
     Callback,
-    Expr,
     Home,
     Loop,
     Stage,
-    Store,
-    Total,
     all_steps,
-    converted,
-    dense_strides,
 )
 from dlplugins.machines.lazy import footprint
 from dlplugins.machines.plan import Kernel
+from dlplugins.machines.reshaping import even_size, in_pieces, simplest
 
 # A longer reduction is made in pieces: they fit in cache, share out, and keep rounding small.
 _LONGEST_PRODUCT = 4096
@@ -75,8 +67,7 @@ def _scheduled(
         elif isinstance(step, Callback):
             scheduled.append(step)
         else:
-            step = simplest(step)
-            for stage in map(simplest, _in_pieces(step, _piece_size(step))):
+            for stage in map(simplest, _shortened(simplest(step))):
                 product: Any = stage.factors and product_kernels(stage, target, is_invariant)
                 *copies, kernel = product or [_kernel(stage, target)]
                 add_packing(copies)
@@ -122,34 +113,9 @@ def _piece_size(stage: Stage) -> int | None:
     return None
 
 
-def _in_pieces(stage: Stage, size: int | None) -> list[Stage]:
-    if stage.body is None or size is None:
+def _shortened(stage: Stage) -> list[Stage]:
+    if (size := _piece_size(stage)) is None:
         return [stage]
-    axis, dtype = stage.rank, stage.body.dtype
-    extent = stage.extents[axis]
-    count, outputs = math.ceil(extent / size), stage.outputs
-    partials = Buffer(count * outputs, dtype)
-    within = dense_strides(stage.extents[:axis])
-
-    stages, done = [], 0
-    for piece in stage.cut(axis, size):
-        order = [axis, *range(axis), *range(axis + 1, len(piece.extents))]
-        piece = piece.permuted(order, stage.reduced)
-        target = Access(partials, done * outputs, (outputs, *within, *[0] * stage.reduced))
-        done += piece.extents[0]
-        piece = simplest(piece.with_stores([Store(target, Total(dtype))]))
-        stages += _in_pieces(piece, _piece_size(piece) if piece.depth > _LONGEST_PRODUCT else None)
-
-    wide = FLOAT64 if dtype.kind == "f" else dtype
-    last = stage.permuted([*range(axis), None], reduced=1)
-    stores = [store._replace(value=_narrowed(store.value, Total(wide))) for store in last.stores]
-    body = converted(Access(partials, 0, (*within, outputs)), wide)
-    extents = (*stage.extents[:axis], count)
-    return [*stages, replace(last, extents=extents, body=body, stores=tuple(stores))]
-
-
-def _narrowed(expr: Expr, total: Total) -> Expr:
-    """Reads a wider accumulator in place of the stage's own."""
-    if isinstance(expr, Apply):
-        return expr._replace(operands=tuple(_narrowed(each, total) for each in expr.operands))
-    return converted(total, expr.dtype) if isinstance(expr, Total) else expr
+    *pieces, joining = in_pieces(stage, size)
+    shortened = (_shortened(each) if each.depth > _LONGEST_PRODUCT else [each] for each in pieces)
+    return [*chain.from_iterable(shortened), joining]

@@ -8,68 +8,20 @@ from dlplugins.machines.cpu.target import Target
 from dlplugins.machines.kernel import (
     Access,
     Apply,
-    Expr,
     Home,
     Stage,
     Write,
     accesses,
     subexpressions,
 )
+from dlplugins.machines.llvm.costs import FUNCTION_COSTS, arithmetic_cost
 from dlplugins.machines.plan import Kernel, Nest, Part
+from dlplugins.machines.reshaping import even_size, simplest
 
 # Costs are in cycles. They only rank schedules, so rough figures do.
 SMALLEST_TASK = 2500
 TASKS_PER_THREAD = 8
 HORIZONTAL_COST = 5
-_FUNCTION_COSTS = {
-    "divide": 4,
-    "sqrt": 6,
-    "exp": 10,
-    "expm1": 10,
-    "tanh": 16,
-    "log": 16,
-    "log1p": 22,
-    **dict.fromkeys(("sin", "cos", "tan", "erf", "arctan", "arcsin", "arccos", "arctan2"), 25),
-    **dict.fromkeys(("sinh", "cosh", "arcsinh", "arccosh", "arctanh", "exp2", "log2", "log10"), 25),
-    **dict.fromkeys(
-        ("power", "cbrt", "hypot", "logaddexp", "remainder", "floor_divide", "fmod"), 60
-    ),
-}
-
-
-def simplest(stage: Stage, fixed: int = 0) -> Stage:
-    """Orders the axes after the first `fixed` as they lie in memory, and merges those that it can."""
-    everything = list(dict.fromkeys([*stage.in_memory, *stage.loads]))
-    guides = [store.target for store in stage.stores if store.mode is Write.SET] + everything
-    if stage.body is not None:
-        guides = accesses(stage.body) + guides
-
-    def merged(axes: Iterable[int]) -> list[tuple[int, int]]:
-        axes = [axis for axis in axes if stage.extents[axis] > 1]
-        guide = next((each for each in guides if all(each.strides[axis] for axis in axes)), None)
-        groups: list[tuple[int, int]] = []
-        for axis in sorted(axes, key=lambda axis: -abs(guide.strides[axis]) if guide else 0):
-            extent = stage.extents[axis]
-            if groups and all(
-                a.strides[groups[-1][0]] == a.strides[axis] * extent for a in everything
-            ):
-                extent *= groups.pop()[1]
-            groups.append((axis, extent))
-        return groups
-
-    reduced = merged(range(stage.rank, len(stage.extents)))
-    kept = [*enumerate(stage.extents[:fixed]), *merged(range(fixed, stage.rank)), *reduced]
-    return stage.reindexed(
-        [extent for _, extent in kept],
-        lambda offset, old: (offset, tuple(old[axis] for axis, _ in kept)),
-        len(reduced),
-    )
-
-
-def arithmetic_cost(exprs: Iterable[Expr]) -> float:
-    """For one vector."""
-    applied = (part for expr in exprs for part in subexpressions(expr) if isinstance(part, Apply))
-    return sum(_FUNCTION_COSTS.get(part.function, 0.4) for part in applied)
 
 
 def interleaving(stage: Stage) -> int:
@@ -80,7 +32,7 @@ def interleaving(stage: Stage) -> int:
         for part in subexpressions(store.value)
         if isinstance(part, Apply)
     )
-    return 2 if any(_FUNCTION_COSTS.get(part.function, 0) >= 10 for part in applied) else 1
+    return 2 if any(FUNCTION_COSTS.get(part.function, 0) >= 10 for part in applied) else 1
 
 
 def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> float:
@@ -130,13 +82,6 @@ def tiles(stage: Stage, rows: int, columns: int) -> list[Stage]:
         for strip in stage.cut(at + 1, columns)
         for piece in strip.cut(at, rows)
     ]
-
-
-def even_size(extent: int, ideal: int) -> int:
-    """A size for pieces, at most `ideal`, that leaves no remainder if one that is close does."""
-    ideal = max(1, min(ideal, extent))
-    candidates = range(ideal, max(ideal // 2, ideal - 256), -1)
-    return next((size for size in candidates if extent % size == 0), ideal)
 
 
 def task_count(cost: float, target: Target) -> int:

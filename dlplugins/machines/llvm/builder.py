@@ -1,13 +1,17 @@
 """Writes functions of LLVM IR. Text is several times quicker to make than llvmlite's objects."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 
 class Module:
     """Functions with the same text are defined once, and so compiled once."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_aligned: bool = False, library: str = "") -> None:
+        self.is_aligned = is_aligned
+        """Whether whatever is loaded or stored lies at a multiple of its size."""
+        self.library = library
+        """What comes before the name of each function of the C library."""
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}
         self.known: dict[Hashable, str] = {}
@@ -139,6 +143,17 @@ class Function:
         done = self.effect(f"icmp eq i64 {following}, {count}")
         self.do(f"br i1 {done}, label %{after}, label %{body}")
         self._enter(after)
+
+    @contextmanager
+    def repeated(self, condition: Callable[[], str]) -> Iterator[None]:
+        """Runs its block for as long as the condition that the function writes is true."""
+        test = self._fresh("test")
+        self.do(f"br label %{test}")
+        self._enter(test)
+        with self._scope(), self.when(condition()):
+            yield
+            self.do(f"br label %{test}")
+            self._enter(self._fresh("unreached"))
 
     @contextmanager
     def when(self, condition: str) -> Iterator[None]:

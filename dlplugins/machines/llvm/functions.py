@@ -5,8 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from dlplugins.graph.spec import BOOL
+import numpy as np
+
+from dlplugins.graph.spec import BOOL, DType
 from dlplugins.machines.llvm import transcendental, trigonometric
+from dlplugins.machines.llvm.builder import Function
 from dlplugins.machines.llvm.vectors import Vector
 
 
@@ -136,3 +139,19 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     **transcendental.FUNCTIONS,
     **trigonometric.FUNCTIONS,
 }
+
+
+def combination(code: Function, name: str, dtype: DType) -> tuple[Callable[..., Vector], Vector]:
+    """How a reduction takes in a term, and what it starts from."""
+    combine = Vector.accumulate if name == "add" else FUNCTIONS[name]
+    return combine, Vector.constant(code, _identity(name, dtype), dtype)
+
+
+def _identity(combine: str, dtype: DType) -> Any:
+    if (identity := getattr(np, combine).identity) is not None:
+        return identity
+    if dtype.kind == "f":
+        low, high = -np.inf, np.inf
+    else:
+        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if combine == "maximum" else high

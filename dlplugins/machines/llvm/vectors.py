@@ -125,7 +125,8 @@ class Vector:
 
     def library(self, name: str, *others: "Vector") -> "Vector":
         """A function of the C library, a lane at a time."""
-        element, function = element_type(self.dtype), name + "f" * (self.dtype.itemsize == 4)
+        element = element_type(self.dtype)
+        function = self.code.module.library + name + "f" * (self.dtype.itemsize == 4)
         parameters = ", ".join([element] * (1 + len(others)))
         self.code.module.declare(f"declare {element} @{function}({parameters}) nounwind")
         operands = matched(self, *others)

@@ -1,14 +1,24 @@
 """A position in a nest, and the evaluation of expressions and stores there, a vector at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from dlplugins.graph.spec import BOOL, DType, Shape
-from dlplugins.machines.cpu.streaming import stream
-from dlplugins.machines.kernel import Access, Apply, Expr, Home, Literal, Store, Total, Write
+from dlplugins.machines.kernel import (
+    Access,
+    Apply,
+    Buffer,
+    Expr,
+    Home,
+    Literal,
+    Loop,
+    Store,
+    Total,
+    Write,
+)
 from dlplugins.machines.llvm.builder import Function
 from dlplugins.machines.llvm.functions import FUNCTIONS
 from dlplugins.machines.llvm.vectors import Vector, element_type
@@ -17,11 +27,16 @@ _BYTE: DType = np.dtype(np.uint8)
 
 # What is in registers at one position: the accumulator, and what earlier stores wrote.
 Known = dict[Expr, Vector]
+Writer = Callable[[Vector, str], None]
+
+
+def _align(code: Function, nbytes: int) -> str:
+    return f"align {nbytes if code.module.is_aligned else 1}"
 
 
 def read(code: Function, pointer: str, dtype: DType, width: int, changes: bool = False) -> Vector:
-    stored = _BYTE if dtype == BOOL else dtype
-    load = f"load <{width} x {element_type(stored)}>, ptr {pointer}, align 1"
+    stored, align = _BYTE if dtype == BOOL else dtype, _align(code, width * dtype.itemsize)
+    load = f"load <{width} x {element_type(stored)}>, ptr {pointer}, {align}"
     return Vector(code, code.effect(load) if changes else code.pure(load), stored, width).astype(
         dtype
     )
@@ -31,7 +46,19 @@ def write(value: Vector, pointer: str, mode: Write = Write.SET) -> None:
     if mode is Write.ADD:
         value = read(value.code, pointer, value.dtype, value.width, changes=True) + value
     stored = value.astype(_BYTE) if value.dtype == BOOL else value
-    value.code.do(f"store {stored}, ptr {pointer}, align 1")
+    align = _align(value.code, value.width * value.dtype.itemsize)
+    value.code.do(f"store {stored}, ptr {pointer}, {align}")
+
+
+def moved_slices(
+    code: Function, loop: Loop, counter: str, pointer_to: Callable[[Buffer], str]
+) -> Iterator[tuple[Buffer, str]]:
+    """Each of a loop's slices, and where it starts at this turn."""
+    for buffer, parent, step, first, direction, slots in loop.slices:
+        slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
+        if first + (loop.length - 1) * direction >= slots:
+            slot = code.pure(f"urem i64 {slot}, {slots}")
+        yield buffer, code.advance(pointer_to(parent), slot, step * buffer.dtype.itemsize)
 
 
 class Place(NamedTuple):
@@ -39,7 +66,7 @@ class Place(NamedTuple):
 
     code: Function
     pointers: dict[Access, str]
-    axis: int
+    axis: int = 0
     width: int = 1
     across: tuple[int, int] | None = None
     """In a square tile: its other axis, and the row that this is."""
@@ -81,7 +108,7 @@ class Place(NamedTuple):
             return Vector.constant(self.code, expr.number, expr.dtype)
         if isinstance(expr, Total) or expr in known:
             return known[expr]
-        width = self.width if expr.varies(self.axis) else 1
+        width = self.width if self.width > 1 and expr.varies(self.axis) else 1
         if expr.buffer.home is Home.COUNTER:
             return self._counted(expr, width)
         if width == 1 or expr.is_contiguous(self.axis):
@@ -117,7 +144,7 @@ class Place(NamedTuple):
 
     def _counted(self, access: Access, width: int) -> Vector:
         """The counter starts at address 0, so a pointer into it tells the position."""
-        code, stride = self.code, access.strides[self.axis]
+        code, stride = self.code, access.strides[self.axis] if width > 1 else 0
         address = code.pure(f"ptrtoint ptr {self.pointers[access]} to i64")
         first = Vector(code, code.pure(f"bitcast i64 {address} to <1 x i64>"), access.dtype, 1) >> 3
         steps = ", ".join(f"i64 {lane * stride}" for lane in range(width))
@@ -125,12 +152,15 @@ class Place(NamedTuple):
 
     def _address(self, access: Access, known: Known, lane: int = 0) -> str:
         code, size = self.code, access.dtype.itemsize
-        pointer = code.offset(self.pointers[access], lane * access.strides[self.axis] * size)
+        pointer = code.offset(
+            self.pointers[access], lane and lane * access.strides[self.axis] * size
+        )
         for index, stride in access.via:
             if index in known:
                 position = known[index].lane(lane)
             else:
-                position = code.pure(f"load i64, ptr {self._address(index, known, lane)}, align 1")
+                at = self._address(index, known, lane)
+                position = code.pure(f"load i64, ptr {at}, {_align(code, 8)}")
             pointer = code.advance(pointer, position, stride * size)
         return pointer
 
@@ -152,9 +182,12 @@ class Place(NamedTuple):
             visit(expr)
 
     def store(
-        self, stores: Sequence[Store], known: Known, streamed: Sequence[Access]
+        self, stores: Sequence[Store], known: Known, writers: Mapping[Access, Writer]
     ) -> Vector | None:
-        """Makes the stores, and gives the lanes in which a check failed, if there are checks."""
+        """Makes the stores, and gives the lanes in which a check failed, if there are checks.
+
+        `writers` has the targets that are not written in the ordinary way.
+        """
         failed: Vector | None = None
         for target, expr, mode in stores:
             value = self.value(expr, known)
@@ -165,8 +198,8 @@ class Place(NamedTuple):
             if mode is Write.LOCAL:
                 continue
             value = value.widened(self.width)
-            if target in streamed:
-                stream(value, self._address(target, known))
+            if target in writers:
+                writers[target](value, self._address(target, known))
             elif self.width == 1 or target.is_contiguous(self.axis):
                 write(value, self._address(target, known), mode)
             else:

@@ -1,0 +1,47 @@
+"""A program as launches over planned memory. Making one needs no GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dlplugins.graph.program import Program
+from dlplugins.machines.cuda.kernels import Kernels, emit_kernels
+from dlplugins.machines.cuda.launches import Launch
+from dlplugins.machines.cuda.schedule import schedule
+from dlplugins.machines.cuda.target import Target
+from dlplugins.machines.cuda.transfers import transfers_for
+from dlplugins.machines.fusion import fuse
+from dlplugins.machines.kernel import Callback, Loop, all_steps
+from dlplugins.machines.lowering.program import lower
+from dlplugins.machines.plan import Memory
+from dlplugins.machines.simplify import simplify
+
+
+class Plan:
+    """The first `arguments` inputs and `results` outputs belong to a run. The rest are cells."""
+
+    def __init__(self, program: Program, target: Target, arguments: int, results: int) -> None:
+        self.target, inputs = target, len(program.input_specs)
+        buffers, stages = lower(simplify(program))
+        stages = fuse(stages, joins_scalars=False)
+        self.argument_specs = program.input_specs[:arguments]
+        self.result_specs = program.output_specs[:results]
+        self.cells = buffers[arguments:inputs] + buffers[inputs + results :]
+        self.transfers = transfers_for(
+            stages, buffers[:arguments], buffers[inputs : inputs + results]
+        )
+        self.steps = schedule(stages, target, before=self.transfers.fetches)
+        everything = list(all_steps(self.steps))
+        self.launches = [step for step in everything if isinstance(step, Launch)]
+        self.calls_python = any(isinstance(step, Callback) for step in everything)
+        self.memory = Memory(self.steps)
+        used = (buffer for step in everything for buffer in step.buffers())
+        self.constants = {buffer: buffer.data for buffer in used if buffer.data is not None}
+        self.actions = _count_actions(self.steps)
+        """With its loops unrolled."""
+
+    def kernels(self) -> Kernels:
+        return emit_kernels(self.launches, self.target)
+
+
+def _count_actions(steps: Sequence[Any]) -> int:
+    return sum(s.length * _count_actions(s.body) if isinstance(s, Loop) else 1 for s in steps)

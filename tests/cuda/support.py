@@ -1,0 +1,84 @@
+"""What tests on a GPU share."""
+
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from unittest import mock
+
+from dlplugins import DeviceError, MissingExtraError
+from dlplugins.machines.cuda import schedule, transfers
+from dlplugins.machines.cuda.gpu import Gpu, gpu
+from dlplugins.machines.cuda.routine import CudaTiers
+from dlplugins.machines.cuda.workspace import Workspace
+from dlplugins.plugins.runtime import Runtime
+
+POISON = 0xFF  # NaN in any floating-point type.
+
+
+@cache
+def why_no_gpu():
+    try:
+        gpu()
+    except (DeviceError, MissingExtraError) as error:
+        return str(error)
+    return None
+
+
+def cuda_everywhere():
+    """So that tests written for any machine run on this one."""
+    return mock.patch.object(
+        Runtime, "_new_tiers", lambda hp, machine: CudaTiers(machine, tf32=lambda: False)
+    )
+
+
+@contextmanager
+def exact_memory():
+    """Each buffer is poisoned, and allocated alone, so that compute-sanitizer knows its ends."""
+
+    def allocate(self, nbytes):
+        memory = self.cupy.cuda.Memory(nbytes)
+        if nbytes:
+            self.cupy.cuda.runtime.memset(memory.ptr, POISON, nbytes)
+        return memory
+
+    def temporaries(self):
+        return {buffer: self._allocated(buffer.nbytes) for buffer in self._plan.memory.offsets}
+
+    with (
+        mock.patch.object(Gpu, "allocate", allocate),
+        mock.patch.object(Workspace, "_temporaries", temporaries),
+    ):
+        yield
+
+
+def varied_target(target, rng):
+    """Smaller GPUs and other trade-offs, so that small graphs meet every kind of schedule."""
+    choices = {
+        "processors": [2, 7],
+        "threads": [64, 128],
+        "small": [0, 800, 10**9],
+        "launch": [0, 10**9],
+        "in_flight": [4, 16],
+        "library_from": [0],
+    }
+    return target._replace(
+        **{name: int(rng.choice(each)) for name, each in choices.items() if rng.random() < 0.4}
+    )
+
+
+def lowered_limits():
+    return [
+        mock.patch.multiple(schedule, _LONGEST_UNSPLIT=16, _SHORTEST_PIECE=4),
+        mock.patch.multiple(schedule, SCRATCH_BYTES=0, _MOST_POINTERS=10, _MOST_SHARED_FILLS=1),
+        mock.patch.multiple(transfers, _LARGEST_FETCHED=200, _LARGEST_POSTED=200),
+        mock.patch.multiple(transfers, _FETCHED_BY_A_BLOCK=50),
+    ]
+
+
+@contextmanager
+def varied_gpu(rng):
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(gpu(), "target", varied_target(gpu().target, rng)))
+        for patch in [*lowered_limits(), exact_memory()]:
+            if rng.random() < 0.4:
+                patches.enter_context(patch)
+        yield

@@ -1,0 +1,110 @@
+"""What can be checked with no GPU: that plans are made, and PTX from them."""
+
+import re
+import shutil
+import subprocess
+import sys
+import types
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from dlplugins import Builtins, Cuda, DeviceError, Factory, MissingExtraError, nn
+from dlplugins.graph.program import flatten
+from dlplugins.machines.cuda import gpu
+from dlplugins.machines.cuda.plan import Plan
+from dlplugins.machines.cuda.products import Product
+from dlplugins.machines.cuda.ptx import to_ptx
+from dlplugins.machines.cuda.target import Target
+from dlplugins.plugins.step import Step
+from plugins_contrib import Adam
+from tests.cuda.support import varied_target
+from tests.helpers import context
+from tests.machines.graphs import Builder
+
+H100 = Target("H100", 90, 132)
+
+
+def plan_of_step(loss, target=H100):
+    step = Step(loss.hp, loss)
+    arguments = step.formula.arguments
+    return Plan(step.job.trace(step.body, arguments).program, target, len(arguments), 1)
+
+
+def perceptron_loss(batch, *widths):
+    hp = context(Adam)
+    x = np.ones((batch, widths[0]), np.float32)
+    for inputs, outputs in pairwise(widths):
+        x = hp.Dense(inputs, outputs)(nn.relu(x))
+    return nn.cross_entropy(x, np.zeros(batch, int))
+
+
+def ptx_of(plan):
+    ir, names = plan.kernels()
+    ptx = to_ptx(ir, plan.target, libdevice=None)
+    assert set(re.findall(r"\.entry (\w+)\(", ptx)) == set(names)
+    assert all(launch.shared_bytes <= 48 * 1024 for launch in plan.launches)
+    return ptx
+
+
+@pytest.mark.parametrize(("capability", "architecture"), [(70, 70), (86, 80), (90, 90), (120, 90)])
+def test_a_step_becomes_ptx_for_the_newest_architecture_that_fits(capability, architecture):
+    ptx = ptx_of(
+        plan_of_step(perceptron_loss(32, 64, 128, 10), H100._replace(capability=capability))
+    )
+    assert f".target sm_{architecture}\n" in ptx
+    assert "fma.rn.f32" in ptx
+    assert not re.search(r"\.approx|\.ftz|atom\.", ptx), "results must be exact, and repeat"
+
+
+@pytest.mark.parametrize(("sizes", "launches"), [((1, 20, 4), 1), ((32, 64, 128, 10), 3)])
+def test_a_small_step_takes_few_launches(sizes, launches):
+    assert plan_of_step(perceptron_loss(*sizes)).actions == launches
+
+
+def test_only_large_products_go_to_cublas():
+    steps = plan_of_step(perceptron_loss(256, 1024, 2048, 10)).steps
+    products = [(s.columns, s.rows, s.depth) for s in steps if isinstance(s, Product)]
+    assert products == [(256, 2048, 1024), (1024, 2048, 256)]
+
+
+def test_a_recurrence_loops_within_its_kernels():
+    def launches(length):
+        outputs, _ = context(Adam).LSTM(16, 64)(np.ones((32, length, 16), np.float32))
+        return plan_of_step(outputs.mean()).actions
+
+    assert launches(200) < 15
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_graphs_become_ptx(seed, tmp_path):
+    builder = Builder(np.random.default_rng(seed))
+    program = flatten(builder.build()).program
+    plan = Plan(program, varied_target(H100, builder.rng), 0, len(program.outputs))
+    path = tmp_path / "kernels.ptx"
+    path.write_text(ptx_of(plan))
+    if assembler := shutil.which("ptxas"):
+        subprocess.run([assembler, "-arch=sm_90", "-c", "-o", tmp_path / "out", path], check=True)
+
+
+@pytest.fixture
+def unopened(monkeypatch):
+    monkeypatch.setattr(gpu, "gpu", gpu.Gpu)
+
+
+def test_without_cupy_the_error_says_what_to_install(unopened, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(MissingExtraError, match=r"`Cuda` needs cupy: `pip install .*cupy-cuda13x"):
+        Factory(Builtins, Cuda).new()
+
+
+def test_a_gpu_that_is_too_old_is_named(unopened, monkeypatch):
+    old = {"name": b"Tesla P100", "major": 6, "minor": 0, "multiProcessorCount": 56}
+    runtime = types.SimpleNamespace(CUDARuntimeError=OSError, getDeviceProperties=lambda _: old)
+    cuda = types.SimpleNamespace(
+        runtime=runtime, driver=types.SimpleNamespace(CUDADriverError=OSError)
+    )
+    monkeypatch.setattr(gpu, "import_extra", lambda *_: types.SimpleNamespace(cuda=cuda))
+    with pytest.raises(DeviceError, match=r"Tesla P100 has compute capability 6\.0"):
+        Factory(Builtins, Cuda).new()
