@@ -25,7 +25,7 @@ class LaunchBlocking:
 
     def count(self, stage: Stage, axis: int, in_loop: bool) -> int | None:
         """Enough blocks to fill the GPU, and for each to hold its rows in shared memory."""
-        if stage.body is None and not in_loop:
+        if stage.body is None and stage.rank == 1 and not in_loop:
             return None  # It has lost its rows, and can join whatever blocks its neighbours have.
         extent = stage.extents[axis]
         elements = stage.outputs * (1 if stage.factors else stage.depth)

@@ -1,12 +1,21 @@
-"""Finds the products that are large and regular enough for cuBLAS."""
+"""Finds the products that are large enough for cuBLAS, and puts them in its terms."""
 
+import math
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+from dlplugins.graph.spec import DType
 from dlplugins.machines.cuda.target import Target
-from dlplugins.machines.kernel import Access, Buffer, Stage, Store, Total, dense_strides, is_native
+from dlplugins.machines.kernel import Access, Buffer, Stage, Store, Total, Write, dense_strides
+from dlplugins.machines.lazy import footprint
 from dlplugins.machines.reshaping import simplest, stores_from
 
 _LARGEST_INT = 2**31 - 1
+_MOST_PACKED_BYTES = 512 << 20
+_TILE = 64
+# What one processor does in a cycle: multiply-adds in cuBLAS and in our kernels, and bytes copied.
+_LIBRARY_RATE, _OWN_RATE, _COPY_RATE = 88, 34, 4
 
 
 class Matrix(NamedTuple):
@@ -37,41 +46,95 @@ class Product(NamedTuple):
         return [self.out.buffer]
 
 
+Axes = list[int]
+
+
 def by_library(stage: Stage, target: Target) -> list[Any]:
-    """The product, and a stage for the stores that were attached to it. Or nothing."""
-    if not stage.factors or stage.outputs * stage.depth < target.library_from:
+    """Copies of the factors that cuBLAS cannot read, the product, and a stage for its stores.
+
+    Or nothing, where a kernel of our own is quicker.
+    """
+    work = stage.outputs * stage.depth
+    if not stage.factors or work < target.library_from or stage.factors[0].dtype.kind != "f":
         return []
     stage = simplest(stage)
-    dtype, shape = stage.factors[0].dtype, stage.extents[: stage.rank]
-    totals = Access(Buffer(stage.outputs, dtype), 0, (*dense_strides(shape), *[0] * stage.reduced))
-    bare = simplest(stage.with_stores([Store(totals, Total(dtype))]))
-    if dtype.kind != "f" or not is_native(dtype) or not (product := _as_product(bare)):
+    stored = next((s.target for s in stage.stores if s.mode is Write.SET), stage.stores[0].target)
+    innermost = min(range(stage.rank), key=lambda axis: abs(stored.strides[axis]), default=None)
+    if innermost is None:
         return []
-    ending = Stage(stage.extents, stores_from(stage, totals)).permuted(range(stage.rank))
-    return [product, simplest(ending)]
+    left, right = sorted(stage.factors, key=lambda factor: not factor.varies(innermost))
+    roles = _Roles(stage, left, right)
+    sizes = list(map(roles.size, (roles.rows, roles.columns, roles.depth, roles.batch)))
+    if min(sizes[:3]) == 1 or max(sizes) > _LARGEST_INT:
+        return []
+    first, packs = roles.readable(left, roles.rows, roles.depth)
+    second, more = roles.readable(right, roles.depth, roles.columns)
+    out, endings = roles.matrix(stored, roles.rows, roles.columns), []
+    if not out or out.is_transposed or stage.stores != (Store(stored, Total(left.dtype)),):
+        totals = roles.dense(left.dtype, roles.columns, roles.rows)
+        out = roles.matrix(totals, roles.rows, roles.columns)
+        endings = [
+            simplest(Stage(stage.extents, stores_from(stage, totals)).permuted(range(stage.rank)))
+        ]
+    assert out is not None
+    copied = [each.outputs * left.dtype.itemsize for each in (*packs, *more, *endings)]
+    if target.library_from and not _repays(sizes, copied, len(packs + more), target):
+        return []
+    return [*packs, *more, Product(first, second, out, *sizes), *endings]
 
 
-def _as_product(stage: Stage) -> Product | None:
-    out, extents = stage.stores[0].target, stage.extents
-    if stage.reduced != 1 or stage.rank not in (2, 3) or max(extents) > _LARGEST_INT:
-        return None
-    rows, depth = out.strides.index(1), stage.rank
-    left, right = sorted(stage.factors, key=lambda factor: not factor.varies(rows))
-    others = [axis for axis in range(stage.rank) if axis != rows]
-    columns = max((a for a in others if not left.varies(a)), key=extents.__getitem__, default=None)
-    if columns is None or right.varies(rows):
-        return None
-    batch = [axis for axis in others if axis != columns]
+def _repays(sizes: list[int], copied: list[int], packs: int, target: Target) -> bool:
+    """cuBLAS wastes what a narrow product leaves of its tiles, and each copy is a pass over memory."""
+    rows, columns, depth, batch = sizes
+    theirs = max(rows, _TILE) * max(columns, _TILE) * depth * batch / _LIBRARY_RATE
+    theirs += sum(copied) / _COPY_RATE + len(copied) * target.launch * target.processors / 2
+    fits = sum(copied[:packs]) <= _MOST_PACKED_BYTES
+    return fits and theirs < math.prod(sizes) / _OWN_RATE
 
-    def matrix(access: Access, down: int, across: int) -> Matrix | None:
-        is_transposed = access.strides[down] != 1
+
+class _Roles:
+    """A product's axes, by their part in a batch of matrices, each in the order of some factor."""
+
+    def __init__(self, stage: Stage, left: Access, right: Access) -> None:
+        self._extents = stage.extents
+        larger = max(left, right, key=lambda factor: footprint(factor, stage.extents))
+
+        def ordered(axes: Iterable[int], guide: Access) -> Axes:
+            return sorted(axes, key=lambda axis: -abs(guide.strides[axis]))
+
+        kept = range(stage.rank)
+        self.rows = ordered((a for a in kept if left.varies(a) and not right.varies(a)), left)
+        self.columns = ordered((a for a in kept if right.varies(a) and not left.varies(a)), right)
+        self.batch = ordered((a for a in kept if left.varies(a) == right.varies(a)), larger)
+        self.depth = ordered(range(stage.rank, len(stage.extents)), larger)
+
+    def size(self, axes: Axes) -> int:
+        return math.prod(self._extents[axis] for axis in axes)
+
+    def _stride(self, access: Access, axes: Axes) -> int:
+        """Along the axes taken as one. Negative if they cannot be."""
+        strides = access.strides
+        is_even = all(strides[a] == strides[b] * self._extents[b] for a, b in pairwise(axes))
+        return (strides[axes[-1]] if axes else 0) if is_even else -1
+
+    def matrix(self, access: Access, down: Axes, across: Axes) -> Matrix | None:
+        is_transposed = self._stride(access, down) != 1
         inner, outer = (across, down) if is_transposed else (down, across)
-        lead, apart = access.strides[outer], sum(access.strides[axis] for axis in batch)
-        fits = access.strides[inner] == 1 and extents[inner] <= lead <= _LARGEST_INT and apart >= 0
+        step, lead, apart = (self._stride(access, axes) for axes in (inner, outer, self.batch))
+        fits = step == 1 and self.size(inner) <= lead <= _LARGEST_INT and apart >= 0
         return Matrix(access.buffer, access.offset, is_transposed, lead, apart) if fits else None
 
-    a, b, c = matrix(left, rows, depth), matrix(right, depth, columns), matrix(out, rows, columns)
-    if a is None or b is None or c is None:
-        return None
-    count = extents[batch[0]] if batch else 1
-    return Product(a, b, c, extents[rows], extents[columns], extents[depth], count)
+    def dense(self, dtype: DType, outer: Axes, inner: Axes) -> Access:
+        order = [*self.batch, *outer, *inner]
+        return Access(Buffer(self.size(order), dtype), 0, dense_strides(self._extents, order))
+
+    def readable(self, factor: Access, down: Axes, across: Axes) -> tuple[Matrix, list[Stage]]:
+        """The factor as a matrix, and the copy that makes it one, as windows need."""
+        if matrix := self.matrix(factor, down, across):
+            return matrix, []
+        outer, inner = sorted((down, across), key=lambda axes: -abs(factor.strides[axes[-1]]))
+        packed = self.dense(factor.dtype, outer, inner)
+        copy = Stage(self._extents, (Store(packed, factor),)).permuted(
+            [*self.batch, *outer, *inner]
+        )
+        return self.readable(packed, down, across)[0], [simplest(copy)]

@@ -27,4 +27,4 @@ class Target(NamedTuple):
     in_flight: int = 64
     """How many registers a thread may fill with loads before it uses one."""
     library_from: int = 1 << 27
-    """The multiply-adds of the smallest product that goes to cuBLAS."""
+    """The multiply-adds of the smallest product that may go to cuBLAS. At 0, every one does."""
