@@ -1,5 +1,7 @@
 """PyTorch on a GPU, in true float32 with fused Adam: eager, and captured in a CUDA graph."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,8 @@ from benchmarks.workloads import Workload
 
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.benchmark = True
+
+wide_torch.OPTIMIZERS["Adagrad"] = partial(torch.optim.Adagrad, foreach=True)  # None is fused here.
 
 WARM_UP_STEPS = 3
 

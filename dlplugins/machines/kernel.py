@@ -201,14 +201,12 @@ class Stage:
     def written(self) -> list[Buffer]:
         return [store.target.buffer for store in self.stores]
 
-    def with_buffers(self, buffer_of: Callable[[Access], Buffer]) -> "Stage":
+    def with_accesses(self, change: Callable[[Access], Access]) -> "Stage":
         def moved(expr: Any) -> Any:
             if isinstance(expr, Apply):
                 return expr._replace(operands=tuple(map(moved, expr.operands)))
             if isinstance(expr, Access):
-                return expr._replace(
-                    buffer=buffer_of(expr), via=tuple((moved(index), n) for index, n in expr.via)
-                )
+                return change(expr)._replace(via=tuple((moved(index), n) for index, n in expr.via))
             return expr
 
         stores = tuple(

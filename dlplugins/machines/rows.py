@@ -5,6 +5,7 @@ shared memory, with no barrier between blocks.
 A scan whose rows never meet joins whole, so that threads do not wait for each other at each step.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -210,36 +211,14 @@ class _Division:
         return lists
 
     def loop(self, members: Sequence[Unit], users: Counter[Buffer]) -> Loop:
-        inside = Counter(
-            b for unit in members for step in all_steps([unit.step]) for b in set(step.buffers())
-        )
-        written = set().union(*(unit.written for unit in members))
-        loop = Loop(self._count, parallel=True)
-        parts: dict[tuple[Buffer, int], Buffer] = {}
-
-        def part(buffer: Buffer, span: int) -> Buffer:
-            if span and (buffer, span) not in parts:
-                is_private = (
-                    buffer.home is Home.ARENA
-                    and buffer in written
-                    and inside[buffer] == users[buffer]
-                )
-                if is_private and buffer.size == span * self._count:
-                    parts[buffer, span] = Buffer(span, buffer.dtype, Home.SCRATCH)
-                elif buffer.home is Home.COUNTER:
-                    parts[buffer, span] = Buffer(0, buffer.dtype, Home.COUNTER)
-                else:
-                    parts[buffer, span] = Buffer(buffer.size, buffer.dtype, Home.SLICE)
-                if parts[buffer, span].home is not Home.SCRATCH:
-                    loop.slices.append(Slice(parts[buffer, span], buffer, span, 0, 1, self._count))
-            return parts.get((buffer, span), buffer)
+        blocks = _Blocks(members, users, self._count)
 
         def block_of(step: Any, unit: Unit) -> Any:
             if isinstance(step, Loop):
                 slices = [
                     piece
                     if piece.parent in unit.slices
-                    else piece._replace(parent=part(piece.parent, self._spans.get(piece.parent, 0)))
+                    else blocks.slice(piece, self._spans.get(piece.parent, 0))
                     for piece in step.slices
                 ]
                 return replace(
@@ -250,14 +229,59 @@ class _Division:
                 *unit.slices,
                 *(store.target.buffer for store in step.stores if store.mode is Write.LOCAL),
             }
-            moved = step.with_buffers(
+            moved = step.with_accesses(
                 lambda each: (
-                    each.buffer
+                    each
                     if each.buffer in kept
-                    else part(each.buffer, self._span(step, each, axis))
+                    else blocks.access(each, self._span(step, each, axis))
                 )
             )
             return first_block(moved, axis, self._count)
 
-        loop.body = [block_of(unit.step, unit) for unit in members]
-        return loop
+        body = [block_of(unit.step, unit) for unit in members]
+        return Loop(self._count, blocks.slices, body, parallel=True)
+
+
+class _Blocks:
+    """Each block's part of every buffer: a slice, or scratch if no step outside them uses it."""
+
+    def __init__(self, members: Sequence[Unit], users: Counter[Buffer], count: int) -> None:
+        inside = Counter(
+            b for unit in members for step in all_steps([unit.step]) for b in set(step.buffers())
+        )
+        written = set().union(*(unit.written for unit in members))
+        self._private = {b for b in written if b.home is Home.ARENA and inside[b] == users[b]}
+        self._cuts = [piece for unit in members for piece in unit.slices.values()]
+        self._count = count
+        self._parts: dict[tuple[Buffer, int], Buffer] = {}
+        self.slices: list[Slice] = []
+
+    def _part(self, buffer: Buffer, span: int) -> Buffer:
+        if span and (buffer, span) not in self._parts:
+            period = span * self._count
+            steps = {piece.step for piece in self._cuts if piece.parent is buffer}
+            is_carry = buffer.size == 2 * period and steps == {period}
+            if buffer in self._private and (buffer.size == period or is_carry):
+                part = Buffer(buffer.size // self._count, buffer.dtype, Home.SCRATCH)
+            else:
+                home = Home.COUNTER if buffer.home is Home.COUNTER else Home.SLICE
+                part = Buffer(buffer.size, buffer.dtype, home)
+                self.slices.append(Slice(part, buffer, span, 0, 1, self._count))
+            self._parts[buffer, span] = part
+        return self._parts.get((buffer, span), buffer)
+
+    def _closed_up(self, distance: int, span: int) -> int:
+        """In scratch, the other blocks' parts do not lie between a block's own."""
+        periods, rest = divmod(abs(distance), span * self._count)
+        return int(math.copysign(periods * span + rest, distance))
+
+    def access(self, access: Access, span: int) -> Access:
+        part = self._part(access.buffer, span)
+        if part is access.buffer or part.home is not Home.SCRATCH:
+            return access._replace(buffer=part)
+        strides = tuple(self._closed_up(stride, span) for stride in access.strides)
+        return Access(part, self._closed_up(access.offset, span), strides, access.via)
+
+    def slice(self, piece: Slice, span: int) -> Slice:
+        moved = self.access(Access(piece.parent, piece.step, ()), span)
+        return piece._replace(parent=moved.buffer, step=moved.offset)

@@ -1,6 +1,7 @@
 """What tests on a GPU share."""
 
-from contextlib import ExitStack, contextmanager
+import os
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from unittest import mock
 
@@ -11,6 +12,7 @@ from dlplugins.machines.cuda.routine import CudaTiers
 from dlplugins.machines.cuda.workspace import Workspace
 from dlplugins.plugins.runtime import Runtime
 
+SANITIZED = bool(os.environ.get("DLPLUGINS_SANITIZED"))
 POISON = 0xFF  # NaN in any floating-point type.
 
 
@@ -23,11 +25,16 @@ def why_no_gpu():
     return None
 
 
+@contextmanager
 def cuda_everywhere():
     """So that tests written for any machine run on this one."""
-    return mock.patch.object(
-        Runtime, "_new_tiers", lambda hp, machine: CudaTiers(machine, tf32=lambda: False)
-    )
+    with (
+        mock.patch.object(
+            Runtime, "_new_tiers", lambda hp, machine: CudaTiers(machine, lambda: False)
+        ),
+        exact_memory() if SANITIZED else nullcontext(),
+    ):
+        yield
 
 
 @contextmanager

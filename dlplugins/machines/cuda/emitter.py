@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dlplugins.graph.spec import INT64
-from dlplugins.machines.cuda.mapping import Group, Nest, picked_axes
+from dlplugins.machines.cuda.mapping import Group, Nest, picked_axes, vector_width
 from dlplugins.machines.cuda.target import WARP
 from dlplugins.machines.cuda.threads import (
     Index,
@@ -25,6 +25,9 @@ from dlplugins.machines.reshaping import even_size
 
 _MOST_SUMMED_INLINE = 16
 
+# For each load that is made as a vector, the lane that is wanted.
+Lanes = dict[Access, int]
+
 
 class _Run(NamedTuple):
     """Some turns along a reduced axis, each of `step` positions."""
@@ -32,6 +35,19 @@ class _Run(NamedTuple):
     axis: int
     turns: int
     step: int
+
+
+class _Cell(NamedTuple):
+    """A position in a thread's tile, along one group: a lane of the vector at `start`."""
+
+    start: Index
+    lane: int
+
+
+def _cells_along(group: Group, thread: Index) -> list[_Cell]:
+    width = vector_width(group.vector_load) if group.vector_load else 1
+    starts = (thread.plus(run * group.threads).times(width) for run in range(group.tile // width))
+    return [_Cell(start, lane) for start in starts for lane in range(width)]
 
 
 class Emitter:
@@ -98,35 +114,37 @@ class Emitter:
             part, *own, lane = thread.digits(
                 [nest.slices, *(g.threads for g in groups), nest.lanes]
             )
-            cells = [
-                [
-                    at.plus(run * group.threads)
-                    for at, run, group in zip(own, runs, groups, strict=True)
-                ]
-                for runs in itertools.product(*(range(group.tile) for group in groups))
-            ]
-            positions = [list(map(Index.plus, corners, cell)) for cell in cells]
+            tile = list(itertools.product(*map(_cells_along, groups, own)))
             loaded = self.start._replace(
                 pointers={e: self.start.pointers[e] for e in accesses(body)}
             )
-            places = [self._at(each, loaded) for each in positions]
-            totals = self._totals(places, part.times(nest.lanes).plus(lane), body)
+            starts = [
+                [at.plus(c.start) for at, c in zip(corners, cell, strict=True)] for cell in tile
+            ]
+            lanes = [
+                {g.vector_load: c.lane for g, c in zip(groups, cell, strict=True) if g.vector_load}
+                for cell in tile
+            ]
+            places = [self._at(each, loaded) for each in starts]
+            totals = self._totals(places, lanes, part.times(nest.lanes).plus(lane), body)
             leads = [lane.is_under(1), thread.is_under(nest.threads)]
             if not nest.exchange_bytes:
-                with only_if(code, leads + self._are_inside(positions[0])):
-                    self._store(self._at(positions[0]), {Total(body.dtype): totals[0]})
+                with only_if(code, leads + self._are_inside(starts[0])):
+                    self._store(self._at(starts[0]), {Total(body.dtype): totals[0]})
                 return
             with only_if(code, leads):
-                for cell, total in zip(cells, totals, strict=True):
+                for cell, total in zip(tile, totals, strict=True):
                     slot = part
-                    for at, group in zip(cell, groups, strict=True):
-                        slot = slot.times(group.span).plus(at)
+                    for (start, within), group in zip(cell, groups, strict=True):
+                        slot = slot.times(group.span).plus(start).plus(within)
                     write(total, code.advance(self.exchange, slot.in_bits(64), body.dtype.itemsize))
         barrier(code)
         self._store_exchanged(corners, body)
         barrier(code)
 
-    def _totals(self, places: list[Place], sharer: Index, body: Expr) -> list[Vector]:
+    def _totals(
+        self, places: list[Place], lanes: list[Lanes], sharer: Index, body: Expr
+    ) -> list[Vector]:
         """Reduces this thread's share at each place, and then joins those of its warp."""
         nest, stage, code = self.nest, self.stage, self.code
         combine, identity = combination(code, stage.combine, body.dtype)
@@ -142,7 +160,10 @@ class Emitter:
             for here, shifts in self._rounds(starts, runs):
                 totals = current()
                 for shift in shifts:
-                    terms = [self._terms(place.shifted(shift), body) for place in here]
+                    terms = [
+                        self._terms(p.shifted(shift), own, body)
+                        for p, own in zip(here, lanes, strict=True)
+                    ]
                     for each in zip(*terms, strict=True):
                         totals = list(map(combine, totals, each))
                 for total, variable in zip(totals, sums, strict=True):
@@ -166,19 +187,21 @@ class Emitter:
             totals = [combine(total, from_other_lane(total, 1 << bit)) for total in totals]
         return totals
 
-    def _terms(self, place: Place, body: Expr) -> list[Vector]:
-        """Those of one step, which takes a vector along the shared axis."""
-        nest = self.nest
-        vectors = {
-            load: read(self.code, place.pointers[load], load.dtype, nest.vector)
-            for load in nest.vector_loads
-        }
-        return [
-            (place if nest.axis is None else place.shifted({nest.axis: lane})).value(
-                body, {load: vector.shuffled([lane]) for load, vector in vectors.items()}
+    def _terms(self, place: Place, lanes: Lanes, body: Expr) -> list[Vector]:
+        """Those of one step. Whoever wants another lane of a vector finds it loaded."""
+
+        def lane_of(load: Access, start: Place, lane: int) -> Vector:
+            return read(self.code, start.pointers[load], load.dtype, vector_width(load)).shuffled(
+                [lane]
             )
-            for lane in range(nest.vector)
-        ]
+
+        nest, terms = self.nest, []
+        for step in range(nest.vector):
+            here = place if nest.axis is None else place.shifted({nest.axis: step})
+            known: Known = {load: lane_of(load, place, step) for load in nest.vector_loads}
+            known |= {load: lane_of(load, here, lane) for load, lane in lanes.items()}
+            terms.append(here.value(body, known))
+        return terms
 
     def _rounds(
         self, places: list[Place], runs: list[_Run]

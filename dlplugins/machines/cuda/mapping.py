@@ -1,18 +1,20 @@
 """Shares a stage out among blocks, threads and registers: a pure function of stage and target."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dlplugins.machines.cuda.search import Load, Problem, best_split
 from dlplugins.machines.cuda.target import MEMORY_LATENCY, VECTOR_BYTES, WARP, Target
-from dlplugins.machines.kernel import Access, Buffer, Home, Stage, Write, accesses
+from dlplugins.machines.kernel import Access, Buffer, Expr, Home, Stage, Write, accesses
 from dlplugins.machines.llvm.costs import arithmetic_cost
 
 # One thread takes about this many cycles for each that a CPU's vector does.
 _SERIAL = 16
 _PICKS_PER_OWNER = 8
 _MOST_SCANNED = 1 << 26
+_ANYWHERE = 1 << 20
+"""The step, in bytes, of what an index picks."""
 
 
 class Group(NamedTuple):
@@ -22,6 +24,8 @@ class Group(NamedTuple):
     size: int
     threads: int
     tile: int = 1
+    vector_load: Access | None = None
+    """If there is one, each thread's positions come in vectors of it."""
 
     @property
     def span(self) -> int:
@@ -74,7 +78,7 @@ def nest_of(stage: Stage, target: Target, unaligned: Collection[Buffer] = ()) ->
     return (
         _map_nest(stage, target)
         if stage.body is None
-        else _reduction_nest(stage, target, unaligned)
+        else _Reduction(stage, stage.body, unaligned).best_nest(target)
     )
 
 
@@ -137,77 +141,79 @@ def _grouped_axes(stage: Stage) -> list[tuple[tuple[int, ...], bool]]:
     return sorted(groups, key=lambda group: -min(abs(stored.strides[axis]) for axis in group[0]))
 
 
-def _takes_vectors(load: Access, axis: int, width: int, unaligned: Collection[Buffer]) -> bool:
-    others = (stride for each, stride in enumerate(load.strides) if each != axis)
-    is_plain = (
-        not load.via and load.buffer.home is not Home.COUNTER and load.buffer not in unaligned
-    )
-    return (
-        is_plain
-        and load.strides[axis] == 1
-        and load.dtype.itemsize * width == VECTOR_BYTES
-        and not any(step % width for step in (load.offset, *others))
-    )
+def vector_width(load: Access) -> int:
+    return VECTOR_BYTES // load.dtype.itemsize
 
 
-def _reduction_nest(stage: Stage, target: Target, unaligned: Collection[Buffer]) -> Nest:
-    assert stage.body is not None
-    grouped, loads = _grouped_axes(stage), list(dict.fromkeys(accesses(stage.body)))
-    sizes = [math.prod(stage.extents[axis] for axis in axes) for axes, _ in grouped]
-    after = [e for e in stage.in_memory if e not in loads and any(e.strides)]
+class _Reduction:
+    """Puts a reduction to the search, once for each reduced axis that threads might share."""
 
-    def step_along(access: Access, axes: tuple[int, ...]) -> int:
-        """In bytes, from one position to the next. What an index picks may be anywhere."""
-        if any(index.varies(axis) for index, _ in access.via for axis in axes):
-            return 1 << 20
-        strides = (abs(access.strides[axis]) for axis in reversed(axes))
-        return next(filter(None, strides), 0) * access.dtype.itemsize
+    def __init__(self, stage: Stage, body: Expr, unaligned: Collection[Buffer]) -> None:
+        self._stage, self._body, self._unaligned = stage, body, unaligned
+        self._grouped, self._loads = _grouped_axes(stage), list(dict.fromkeys(accesses(body)))
 
-    def nest(axis: int | None, width: int) -> Nest:
-        assert stage.body is not None
-        along = () if axis is None else (axis,)
-        wide = [e for e in loads if axis is not None and _takes_vectors(e, axis, width, unaligned)]
-        vector, extent = width if wide else 1, 1 if axis is None else stage.extents[axis]
+    def best_nest(self, target: Target) -> Nest:
+        stage, width = self._stage, min([4, *map(vector_width, self._loads)])
+        nests = []
+        for axis in range(stage.rank, len(stage.extents)):
+            wide = [e for e in self._loads if vector_width(e) == width and self._is_vector(e, axis)]
+            nests += [self._nest(target, axis, each) for each in ([[], wide] if wide else [[]])]
+        return min(nests or [self._nest(target, None, [])], key=lambda nest: nest.cycles)
 
-        def described(access: Access) -> Load:
-            steps = tuple(step_along(access, axes) for axes, _ in grouped)
-            nbytes = access.buffer.nbytes
-            return Load(
-                access.dtype.itemsize, nbytes, steps, step_along(access, along), access in wide
-            )
+    def _is_vector(self, load: Access, axis: int) -> bool:
+        others = [stride for each, stride in enumerate(load.strides) if each != axis]
+        steps = (load.offset, self._stage.extents[axis], *others)
+        return (
+            load.strides[axis] == 1
+            and not (load.via or load.buffer.home is Home.COUNTER or load.buffer in self._unaligned)
+            and not any(step % vector_width(load) for step in steps)
+        )
 
+    def _described(self, access: Access, axis: int | None, is_vector: bool) -> Load:
+        def step_along(axes: Sequence[int]) -> int:
+            if any(index.varies(each) for index, _ in access.via for each in axes):
+                return _ANYWHERE
+            strides = (abs(access.strides[each]) for each in reversed(axes))
+            return next(filter(None, strides), 0) * access.dtype.itemsize
+
+        vector_groups = (
+            at
+            for at, (axes, is_tiled) in enumerate(self._grouped)
+            if is_tiled and self._is_vector(access, axes[-1])
+        )
+        return Load(
+            itemsize=access.dtype.itemsize,
+            nbytes=access.buffer.nbytes,
+            steps=tuple(step_along(axes) for axes, _ in self._grouped),
+            reduced_step=step_along([] if axis is None else [axis]),
+            is_vector=is_vector,
+            vector_group=next(vector_groups, None),
+        )
+
+    def _nest(self, target: Target, axis: int | None, wide: list[Access]) -> Nest:
+        stage, loads = self._stage, self._loads
+        after = [each for each in stage.in_memory if each not in loads and any(each.strides)]
+        extent = 1 if axis is None else stage.extents[axis]
         problem = Problem(
-            sizes=tuple(sizes),
-            tiled=tuple(is_tiled for _, is_tiled in grouped),
+            sizes=tuple(math.prod(stage.extents[a] for a in axes) for axes, _ in self._grouped),
+            tiled=tuple(is_tiled for _, is_tiled in self._grouped),
             extent=extent,
             repeats=stage.depth // extent,
-            vector=vector,
-            itemsize=stage.body.dtype.itemsize,
-            loads=tuple(map(described, loads)),
-            stores=tuple(map(described, after)),
-            term=1 if stage.factors else 1 + 2.5 * arithmetic_cost([stage.body]),
+            vector=vector_width(wide[0]) if wide else 1,
+            itemsize=self._body.dtype.itemsize,
+            loads=tuple(self._described(each, axis, each in wide) for each in loads),
+            stores=tuple(self._described(each, axis, False) for each in after),
+            term=1 if stage.factors else 1 + 2.5 * arithmetic_cost([self._body]),
             ending=_SERIAL * arithmetic_cost(store.value for store in stage.stores),
         )
-        split = best_split(problem, target)
-        axes = (axes for axes, _ in grouped)
-        groups = tuple(map(Group, axes, sizes, split.threads, split.tiles))
-        return Nest(
-            stage,
-            groups,
-            split.cycles,
-            axis,
-            split.lanes,
-            split.slices,
-            vector,
-            tuple(wide),
-            split.unroll,
+        cycles, lanes, slices, threads, tiles, unroll = best_split(problem, target)
+        by_group = {
+            group: load
+            for load, (*_, group) in zip(loads, problem.loads, strict=True)
+            if group is not None and tiles[group] >= vector_width(load)
+        }
+        groups = tuple(
+            Group(axes, problem.sizes[at], threads[at], tiles[at], by_group.get(at))
+            for at, (axes, _) in enumerate(self._grouped)
         )
-
-    width = VECTOR_BYTES // max([4, *(load.dtype.itemsize for load in loads)])
-    choices: list[tuple[int | None, int]] = [
-        (axis, each)
-        for axis in range(stage.rank, len(stage.extents))
-        for each in (1, width)
-        if stage.extents[axis] % each == 0
-    ]
-    return min((nest(*choice) for choice in choices or [(None, 1)]), key=lambda each: each.cycles)
+        return Nest(stage, groups, cycles, axis, lanes, slices, problem.vector, tuple(wide), unroll)

@@ -7,11 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from dlplugins.graph.arrays import Array
-from dlplugins.machines.cuda.target import EXCHANGE_BYTES, MEMORY_LATENCY, WARP, Target
+from dlplugins.machines.cuda.target import (
+    EXCHANGE_BYTES,
+    MEMORY_LATENCY,
+    VECTOR_BYTES,
+    WARP,
+    Target,
+)
 
 _LINE, _SECTOR = 128, 32
 """The first cache serves a line in a cycle, and fetches sectors from the second."""
-_FETCHED_PER_CYCLE = 40
+_FETCHED_PER_CYCLE, _FETCHED_IN_VECTORS = 34, 50
 _WARPS_PER_CYCLE = 4
 _CROWDING = 0.7
 _MOST_UNROLLED = 16
@@ -26,6 +32,8 @@ class Load(NamedTuple):
     steps: tuple[int, ...]
     reduced_step: int
     is_vector: bool
+    vector_group: int | None
+    """Along this group, a tile that is wide enough loads it in vectors."""
 
 
 class Problem(NamedTuple):
@@ -65,7 +73,7 @@ def _ways(threads: int, tiled: tuple[bool, ...]) -> Array:
     return np.hstack(columns)
 
 
-def _spread(step: int, count: Array, unit: int) -> Array:
+def _spread(step: Array | int, count: Array, unit: int) -> Array:
     """How many units of memory that many positions touch."""
     units: Array = np.clip(count * step / unit, 1, count)
     return units
@@ -104,7 +112,7 @@ def best_split(problem: Problem, target: Target) -> Split:
 
     busy = np.maximum(
         warps * steps * np.maximum(lines, instructions / _WARPS_PER_CYCLE),
-        fetched / _FETCHED_PER_CYCLE,
+        fetched,
     )
     busy += warps * (2 * shuffles + 3 * cells * exchanges + 8 + 3 * cells)
     busy += stored * store_lines + np.where(exchanges, stored / WARP, warps) * problem.ending / 12
@@ -133,7 +141,7 @@ def best_split(problem: Problem, target: Target) -> Split:
 def _traffic(
     problem: Problem, lanes: Array, slices: Array, threads: Array, tiles: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """At each step, a warp's cache lines, loads and registers. Then the bytes that a task fetches."""
+    """At each step, a warp's cache lines, loads and registers. Then a task's cycles of fetching."""
     room, in_warp = WARP // lanes, []
     for each in threads[::-1]:
         in_warp.append(np.minimum(each, room))
@@ -145,10 +153,15 @@ def _traffic(
         distinct = tiles[varying].prod(0)
         values = distinct * (problem.vector if load.reduced_step else 1)
         each = _spread(load.reduced_step * problem.vector, sharing, _LINE)
+        width = np.full(len(lanes), problem.vector if load.is_vector else 1)
+        if load.vector_group is not None:
+            whole = VECTOR_BYTES // load.itemsize
+            width = np.where(tiles[load.vector_group] >= whole, whole, 1)
         for at in varying:
-            each = each * _spread(load.steps[at], in_warp[-1 - at], _LINE)
-        lines += distinct * np.maximum(each, 2) if load.is_vector else values * each
-        loads += distinct if load.is_vector else values
+            step = load.steps[at] * (width if at == load.vector_group else 1)
+            each = each * _spread(step, in_warp[-1 - at], _LINE)
+        lines += values / width * np.maximum(each, np.minimum(width, 2))
+        loads += values / width
         registers += values
         # The rest of a sector is wasted, unless the task comes to it along some axis.
         used = np.full(len(lanes), _SECTOR if 0 < load.reduced_step < _SECTOR else load.itemsize)
@@ -159,5 +172,6 @@ def _traffic(
             if load.steps[at] == load.itemsize:
                 used = np.maximum(used, np.minimum(span * load.itemsize, _SECTOR))
         depth = problem.repeats * problem.extent
-        fetched += np.minimum(rows * depth * load.itemsize * _SECTOR / used, load.nbytes)
+        nbytes = np.minimum(rows * depth * load.itemsize * _SECTOR / used, load.nbytes)
+        fetched += nbytes / np.where(width > 1, _FETCHED_IN_VECTORS, _FETCHED_PER_CYCLE)
     return lines, loads, registers, fetched
