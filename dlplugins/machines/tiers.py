@@ -62,7 +62,7 @@ class Tiers:
         return value
 
     def note_interpreted(self, reason: str | None) -> None:
-        """Hears of each run that is not compiled. With no reason, it has not repeated enough."""
+        """Hears why a run is interpreted, unless that was asked for. None: it is not yet due."""
 
     def restart(self) -> None:
         """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
@@ -164,6 +164,7 @@ class Job:
         self.runs += 1
         tiers = self._tiers
         if tiers.machine() == "numpy":
+            tiers.note_interpreted("a plugin inspects each value")
             return None
         is_due = tiers.compiles_at_once() or self._is_due()
         if not is_due or self.obstacle:

@@ -21,4 +21,4 @@ class Cuda(Runtime):
     def _new_tiers(self, machine: Callable[[], Machine]) -> Tiers:
         from dlplugins.machines.cuda.routine import CudaTiers
 
-        return CudaTiers(machine, lambda: self.tf32)
+        return CudaTiers(machine, self)

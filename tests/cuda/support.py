@@ -29,9 +29,8 @@ def why_no_gpu():
 def cuda_everywhere():
     """So that tests written for any machine run on this one."""
     with (
-        mock.patch.object(
-            Runtime, "_new_tiers", lambda hp, machine: CudaTiers(machine, lambda: False)
-        ),
+        mock.patch.object(Runtime, "_new_tiers", lambda hp, machine: CudaTiers(machine, hp)),
+        mock.patch.object(Runtime, "tf32", False, create=True),
         exact_memory() if SANITIZED else nullcontext(),
     ):
         yield
@@ -47,12 +46,14 @@ def exact_memory():
             self.cupy.cuda.runtime.memset(memory.ptr, POISON, nbytes)
         return memory
 
-    def temporaries(self):
-        return {buffer: self._allocated(buffer.nbytes) for buffer in self._plan.memory.offsets}
+    def addresses(self, arena):
+        if not hasattr(self, "apart"):
+            self.apart = {b: allocate(self._gpu, b.nbytes) for b in self._plan.memory.offsets}
+        return self._fixed | {buffer: memory.ptr for buffer, memory in self.apart.items()}
 
     with (
         mock.patch.object(Gpu, "allocate", allocate),
-        mock.patch.object(Workspace, "_temporaries", temporaries),
+        mock.patch.object(Workspace, "addresses", addresses),
     ):
         yield
 

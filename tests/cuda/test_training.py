@@ -1,5 +1,6 @@
 """The `Cuda` plugin as users meet it, against the interpreter."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 from dlplugins import (
     Cuda,
     DLPluginsWarning,
+    NanWatch,
     NonFiniteError,
     State,
     cond,
@@ -390,6 +392,53 @@ def test_work_left_to_the_cpu_is_announced():
         weight = weight + 1
     with pytest.warns(DLPluginsWarning, match="runs on the CPU.*over the limit"):
         weight.predict()
+
+
+def test_inspecting_is_announced_too():
+    weight = context(Cuda, NanWatch).NDArrayWeight(np.ones(9))
+    with pytest.warns(DLPluginsWarning, match="runs on the CPU.*inspects"):
+        weight.sum().predict()
+
+
+def test_a_forked_process_is_told_that_it_has_no_gpu():
+    script = """if True:
+        import os
+        from dlplugins import *
+        layer = Factory(Builtins, Cuda).new().NDArrayWeight([1.0]) * 2
+        layer.predict()
+        if os.fork():
+            os.wait()
+            print(layer.predict())
+        else:
+            try:
+                layer.predict()
+            except DeviceError as error:
+                print(error, flush=True)
+            os._exit(0)
+    """
+    told, value = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).splitlines()
+    assert (b"forked process" in told, value) == (True, b"[2.]")
+
+
+def test_memory_levels_off_over_shapes_and_errors():
+    @operation(opaque=True)
+    def picky(x):
+        if x[0] < 0:
+            raise KeyError("negative")
+        return x
+
+    hp, pool = context(Cuda, machine="native"), routine.gpu().cupy.get_default_memory_pool()
+    gc.collect()
+    before, failing = pool.used_bytes(), picky(hp.NDArrayWeight(-np.ones(1 << 20)) * 2)
+    for length in range(20, 40):
+        x = hp.NDArrayWeight(np.ones(length << 16))
+        assert (x * 2).predict().sum() == length << 17
+        with pytest.raises(KeyError):
+            failing.predict()
+    del x
+    gc.collect()
+    (hp.NDArrayWeight(1.0) + 1).predict()
+    assert pool.used_bytes() - before < 120 << 20
 
 
 def test_explain_names_the_gpu_and_times_its_launches():

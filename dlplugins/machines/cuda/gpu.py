@@ -14,6 +14,7 @@ from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec, Value, spec
 from dlplugins.machines.cuda.blas import Blas
 from dlplugins.machines.cuda.ptx import OLDEST_CAPABILITY
 from dlplugins.machines.cuda.target import Target
+from dlplugins.machines.plan import size_class
 
 _ON_HOST = frozenset([np.ndarray, *PYTHON_NUMBERS])
 _PACKAGES = '"cupy-cuda13x[ctk]" nvidia-nvvm'
@@ -46,6 +47,7 @@ class Gpu:
             )
         self._device = cuda.Device(0)
         self.stream: Callable[[], Any] = cuda.get_current_stream
+        self._arena: tuple[int, Any] = 0, None
         self.runs = 0
         """Until it changes, what was downloaded stays true."""
 
@@ -82,11 +84,25 @@ class Gpu:
         try:
             return self._cuda.alloc(nbytes)
         except self._cuda.memory.OutOfMemoryError:
+            if self._arena[
+                0
+            ]:  # It holds nothing between runs, and may be sized for a model now gone.
+                self._arena = 0, None
+                return self.allocate(nbytes)
             free, total = self._cuda.runtime.memGetInfo()
             raise MemoryError(
                 f"The GPU has too little memory: {nbytes:,} more bytes are needed, and {free:,} of "
                 f"{total:,} are free. Nothing was changed."
             ) from None
+
+    def arena(self, nbytes: int) -> Any:
+        """Room for temporaries, which runs share since only one goes on at a time."""
+        size, memory = self._arena
+        if size < nbytes:
+            del memory
+            self._arena, size = (0, None), size_class(nbytes)
+            self._arena = _, memory = size, self.allocate(size)
+        return memory
 
     def allocate_pinned(self, nbytes: int) -> Array:
         """Bytes in the host's memory, which kernels reach at the same address."""
@@ -142,12 +158,10 @@ class Gpu:
         array[...] = value
         return array
 
-    def load(self, ptx: str) -> Callable[[str], Any]:
-        """Gives each kernel by its name."""
+    def load(self, ptx: str, names: Iterable[str]) -> list[Any]:
         module = self._cuda.Module()
         module.load(ptx.encode())
-        kernel_named: Callable[[str], Any] = module.get_function
-        return kernel_named
+        return list(map(module.get_function, names))
 
     def captured(self, actions: Iterable[Action]) -> Action:
         """A graph that does them all in one launch."""

@@ -1,6 +1,7 @@
 """The CUDA machine, from a plan to an executable that replays it as a graph."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -30,21 +31,29 @@ class _Call(NamedTuple):
     guards: tuple[Buffer, ...]
 
 
+@dataclass
+class _Script:
+    """What to do when everything lies at these addresses."""
+
+    arena: int
+    addresses: dict[Buffer, int]
+    graphs: list[Any] | None = None
+    """One, unless callbacks cut it up. They are captured when the addresses come a second time."""
+
+
 class Executable:
     """The caller holds the lock on cells."""
 
     def __init__(self, plan: Plan, gpu: Gpu, tf32: bool) -> None:
         self.plan, self.gpu, self._tf32 = plan, gpu, tf32
         with gpu:
-            self._idle = [
-                Workspace(plan, gpu)
-            ]  # First, so that too little memory is a quick error.
+            self._idle = [Workspace(plan, gpu)]
+            self._idle[0].arena()  # Before compiling, so that too little memory is a quick error.
             ir, names = plan.kernels()
-            kernel_named = gpu.load(to_ptx(ir, plan.target, gpu.libdevice)) if names else None
-            pairs = zip(plan.launches, names, strict=True)
-            self._kernels = {launch: kernel_named(name) for launch, name in pairs if kernel_named}
+            kernels = gpu.load(to_ptx(ir, plan.target, gpu.libdevice), names) if names else []
+        self._kernels = dict(zip(plan.launches, kernels, strict=True))
         self._constants = {buffer: gpu.holding(data) for buffer, data in plan.constants.items()}
-        self._scripts: RecentlyUsed[dict[Workspace, list[Any]]] = RecentlyUsed(_BINDINGS_KEPT)
+        self._scripts: RecentlyUsed[dict[Workspace, _Script]] = RecentlyUsed(_BINDINGS_KEPT)
 
     def bind(self, cells: Sequence[DeviceArray]) -> Callable[[Sequence[Value]], int]:
         """Gives a function of the arguments and the results, which returns 0 unless a check failed."""
@@ -54,7 +63,7 @@ class Executable:
     def _run(
         self,
         cells: Sequence[DeviceArray],
-        scripts: dict[Workspace, list[Any]],
+        scripts: dict[Workspace, _Script],
         arrays: Sequence[Value],
     ) -> int:
         gpu = self.gpu
@@ -62,9 +71,15 @@ class Executable:
             stream = gpu.stream()
             space = self._idle.pop() if self._idle else Workspace(self.plan, gpu)
             try:
-                script = scripts.get(space) or self._script(cells, scripts, space)
-                borrowed = space.take(arrays)
-                for action in script:
+                arena, script = space.arena(), scripts.get(space)
+                if script is None or script.arena != arena.ptr:
+                    addresses = self.addresses(cells, space, arena.ptr)
+                    script = scripts[space] = _Script(arena.ptr, addresses)
+                elif script.graphs is None and self.plan.actions <= _MOST_CAPTURED:
+                    script.graphs = self._captured(script.addresses)
+                _borrowed = space.take(arrays, script.addresses)
+                actions: Any = script.graphs or self.actions(self.plan.steps, script.addresses)
+                for action in actions:
                     if type(action) is not _Call:
                         action(stream)
                     elif not self._call_back(action, space):
@@ -72,31 +87,25 @@ class Executable:
             finally:
                 stream.synchronize()
                 gpu.runs += 1
-            del borrowed
+                self._idle.append(space)
             failed: int = space.status[0]
             if not failed:
-                space.give(arrays)
-            self._idle.append(space)
+                space.give(arrays, script.addresses)
         return failed
 
-    def _script(
-        self, cells: Sequence[DeviceArray], scripts: dict[Workspace, list[Any]], space: Workspace
-    ) -> Iterable[Any]:
-        """Addresses that come a second time get graphs: one, unless callbacks cut it up."""
-        actions = self.actions(self.plan.steps, self.addresses(cells, space))
-        if space not in scripts or self.plan.actions > _MOST_CAPTURED:
-            scripts[space] = []
-            return actions
-        script: list[Any] = []
+    def _captured(self, addresses: dict[Buffer, int]) -> list[Any]:
+        graphs: list[Any] = []
+        actions = self.actions(self.plan.steps, addresses)
         for is_call, run in groupby(actions, lambda action: type(action) is _Call):
             together: list[Any] = list(run)
-            script += together if is_call else [self.gpu.captured(together)]
-        scripts[space] = script
-        return script
+            graphs += together if is_call else [self.gpu.captured(together)]
+        return graphs
 
-    def addresses(self, cells: Sequence[DeviceArray], space: Workspace) -> dict[Buffer, int]:
+    def addresses(
+        self, cells: Sequence[DeviceArray], space: Workspace, arena: int
+    ) -> dict[Buffer, int]:
         held = self._constants | dict(zip(self.plan.cells, cells, strict=False))
-        return space.addresses | {buffer: each.address for buffer, each in held.items()}
+        return space.addresses(arena) | {buffer: each.address for buffer, each in held.items()}
 
     def actions(
         self, steps: Sequence[Any], addresses: dict[Buffer, int], guards: tuple[Buffer, ...] = ()

@@ -35,18 +35,21 @@ def _profile(
     gpu, plan, seconds = executable.gpu, executable.plan, []
     with gpu:
         space, stream = Workspace(plan, gpu), gpu.stream()
-        addresses, borrowed = executable.addresses(cells, space), space.take(arguments)
+        arena = space.arena()
+        addresses = executable.addresses(cells, space, arena.ptr)
+        _borrowed = space.take(arguments, addresses)
         for step in plan.steps:
             repeats = 1 if isinstance(step, Loop) else _REPEATS
-            actions: Any = executable.actions([step] * repeats, addresses)
-            graph, times = gpu.captured(list(actions)), []
+            actions: list[Any] = list(executable.actions([step], addresses))
+            for action in actions:  # cuBLAS sets itself up at its first call.
+                action(stream)
+            graph, times = gpu.captured(actions * repeats), []
             for _ in range(5):
                 start = time.perf_counter()
                 graph(stream)
                 stream.synchronize()
                 times.append((time.perf_counter() - start) / repeats)
             seconds.append(min(times))
-        del borrowed
     return seconds
 
 

@@ -1,7 +1,7 @@
 """A program as launches over planned memory. Making one needs no GPU."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlplugins.graph.program import Program
 from dlplugins.machines.cuda.kernels import Kernels, emit_kernels
@@ -10,10 +10,19 @@ from dlplugins.machines.cuda.schedule import schedule
 from dlplugins.machines.cuda.target import Target
 from dlplugins.machines.cuda.transfers import transfers_for
 from dlplugins.machines.fusion import fuse
-from dlplugins.machines.kernel import Callback, Loop, all_steps
+from dlplugins.machines.kernel import Buffer, Callback, Home, Loop, all_steps
 from dlplugins.machines.lowering.program import lower
 from dlplugins.machines.plan import Memory
 from dlplugins.machines.simplify import simplify
+
+
+class _Moved(NamedTuple):
+    """A step that only keeps buffers alive, as they come from the host or go to it."""
+
+    moved: list[Buffer]
+
+    def buffers(self) -> list[Buffer]:
+        return self.moved
 
 
 class Plan:
@@ -26,14 +35,19 @@ class Plan:
         self.argument_specs = program.input_specs[:arguments]
         self.result_specs = program.output_specs[:results]
         self.cells = buffers[arguments:inputs] + buffers[inputs + results :]
-        self.transfers = transfers_for(
+        self.transfers = transfers = transfers_for(
             stages, buffers[:arguments], buffers[inputs : inputs + results]
         )
-        self.steps = schedule(stages, target, before=self.transfers.fetches)
+        self.steps = schedule(stages, target, before=transfers.fetches)
         everything = list(all_steps(self.steps))
         self.launches = [step for step in everything if isinstance(step, Launch)]
         self.calls_python = any(isinstance(step, Callback) for step in everything)
-        self.memory = Memory(self.steps)
+        early, late = (
+            _Moved(list(each.values())) for each in (transfers.uploaded, transfers.downloaded)
+        )
+        for buffer in early.moved + late.moved:
+            buffer.home = Home.ARENA  # Only now, so that no block has taken it for its own.
+        self.memory = Memory([early, *self.steps, late])
         used = (buffer for step in everything for buffer in step.buffers())
         self.constants = {buffer: buffer.data for buffer in used if buffer.data is not None}
         self.actions = _count_actions(self.steps)

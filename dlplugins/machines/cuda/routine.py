@@ -15,8 +15,9 @@ from dlplugins.machines.cuda.plan import Plan
 from dlplugins.machines.routine import Body, Routine, Turn
 from dlplugins.machines.tiers import Machine, Tiers
 
-COMPILED_AT_ONCE = 64
+COMPILED_AT_ONCE = 32
 """After this many programs, a new one is interpreted until it has repeated."""
+_MOST_WARNINGS = 8
 
 
 def _empty(spec: Spec) -> DeviceArray:
@@ -71,9 +72,10 @@ class CudaRoutine(Routine):
 class CudaTiers(Tiers):
     is_on_gpu = True
 
-    def __init__(self, machine: Callable[[], Machine], tf32: Callable[[], bool]) -> None:
+    def __init__(self, machine: Callable[[], Machine], hp: Any) -> None:
         super().__init__(machine)
-        self.new_routine = partial(CudaRoutine, tf32=tf32)
+        self._hp = hp
+        self.new_routine = partial(CudaRoutine, tf32=lambda: hp.tf32)
         self._warned: set[str] = set()
 
     def compiles_at_once(self) -> bool:
@@ -87,6 +89,10 @@ class CudaTiers(Tiers):
             f"it is new, and this context has compiled {COMPILED_AT_ONCE} others. It moves to the "
             "GPU once it has repeated. Pad batches to a few shapes, or set `machine='native'`"
         )
-        if self.machine() != "numpy" and reason not in self._warned and len(self._warned) < 8:
+        if (
+            self._hp.machine != "numpy"
+            and reason not in self._warned
+            and len(self._warned) < _MOST_WARNINGS
+        ):
             self._warned.add(reason)
             warn(f"A graph runs on the CPU, and not on the GPU: {reason}.")
