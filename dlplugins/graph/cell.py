@@ -63,6 +63,9 @@ class Cell:
     every check has passed.
     """
 
+    owner: Callable[[], object] | None = None
+    """A weak reference to the weight whose value this is."""
+
     def __init__(self, value: Value) -> None:
         self.layout = Setting(spec_of(value))
         self.buffers = _buffers_holding(value)

@@ -1,5 +1,6 @@
 """Chooses between the interpreter and native code, by counts and estimates and never by the clock."""
 
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, Literal
@@ -44,8 +45,8 @@ class Tiers:
         self.hurry = 0
         """How many more jobs to compile at their first run."""
         self.jobs: RecentlyUsed[Job] = RecentlyUsed(capacity=50_000)
-        self.abandoned: list[Cell] = []
-        """Cells that no one can reach any more, but for the jobs that use them."""
+        self.collected: deque[object] = deque(maxlen=1)
+        """Not empty if the owner of a cell has gone since the jobs were last looked through."""
 
     @property
     def compilations(self) -> int:
@@ -68,10 +69,10 @@ class Tiers:
         program: Program | None = None,
     ) -> "Job":
         """`key` and `cells` together must fix the arguments' specs and what the body does."""
-        if self.abandoned:
+        if self.collected:
+            self.collected.clear()
             self.recent.clear()
-            gone, self.abandoned = set(self.abandoned), []
-            self.jobs.discard(lambda known: not gone.isdisjoint(known[1]))
+            self.jobs.discard(lambda known: any(map(_is_abandoned, known[1])))
         return self.jobs.get(
             (key, cells), lambda: Job(self, operations, size, program), operations + 100
         )
@@ -159,6 +160,10 @@ class Job:
         self._routines = [routine, *self._routines[: _MOST_VARIANTS - 1]]
         self.runs = 0
         return routine
+
+
+def _is_abandoned(cell: object) -> bool:
+    return type(cell) is Cell and cell.owner is not None and cell.owner() is None
 
 
 def _copied_results(body: Body, arguments: Sequence[Value]) -> list[Value]:

@@ -1,6 +1,7 @@
 """Weights: the leaves that training changes."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
@@ -125,6 +126,19 @@ class Weights(Training):
             self._trainable = Setting(bool(trainable))
             self._overrides: Setting[tuple[tuple[str, Knob], ...]] = Setting(())
             self._traced_for: set[str] = set()
+            self._own_cell()
+
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            vars(self).update(state)
+            self._own_cell()
+
+        def _own_cell(self) -> None:
+            """Lets the context drop this weight's jobs once the weight has gone.
+
+            The callback is built in, since Python drops a Ctrl-C that falls in a finalizer's code.
+            """
+            if self.source.owner is None:
+                self.source.owner = weakref.ref(self, self.hp._tiers_cache.collected.append)
 
         @property
         def data(self) -> Any:
@@ -212,11 +226,6 @@ class Weights(Training):
 
         def _repr_html_(self) -> str:
             return weight_html(self)
-
-        def __del__(self) -> None:
-            tiers = getattr(self.hp, "__dict__", {}).get("_tiers_cache")
-            if tiers is not None and len(tiers.jobs) and self.source is not None:
-                tiers.abandoned.append(self.source)
 
         def _refuse_in_place(self, other: Any) -> NoReturn:
             raise UnsupportedError(

@@ -1,5 +1,6 @@
 """Memory levels off. The quick forms count objects; the long ones also measure the process."""
 
+import copy
 import gc
 import weakref
 
@@ -107,10 +108,13 @@ def test_dropped_contexts_free_their_weights_and_their_code(machine, executables
     assert alive(executables) == (KEPT if machine == "native" else 0)
 
 
-def test_a_context_that_lives_on_frees_the_models_that_were_dropped(hp):
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_context_that_lives_on_frees_the_models_that_were_dropped(hp, is_copy):
     buffers = []
     for _ in range(scaled(5, 500)):
         model = hp.Dense(4, 3)
+        if is_copy:
+            model = copy.deepcopy(model, {id(hp): hp})
         train(model)
         buffers.append(weakref.ref(model.weight.source.buffers[0]))
     del model
