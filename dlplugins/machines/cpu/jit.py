@@ -1,25 +1,42 @@
-"""Turns IR into machine code in this process."""
+"""Turns IR into machine code in this process.
 
+llvmlite's objects have finalizers written in Python, which drop a Ctrl-C that falls in them. So
+they are made and freed only while compiling, when Ctrl-C is held back.
+"""
+
+import signal
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from llvmlite import binding
 
 from dlplugins.machines.cpu.target import Target
 
+_resources: dict["weakref.ref[MachineCode]", ExitStack] = {}
+
 
 class MachineCode:
-    """The code lives as long as this object. Each has its own LLVM context, which goes with it."""
+    """The code, with an LLVM context of its own, is freed by the first compilation after this is."""
 
     def __init__(self, ir: str, target: Target) -> None:
-        self._context = binding.create_context()
-        module = binding.parse_assembly(ir, self._context)
+        _holding_ctrl_c(partial(self._compile, ir, target))
+
+    def _compile(self, ir: str, target: Target) -> None:
+        _free_unused()
+        # They close in reverse, as they must: the engine owns a module of the context.
+        resources = _resources[weakref.ref(self)] = ExitStack()
+        self._context = resources.enter_context(binding.create_context())
+        module = resources.enter_context(binding.parse_assembly(ir, self._context))
         module.triple = target.triple
         machine = binding.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, opt=1, jit=True
         )
         module.data_layout = str(machine.target_data)
         _promote_variables(module, machine)
-        self._engine = binding.create_mcjit_compiler(module, machine)
+        self._engine = resources.enter_context(binding.create_mcjit_compiler(module, machine))
         self._engine.finalize_object()
 
     def address(self, function: str) -> int:
@@ -29,10 +46,28 @@ class MachineCode:
         self._engine.detach()
         self._context.detach()
 
-    def __del__(self) -> None:
-        # The engine owns a module of the context, so it must go first.
-        for resource in ("_engine", "_context"):
-            vars(self).pop(resource, None)
+
+def _free_unused() -> None:
+    for code in list(_resources):
+        if code() is None and (resources := _resources.pop(code, None)):
+            resources.close()
+
+
+def _holding_ctrl_c(action: Callable[[], None]) -> None:
+    """Calls `action`, and only then the handler of a SIGINT that came meanwhile."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler):
+        return action()
+    held: list[int] = []
+    try:
+        with suppress(ValueError):  # Not the main thread, which alone is interrupted.
+            signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+        action()
+    finally:
+        with suppress(ValueError):
+            signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, None)
 
 
 def _promote_variables(module: Any, machine: Any) -> None:
