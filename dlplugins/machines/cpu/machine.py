@@ -2,8 +2,8 @@
 
 import ctypes
 import time
+import weakref
 from functools import partial
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -26,7 +26,8 @@ from dlplugins.machines.simplify import simplify
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
 
 # Only one executable runs at a time, so those of about the same size share their temporaries.
-_arenas: WeakValueDictionary[int, Array] = WeakValueDictionary()
+# A WeakValueDictionary's callbacks would drop a Ctrl-C that fell in them.
+_arenas: dict[int, weakref.ref[Array]] = {}
 
 
 class Plan:
@@ -80,10 +81,7 @@ class Executable:
         if plan.callbacks:
             self.run, arena = calling_back(plan.callbacks, lambda: bound_to(_new_arena(size))), None
         else:
-            shared = _arenas.get(size)
-            self.run, arena = bound_to(
-                _arenas.setdefault(size, _new_arena(size)) if shared is None else shared
-            )
+            self.run, arena = bound_to(_shared_arena(size))
         self.addresses = code.address(ENTRY), 0 if arena is None else arena.ctypes.data, ways.shared
         """Of the entry point, and of what it takes before its arrays."""
         self._kept_alive = (code, arena, list(plan.constants.values()))
@@ -91,6 +89,14 @@ class Executable:
 
 def _new_arena(size: int) -> Array:
     return aligned_empty((size,), np.dtype(np.uint8))
+
+
+def _shared_arena(size: int) -> Array:
+    arena = _arenas[size]() if size in _arenas else None
+    if arena is None:
+        arena = _new_arena(size)
+        _arenas[size] = weakref.ref(arena)
+    return arena
 
 
 def prepare(program: Program) -> Executable:
