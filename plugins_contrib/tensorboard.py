@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import os
+import weakref
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class _Session:
         self.folder: Path | None = None
         self.steps_done = 0
         self.rate: float | None = None
-        self.owners: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        # A WeakValueDictionary's callbacks would drop a Ctrl-C that fell in them.
+        self.owners: dict[str, weakref.ref[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Session, ()
@@ -40,7 +42,11 @@ class _Session:
         """Weights of two models may have the same path."""
         numbered = (f"{weight.name}~{number}" for number in itertools.count(2))
         names = itertools.chain([weight.name], numbered)
-        return next(name for name in names if self.owners.setdefault(name, weight) is weight)
+        return next(name for name in names if self._claims(name, weight))
+
+    def _claims(self, name: str, weight: Any) -> bool:
+        owner = weakref.ref(weight, partial(self.owners.pop, name))
+        return self.owners.setdefault(name, owner)() is weight
 
 
 class _DeltaObserver:

@@ -20,7 +20,8 @@ class Initializer:
     """Sets the variables that existed when it was made to their initial values."""
 
     def __init__(self) -> None:
-        self.variables = list(Variable.everyone)
+        found = (reference() for reference in list(Variable.everyone))
+        self.variables = [variable for variable in found if variable is not None]
 
 
 def _compiled(make: Any, inputs: Sequence[Tensor], at_once: bool = True) -> CompiledFunction:

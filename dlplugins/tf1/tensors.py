@@ -76,7 +76,8 @@ class Tensor:
 class Variable(Tensor):
     """A tensor that an optimizer changes. Integers become float64, so that they can be trained."""
 
-    everyone: ClassVar["weakref.WeakSet[Variable]"] = weakref.WeakSet()
+    # A WeakSet's callbacks would drop a Ctrl-C that fell in them.
+    everyone: ClassVar[set["weakref.ref[Variable]"]] = set()
 
     def __init__(
         self, initial_value: Any, trainable: bool = True, name: str | None = None, dtype: Any = None
@@ -92,7 +93,7 @@ class Variable(Tensor):
         self.shared = SharedVariable(self.initial_value, name)
         self.trainable = trainable
         super().__init__(lambda: self.shared, name=self.shared.name)
-        Variable.everyone.add(self)
+        Variable.everyone.add(weakref.ref(self, Variable.everyone.discard))
 
     @property
     def value(self) -> Any:
