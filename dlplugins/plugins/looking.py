@@ -54,9 +54,9 @@ def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Valu
                 formula, formula.input_values(arguments, run.training, False), moment
             )
         mark = _Look(moment)
-        for node in formula.nodes:
-            if node.operands:
-                node.look = mark
+        # In Python 3.12, a Ctrl-C at an `if` that ends this loop would leave the lock held.
+        for node in filter(lambda node: node.operands, formula.nodes):
+            node.look = mark
         return Prediction(hp, formula, run.training).run(arguments)
 
 
