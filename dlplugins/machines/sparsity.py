@@ -4,8 +4,9 @@ An embedding's delta is zero in every other row. If the optimizer's own arithmet
 delta changes nothing, as plain descent's and Adagrad's does, those rows need not be computed.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.kinds import Elementwise, identity
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import CONSTANT, INPUT
+from dlplugins.graph.op import CONSTANT, INPUT, as_node
 from dlplugins.graph.program import Graph, flatten
 from dlplugins.graph.spec import Value
 from dlplugins.machines.simplify import constant_value
@@ -50,28 +51,34 @@ def sparse_writes(
     regions = {cell: region for cell, node in writes.items() if (region := _region(node))}
     if not regions:
         return Sparse({}, conditions, [])
+    numbers = {node: cell for cell, node in reads.items() if not node.shape}
     zeros = {
-        node: cell
-        for cell, node in reads.items()
-        if not node.shape and cell not in writes and not cell.stored()
+        node: cell for node, cell in numbers.items() if cell not in writes and not cell.stored()
     }
+    now = partial(_present_value, numbers)
     unchanged = {
         cell: region
         for cell, region in regions.items()
-        if _elsewhere(region, zeros) is reads.get(cell) and writes[cell].spec == reads[cell].spec
+        if _elsewhere(region, zeros) is reads.get(cell)
+        and writes[cell].spec == reads[cell].spec
+        and _holds_on_zeros(region, now)
     }
     if not unchanged:
         return Sparse({}, conditions, [])
     checked = [(each, _region(each)) for each in conditions]
     holding = {
-        c: region for c, region in checked if region and _elsewhere(region, zeros) is _Fact.TRUE
+        c: region
+        for c, region in checked
+        if region and _elsewhere(region, zeros) is _Fact.TRUE and _holds_on_zeros(region, now)
     }
-    used = [leaf for region in (*unchanged.values(), *holding.values()) for leaf in region.inputs]
+    narrowed = [*unchanged.values(), *holding.values()]
+    used = [leaf for region in narrowed for leaf in region.inputs]
     assumed = [leaf for leaf in dict.fromkeys(used) if leaf in zeros]
     return Sparse(
         {cell: _patch(region) for cell, region in unchanged.items()},
         [_patch(holding[each]).rows if each in holding else each for each in conditions]
-        + [ops.equal(leaf, 0) for leaf in assumed],
+        + [ops.equal(leaf, 0) for leaf in assumed]
+        + [as_node(_holds_on_zeros(region, lambda leaf: leaf)) for region in narrowed],
         [zeros[leaf] for leaf in assumed],
     )
 
@@ -99,7 +106,7 @@ def _deltas(region: Graph) -> list[Node]:
 
 
 def _elsewhere(region: Graph, zeros: Collection[Node]) -> _Elsewhere:
-    """It takes 0 * x and 0 / x for 0. Where they are not, the whole table's update would be NaN."""
+    """It takes 0 * x and 0 / x for 0, which `_holds_on_zeros` checks."""
     deltas = set(_deltas(region))
     known: list[_Elsewhere] = []
     for node, (op, slots, *_) in zip(region.nodes, region.program.instructions, strict=True):
@@ -136,6 +143,28 @@ def _is_power(node: Node) -> bool:
     return node.op is ops.power and exponent.op is CONSTANT and np.min(constant_value(exponent)) > 0
 
 
+def _holds_on_zeros(region: Graph, value_of: Callable[[Node], Value]) -> Value:
+    """Whether a row of zeros, as State starts, gives what was deduced, and not 0 / 0 or 0 * inf."""
+    blank = [
+        np.zeros((), leaf.dtype) if _varies_by_row(leaf, region) else value_of(leaf)
+        for leaf in region.inputs
+    ]
+    with np.errstate(all="ignore"):
+        (row,) = region.program(*blank)
+    return np.all(row if row.dtype.kind == "b" else np.isfinite(row))
+
+
+def _present_value(numbers: Mapping[Node, Cell], leaf: Node) -> Value:
+    """What a step has yet to compute is taken for 1. The step checks again with the real value."""
+    if leaf in numbers:
+        return numbers[leaf].stored()
+    return constant_value(leaf) if leaf.op is CONSTANT else np.ones((), leaf.dtype)
+
+
+def _varies_by_row(leaf: Node, region: Graph) -> bool:
+    return leaf.ndim == region.nodes[-1].ndim and len(leaf) > 1
+
+
 def _patch(region: Graph) -> Patch:
     shape, deltas = region.nodes[-1].shape, _deltas(region)
     indices: Value = np.concatenate([delta.operands[1].ravel() for delta in deltas])
@@ -147,7 +176,6 @@ def _patch(region: Graph) -> Patch:
             values, own = leaf.operands
             totals = scatter(values, gather(places, own), shape=(indices.size, *shape[1:]))
             return gather(totals, gather(places, indices))
-        varies_by_row = leaf.ndim == len(shape) and len(leaf) > 1
-        return gather(leaf, indices) if varies_by_row else leaf
+        return gather(leaf, indices) if _varies_by_row(leaf, region) else leaf
 
     return Patch(indices, *region.program(*map(rows, region.inputs)))

@@ -1,5 +1,7 @@
 """A step that computes only the rows looked up leaves what the whole update would."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ from dlplugins import (
     symbolic,
 )
 from dlplugins.graph.cell import atomically
-from dlplugins.machines import sparsity
+from dlplugins.machines import sparsity, tiers
 from plugins_contrib import (
     L1,
     L2,
@@ -155,6 +157,40 @@ def test_a_decay_that_starts_later_reaches_every_row(is_compiled, is_pending):
         return run
 
     trained("native").assert_like(trained("numpy"))
+
+
+def lookup(table, tokens):
+    """Its delta is not 0 anywhere in the rows looked up, so only the others divide 0 by 0."""
+    return table.weight[tokens].sum()
+
+
+@pytest.mark.parametrize(("dtype", "epsilon"), [("f8", 0.0), ("f4", 1e-60), ("f2", 1e-10)])
+def test_zero_over_zero_in_the_rows_not_looked_up_is_an_error(machine, dtype, epsilon):
+    hp = Factory(Builtins, Adagrad).new(machine=machine, epsilon=epsilon)
+    table = hp.NDArrayWeight(np.ones((ROWS, WIDTH), dtype))
+    with pytest.raises(NonFiniteError):
+        table[[1, 2]].sum().train()
+    assert np.all(table.data == 1)
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 1e-60])
+def test_so_it_is_if_epsilon_vanishes_later(machine, epsilon):
+    run = Run(machine, [Adagrad], lookup)
+    run.train()
+    run.hp.epsilon = epsilon
+    with pytest.raises(NonFiniteError):
+        run.train(1)
+
+
+def test_with_no_epsilon_a_table_whose_every_row_was_seen_still_trains_natively():
+    reference, run = (Run(machine, [Adagrad], lookup, **RATE) for machine in ("numpy", "native"))
+    for each in (reference, run):
+        each.hp.epsilon = 0.0
+        lookup(each.table, np.arange(ROWS)).train()
+    reference.train()
+    with mock.patch.object(tiers, "atomically", side_effect=AssertionError("interpreted")):
+        run.train()
+    run.assert_like(reference)
 
 
 def test_steps_on_rows_and_on_the_whole_table_can_alternate():
