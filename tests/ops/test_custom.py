@@ -1,14 +1,12 @@
 """`@operation`, fused and opaque."""
 
-import signal
-import time
-
 import numpy as np
 import pytest
 import scipy.special
 
 from dlplugins import DerivativeError, ShapeError, TracingError, explain, grad, jvp, operation, scan
 from dlplugins.testing import check_gradients
+from tests.robustness.support import ctrl_c_on_alarm, interrupt_after
 
 
 @operation
@@ -148,14 +146,7 @@ def test_ctrl_c_is_never_lost_between_callbacks(hp):
     w = hp.NDArrayWeight(np.ones(100_000))
     layer = same(np.sin(same(np.sin(w)))).sum()
     layer.predict()
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
+    with ctrl_c_on_alarm():
         for delay in np.random.default_rng(0).uniform(1e-4, 3e-3, 40):
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, delay)
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    layer.predict()
-                time.sleep(1)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+            interrupt_after(delay, layer.predict)
     assert layer.predict() == pytest.approx(100_000 * np.sin(np.sin(1)))

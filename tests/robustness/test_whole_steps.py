@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import signal
 import sys
 from functools import partial
 from unittest import mock
@@ -17,9 +16,15 @@ from dlplugins.graph.inspection import inspecting
 from dlplugins.ops.bodies import body_depth, enclosing_steps
 from dlplugins.ops.effects import scope
 from dlplugins.plugins.formulas import active
-from plugins_contrib import Adam, Dumping, LearningRate
+from plugins_contrib import Adagrad, Adam, Dumping, LearningRate
 from tests.helpers import batch, classifier, context, everything
-from tests.robustness.support import linux_only, lock_is_free, scaled
+from tests.robustness.support import (
+    ctrl_c_on_alarm,
+    interrupt_after,
+    linux_only,
+    lock_is_free,
+    scaled,
+)
 
 
 class Fault(Exception):
@@ -48,7 +53,11 @@ class Run:
 
     def __init__(self, machine, *plugins, last=lambda x: x, **options):
         self.hp = context(Adam, *plugins, machine=machine, learning_rate=0.01, **options)
-        self.model, self.last = classifier(self.hp), last
+        self.model = classifier(self.hp)
+        self.prepare(last)
+
+    def prepare(self, last=lambda x: x):
+        self.last = last
         self.compiled = symbolic(self.step).compile()
         self.trainer = self.hp.Trainer(self.model, nn.cross_entropy)
 
@@ -162,42 +171,56 @@ each_loop = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-def lost_interrupts(monkeypatch):
-    """Python drops an exception that is raised in a finalizer."""
-    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
+def assert_survives_ctrl_c(run, reference, way):
+    go, kept = partial(getattr(run, way), *batch()), []
+    go()
+    with ctrl_c_on_alarm():
+        for delay in np.random.default_rng(0).uniform(1e-5, 1e-3, scaled(15, 2000)):
+            kept.append(interrupt_after(delay, go))  # With its frames, as a notebook does.
+            run.assert_level_with(reference)
+    steps = run.hp.step
+    go()
+    assert run.hp.step > steps
+    run.assert_level_with(reference)
 
 
 @linux_only
 @each_loop
-@pytest.mark.usefixtures("lost_interrupts")
 def test_ctrl_c_at_random_moments(machine, way, plugins):
-    run, reference = Run(machine, *plugins), Run(machine, *plugins)
-    data, go, kept = batch(), getattr(run, way), []
-    go(*data)
-    handlers = {
-        signal.SIGINT: signal.default_int_handler,
-        signal.SIGALRM: lambda *_: signal.raise_signal(signal.SIGINT),
-    }
-    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-    try:
-        for delay in np.random.default_rng(0).uniform(1e-5, 1e-3, scaled(15, 2000)):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, delay)
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    go(*data)
-            except KeyboardInterrupt as error:
-                kept.append(error)  # With its frames, as a notebook does.
-            run.assert_level_with(reference)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    assert kept
-    steps = run.hp.step
-    go(*data)
-    assert run.hp.step > steps
-    run.assert_level_with(reference)
+    assert_survives_ctrl_c(Run(machine, *plugins), Run(machine, *plugins), way)
+
+
+class SparseRun(Run):
+    """Some rows of a table and of its `State` change in place, and all else by swapping buffers."""
+
+    ROWS = 8200
+
+    def __init__(self):
+        self.hp = context(Adagrad, machine="native")
+        self.model = nn.Sequential(
+            lambda x: np.floor(abs(x[:, 0]) * 1000).astype(int),
+            self.hp.Embedding(self.ROWS, 8),
+            self.hp.Dense(8, 3),
+        )
+        self.prepare()
+
+    def patched_cells(self):
+        routines = [job.compiled() for job in self.hp._tiers_cache.jobs.values()]
+        return sum(len(routine._patched) for routine in routines if routine)
+
+
+@linux_only
+@each_way
+def test_ctrl_c_at_random_moments_of_a_sparse_update(way):
+    run = SparseRun()
+    assert_survives_ctrl_c(run, SparseRun(), way)
+    assert run.patched_cells() == 2
+
+
+@pytest.fixture
+def lost_interrupts(monkeypatch):
+    """A profiler, unlike a signal, also interrupts a generator as it is being freed."""
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
 
 
 def interrupted(nth, action):
@@ -218,6 +241,15 @@ def interrupted(nth, action):
     return next(fuse.calls)
 
 
+def every_interruption(action):
+    """Interrupts later and later, until `action` ends first. How long it is may change meanwhile."""
+    for nth in itertools.count(1):
+        outcome = interrupted(nth, action)
+        if isinstance(outcome, int) and outcome <= nth:
+            return
+        yield nth, outcome
+
+
 @pytest.mark.parametrize("plugins", [[], [InPython]], ids=["fused", "python optimizer"])
 @pytest.mark.usefixtures("lost_interrupts")
 def test_ctrl_c_at_every_moment_of_a_step(machine, plugins):
@@ -226,14 +258,25 @@ def test_ctrl_c_at_every_moment_of_a_step(machine, plugins):
     step = (a - b).train
     step()
     step()
-    for nth in range(1, interrupted(0, step)):
-        kept = interrupted(nth, step)
+    for nth, kept in every_interruption(step):
         steps = hp.step
         assert (a.data, b.data) == (-steps, steps), (nth, kept)
         assert not left_set(), (nth, left_set())
         step()
         assert (a.data, b.data, hp.step) == (-steps - 1, steps + 1, steps + 1), nth
     assert lock_is_free()
+
+
+@pytest.mark.usefixtures("lost_interrupts")
+def test_ctrl_c_at_every_moment_of_a_sparse_update():
+    run, reference = SparseRun(), SparseRun()
+    step = partial(run.compiled, *batch())
+    step()
+    step()
+    for _ in every_interruption(step):
+        run.assert_level_with(reference)
+        step()
+    assert run.patched_cells() == 2
 
 
 BUILDERS = {
@@ -250,8 +293,7 @@ BUILDERS = {
 def test_ctrl_c_outside_a_step_leaves_nothing_behind(name):
     action = partial(BUILDERS[name], context(Adam, machine="numpy").DoubleWeight(1.0))
     action()
-    for nth in range(1, interrupted(0, action)):
-        kept = interrupted(nth, action)
+    for nth, kept in every_interruption(action):
         assert not left_set(), (nth, left_set(), kept)
     assert lock_is_free()
 
