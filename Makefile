@@ -1,23 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= auto
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4
 
-.PHONY: demo test soak bench
+.PHONY: demo test soak graphs-0 graphs-1 bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
+# A file stays on one worker, since the tests of MPI share a job.
 test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m pytest
+	$(PYTEST) --dist loadfile --no-loadscope-reorder
 
 soak: $(VENV)/.test
-	DLPLUGINS_SOAK=1 DLPLUGINS_GRAPHS=100000 DLPLUGINS_KILLS=200 $(BIN)/python -m pytest \
-		tests/robustness tests/machines/test_random_graphs.py tests/training/test_killed_runs.py \
-		tests/ops/test_table.py tests/test_check_plugin.py
+	DLPLUGINS_SOAK=1 DLPLUGINS_KILLS=200 $(PYTEST) --dist worksteal tests/robustness \
+		tests/training/test_killed_runs.py tests/ops/test_table.py tests/test_check_plugin.py
+	$(MAKE) --jobs 2 graphs-0 graphs-1
+
+# The random graphs are one test, which workers cannot share, so each half has a seed of its own.
+graphs-0 graphs-1: graphs-%: $(VENV)/.test
+	DLPLUGINS_GRAPHS=50000 DLPLUGINS_SEED=$$((2 * $${DLPLUGINS_SEED:-0} + $*)) \
+		$(BIN)/python -m pytest tests/machines/test_random_graphs.py
 
 BENCHMARKS := wide predict dynamic scaling operations calls modes digits estimators memory processes
 
