@@ -7,6 +7,7 @@ import operator
 import signal
 import sys
 import weakref
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -14,10 +15,10 @@ import pytest
 
 from dlplugins import operation, tf1
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.machines import routine
 from dlplugins.machines.cpu import machine as native
 from dlplugins.machines.cpu.jit import MachineCode
 from dlplugins.machines.cpu.target import host
+from dlplugins.machines.routine import Routine
 from plugins_contrib import Adam, TensorBoard
 from tests.helpers import classifier, context
 from tests.robustness.support import handling, only_new_finalizers, scaled, train
@@ -49,13 +50,13 @@ def test_freeing_a_model(hp):
 
 @pytest.mark.parametrize("is_opaque", [False, True])
 def test_freeing_a_context_with_its_code_and_its_temporaries(monkeypatch, is_opaque):
-    monkeypatch.setattr(routine, "_executables", RecentlyUsed(8))
+    monkeypatch.setattr(Routine, "_executables", RecentlyUsed(8))
     monkeypatch.setattr(native, "_arenas", type(native._arenas)())
     held = [context(Adam, machine="native")]
     same = operation(opaque=is_opaque)(lambda x: x)
     same(np.sin(held[0].NDArrayWeight(np.ones(9)))).sum().predict()
-    held += routine._executables.values()
-    routine._executables.discard(bool)
+    held += Routine._executables.values()
+    Routine._executables.discard(bool)
     assert len(held) > 1
     assert_ctrl_c_outlasts(held)
 
@@ -90,12 +91,13 @@ def calls_in(action, signal_at=0):
 
 def test_ctrl_c_at_every_moment_of_compiling_and_of_freeing_earlier_code():
     compile_and_drop = partial(MachineCode, IR, host())
-    compile_and_drop()
-    for nth in range(1, calls_in(compile_and_drop) + 1, scaled(3, 1)):
+    for nth in itertools.count(1, scaled(3, 1)):
         compile_and_drop()
-        with pytest.raises(KeyboardInterrupt):
-            calls_in(compile_and_drop, signal_at=nth)
+        with suppress(KeyboardInterrupt):
+            calls = calls_in(compile_and_drop, signal_at=nth)
+            break
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert 100 < calls < nth  # The first to run to its end was never sent the signal.
 
 
 @pytest.mark.parametrize("is_ignored", [False, True])
