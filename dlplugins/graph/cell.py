@@ -65,6 +65,9 @@ class Cell:
     every check has passed. They lie wherever it last ran: in the host's memory, or in a GPU's.
     """
 
+    owner: Callable[[], object] | None = None
+    """A weak reference to the weight whose value this is."""
+
     def __init__(self, value: Value) -> None:
         self.layout = Setting(spec_of(value))
         self.buffers: list[Any] = _buffers_holding(value)
