@@ -1,19 +1,14 @@
-"""Turns IR into machine code in this process.
+"""Turns IR into machine code in this process."""
 
-llvmlite's objects have finalizers written in Python, which drop a Ctrl-C that falls in them. So
-they are made and freed only while compiling, when Ctrl-C is held back.
-"""
-
-import signal
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from llvmlite import binding
 
 from dlplugins.machines.cpu.target import Target
+from dlplugins.machines.llvm.interrupts import holding_ctrl_c
 
 _resources: dict["weakref.ref[MachineCode]", ExitStack] = {}
 
@@ -22,7 +17,7 @@ class MachineCode:
     """The code, with an LLVM context of its own, is freed by the first compilation after this is."""
 
     def __init__(self, ir: str, target: Target) -> None:
-        _holding_ctrl_c(partial(self._compile, ir, target))
+        holding_ctrl_c(partial(self._compile, ir, target))
 
     def _compile(self, ir: str, target: Target) -> None:
         _free_unused()
@@ -51,23 +46,6 @@ def _free_unused() -> None:
     for code in list(_resources):
         if code() is None and (resources := _resources.pop(code, None)):
             resources.close()
-
-
-def _holding_ctrl_c(action: Callable[[], None]) -> None:
-    """Calls `action`, and only then the handler of a SIGINT that came meanwhile."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler):
-        return action()
-    held: list[int] = []
-    try:
-        with suppress(ValueError):  # Not the main thread, which alone is interrupted.
-            signal.signal(signal.SIGINT, lambda number, _: held.append(number))
-        action()
-    finally:
-        with suppress(ValueError):
-            signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(signal.SIGINT, None)
 
 
 def _promote_variables(module: Any, machine: Any) -> None:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from llvmlite import binding
 
 from dlplugins.machines.cuda.kernels import LIBRARY
 from dlplugins.machines.cuda.target import Target
+from dlplugins.machines.llvm.interrupts import holding_ctrl_c
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 # PTX for one architecture runs on all later ones.
@@ -29,6 +30,10 @@ def _machine(capability: int) -> binding.TargetMachine:
 
 def to_ptx(ir: str, target: Target, libdevice: Callable[[], str] | None) -> str:
     """`libdevice` gives the path of NVIDIA's mathematical library. With none, its calls stay open."""
+    return holding_ctrl_c(partial(_compiled, ir, target, libdevice))
+
+
+def _compiled(ir: str, target: Target, libdevice: Callable[[], str] | None) -> str:
     machine, context = _machine(target.capability), binding.create_context()
     with binding.parse_assembly(ir, context) as module:
         module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
