@@ -1,7 +1,7 @@
 """Rewrites a program into primitives alone, with nothing computed twice or for no one."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,11 @@ _MOST_JOINED = 32
 _ANCHOR = constant_node(0)
 
 
-def simplify(program: Program) -> Program:
+def simplify(program: Program, substitutes: Mapping[Op, Op] | None = None) -> Program:
+    """`substitutes` has composites that suit the machine better than those that they stand for."""
     inputs = [input_node(spec) for spec in program.input_specs]
     with np.errstate(all="ignore"):
-        outputs = _Simplifier().inline(program, inputs)
+        outputs = _Simplifier(substitutes or {}).inline(program, inputs)
     return flatten(_with_products_narrowed(outputs, inputs), inputs).program
 
 
@@ -65,7 +66,8 @@ def _repeated_number(node: Node) -> Any:
 
 
 class _Simplifier:
-    def __init__(self) -> None:
+    def __init__(self, substitutes: Mapping[Op, Op]) -> None:
+        self._substitutes = substitutes
         self._made: dict[Any, Node] = {}
 
     def inline(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
@@ -83,7 +85,7 @@ class _Simplifier:
         return self._made[key]
 
     def _simplest(self, node: Node) -> Node:
-        op, operands = node.op, node.operands
+        op, operands = self._substitutes.get(node.op, node.op), node.operands
         if isinstance(op, Composite):
             body = op.body(tuple(operand.spec for operand in operands), node.params)
             return self.inline(body, operands)[0]
@@ -111,7 +113,7 @@ class _Simplifier:
             )
             return self.inline(program, made_before)[0]
         node.params = tuple(
-            (name, simplify(value) if isinstance(value, Program) else value)
+            (name, simplify(value, self._substitutes) if isinstance(value, Program) else value)
             for name, value in node.params
         )
         return node

@@ -1,7 +1,7 @@
 """Reductions, running totals and sorting, made from the primitive reductions and `scan`."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ from dlplugins.ops.reductions import (
 from dlplugins.ops.shapes import along, normal_axes, normal_axis, positions, select, shape_of
 
 _LONGEST_RANKED = 16
+
+_BLOCK, _ENOUGH_LANES = 32, 16384
 
 
 def _part(x: Value, axis: int, span: range) -> Value:
@@ -91,6 +93,24 @@ def _(x: Value, axis: int, reverse: bool) -> Value:
 
 cumsum.linear = 1
 cumsum.derivative(lambda d, out, x, axis, reverse: [cumsum(d, axis=axis, reverse=not reverse)])
+
+
+@partial(Composite, listed=False)
+def cumsum_in_blocks(x: Value, axis: int, reverse: bool) -> Value:
+    """Sums within short blocks, and then adds what came before each: few steps, for many threads."""
+    length = x.shape[axis]
+    if length <= 2 * _BLOCK or x.size >= length * _ENOUGH_LANES:
+        return _running(x, axis, np.add, _wide(x), reverse)
+    items, whole = (
+        np.moveaxis(cast(x, _wide(x)), axis, 0)[:: -1 if reverse else 1],
+        [(0, 0)] * (x.ndim - 1),
+    )
+    blocks = np.pad(items, [(0, -length % _BLOCK), *whole]).reshape(-1, _BLOCK, *items.shape[1:])
+    within = _running(blocks, 1, np.add, items.dtype)
+    before = np.pad(cumsum_in_blocks(within[:-1, -1], axis=0, reverse=False), [(1, 0), *whole])
+    totals = (within + before[:, None]).reshape(-1, *items.shape[1:])[:length]
+    return np.moveaxis(cast(totals, x.dtype)[:: -1 if reverse else 1], 0, axis)
+
 
 cumprod = Composite(lambda x, axis: _running(x, axis, np.multiply, x.dtype), "cumprod")
 cumprod.interpreted(lambda x, axis: np.cumprod(x, axis, x.dtype))

@@ -20,6 +20,7 @@ from dlplugins import (
     State,
     cond,
     explain,
+    grad,
     load,
     nn,
     operation,
@@ -284,6 +285,30 @@ def test_opaque_operations_run_in_loops_and_only_in_branches_taken():
         with never_interpreted():
             assert layer.predict().tolist() == [-4, -8]
         assert calls == [3, -6]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((100_003,), 0), ((3, 65, 2), 1), ((5, 1100), 1)])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_long_running_totals_match_numpy(shape, axis, dtype):
+    x, hp = (normal(*shape) * 9).astype(dtype), context(Cuda)
+    layer = hp.constant(x)
+    totals = np.cumsum(layer, axis)
+    np.testing.assert_allclose(
+        totals.predict(), np.cumsum(x, axis, np.float64), rtol=1e-6, atol=1e-6
+    )
+    if dtype is np.float32:
+        backward = np.flip(np.cumsum(np.flip(x, axis), axis, np.float64), axis)
+        found = grad((totals * x).sum(), layer).predict()
+        np.testing.assert_allclose(found, backward, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("table", "picks"), [((3,), 5000), ((700, 70), 3001), ((40_000, 2), 900)])
+def test_repeated_rows_add_up_in_order(table, picks):
+    rows = whole(table[0], picks) * (normal(picks) > 0)  # Half are padding.
+    values, expected = normal(picks, *table[1:]), np.zeros(table, np.float32)
+    np.add.at(expected, rows, values)
+    weight = context(Cuda).NDArrayWeight(normal(*table))
+    np.testing.assert_array_equal(grad((weight[rows] * values).sum(), weight).predict(), expected)
 
 
 def test_a_loop_too_long_for_a_graph_is_launched_as_it_goes():

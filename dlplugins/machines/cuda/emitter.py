@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dlplugins.graph.spec import INT64
-from dlplugins.machines.cuda.mapping import Group, Nest, picked_axes, vector_width
+from dlplugins.machines.cuda.mapping import Group, Nest, vector_width
+from dlplugins.machines.cuda.scatters import emit_scatter
 from dlplugins.machines.cuda.target import WARP
 from dlplugins.machines.cuda.threads import (
     Index,
-    ballot,
     barrier,
     counting,
     from_other_lane,
@@ -62,7 +62,7 @@ class Emitter:
         tasks = task.digits([group.tasks for group in groups])
         corners = [each.times(group.span) for each, group in zip(tasks, groups, strict=True)]
         if self.stage.scatters:
-            self._scatter(corners[0])
+            emit_scatter(self.nest, self.start, self.thread, corners[0])
         elif self.stage.body is None:
             self._map(groups[0], corners[0])
         else:
@@ -247,51 +247,3 @@ class Emitter:
                         total = combine(total, read(code, pointer, body.dtype, 1, changes=True))
                     code.do(f"store {total}, ptr {held}")
                 self._store(place, {Total(body.dtype): total})
-
-    def _scatter(self, corner: Index) -> None:
-        """The lanes of a warp look at a run of picks, and then take a column each of those it owns."""
-        code, stage, (warps,) = self.code, self.stage, self.nest.groups
-        picked = picked_axes(stage)
-        others = [axis for axis in range(stage.rank) if axis not in picked]
-        picks = math.prod(stage.extents[axis] for axis in picked)
-        columns, looks = stage.outputs // picks, -(-picks // WARP)
-        runs = -(-columns // WARP)
-        warp, lane = corner.plus(self.thread.over(WARP)), self.thread.modulo(WARP)
-        owner, run = warp.digits([warps.size // runs, runs])
-        column, waiting = run.times(WARP).plus(lane), code.variable("i32")
-        code.module.declare("declare i32 @llvm.cttz.i32(i32, i1)")
-        is_busy = [self.thread.is_under(self.nest.threads), warp.is_under(warps.size)]
-        with only_if(code, is_busy), code.loop(looks) as look:
-            first = counting(code, look, looks).times(WARP)
-            seen = located(self.start, stage.extents, picked, first.plus(lane).clamped(picks))
-            key = _owner(seen, stage.stores[0].target, warps.size // runs)
-            is_owned = code.pure(f"icmp eq i32 {key}, {owner.in_bits(32)}")
-            is_owned = code.pure(f"and i1 {is_owned}, {first.plus(lane).is_under(picks)}")
-            code.do(f"store i32 {ballot(code, is_owned)}, ptr {waiting}")
-
-            def left() -> str:
-                return code.effect(f"load i32, ptr {waiting}")
-
-            with code.repeated(lambda: code.effect(f"icmp ne i32 {left()}, 0")):
-                bits = left()
-                lowest = Index(
-                    code, code.effect(f"call i32 @llvm.cttz.i32(i32 {bits}, i1 true)"), WARP
-                )
-                rest = code.effect(f"and i32 {bits}, {code.effect(f'sub i32 {bits}, 1')}")
-                code.do(f"store i32 {rest}, ptr {waiting}")
-                with only_if(code, [column.is_under(columns)]):
-                    place = located(
-                        self.start, stage.extents, picked, first.plus(lowest).known_under(picks)
-                    )
-                    self._store(
-                        located(place, stage.extents, others, column.known_under(columns)), {}
-                    )
-
-
-def _owner(place: Place, target: Access, owners: int) -> str:
-    """Any function of the indices would do. Counting rows in order spreads them evenly."""
-    smallest = min((abs(stride) for _, stride in target.via if stride), default=1)
-    row = Vector.constant(place.code, 0, INT64)
-    for index, stride in target.via:
-        row = row + place.value(index, {}) * (abs(stride) // smallest)
-    return row.astype("u4").binary("urem", owners).lane(0)

@@ -52,16 +52,18 @@ class Gpu:
         """Until it changes, what was downloaded stays true."""
 
     def __enter__(self) -> None:
-        self._device.__enter__()
+        try:
+            self._device.__enter__()
+        except self._errors as error:
+            raise DeviceError(
+                f"The GPU cannot be reached: {error}. A forked process cannot use its parent's, "
+                'so start workers by "spawn".'
+            ) from error
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._device.__exit__()
         if isinstance(error, self._errors):
-            raise DeviceError(
-                f"The GPU failed: {error}. A forked process cannot use its parent's GPU."
-                if "nitializ" in str(error)
-                else f"The GPU failed: {error}"
-            ) from error
+            raise DeviceError(f"The GPU failed: {error}") from error
 
     @cached_property
     def blas(self) -> Blas:

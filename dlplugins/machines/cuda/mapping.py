@@ -105,11 +105,7 @@ def picked_axes(stage: Stage) -> tuple[int, ...]:
 
 
 def _scatter_nest(stage: Stage, target: Target) -> Nest:
-    """Each row of the result has one owner, which looks through all the picks for its own.
-
-    So sums are made in order, and repeat to the bit, as atomic additions would not. A warp is
-    one owner for a run of columns; the first group counts warps.
-    """
+    """The one group counts warps. Each is the owner of some rows, for a run of columns."""
     picked = picked_axes(stage)
     picks = math.prod(stage.extents[axis] for axis in picked)
     columns = Group(

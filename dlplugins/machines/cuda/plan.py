@@ -14,6 +14,7 @@ from dlplugins.machines.kernel import Buffer, Callback, Home, Loop, all_steps
 from dlplugins.machines.lowering.program import lower
 from dlplugins.machines.plan import Memory
 from dlplugins.machines.simplify import simplify
+from dlplugins.ops.statistics import cumsum, cumsum_in_blocks
 
 
 class _Moved(NamedTuple):
@@ -30,7 +31,7 @@ class Plan:
 
     def __init__(self, program: Program, target: Target, arguments: int, results: int) -> None:
         self.target, inputs = target, len(program.input_specs)
-        buffers, stages = lower(simplify(program))
+        buffers, stages = lower(simplify(program, {cumsum: cumsum_in_blocks}))
         stages = fuse(stages, joins_scalars=False)
         self.argument_specs = program.input_specs[:arguments]
         self.result_specs = program.output_specs[:results]

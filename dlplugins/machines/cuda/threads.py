@@ -119,6 +119,11 @@ def barrier(code: Function) -> None:
     code.do(_call(code, "void", "barrier0"))
 
 
+def prefetch(code: Function, pointer: str) -> None:
+    """Into the nearest cache. It does nothing for shared memory."""
+    code.do(f'call void asm sideeffect "prefetch.L1 [$0];", "l"(ptr {pointer})')
+
+
 def ballot(code: Function, condition: str) -> str:
     """A bit for each lane of the warp."""
     return code.effect(_call(code, "i32", "vote.ballot.sync", "i32 -1", f"i1 {condition}"))

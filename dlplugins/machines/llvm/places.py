@@ -112,13 +112,13 @@ class Place(NamedTuple):
         if expr.buffer.home is Home.COUNTER:
             return self._counted(expr, width)
         if width == 1 or expr.is_contiguous(self.axis):
-            return read(self.code, self._address(expr, known), expr.dtype, width)
+            return read(self.code, self.address(expr, known), expr.dtype, width)
         if self.across and expr.is_contiguous(self.across[0]) and not expr.via:
             return self._transposed(expr, *self.across)
         stored = _BYTE if expr.dtype == BOOL else expr.dtype
         element, vector = element_type(stored), Vector(self.code, "poison", stored, width)
         for lane in range(width):
-            one = self.code.pure(f"load {element}, ptr {self._address(expr, known, lane)}, align 1")
+            one = self.code.pure(f"load {element}, ptr {self.address(expr, known, lane)}, align 1")
             vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
         return vector.astype(expr.dtype)
 
@@ -130,7 +130,7 @@ class Place(NamedTuple):
         width, row = self.width, row % self.width
         corner = self._replace(pointers={access: self.pointers[access]}).shifted({axis: -row})
         lines = [
-            read(self.code, corner._address(access, {}, lane), access.dtype, width)
+            read(self.code, corner.address(access, {}, lane), access.dtype, width)
             for lane in range(width)
         ]
         for bit in (1 << level for level in range(width.bit_length() - 1)):
@@ -150,7 +150,7 @@ class Place(NamedTuple):
         steps = ", ".join(f"i64 {lane * stride}" for lane in range(width))
         return first + Vector(code, f"<{steps}>", access.dtype, width)
 
-    def _address(self, access: Access, known: Known, lane: int = 0) -> str:
+    def address(self, access: Access, known: Known, lane: int = 0) -> str:
         code, size = self.code, access.dtype.itemsize
         pointer = code.offset(
             self.pointers[access], lane and lane * access.strides[self.axis] * size
@@ -159,7 +159,7 @@ class Place(NamedTuple):
             if index in known:
                 position = known[index].lane(lane)
             else:
-                at = self._address(index, known, lane)
+                at = self.address(index, known, lane)
                 position = code.pure(f"load i64, ptr {at}, {_align(code, 8)}")
             pointer = code.advance(pointer, position, stride * size)
         return pointer
@@ -199,10 +199,10 @@ class Place(NamedTuple):
                 continue
             value = value.widened(self.width)
             if target in writers:
-                writers[target](value, self._address(target, known))
+                writers[target](value, self.address(target, known))
             elif self.width == 1 or target.is_contiguous(self.axis):
-                write(value, self._address(target, known), mode)
+                write(value, self.address(target, known), mode)
             else:
                 for lane in range(self.width):
-                    write(value.shuffled([lane]), self._address(target, known, lane), mode)
+                    write(value.shuffled([lane]), self.address(target, known, lane), mode)
         return failed
