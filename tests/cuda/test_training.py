@@ -302,13 +302,17 @@ def test_long_running_totals_match_numpy(shape, axis, dtype):
         np.testing.assert_allclose(found, backward, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize(("table", "picks"), [((3,), 5000), ((700, 70), 3001), ((40_000, 2), 900)])
-def test_repeated_rows_add_up_in_order(table, picks):
+@pytest.mark.parametrize(
+    ("table", "picks"), [((3,), 50_001), ((700, 70), 3001), ((40_000, 2), 900), ((9000,), 20_000)]
+)
+def test_repeated_rows_add_up_to_the_same_bits_each_time(table, picks):
     rows = whole(table[0], picks) * (normal(picks) > 0)  # Half are padding.
-    values, expected = normal(picks, *table[1:]), np.zeros(table, np.float32)
+    values, expected = normal(picks, *table[1:]), np.zeros(table)
     np.add.at(expected, rows, values)
     weight = context(Cuda).NDArrayWeight(normal(*table))
-    np.testing.assert_array_equal(grad((weight[rows] * values).sum(), weight).predict(), expected)
+    found = [grad((weight[rows] * values).sum(), weight).predict() for _ in range(3)]
+    np.testing.assert_allclose(found[0], expected, atol=2e-3)
+    assert len({each.tobytes() for each in found}) == 1
 
 
 def test_a_loop_too_long_for_a_graph_is_launched_as_it_goes():

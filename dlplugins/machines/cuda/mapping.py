@@ -12,7 +12,6 @@ from dlplugins.machines.llvm.costs import arithmetic_cost
 # One thread takes about this many cycles for each that a CPU's vector does.
 _SERIAL = 16
 _PICKS_PER_OWNER = 8
-_MOST_SCANNED = 1 << 26
 _ANYWHERE = 1 << 20
 """The step, in bytes, of what an index picks."""
 
@@ -98,26 +97,29 @@ def _map_nest(stage: Stage, target: Target) -> Nest:
     return Nest(stage, (group,), issued + waited)
 
 
-def picked_axes(stage: Stage) -> tuple[int, ...]:
-    """Those along which a scatter's indices choose where it stores."""
+def scatter_groups(stage: Stage) -> tuple[Group, Group, Group]:
+    """Its pieces, each of which has a result of its own; the picks of a piece; and the columns."""
     ((target, *_),) = stage.stores
-    return tuple(axis for axis in range(stage.rank) if not target.strides[axis])
+    roles: tuple[list[int], ...] = [], [], []
+    for axis in range(stage.rank):
+        is_indexed = any(index.varies(axis) for index, _ in target.via)
+        roles[1 if not target.strides[axis] else 0 if is_indexed else 2].append(axis)
+    pieces, picks, columns = (
+        Group(tuple(axes), math.prod(stage.extents[axis] for axis in axes), threads)
+        for axes, threads in zip(roles, (1, WARP, WARP), strict=True)
+    )
+    return pieces, picks, columns
 
 
 def _scatter_nest(stage: Stage, target: Target) -> Nest:
-    """The one group counts warps. Each is the owner of some rows, for a run of columns."""
-    picked = picked_axes(stage)
-    picks = math.prod(stage.extents[axis] for axis in picked)
-    columns = Group(
-        tuple(a for a in range(stage.rank) if a not in picked), stage.outputs // picks, WARP
-    )
-    rows = stage.stores[0].target.buffer.size // columns.size
-    warps = target.threads // WARP
-    enough = target.processors * target.resident * warps // columns.tasks
-    owners = max(1, min(rows, enough, picks // _PICKS_PER_OWNER, _MOST_SCANNED * WARP // picks))
-    group = Group((), owners * columns.tasks, min(warps, owners * columns.tasks))
-    rounds = -(-group.tasks // (target.processors * target.resident))
-    cycles = rounds * MEMORY_LATENCY * (picks / owners + picks / WARP / 4)
+    """The one group counts warps. Each owns some rows of one piece, for a run of columns."""
+    pieces, picks, columns = scatter_groups(stage)
+    rows = stage.stores[0].target.buffer.size // (columns.size * pieces.size)
+    warps, each_owner = target.threads // WARP, pieces.size * columns.tasks
+    at_once = target.processors * target.resident
+    owners = max(1, min(rows, at_once * warps // each_owner, picks.size // _PICKS_PER_OWNER))
+    group = Group((), owners * each_owner, min(warps, owners * each_owner))
+    cycles = -(-group.tasks // at_once) * MEMORY_LATENCY * (picks.size / owners + picks.tasks)
     return Nest(stage, (group,), cycles, lanes=WARP)
 
 

@@ -3,12 +3,11 @@
 So sums are made in order, and repeat to the bit, as atomic additions would not.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dlplugins.graph.spec import INT64
-from dlplugins.machines.cuda.mapping import Nest, picked_axes
+from dlplugins.machines.cuda.mapping import Nest, scatter_groups
 from dlplugins.machines.cuda.target import WARP
 from dlplugins.machines.cuda.threads import Index, ballot, counting, located, only_if, prefetch
 from dlplugins.machines.kernel import Access, Home, Write, accesses
@@ -23,18 +22,16 @@ def emit_scatter(nest: Nest, start: Place, thread: Index, first_warp: Index) -> 
     """The lanes of a warp look at a run of picks, and then take a column each of those that it owns."""
     code, stage, (warps,) = start.code, nest.stage, nest.groups
     ((target, value, mode),) = stage.stores
-    picked = picked_axes(stage)
-    others = [axis for axis in range(stage.rank) if axis not in picked]
-    picks = math.prod(stage.extents[axis] for axis in picked)
-    columns, looks = stage.outputs // picks, -(-picks // WARP)
-    runs = -(-columns // WARP)
-    owners = warps.size // runs
+    pieces, picked, across = scatter_groups(stage)
+    picks, looks, columns = picked.size, picked.tasks, across.size
+    owners = warps.size // (pieces.size * across.tasks)
     warp, lane = first_warp.plus(thread.over(WARP)), thread.modulo(WARP)
-    owner, run = warp.digits([owners, runs])
+    piece, owner, run = warp.digits([pieces.size, owners, across.tasks])
+    start = located(start, stage.extents, pieces.axes, piece)
 
     def at(pick: Index, column: Index) -> Place:
-        place = located(start, stage.extents, picked, pick.clamped(picks))
-        return located(place, stage.extents, others, column.clamped(columns))
+        place = located(start, stage.extents, picked.axes, pick.clamped(picks))
+        return located(place, stage.extents, across.axes, column.clamped(columns))
 
     corner, total = run.times(WARP), _Total(code, target)
     with (

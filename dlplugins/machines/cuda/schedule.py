@@ -11,16 +11,15 @@ import numpy as np
 from dlplugins.machines.cuda.blocking import LaunchBlocking
 from dlplugins.machines.cuda.launches import Blocks, Launch, Round
 from dlplugins.machines.cuda.mapping import Nest, nest_of, one_block
+from dlplugins.machines.cuda.pieces import shortened
 from dlplugins.machines.cuda.products import by_library
 from dlplugins.machines.cuda.target import SCRATCH_BYTES, VECTOR_BYTES, Target
 from dlplugins.machines.cuda.waves import waves
 from dlplugins.machines.kernel import Buffer, Home, Loop, Stage, all_steps
 from dlplugins.machines.plan import Memory
-from dlplugins.machines.reshaping import even_size, in_pieces, simplest
+from dlplugins.machines.reshaping import simplest
 from dlplugins.machines.rows import merge_rows
 
-_LONGEST_UNSPLIT = 2048
-_SHORTEST_PIECE = 512
 _MOST_POINTERS = 500
 # A kernel has the registers of its hungriest part, which would slow one that fills the GPU often.
 _MOST_SHARED_FILLS = 8
@@ -48,25 +47,7 @@ def _prepared(steps: Sequence[Any], target: Target, is_guarded: bool) -> Iterato
         elif not is_guarded and (parts := by_library(step, target)):
             yield from parts
         else:
-            yield from _shortened(simplest(step), target)
-
-
-def _shortened(stage: Stage, target: Target) -> list[Stage]:
-    """A long reduction to few results is made in pieces, so that it too fills the GPU."""
-    if stage.depth <= _LONGEST_UNSPLIT:
-        return [stage]
-    blocks = math.ceil(stage.outputs / (1024 if stage.factors else 32))
-    count = min(target.processors * target.resident // blocks, stage.depth // _SHORTEST_PIECE)
-    if count < 2:
-        return [stage]
-    extent = stage.extents[stage.rank]
-    size = math.ceil(extent / count)
-    *pieces, joining = in_pieces(
-        stage, even_size(extent, size) if size < 64 else -(-size // 64) * 64
-    )
-    if extent < count:  # The next reduced axis may give the rest.
-        pieces = [each for piece in pieces for each in _shortened(piece, target)]
-    return [*pieces, simplest(joining)]
+            yield from shortened(simplest(step), target)
 
 
 class _Scheduler:
