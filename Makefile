@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4
 
-.PHONY: demo test soak graphs-0 graphs-1 bench
+.PHONY: demo test soak graphs-0 graphs-1 sanitize bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -26,6 +26,13 @@ soak: $(VENV)/.test
 graphs-0 graphs-1: graphs-%: $(VENV)/.test
 	DLPLUGINS_GRAPHS=50000 DLPLUGINS_SEED=$$((2 * $${DLPLUGINS_SEED:-0} + $*)) \
 		$(BIN)/python -m pytest tests/machines/test_random_graphs.py
+
+SANITIZED := tests/ops tests/cuda/test_random_graphs.py \
+	tests/cuda/test_training.py::test_models_train_as_the_interpreter_has_them
+
+sanitize: $(VENV)/.test $(VENV)/.cuda
+	for tool in memcheck racecheck synccheck; do DLPLUGINS_SANITIZED=1 compute-sanitizer --tool $$tool \
+		--error-exitcode 1 $(BIN)/python -m pytest -m cuda $(SANITIZED) || exit; done
 
 BENCHMARKS := wide predict dynamic scaling operations calls modes digits estimators memory processes
 

@@ -59,12 +59,16 @@ def with_names(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
+def on_its_machine(page):
+    return pytest.param(page, marks=[pytest.mark.cuda] * (page.name == "gpu.md"))
+
+
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@with_names([page for page in PAGES if blocks(page, "python")])
+@with_names([on_its_machine(page) for page in PAGES if blocks(page, "python")])
 def test_examples_run(page):
     run_examples(page)  # They assert what they claim.
 
