@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
-from dlplugins.graph.arrays import Array, aligned_empty
+from dlplugins.graph.arrays import Array, aligned_empty, on_host
 from dlplugins.graph.spec import Value, spec_of
 
 T = TypeVar("T")
@@ -155,8 +155,14 @@ class Transaction:
     def read(self, cell: Cell) -> Value:
         if cell in self.writes:
             value = self.writes[cell]
-            return cell.value_in(value) if value is cell.buffers[1] else value
+            return cell.value_in(value) if value is cell.buffers[1] else on_host(value)
         return self.parent.read(cell) if self.parent else cell.stored()
+
+    def holder(self, cell: Cell) -> Any:
+        """Whatever holds the value that `read` gives, wherever that lies."""
+        if cell in self.writes:
+            return self.writes[cell]
+        return self.parent.holder(cell) if self.parent else cell.buffers[0]
 
     def write(self, cell: Cell, value: Value) -> None:
         self.writes[cell] = value

@@ -55,6 +55,9 @@ class Primitive(Op):
 class Hosted(Primitive):
     """An operation that native code calls back into Python for, such as one of LAPACK's."""
 
+    is_users = False
+    """Whether it runs the user's own code."""
+
 
 class Elementwise(Primitive):
     """Applies a function at each position of its broadcast operands.

@@ -304,6 +304,8 @@ class Callback:
     function: Callable[..., Sequence[Any]]
     inputs: list[tuple[Buffer, Spec]]
     outputs: list[tuple[Buffer, Spec]]
+    is_users: bool
+    """Whether it is the user's own code, and not NumPy standing in for a kernel."""
 
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer, _ in self.inputs + self.outputs]

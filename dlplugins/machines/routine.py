@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,17 @@ from dlplugins.ops.checks import check
 
 # Takes values and returns a list of them, in which None may stand for one that does not exist.
 Body = Callable[..., Sequence[Value]]
-# What runs on the cells as they lie now, and the arrays that it takes before and after the results.
-Turn = tuple[Callable[[tuple[Value, ...]], int], Sequence[Array], Sequence[Array]]
-
 _NOTHING = np.empty(0, bool)
+
+
+class Turn(NamedTuple):
+    """What runs on the cells as they lie now. It takes arguments, `before`, results and `after`."""
+
+    run: Callable[[tuple[Value, ...]], int]
+    before: Sequence[Array]
+    after: Sequence[Array]
+    spares: Sequence[Any]
+    """The buffers that it writes."""
 
 
 def _number_in(cell: Cell) -> object:
@@ -95,10 +102,14 @@ class Routine:
                 self._turns[:] = None, None
             if (turn := self._turns[0]) is None:
                 turn = self._turns[0] = self._arranged()
-            run, reads, spares = turn
-            if run((*self._passed(arguments), *reads, *results, *spares)):
+            run, before, after, spares = turn
+            commits = clock.commits
+            if run((*self._passed(arguments), *before, *results, *after)):
                 return None
-            if transaction is not None:
+            if commits != clock.commits:  # Python, called back, may have moved or swapped buffers.
+                self._hand_over([np.array(each) for each in spares], results)
+                self._turns[:] = None, None
+            elif transaction is not None:
                 in_place = {cell: cell.buffers[1] for cell in self._writes}
                 transaction.absorb(in_place | self._patched_values(results))
             elif self._patched:
@@ -118,7 +129,7 @@ class Routine:
         for cell in self._cells:
             cell.move_to_host()
         reads, spares = [c.buffers[0] for c in self._reads], [c.buffers[1] for c in self._writes]
-        return self.executable.run, reads, [*spares, _NOTHING]
+        return Turn(self.executable.run, reads, [*spares, _NOTHING], spares)
 
     def _take_patches(self, results: list[Value]) -> list[tuple[Cell, tuple[Array, Array]]]:
         """Removes each patch's indices and rows from the end of `results`."""
@@ -161,16 +172,21 @@ class Routine:
 
     def _run_with_copies(self, arguments: Sequence[Value], results: list[Value]) -> bool:
         """For a run over writes that are pending, or one that changes the shape or dtype of a cell."""
-        reads = [cell.read() for cell in self._reads]
+        reads = list(map(self._pending, self._reads))
         if list(map(spec_of, reads)) != self._read_specs:
             return False  # A pending write has changed a cell's spec.
         written = self._run_on(arguments, reads, results)
-        if written is None:
-            return False
+        if written is not None:
+            self._hand_over(written, results)
+        return written is not None
+
+    def _pending(self, cell: Cell) -> Value:
+        return cell.read()
+
+    def _hand_over(self, written: Sequence[Any], results: list[Value]) -> None:
         pairs = zip(self._writes.items(), map(np.asarray, written), strict=True)
         values = {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
         hand_over(values | self._patched_values(results), current.get())
-        return True
 
     def _run_on(
         self, arguments: Sequence[Value], reads: list[Value], results: list[Value]

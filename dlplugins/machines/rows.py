@@ -24,6 +24,7 @@ from dlplugins.machines.kernel import (
 from dlplugins.machines.units import Unit, span_within, work
 
 _MOST_ATTEMPTS = 24
+_LARGEST_HASTENED = 1 << 20
 
 
 class Blocking(Protocol):
@@ -200,8 +201,12 @@ class _Division:
         """Each step goes before the group, in it, or, if it must follow something in it, after."""
         lists: tuple[list[Unit], list[Unit], list[Unit]] = [], [], []
         uses: list[tuple[set[Buffer], set[Buffer]]] = [(set(), set()) for _ in lists]
+        waiting = len(self._members)
         for unit in self._run:
-            if unit.conflicts(*uses[2]):
+            # Made early, a large result would only take up memory for longer.
+            stays_late = not waiting and any(b.nbytes > _LARGEST_HASTENED for b in unit.written)
+            waiting -= unit in self._members
+            if stays_late or unit.conflicts(*uses[2]):
                 place = 2
             else:
                 place = 1 if unit in self._members else 2 if unit.conflicts(*uses[1]) else 0

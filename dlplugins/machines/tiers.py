@@ -55,6 +55,10 @@ class Tiers:
     def compilations(self) -> int:
         return len(self.programs)
 
+    @property
+    def largest_compiled(self) -> int:
+        return LARGEST_COMPILED
+
     def compiles_at_once(self) -> bool:
         return self.machine() == "native"
 
@@ -62,8 +66,11 @@ class Tiers:
         """An argument that never changes, in the form that is quickest to pass again and again."""
         return value
 
-    def note_interpreted(self, reason: str | None) -> None:
-        """Hears why a run is interpreted, unless that was asked for. None: it is not yet due."""
+    def note_interpreted(self, reason: str) -> None:
+        """Hears of a run that only the interpreter can make."""
+
+    def note_uncompiled(self, job: "Job") -> None:
+        """Hears of each run of a job that is interpreted."""
 
     def restart(self) -> None:
         """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
@@ -110,12 +117,12 @@ class Job:
     @cached_property
     def obstacle(self) -> str | None:
         """Why it is never compiled. Finding out traces composites, so it is asked late."""
-        operations = self.operations
-        if self._program is not None and operations <= LARGEST_COMPILED:
+        operations, limit = self.operations, self._tiers.largest_compiled
+        if self._program is not None and operations <= limit:
             with np.errstate(all="ignore"):
                 operations += inlined_count(self._program) - len(self._program)
-        if operations > LARGEST_COMPILED:
-            return f"it has {operations} operations, over the limit of {LARGEST_COMPILED}"
+        if operations > limit:
+            return f"it has {operations} operations, over the limit of {limit}"
         return None
 
     def rest(self) -> None:
@@ -150,9 +157,8 @@ class Job:
         if self._tiers.hurry and not self._is_hurried:
             self._tiers.hurry -= 1
             self._is_hurried = True
-        if (self.urgent or self._is_hurried) and len(
-            self._routines
-        ) < 2:  # The first step may retype State.
+        # Twice, since the first step may retype State.
+        if (self.urgent or self._is_hurried) and len(self._routines) < 2:
             return True
         if self._tiers.compilations < EAGER_COMPILATIONS and (
             self.urgent or (self.runs >= WARM_UP_RUNS and self.operations <= LARGEST_EAGER)
@@ -164,12 +170,9 @@ class Job:
     def _compile_if_due(self, body: Body, arguments: Sequence[Value]) -> Routine | None:
         self.runs += 1
         tiers = self._tiers
-        if tiers.machine() == "numpy":
-            tiers.note_interpreted("a plugin inspects each value")
-            return None
-        is_due = tiers.compiles_at_once() or self._is_due()
+        is_due = tiers.machine() != "numpy" and (tiers.compiles_at_once() or self._is_due())
         if not is_due or self.obstacle:
-            tiers.note_interpreted(self.obstacle if is_due else None)
+            tiers.note_uncompiled(self)
             return None
         routine = next((each for each in self._resting if each.assumptions.hold()), None)
         if routine is None:

@@ -128,6 +128,8 @@ class _Fused(Composite):
 
 
 class _Opaque(Hosted):
+    is_users = True
+
     def __init__(self, function: Function, rule: Function | None, result: Function | None) -> None:
         super().__init__(function.__name__, self._call, self._infer, listed=False)
         self._function, self._result = function, result
@@ -189,6 +191,8 @@ class _Opaque(Hosted):
 
 
 class _OpaqueBackward(Hosted):
+    is_users = True
+
     def __init__(self, name: str, rule: Function) -> None:
         super().__init__(f"{name}.backward", self._call, self._infer, listed=False)
         self._rule, self.differentiable = rule, True

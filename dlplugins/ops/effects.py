@@ -22,6 +22,7 @@ def _fire(token: Value, x: Value, action: Callable[[str, Value], None], name: st
 
 # Each takes the token that the one before it gave, which keeps them in order, and keeps them alive.
 fire = Hosted("trace", _fire, lambda token, x, action, name: token)
+fire.is_users = True
 
 
 def first_token() -> Node:

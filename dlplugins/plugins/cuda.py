@@ -19,6 +19,6 @@ class Cuda(Runtime):
         gpu()
 
     def _new_tiers(self, machine: Callable[[], Machine]) -> Tiers:
-        from dlplugins.machines.cuda.routine import CudaTiers
+        from dlplugins.machines.cuda.tiers import CudaTiers
 
         return CudaTiers(machine, self)

@@ -45,6 +45,8 @@ def _log(x: Value, name: str, role: str) -> Value:
 
 
 class _Watch(Hosted):
+    is_users = True
+
     def push(
         self, operands: Any, tangents: Any, params: dict[str, Any], out: Value
     ) -> tuple[Value, Value]:

@@ -262,7 +262,8 @@ class Weights(Training):
         scratch = Transaction()
         for weight in weights_in(list(given)):
             within(current, scratch, setattr, weight, "data", given.get(weight))
-        with assigned(current, StandIns(scratch.writes)):
+        lasting = {cell: self._tiers_cache.lasting(x) for cell, x in scratch.writes.items()}
+        with assigned(current, StandIns(lasting)):
             yield
 
     def group(self, weights_or_model: Any, /, **values: Any) -> None:

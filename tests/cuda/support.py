@@ -6,9 +6,9 @@ from functools import cache
 from unittest import mock
 
 from dlplugins import DeviceError, MissingExtraError
-from dlplugins.machines.cuda import pieces, schedule, transfers
+from dlplugins.machines.cuda import pieces, schedule, transfers, waves
 from dlplugins.machines.cuda.gpu import Gpu, gpu
-from dlplugins.machines.cuda.routine import CudaTiers
+from dlplugins.machines.cuda.tiers import CudaTiers
 from dlplugins.machines.cuda.workspace import Workspace
 from dlplugins.plugins.runtime import Runtime
 
@@ -76,8 +76,9 @@ def varied_target(target, rng):
 def lowered_limits():
     return [
         mock.patch.multiple(pieces, _LONGEST_UNSPLIT=16, _SHORTEST_PIECE=4),
-        mock.patch.multiple(schedule, SCRATCH_BYTES=0, _MOST_POINTERS=10, _MOST_SHARED_FILLS=1),
+        mock.patch.multiple(schedule, SCRATCH_BYTES=0, _FULL_KERNEL=3, _MOST_SHARED_FILLS=1),
         mock.patch.multiple(transfers, _LARGEST_FETCHED=200, _LARGEST_POSTED=200),
+        mock.patch.multiple(waves, _SLIGHT=0, _MOST_WAVE_BYTES=2000),
         mock.patch.multiple(transfers, _FETCHED_BY_A_BLOCK=50),
     ]
 

@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 
 from dlplugins import Builtins, Cuda, DeviceError, Factory, MissingExtraError, nn
+from dlplugins.graph.op import as_node
 from dlplugins.graph.program import flatten
 from dlplugins.machines.cuda import gpu
 from dlplugins.machines.cuda.plan import Plan
 from dlplugins.machines.cuda.products import Product
 from dlplugins.machines.cuda.ptx import to_ptx
 from dlplugins.machines.cuda.target import Target
+from dlplugins.ops.checks import check
 from dlplugins.plugins.step import Step
 from plugins_contrib import Adam
 from tests.cuda.support import varied_target
@@ -77,11 +79,18 @@ def test_a_recurrence_loops_within_its_kernels():
     assert launches(200) < 15
 
 
+def test_work_that_is_cut_up_to_save_memory_still_saves_it():
+    a = context().NDArrayWeight(np.zeros((32768, 8), np.float32))
+    chunks = [nn.softmax(a[at : at + 2048] @ a.T) @ a for at in range(0, len(a), 2048)]
+    program = flatten([np.concatenate(chunks), as_node(check())]).program
+    assert Plan(program, H100, 0, 1).memory.arena_bytes < 4 * 2048 * 32768 * 4
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_random_graphs_become_ptx(seed, tmp_path):
     builder = Builder(np.random.default_rng(seed))
-    program = flatten(builder.build()).program
-    plan = Plan(program, varied_target(H100, builder.rng), 0, len(program.outputs))
+    program = flatten([*builder.build(), as_node(check())]).program
+    plan = Plan(program, varied_target(H100, builder.rng), 0, len(program.outputs) - 1)
     path = tmp_path / "kernels.ptx"
     path.write_text(ptx_of(plan))
     if assembler := shutil.which("ptxas"):

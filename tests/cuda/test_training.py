@@ -31,6 +31,7 @@ from dlplugins import (
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.machines import tiers
 from dlplugins.machines.cuda import machine, routine
+from dlplugins.machines.cuda import tiers as cuda_tiers
 from dlplugins.machines.cuda.gpu import DeviceArray, Gpu
 from plugins_contrib import Adam, LearningRate
 from tests.cuda.support import exact_memory
@@ -412,15 +413,48 @@ def test_without_a_gpu_the_error_says_so():
 
 def test_work_left_to_the_cpu_is_announced():
     weight = context(Cuda).NDArrayWeight(np.ones(9))
-    with mock.patch.object(routine, "COMPILED_AT_ONCE", 8):
+    with mock.patch.object(cuda_tiers, "COMPILED_AT_ONCE", 8):
         for length in range(1, 9):
             weight[:length].sum().predict()
         with pytest.warns(DLPluginsWarning, match="runs on the CPU.*it is new"):
             assert weight.sum().predict() == 9
-    for _ in range(tiers.LARGEST_COMPILED):
+    for _ in range(4 * tiers.LARGEST_COMPILED):
         weight = weight + 1
     with pytest.warns(DLPluginsWarning, match="runs on the CPU.*over the limit"):
         weight.predict()
+
+
+def test_an_operation_left_to_numpy_is_announced():
+    weight = context(Cuda).NDArrayWeight(-np.arange(100.0))
+    with pytest.warns(DLPluginsWarning, match="in part: NumPy computes its `sort`"):
+        assert np.sort(weight).predict().tolist() == list(range(-99, 1))
+
+
+@pytest.mark.parametrize(("outer", "inner"), [((Cuda,), ()), ((), (Cuda,)), ((Cuda,), (Cuda,))])
+def test_python_may_move_a_weight_in_the_middle_of_its_step(outer, inner):
+    hp = context(LearningRate, *outer, learning_rate=0.5, machine="native")
+    weight, other, seen = hp.NDArrayWeight(np.ones(4)), context(*inner, machine="native"), []
+
+    @operation(opaque=True)
+    def peeking(x):
+        seen.append(other.predict(weight * 2)[0])
+        return x
+
+    peeking.backward(lambda delta, out, x: delta)
+    for _ in range(4):
+        peeking(weight).sum().train()
+    assert (seen, weight.data.tolist()) == ([2, 1, 0, -1], [-1] * 4)
+
+
+def test_stand_ins_are_sent_once():
+    hp = context(Cuda)
+    a, b = hp.NDArrayWeight([1.0, 2.0]), hp.NDArrayWeight([3.0, 4.0])
+    assert (a * b).predict().tolist() == [3, 8]
+    with hp.replaced([(a, [5.0, 6.0])]):
+        with no_downloads(), mock.patch.object(Gpu, "upload", side_effect=AssertionError("sent")):
+            assert [(a * b).predict().tolist() for _ in range(3)] == [[15, 24]] * 3
+        assert a.data.tolist() == [5, 6]
+    assert (a * b).predict().tolist() == [3, 8]
 
 
 def test_inspecting_is_announced_too():

@@ -13,8 +13,8 @@ from dlplugins.machines.units import Unit
 
 _MOST_BLOCKS = 1 << 16
 _BLOCK_ELEMENTS = 2048
-_MOST_STAGES = 400
-"""It keeps the pointers of a kernel within the room for its parameters."""
+_MOST_STAGES = 128
+"""A larger kernel is slow to compile, and might have more pointers than it has room for."""
 # A loop that stays in its blocks spares the kernels of its other stages too.
 _LAUNCHES_IN_LOOP = 3
 

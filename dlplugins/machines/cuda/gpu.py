@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Gpu:
             )
         self._device = cuda.Device(0)
         self.stream: Callable[[], Any] = cuda.get_current_stream
-        self._arena: tuple[int, Any] = 0, None
+        self.spare_arena: DeviceArray | None = None
         self.runs = 0
         """Until it changes, what was downloaded stays true."""
 
@@ -86,10 +87,8 @@ class Gpu:
         try:
             return self._cuda.alloc(nbytes)
         except self._cuda.memory.OutOfMemoryError:
-            if self._arena[
-                0
-            ]:  # It holds nothing between runs, and may be sized for a model now gone.
-                self._arena = 0, None
+            if self.spare_arena:  # It may be sized for a model that has gone.
+                self.spare_arena = None
                 return self.allocate(nbytes)
             free, total = self._cuda.runtime.memGetInfo()
             raise MemoryError(
@@ -97,14 +96,13 @@ class Gpu:
                 f"{total:,} are free. Nothing was changed."
             ) from None
 
-    def arena(self, nbytes: int) -> Any:
-        """Room for temporaries, which runs share since only one goes on at a time."""
-        size, memory = self._arena
-        if size < nbytes:
-            del memory
-            self._arena, size = (0, None), size_class(nbytes)
-            self._arena = _, memory = size, self.allocate(size)
-        return memory
+    def take_arena(self, nbytes: int) -> "DeviceArray":
+        """Room for temporaries. A run leaves it as `spare_arena`, for the next to take."""
+        arena, self.spare_arena = self.spare_arena, None
+        if arena is None or arena.nbytes < nbytes:
+            del arena  # First, so that its room can be used again.
+            return DeviceArray(self, (size_class(nbytes),), np.dtype(np.uint8))
+        return arena
 
     def allocate_pinned(self, nbytes: int) -> Array:
         """Bytes in the host's memory, which kernels reach at the same address."""
@@ -212,7 +210,7 @@ class DeviceArray(GpuArray):
     def item(self) -> Any:
         return np.asarray(self).item()
 
-    def __setitem__(self, everything: Any, value: Value) -> None:
+    def __setitem__(self, everything: EllipsisType, value: Value) -> None:
         self._seen = None
         with self._gpu:
             self._gpu.upload(self.address, value, *self.spec[:2])

@@ -48,7 +48,8 @@ class Executable:
         self.plan, self.gpu, self._tf32 = plan, gpu, tf32
         with gpu:
             self._idle = [Workspace(plan, gpu)]
-            self._idle[0].arena()  # Before compiling, so that too little memory is a quick error.
+            # Before compiling, so that too little memory is a quick error.
+            gpu.spare_arena = gpu.take_arena(plan.memory.arena_bytes)
             ir, names = plan.kernels()
             kernels = gpu.load(to_ptx(ir, plan.target, gpu.libdevice), names) if names else []
         self._kernels = dict(zip(plan.launches, kernels, strict=True))
@@ -70,11 +71,11 @@ class Executable:
         with gpu:
             stream = gpu.stream()
             space = self._idle.pop() if self._idle else Workspace(self.plan, gpu)
+            arena, script = gpu.take_arena(self.plan.memory.arena_bytes), scripts.get(space)
             try:
-                arena, script = space.arena(), scripts.get(space)
-                if script is None or script.arena != arena.ptr:
-                    addresses = self.addresses(cells, space, arena.ptr)
-                    script = scripts[space] = _Script(arena.ptr, addresses)
+                if script is None or script.arena != arena.address:
+                    addresses = self.addresses(cells, space, arena.address)
+                    script = scripts[space] = _Script(arena.address, addresses)
                 elif script.graphs is None and self.plan.actions <= _MOST_CAPTURED:
                     script.graphs = self._captured(script.addresses)
                 _borrowed = space.take(arrays, script.addresses)
@@ -87,6 +88,7 @@ class Executable:
             finally:
                 stream.synchronize()
                 gpu.runs += 1
+                gpu.spare_arena = arena
                 self._idle.append(space)
             failed: int = space.status[0]
             if not failed:
@@ -104,7 +106,7 @@ class Executable:
     def addresses(
         self, cells: Sequence[DeviceArray], space: Workspace, arena: int
     ) -> dict[Buffer, int]:
-        held = self._constants | dict(zip(self.plan.cells, cells, strict=False))
+        held = self._constants | dict(zip(self.plan.cells, cells, strict=True))
         return space.addresses(arena) | {buffer: each.address for buffer, each in held.items()}
 
     def actions(

@@ -35,8 +35,8 @@ def _profile(
     gpu, plan, seconds = executable.gpu, executable.plan, []
     with gpu:
         space, stream = Workspace(plan, gpu), gpu.stream()
-        arena = space.arena()
-        addresses = executable.addresses(cells, space, arena.ptr)
+        arena = gpu.take_arena(plan.memory.arena_bytes)
+        addresses = executable.addresses(cells, space, arena.address)
         _borrowed = space.take(arguments, addresses)
         for step in plan.steps:
             repeats = 1 if isinstance(step, Loop) else _REPEATS

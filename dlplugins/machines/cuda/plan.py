@@ -27,7 +27,9 @@ class _Moved(NamedTuple):
 
 
 class Plan:
-    """The first `arguments` inputs and `results` outputs belong to a run. The rest are cells."""
+    """The first `arguments` inputs and `results` outputs belong to a run. The rest are cells,
+    but for the last output, which is the check and holds nothing.
+    """
 
     def __init__(self, program: Program, target: Target, arguments: int, results: int) -> None:
         self.target, inputs = target, len(program.input_specs)
@@ -35,14 +37,16 @@ class Plan:
         stages = fuse(stages, joins_scalars=False)
         self.argument_specs = program.input_specs[:arguments]
         self.result_specs = program.output_specs[:results]
-        self.cells = buffers[arguments:inputs] + buffers[inputs + results :]
+        self.cells = buffers[arguments:inputs] + buffers[inputs + results : -1]
         self.transfers = transfers = transfers_for(
             stages, buffers[:arguments], buffers[inputs : inputs + results]
         )
         self.steps = schedule(stages, target, before=transfers.fetches)
         everything = list(all_steps(self.steps))
         self.launches = [step for step in everything if isinstance(step, Launch)]
-        self.calls_python = any(isinstance(step, Callback) for step in everything)
+        callbacks = [step for step in everything if isinstance(step, Callback)]
+        self.calls_python = bool(callbacks)
+        self.left_to_numpy = [each.name for each in callbacks if not each.is_users]
         early, late = (
             _Moved(list(each.values())) for each in (transfers.uploaded, transfers.downloaded)
         )

@@ -20,7 +20,8 @@ from dlplugins.machines.plan import Memory
 from dlplugins.machines.reshaping import simplest
 from dlplugins.machines.rows import merge_rows
 
-_MOST_POINTERS = 500
+_FULL_KERNEL = 64
+"""With this many stages it takes no more parts: the time to compile it grows with their square."""
 # A kernel has the registers of its hungriest part, which would slow one that fills the GPU often.
 _MOST_SHARED_FILLS = 8
 
@@ -119,17 +120,17 @@ class _Scheduler:
     def _side_by_side(self, parts: list[Nest | Blocks], guards: tuple[Buffer, ...]) -> list[Launch]:
         """Blocks start in order, so those that run long come first."""
         fill = self._target.processors * self._target.resident
-        launches, shared, pointers = [], list[Nest | Blocks](), 0
+        launches, shared, stages = [], list[Nest | Blocks](), 0
         for part in sorted(parts, key=lambda p: -p.cycles if isinstance(p, Nest) else -math.inf):
             alone = Launch([part], guards)
             if part.tasks > _MOST_SHARED_FILLS * fill:
                 launches.append(alone)
                 continue
-            if shared and pointers + len(alone.parameters) > _MOST_POINTERS:
+            if shared and stages + len(alone.steps) > _FULL_KERNEL:
                 launches.append(Launch(shared, guards))
-                shared, pointers = [], 0
+                shared, stages = [], 0
             shared.append(part)
-            pointers += len(alone.parameters)
+            stages += len(alone.steps)
         return launches + [Launch(shared, guards)] * bool(shared)
 
 

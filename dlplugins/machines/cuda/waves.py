@@ -1,15 +1,17 @@
 """Sorts steps into waves, within which none needs another, so that one barrier serves them all."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlplugins.machines.kernel import Buffer, Callback, Stage, all_steps
+from dlplugins.machines.kernel import Buffer, Callback, Home, Stage, all_steps
 from dlplugins.machines.units import Unit, span_within
 
 # A chain runs in one block. These bound its longest path and all of its work, in cycles.
 _LONGEST_CHAIN, _HEAVIEST_CHAIN = 20_000, 60_000
+# Large steps gain nothing by starting early, and their results would all be alive at once.
+_SLIGHT, _MOST_WAVE_BYTES = 1 << 18, 64 << 20
 
 
 @dataclass(eq=False)
@@ -29,6 +31,8 @@ def waves(
     chain_of: dict[Unit, _Chain] = {}
     ends: dict[Unit, float] = {}  # For each small step, when its chain has done it.
     first = count = 0
+    held: Counter[int] = Counter()  # The bytes of the large temporaries that each wave begins.
+    begun: set[Buffer] = set()
     for unit, needs in zip(units, _needs(units), strict=True):
         latest = max((chain_of[each].wave for each in needs), default=-1)
         chain = _Chain(max(latest + 1, first))
@@ -45,6 +49,13 @@ def waves(
                 if end <= _LONGEST_CHAIN and total <= _HEAVIEST_CHAIN:
                     chain = _Chain(latest, [u for each in joined for u in each.units], total)
                     ends[unit] = end
+        elif (
+            nbytes := sum(b.nbytes for b in unit.written - begun if b.home is Home.ARENA)
+        ) > _SLIGHT:
+            while chain.wave < count and held[chain.wave] + nbytes > _MOST_WAVE_BYTES:
+                chain.wave += 1
+            held[chain.wave] += nbytes
+        begun |= unit.written
         chain.units.append(unit)
         chain_of.update(dict.fromkeys(chain.units, chain))
         count = max(count, chain.wave + 1)

@@ -23,9 +23,6 @@ class _Fetch(NamedTuple):
 class Workspace:
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         self._gpu, self._plan, transfers = gpu, plan, plan.transfers
-        self._nbytes = plan.memory.arena_bytes
-        # Python may run anything, so a plan that calls it cannot share the GPU's arena.
-        self._own_arena = gpu.allocate(self._nbytes) if plan.calls_python else None
         mapped = [STATUS, transfers.table, *transfers.posted.values()]
         pinned = _pinned(gpu, mapped + transfers.origins)
         self._fixed = dict.fromkeys(transfers.origins, 0) | {
@@ -43,10 +40,6 @@ class Workspace:
         ]
         self._uploaded = list(transfers.uploaded.items())
         self._downloaded = [(first + at, buffer) for at, buffer in transfers.downloaded.items()]
-
-    def arena(self) -> Any:
-        """Keep it until the run has ended."""
-        return self._gpu.arena(self._nbytes) if self._own_arena is None else self._own_arena
 
     def addresses(self, arena: int) -> dict[Buffer, int]:
         offsets = self._plan.memory.offsets

@@ -99,7 +99,11 @@ class _Lowering(Builder):
         written = [
             (access_of(output).buffer, part) for output, part in zip(outputs, parts, strict=True)
         ]
-        self.steps.append(Callback(op.name, call, list(zip(inputs, specs, strict=True)), written))
+        read, is_users = (
+            list(zip(inputs, specs, strict=True)),
+            isinstance(op, Hosted) and op.is_users,
+        )
+        self.steps.append(Callback(op.name, call, read, written, is_users))
         return tuple(outputs) if several else outputs[0]
 
     def cond(self, spec: Bundle, test: Lazy, *operands: Lazy, **sides: Program) -> tuple[Lazy, ...]:
