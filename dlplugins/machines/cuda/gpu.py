@@ -1,6 +1,5 @@
 """The GPU itself, through CuPy: memory, streams, modules and graphs."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from types import EllipsisType
@@ -184,14 +183,11 @@ def gpu() -> Gpu:
 
 
 class DeviceArray(GpuArray):
-    """One of a cell's buffers, or an input of a graph."""
+    """One of a cell's buffers, an input of a graph, or an arena."""
 
     def __init__(self, device: Gpu, shape: Shape, dtype: DType) -> None:
-        self._gpu, self.spec, self.nbytes = (
-            device,
-            Spec(shape, dtype),
-            math.prod(shape) * dtype.itemsize,
-        )
+        self._gpu, self.spec = device, Spec(shape, dtype)
+        self.nbytes = self.spec.size * dtype.itemsize
         with device:
             self._memory = device.allocate(self.nbytes)
         self.address: int = self._memory.ptr

@@ -36,6 +36,7 @@ def waves(
     for unit, needs in zip(units, _needs(units), strict=True):
         latest = max((chain_of[each].wave for each in needs), default=-1)
         chain = _Chain(max(latest + 1, first))
+        nbytes = sum(each.nbytes for each in unit.written - begun if each.home is Home.ARENA)
         if any(isinstance(each, Callback) for each in all_steps([unit.step])):
             # Python sees its calls in order, and none that follows a failed check.
             chain.wave, first = count, count + 1
@@ -49,9 +50,7 @@ def waves(
                 if end <= _LONGEST_CHAIN and total <= _HEAVIEST_CHAIN:
                     chain = _Chain(latest, [u for each in joined for u in each.units], total)
                     ends[unit] = end
-        elif (
-            nbytes := sum(b.nbytes for b in unit.written - begun if b.home is Home.ARENA)
-        ) > _SLIGHT:
+        elif nbytes > _SLIGHT:
             while chain.wave < count and held[chain.wave] + nbytes > _MOST_WAVE_BYTES:
                 chain.wave += 1
             held[chain.wave] += nbytes
