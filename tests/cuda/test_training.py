@@ -316,6 +316,21 @@ def test_repeated_rows_add_up_to_the_same_bits_each_time(table, picks):
     assert len({each.tobytes() for each in found}) == 1
 
 
+def test_empty_arguments_reach_callbacks_and_loops():
+    shapes = []
+
+    @operation(opaque=True)
+    def seen(x):
+        shapes.append(x.shape)
+        return x
+
+    weight, empty = context(Cuda).NDArrayWeight(np.ones(2)), np.ones((3, 0))
+    looped, _ = scan(lambda carry, row: (carry + seen(row).sum() + 1, ()), weight, empty)
+    with never_interpreted():
+        assert (looped + seen(weight.hp.constant(empty)).sum()).predict().tolist() == [4, 4]
+    assert shapes == [(0,), (0,), (0,), (3, 0)]
+
+
 def test_a_loop_too_long_for_a_graph_is_launched_as_it_goes():
     matrix = np.roll(np.eye(600, dtype=np.float32), 1, axis=1)
     weight = context(Cuda).NDArrayWeight(np.arange(600, dtype=np.float32))

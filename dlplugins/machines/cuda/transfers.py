@@ -34,6 +34,9 @@ def transfers_for(
     steps: list[Any], arguments: Sequence[Buffer], results: Sequence[Buffer]
 ) -> Transfers:
     used = {buffer for step in all_steps(steps) for buffer in step.buffers()}
+    for buffer in (*arguments, *results):
+        if not buffer.size:  # There is nothing to move, but a step may still ask where it is.
+            buffer.home = Home.ARENA
     fetched, uploaded = _by_size(arguments, used, _LARGEST_FETCHED)
     posted, downloaded = _by_size(results, used, _LARGEST_POSTED)
     table = Buffer(len(fetched), INT64, Home.ARGUMENT)
