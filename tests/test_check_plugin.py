@@ -17,8 +17,8 @@ NEEDED = {
     "l1": 0.01,
     "l2": 0.01,
 }
-# These start MPI or write files, and have tests of their own.
-SHIPPED = sorted({*plugins_contrib.__all__} - {"DataParallel", "Dumping", "TensorBoard"})
+# These need a GPU, start MPI or write files, and have tests of their own.
+SHIPPED = sorted({*plugins_contrib.__all__} - {"Cuda", "DataParallel", "Dumping", "TensorBoard"})
 
 
 @pytest.mark.parametrize("name", scaled(["AdamW", "GradientAccumulation", "LoRA"], SHIPPED))
