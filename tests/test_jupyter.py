@@ -110,6 +110,7 @@ def test_drawing_without_graphviz_says_what_to_install(monkeypatch):
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)  # IPython warns if another one is active.
     config = Config({"HistoryManager": {"enabled": False}})
     shell = InteractiveShell.instance(config=config, ipython_dir=str(tmp_path))
     run(shell, "from dlplugins import *\nfrom plugins_contrib import *")
