@@ -192,6 +192,11 @@ class Weights(Training):
             if bool(trainable) != self._trainable.value:
                 self._trainable.set(bool(trainable), "`trainable`")
 
+        @property
+        def group_settings(self) -> dict[str, Any]:
+            """The hyperparameters that `hp.group` has overridden for it."""
+            return {name: knob.read() for name, knob in self._overrides.get()}
+
         @fusible
         def backward(self, delta: Value) -> None:
             """Runs the optimizer on `delta`, and subtracts what it gives."""
