@@ -39,11 +39,10 @@ from dlplugins.core.results import attempt
 from dlplugins.core.typeclass import DeepLearning, Tape, instance
 from dlplugins.graph.state import State
 from dlplugins.nn.models import Models
-from dlplugins.ops.branches import cond
-from dlplugins.ops.checks import only_if
+from dlplugins.ops.conditionals import cond, only_if
 from dlplugins.ops.custom import operation
 from dlplugins.ops.linalg import LinAlgError
-from dlplugins.ops.loops import scan
+from dlplugins.ops.scanning import scan
 from dlplugins.plugins.cuda import Cuda
 from dlplugins.plugins.debugging import NanWatch, watch
 from dlplugins.plugins.derivatives import (
@@ -75,6 +74,7 @@ from dlplugins.symbolic.contracts import (
 from dlplugins.symbolic.functions import SymbolicFunction
 from dlplugins.symbolic.shared import SharedVariable, add_update, create_shared_variable
 from dlplugins.symbolic.traces import get_traces, trace, trace_print
+from dlplugins.training.accumulation import GradientAccumulation
 from dlplugins.training.checkpoints import load, save
 from dlplugins.training.dataset import Dataset
 from dlplugins.training.history import History
@@ -108,6 +108,7 @@ __all__ = [
     "FloatTraining",
     "FloatWeights",
     "Fraction",
+    "GradientAccumulation",
     "History",
     "Incidental",
     "Layers",

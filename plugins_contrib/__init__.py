@@ -1,7 +1,6 @@
 """Optional plugins, written on dlplugins' public names alone."""
 
-from dlplugins import Cuda, DataParallel, NanWatch
-from plugins_contrib.accumulation import GradientAccumulation
+from dlplugins import Cuda, DataParallel, GradientAccumulation, NanWatch
 from plugins_contrib.adam import Adam, AdaMax, AdamW
 from plugins_contrib.adaptive import Adagrad, RMSProp
 from plugins_contrib.averaging import WeightAverage

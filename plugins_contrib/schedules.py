@@ -1,4 +1,4 @@
-"""Factors on the learning rate that follow `hp.step`. They multiply, so they combine freely."""
+"""Factors on the learning rate that follow the count of updates. They multiply, so they combine."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def _like(weight: Any, factor: Any) -> Any:
 
 
 class WarmUp(LearningRate):
-    """`min(1, (step + 1) / warmup_steps)`."""
+    """`min(1, (update_step + 1) / warmup_steps)`."""
 
     warmup_steps: Count
 
@@ -23,7 +23,7 @@ class WarmUp(LearningRate):
 
         def _rate(self) -> Any:
             return super()._rate() * _like(
-                self.weight, np.minimum((self.hp.step + 1) / self.hp.warmup_steps, 1)
+                self.weight, np.minimum((self.hp.update_step + 1) / self.hp.warmup_steps, 1)
             )
 
 
@@ -38,14 +38,14 @@ class CosineDecay(LearningRate):
 
         def _rate(self) -> Any:
             hp = self.hp
-            height = (1 + np.cos(np.pi * np.minimum(hp.step / hp.cosine_steps, 1))) / 2
+            height = (1 + np.cos(np.pi * np.minimum(hp.update_step / hp.cosine_steps, 1))) / 2
             return super()._rate() * _like(
                 self.weight, hp.cosine_floor + (1 - hp.cosine_floor) * height
             )
 
 
 class StepDecay(LearningRate):
-    """`decay_factor ** (step // decay_steps)`."""
+    """`decay_factor ** (update_step // decay_steps)`."""
 
     decay_steps: Count
     decay_factor: Positive = 0.1
@@ -54,4 +54,6 @@ class StepDecay(LearningRate):
         hp: "StepDecay"
 
         def _rate(self) -> Any:
-            return super()._rate() * self.hp.decay_factor ** (self.hp.step // self.hp.decay_steps)
+            return super()._rate() * self.hp.decay_factor ** (
+                self.hp.update_step // self.hp.decay_steps
+            )

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar, overload
 
 from dlplugins.core.context import Context, NestedClass, builtin_plugins, unknown_keyword
+from dlplugins.core.copying import copy_context
 from dlplugins.core.discovery import load_plugin
 from dlplugins.core.errors import CompositionError
 from dlplugins.core.hyperparameters import (
@@ -52,6 +53,7 @@ class Factory(Generic[P]):
             _nested=nested,
             __reduce__=_reduce,
             __setstate__=_restore,
+            __deepcopy__=copy_context,
             __copy__=lambda context: copy.deepcopy(context),  # Sharing cells would not be a copy.
             **hyperparameters,
             **{name: NestedClass(name) for name in nested.names},

@@ -67,6 +67,8 @@ class Cell:
 
     owner: Callable[[], object] | None = None
     """A weak reference to the weight whose value this is."""
+    label = "a weight or a random counter"
+    """What to call it in an error."""
 
     def __init__(self, value: Value) -> None:
         self.layout = Setting(spec_of(value))
@@ -74,7 +76,8 @@ class Cell:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with LOCK:
-            return Cell, (copy(self.stored() if is_tracing() else self.read()),)
+            value = copy(self.stored() if is_tracing() else self.read())
+            return Cell, (value,), {"label": self.label}
 
     def stored(self) -> Value:
         """The committed value. A later step overwrites an array, so copy one that is to be kept."""
@@ -145,12 +148,16 @@ class Transaction:
     holds_back = True
     traced = False
     """Whether reads give nodes, so that the code runs once on behalf of many runs."""
+    takes_nodes = False
+    """Whether a node may be written."""
     defers = False
     """Whether the traced code describes steps to be taken later, and is not part of one."""
 
     def __init__(self) -> None:
         self.parent = current.get()
         self.writes: dict[Cell, Value] = {}
+        self.checked: dict[Cell, Value] = {}
+        """The writes that have been found finite."""
 
     def read(self, cell: Cell) -> Value:
         if cell in self.writes:

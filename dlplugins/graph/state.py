@@ -42,14 +42,17 @@ class State:
 
     It starts as `initial`: a number, an array, or a function of the owner that gives one. With
     none, it is zeros like the weight. It holds what is written to it exactly, in any shape or
-    dtype.
+    dtype. A model's is part of the model, unless it is `of_training`: then, like an optimizer's,
+    it is not loaded with the weights alone, which start it again.
     """
 
     is_state = True
     """For the Factory, which refuses two of one name."""
 
-    def __init__(self, initial: Callable[[Any], Any] | Any = None) -> None:
-        self._initial = initial
+    def __init__(
+        self, initial: Callable[[Any], Any] | Any = None, *, of_training: bool = False
+    ) -> None:
+        self._initial, self.of_training = initial, of_training
         self.name = "state"
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -61,6 +64,7 @@ class State:
         if cell is None:
             with LOCK, assigned(current, None):
                 cell = vars(owner).setdefault(self.name, Cell(self._stored(self._start(owner))))
+                cell.label = f"the State `{self.name}`"
         return cell
 
     def reset(self, owner: Any) -> None:
@@ -113,7 +117,7 @@ def storable(value: object, target: str) -> Value:
     if not isinstance(value, Node):
         return snapshot(value)
     transaction = current.get()
-    if value.hp is None and transaction is not None and transaction.traced:
+    if value.hp is None and transaction is not None and transaction.takes_nodes:
         return value
     raise DTypeError(
         f"A layer is a formula, and {target} takes numbers. Compute with `weight.data` in place "

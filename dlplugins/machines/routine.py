@@ -11,10 +11,12 @@ from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell, clock, current, hand_over, uninterrupted, within
+from dlplugins.graph.guards.conditions import Guard
+from dlplugins.graph.guards.observing import observe_pure
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value, spec_of
-from dlplugins.graph.tracing import Tracing, no_random_draws
+from dlplugins.graph.tracing import Tracing
 from dlplugins.machines.sparsity import sparse_writes
 from dlplugins.ops.checks import check
 
@@ -33,10 +35,6 @@ class Turn(NamedTuple):
     """The buffers that it writes."""
 
 
-def _number_in(cell: Cell) -> object:
-    return cell.buffers[0].item()
-
-
 class Routine:
     """Its program takes the arguments and then the cells read. It gives the results, then the
     indices and rows of each cell that is patched, then the cells written whole, then the check.
@@ -49,17 +47,23 @@ class Routine:
     _executables: RecentlyUsed[Any] = RecentlyUsed(capacity=128)
 
     def __init__(self, body: Body, specs: Sequence[Spec]) -> None:
-        tracing, arguments = Tracing(), [input_node(spec) for spec in specs]
-        with no_random_draws():
-            results = within(current, tracing, body, *arguments)
+        arguments = [input_node(spec) for spec in specs]
+
+        def trace() -> tuple[Tracing, Sequence[Value]]:
+            tracing = Tracing()
+            return tracing, within(current, tracing, body, *arguments)
+
+        (tracing, results), guards, *_ = observe_pure(trace, "A `@fusible` method")
         self.assumptions = tracing.assumptions
+        self.assumptions.guards.extend(guards)
         self._gaps = [position for position, result in enumerate(results) if result is None]
         outputs = [as_node(result) for result in results if result is not None]
         patches, conditions, zeros = sparse_writes(
             tracing.reads, tracing.writes if self._patches_rows else {}, tracing.conditions
         )
         for cell in zeros:
-            self.assumptions.contents.value(partial(_number_in, cell), "a number that was 0")
+            stays = Guard("not {0}[0].item()", (cell.buffers,), "a number that was 0")
+            self.assumptions.guards.add(cell, stays)
         self._patched = list(patches)
         writes = {cell: node for cell, node in tracing.writes.items() if cell not in patches}
         outputs += chain.from_iterable(patches.values())
@@ -76,6 +80,12 @@ class Routine:
                 "A `@fusible` method used a layer, or a value kept from another trace. "
                 "Compute with `weight.data`, `State` and hyperparameters."
             )
+        for births in tracing.branches:
+            if any(node.birth in births for node in graph.nodes if node.operands):
+                raise TracingError(
+                    "A value that was computed in a branch of `cond` or `only_if` is used outside "
+                    "it, where it might not exist. Return it from `cond`, or keep it in `State`."
+                )
         self.program: Program = graph.program
         self.executable: Any = None
         self._passed: Callable[[Sequence[Value]], Iterable[Value]] = partial(

@@ -126,7 +126,10 @@ def _deduced(node: Node, first: _Elsewhere, *others: _Elsewhere) -> _Elsewhere:
         op in (ops.divide, ops.negative, ops.astype, ops.sign) or _is_power(node)
     ):
         return zero
-    if (op is ops.isfinite and first is zero) or (op is ops.equal and first is last):
+    is_unchanged = isinstance(first, Node) and type(first.source) is Cell
+    if (op is ops.isfinite and (first is zero or is_unchanged)) or (
+        op is ops.equal and first is last
+    ):
         return _Fact.TRUE
     if op is ops.bitwise_or and _Fact.TRUE in {first, last} and node.dtype.kind == "b":
         return _Fact.TRUE

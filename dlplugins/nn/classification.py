@@ -128,6 +128,12 @@ def labels_counted(mean: Any, value_of: Callable[[Any], Value]) -> tuple[float, 
     return count, float(_mass(np.asarray(labels), *weight, ignore_index=ignored, dtype=float))
 
 
+def divisor_of(mean: Any, value_of: Callable[[Any], Value]) -> Value:
+    """What a mean over labels divides by, from the values of its operands, which may be traced."""
+    ignored = dict(mean.params)["ignore_index"]
+    return _mass(*map(value_of, mean.operands[1:]), ignore_index=ignored, dtype=float)
+
+
 def cross_entropy(
     input: Any,
     target: Any,

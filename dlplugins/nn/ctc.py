@@ -13,7 +13,7 @@ from dlplugins.nn.losses import Reduction, reduced
 from dlplugins.ops.activations import logsumexp
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, floating
-from dlplugins.ops.loops import scan
+from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import shape_of
 
 

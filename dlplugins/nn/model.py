@@ -1,72 +1,89 @@
 """Models: plain objects whose weights are found through their attributes."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
+from dlplugins.core.copying import Memo, StaysInContext, is_staying
 from dlplugins.core.errors import ArgumentError, UnsupportedError
 from dlplugins.core.markup import card, table
-from dlplugins.core.trees import children
-from dlplugins.graph.cell import assigned, current, within
+from dlplugins.graph.cell import Setting, assigned, current, within
+from dlplugins.graph.guards.contents import is_immutable
+from dlplugins.graph.guards.packages import is_users
 from dlplugins.graph.node import Node
-from dlplugins.graph.program import flatten
+from dlplugins.nn.copying import copy_model
+from dlplugins.nn.ownership import Search, strays_of
 from dlplugins.plugins.formulas import forced_mode
 from dlplugins.plugins.updating import is_weight
 
 
-class Model:
+@dataclass
+class _Notes:
+    """What a model keeps about itself, apart from its user's attributes."""
+
+    calls: int = 0
+    strays: list[Node] = field(default_factory=list)
+    """What `forward` was seen to use, and no search finds."""
+    trainable: Setting[bool] = field(default_factory=lambda: Setting(True))
+    """As it was last assigned, for a model that has no weights to say."""
+    identity: object = field(default_factory=object)
+
+
+class Model(StaysInContext):
     """Subclass it and define `forward`. There is no need to call `super().__init__()`."""
 
     is_model = True
-    """Tells compiled functions to watch all of its attributes."""
+    """For the lower layers, which cannot import this class."""
     _training: bool | None = None
-    _trainable = True
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no `forward` method to call.")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if "_model_was_called" not in vars(self):
-            vars(self)["_model_was_called"] = True
-            self.weights()  # Names the weights that were put in containers after `__init__` began.
-        transaction: Any = current.get()
-        if transaction is not None and transaction.defers:
-            transaction.models[id(self)] = self
+        notes = self._model_notes
+        calls = notes.calls = notes.calls + 1
+        if calls == 1:  # Names the weights that were put in containers after `__init__` began.
+            self._name_weights(Search(self).everything(self._members()))
         if self._training is None:
-            return self.forward(*arguments, **keywords)
-        return within(forced_mode, self._training, lambda: self.forward(*arguments, **keywords))
+            result = self.forward(*arguments, **keywords)
+        else:
+            result = within(
+                forced_mode, self._training, lambda: self.forward(*arguments, **keywords)
+            )
+        if not calls & (calls - 1):  # Ever more rarely, since it walks the graph.
+            self._note_strays((arguments, keywords), result)
+        return result
 
     def weights(self) -> dict[str, Any]:
-        """Every weight by its path, through attributes, containers and layers. A tied one is once."""
-        parts = dict(self._parts())
-        weights = {path: part for path, part in parts.items() if isinstance(part, Node)}
-        # A model may rename what its parts named, but not what another model or the user did.
-        owners = {
-            None,
-            *(part._identity() for part in (self, *parts.values()) if isinstance(part, Model)),
-        }
-        with assigned(current, None):
-            for path, weight in weights.items():
-                if weight._named_by in owners:  # type: ignore[attr-defined]
-                    _rename(weight, path, self._identity())
-        return weights
+        """Every weight that it holds or that its `forward` reaches, by path. A tied one is once."""
+        return self._name_weights(self._parts().items())
 
     def models(self) -> dict[str, "Model"]:
         """Every model within this one, by its path."""
-        return {path: part for path, part in self._parts() if isinstance(part, Model)}
+        return {path: part for path, part in self._parts().items() if isinstance(part, Model)}
+
+    def __deepcopy__(self, memo: Memo) -> Self:
+        copy = super().__deepcopy__
+        return copy(memo) if is_staying(memo) else copy_model(self, memo, copy)
 
     @property
     def trainable(self) -> bool:
         """Whether any weight is. Assigning freezes or thaws them all."""
         weights = self.weights().values()
-        return any(weight.trainable for weight in weights) if weights else self._trainable
+        return (
+            any(weight.trainable for weight in weights)
+            if weights
+            else self._model_notes.trainable.get()
+        )
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
         for weight in self.weights().values():
             weight.trainable = trainable
         for model in (self, *self.models().values()):
-            model._trainable = bool(trainable)
+            if model._model_notes.trainable.value != bool(trainable):
+                model._model_notes.trainable.set(bool(trainable), "`trainable`")
 
     @property
     def training(self) -> bool | None:
@@ -78,34 +95,50 @@ class Model:
         for model in (self, *self.models().values()):
             model._training = None if training is None else bool(training)
 
-    def _identity(self) -> object:
-        return vars(self).setdefault("_model_identity", object())
+    @cached_property
+    def _model_notes(self) -> _Notes:
+        return _Notes()
 
     def _members(self) -> dict[Any, Any]:
-        return vars(self)
+        members = (self._members_for(name, value) for name, value in vars(self).items())
+        return {key: part for each in members for key, part in each.items()}
 
-    def _parts(self) -> Iterator[tuple[str, Any]]:
-        """Weights and models, depth first. Weights that only layers hold come last."""
-        seen = {id(self)}
-        pending = deque((str(key), part) for key, part in self._members().items())
-        layers: list[tuple[str, Node]] = []
-        while pending:
-            path, part = pending.popleft()
-            if id(part) in seen:
-                continue
-            seen.add(id(part))
-            if isinstance(part, Node) and not is_weight(part):
-                layers.append((path, part))
-            elif isinstance(part, Node | Model):
-                yield path, part
-            inner = part._members() if isinstance(part, Model) else children(part) or {}
-            pending.extendleft((f"{path}.{key}", each) for key, each in reversed(inner.items()))
-        for path, layer in layers:
-            hidden = [
-                leaf for leaf in flatten([layer]).inputs if is_weight(leaf) and id(leaf) not in seen
-            ]
-            seen.update(map(id, hidden))
-            yield from ((f"{path}.{position}", weight) for position, weight in enumerate(hidden))
+    def _members_for(self, name: str, value: Any) -> dict[Any, Any]:
+        """What an attribute adds to the paths."""
+        return {} if name.startswith("_model_") else {name: value}
+
+    def _parts(self) -> dict[str, Any]:
+        """Its models, weights, shared variables and constants, by path."""
+        parts: dict[str, Any] = {}
+        search = Search(self)
+        for path, part in search.everything(self._members()):
+            while (
+                path in parts
+            ):  # As with the keys 1 and "1", or a global named as an attribute is.
+                path += "~"
+            parts[path] = part
+        search.guard()
+        return parts
+
+    def _name_weights(self, found: Iterable[tuple[str, Any]], anew: bool = True) -> dict[str, Any]:
+        """It may rename what its parts named, but not what another model or the user did."""
+        parts = dict(found)
+        weights = {path: w for path, w in parts.items() if isinstance(w, Node) and is_weight(w)}
+        models = [*[self] * anew, *(part for part in parts.values() if isinstance(part, Model))]
+        namers = {None, *(model._model_notes.identity for model in models)}
+        with assigned(current, None):
+            for path, weight in weights.items():
+                if weight._named_by in namers:  # type: ignore[attr-defined]
+                    _rename(weight, path, self._model_notes.identity)
+        return weights
+
+    def _note_strays(self, given: object, result: object) -> None:
+        """Finds what `forward` used, and what only running it can show."""
+        if self._runs_users_code():
+            self._model_notes.strays += strays_of(self, given, result)
+
+    def _runs_users_code(self) -> bool:
+        return any(map(is_users, type(self).__mro__))
 
     def _summary(self) -> tuple[str, list[tuple[str, str, str, str]]]:
         weights = self.weights()
@@ -135,14 +168,10 @@ class Model:
 
         def __setattr__(self, name, value):
             super().__setattr__(name, value)
-            if _holds_parts(value):
-                self.weights()
-
-
-def _holds_parts(value: object) -> bool:
-    if isinstance(value, Node):
-        return is_weight(value)
-    return isinstance(value, Model) or any(map(_holds_parts, (children(value) or {}).values()))
+            if isinstance(value, Node) or not is_immutable(value):
+                members = self._members_for(name, value)
+                if self._name_weights(Search(self).direct(members), anew=False):
+                    self._model_notes.calls, self._model_notes.strays = 0, []
 
 
 def _rename(weight: Any, path: str, owner: object) -> None:
@@ -176,6 +205,8 @@ class Sequential(Model):
     def __len__(self) -> int:
         return len(self.parts)
 
-    def _members(self) -> dict[Any, Any]:
-        others = {key: value for key, value in vars(self).items() if key != "parts"}
-        return dict(enumerate(vars(self).get("parts", ()))) | others
+    def _members_for(self, name: str, value: Any) -> dict[Any, Any]:
+        return dict(enumerate(value)) if name == "parts" else super()._members_for(name, value)
+
+    def _runs_users_code(self) -> bool:
+        return True

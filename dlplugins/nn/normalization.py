@@ -11,19 +11,24 @@ from dlplugins.graph.node import Node, is_plain
 from dlplugins.graph.op import as_input, as_value, input_node
 from dlplugins.graph.spec import BOOL, FLOAT32, Shape, Spec, Value
 from dlplugins.ops import draws
-from dlplugins.ops.bodies import body_depth
+from dlplugins.ops.bodies import enclosing_bodies
+from dlplugins.ops.checks import guarded
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.modes import Modal, Running, moving
 from dlplugins.ops.reductions import Axes, count, total
 from dlplugins.ops.shapes import shape_of
-from dlplugins.plugins.formulas import ANY_STREAM, MODE, mode_source
+from dlplugins.plugins.formulas import ANY_STREAM, Mode, mode_source
 from dlplugins.plugins.randomness import draw_counters
 
+_CANNOT_MOVE = (
+    "In training, batch_norm moves its running statistics, and cannot move arrays. Use `hp.BatchNorm` "
+    "or shared variables; or pass `training=False` to use them, or `momentum=0` to leave them."
+)
 
-def _mode(training: bool | None) -> Value:
+
+def _mode(source: object) -> Value:
     """A node, unless the caller or a model has fixed it."""
-    source = mode_source(training)
-    return input_node(Spec((), BOOL), MODE) if source is MODE else source
+    return input_node(Spec((), BOOL), source) if type(source) is Mode else source
 
 
 @Modal
@@ -40,7 +45,7 @@ def dropout(input: Any, p: Any = 0.5, training: bool | None = None) -> Value:
 
     Even for a plain array the result is a layer, since only a run has a mode.
     """
-    x, mode = floating(input), _mode(training)
+    x, mode = floating(input), _mode(mode_source(training))
     if not isinstance(p, Node) and not 0 <= p <= 1:
         raise ArgumentError(f"Dropout's `p` must be from 0 to 1, not {p}.")
     if (is_plain(mode) and not mode) or (not isinstance(p, Node) and p == 0):
@@ -85,6 +90,10 @@ def _affine(name: str, x: Value, gain: Any, bias: Any, shape: Shape, trailing: i
     return x
 
 
+def by_channel(name: str, x: Value, gain: Any, bias: Any) -> Value:
+    return _affine(name, x, gain, bias, x.shape[1:2], x.ndim - 2)
+
+
 def _last_axes(x: Value, *parameters: Any) -> Axes:
     """As many as the gain or the bias has, or else one."""
     rank = next((len(shape_of(as_value(each))) for each in parameters if each is not None), 1)
@@ -122,7 +131,7 @@ def group_norm(
         )
     grouped = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
     out = standardize(grouped, axes=tuple(range(2, grouped.ndim)), eps=float(eps)).reshape(x.shape)
-    return _affine("group_norm", out, weight, bias, x.shape[1:2], x.ndim - 2)
+    return by_channel("group_norm", out, weight, bias)
 
 
 def _batch_axes(x: Value) -> Axes:
@@ -161,7 +170,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Value:
     """Normalises each channel of (batch, channels, ...): by the batch in training, and else by the
-    running statistics. Those move if they are shared variables or a model's, but never as arrays.
+    running statistics. To train, those must be shared variables, which the step moves.
 
     A batch with one value in each channel has no variance, so it uses the running statistics.
     """
@@ -177,19 +186,31 @@ def batch_norm(
     if running_mean is None:
         out = standardize(x, axes=_batch_axes(x), eps=float(eps))
     else:
-        running = [
-            Running(each.source, None) if hasattr(each, "set_value") else each for each in running
-        ]
-        mode = _mode(training if count(x.shape, _batch_axes(x)) > 1 else False)
-        out = _batch_norm(mode, x, *running, eps=float(eps))
-        for order, statistic in enumerate(running, 1):
-            if type(statistic) is Running and (not is_plain(mode) or mode):
-                if body_depth.get():
-                    raise UnsupportedError(
-                        "Running statistics cannot move inside a scan or a cond. Use layer_norm "
-                        "there, or hold the model with `training = False`."
-                    )
-                out = moving(
-                    out, statistic, _batch_moment(x, order=order), momentum=float(momentum)
-                )
-    return _affine("batch_norm", out, weight, bias, x.shape[1:2], x.ndim - 2)
+        running = [Running(each.source) if hasattr(each, "set_value") else each for each in running]
+        if momentum is None:
+            raise ArgumentError(
+                "`momentum=None` needs a count of batches, which `hp.BatchNorm` has."
+            )
+        out = by_statistics(x, running, mode_source(training), momentum, eps)
+    return by_channel("batch_norm", out, weight, bias)
+
+
+def by_statistics(
+    x: Value, running: Sequence[Value], source: object, momentum: float | None, eps: float
+) -> Value:
+    """Normalises by the batch or by the `running` mean and variance, as the mode says."""
+    mode = _mode(source if count(x.shape, _batch_axes(x)) > 1 else np.asarray(False))
+    out = _batch_norm(mode, x, *running, eps=float(eps))
+    if (is_plain(mode) and not mode) or momentum == 0:
+        return out
+    if not all(type(statistic) is Running for statistic in running):
+        return guarded(out, ~mode, error=UnsupportedError, message=_CANNOT_MOVE)
+    if enclosing_bodies.get():
+        raise UnsupportedError(
+            "Running statistics cannot move inside a scan or a cond. Use layer_norm "
+            "there, or hold the model with `training = False`."
+        )
+    momentum = None if momentum is None else float(momentum)
+    for order, statistic in enumerate(running, 1):
+        out = moving(out, statistic, _batch_moment(x, order=order), momentum=momentum)
+    return out

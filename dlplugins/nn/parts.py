@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.core.fusible import fusible
 from dlplugins.graph.kinds import Composite
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_operand
@@ -19,9 +20,11 @@ from dlplugins.nn.model import Model
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, stop_gradient
 from dlplugins.ops.indexing import gather
-from dlplugins.ops.modes import Running
+from dlplugins.ops.modes import Running, moved
 from dlplugins.ops.products import contract, letters, matmul
 from dlplugins.ops.shapes import integers
+from dlplugins.plugins.formulas import Mode, mode_source
+from dlplugins.plugins.updating import is_weight
 
 
 class _Part(Model):
@@ -226,13 +229,18 @@ class GroupNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    """See `nn.batch_norm`. Its statistics move only in a step that updates it."""
+    """See `nn.batch_norm`. Its statistics move only in a step that updates it.
+
+    While it is frozen it uses them in training too. With `momentum=None` they are plain means.
+    """
 
     running_mean = State(lambda model: np.zeros(model.shape, model.hp.dtype))
     running_var = State(lambda model: np.ones(model.shape, model.hp.dtype))
+    batches_tracked = State(0, of_training=True)
+    """Counted only with `momentum=None`."""
 
     def __init__(
-        self, channels: int, eps: float = 1e-5, momentum: float = 0.1, affine: bool = True
+        self, channels: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True
     ) -> None:
         self.momentum = momentum
         self._make_weights(positive("channels", channels), eps, affine)
@@ -240,11 +248,26 @@ class BatchNorm(_Norm):
             state.cell(self)
 
     def forward(self, x: Any) -> Value:
-        mean, variance = (
-            Running(state.cell(self), self)
+        running = [
+            Running(state.cell(self), self, state.name)
             for state in (BatchNorm.running_mean, BatchNorm.running_var)
+        ]
+        switches = [w._trainable for w in self._own_weights()] or [self._model_notes.trainable]
+        mode = mode_source(otherwise=Mode(tuple(switches)))
+        out = normalization.by_statistics(
+            self._with_channels(x), running, mode, self.momentum, self.eps
         )
-        x = self._with_channels(x)
-        return normalization.batch_norm(
-            x, mean, variance, self.gain, self.bias, None, self.momentum, self.eps
-        )
+        return normalization.by_channel("batch_norm", out, self.gain, self.bias)
+
+    @fusible
+    def update_statistic(self, name: str, observed: Value, momentum: float | None) -> None:
+        """Moves "running_mean", and then "running_var", towards a batch's. A step calls it."""
+        if momentum is None:
+            self.batches_tracked += name == "running_mean"
+            momentum = 1 / self.batches_tracked
+        setattr(self, name, moved(getattr(self, name), observed, momentum))
+
+    def _own_weights(self) -> list[Any]:
+        return [
+            each for each in (self.gain, self.bias) if isinstance(each, Node) and is_weight(each)
+        ]

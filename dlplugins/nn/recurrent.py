@@ -16,7 +16,7 @@ from dlplugins.nn.model import Model
 from dlplugins.ops.activations import relu, sigmoid
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast
-from dlplugins.ops.loops import scan
+from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import shape_of
 
 States = tuple[Value, ...]

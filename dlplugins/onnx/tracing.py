@@ -7,16 +7,16 @@ import numpy as np
 
 from dlplugins.core.origins import Origin, current_origin
 from dlplugins.graph.cell import Cell, Transaction, current, within
+from dlplugins.graph.guards.observing import observe
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Graph, flatten
 from dlplugins.graph.spec import Bundle
-from dlplugins.graph.tracing import no_random_draws
 from dlplugins.onnx.lowering import lower, refusals, refused
 from dlplugins.onnx.operators import ExportError
 from dlplugins.onnx.signature import Signature, leaf_names
 from dlplugins.ops.bodies import placeholder, values_of
-from dlplugins.plugins.formulas import MODE, Draw, Foreign, Stream
+from dlplugins.plugins.formulas import Draw, Foreign, Mode, Stream
 
 
 class Trace(NamedTuple):
@@ -35,7 +35,7 @@ class Trace(NamedTuple):
 class _Rehearsal(Transaction):
     """Reads give the values of now. Writes are never committed."""
 
-    traced = True
+    traced = takes_nodes = True
 
     def refuse(self, action: str) -> None:
         raise ExportError(
@@ -56,7 +56,7 @@ def _leaf(node: Node) -> Node:
         return refused(name, "its `DeepLearning` instance runs in Python", node.spec, node.origin)
     if source is Draw or type(source) is Stream:
         return refused("hp.random", "it is a random stream", node.spec, node.origin)
-    return input_node(node.spec, np.asarray(False if source is MODE else source))
+    return input_node(node.spec, np.asarray(False if type(source) is Mode else source))
 
 
 def _origins(nodes: list[Node]) -> list[Origin | None]:
@@ -74,8 +74,8 @@ def trace(model: Callable[..., Any], signature: Signature, like: Node | None, ba
     """The placeholders are layers of the context of `like`, or else bare."""
     specs = [each.spec._replace(shape=each.shape_for(batch)) for each in signature.inputs]
     placeholders = [placeholder(spec, like) for spec in specs]
-    with no_random_draws():
-        returned = within(current, _Rehearsal(), model, *signature.arguments(placeholders))
+    arguments = signature.arguments(placeholders)
+    returned = observe(lambda: within(current, _Rehearsal(), model, *arguments), [model]).result
     outputs, structure = values_of(returned)
     if not outputs:
         raise ExportError(f"The model returned {returned!r}, so there is nothing to export.")

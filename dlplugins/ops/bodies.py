@@ -1,30 +1,49 @@
 """What `scan` and `cond` share: tracing a Python function over trees, and splitting a derivative."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from dlplugins.core.trees import Structure, children, flatten_tree
-from dlplugins.graph.cell import within
+from dlplugins.graph.cell import Cell, within
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, Op, as_node, as_value, input_node
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Spec, Value, filled
 from dlplugins.ops.effects import Effects, scope
+from dlplugins.ops.writes import Writes, with_writes_held
+
+T = TypeVar("T")
 
 # The step number of each scan that is being traced, outermost first. Draws depend on them.
 enclosing_steps: ContextVar[tuple[Node, ...]] = ContextVar("enclosing_steps", default=())
-# How many steps of scans, and branches of conds, are being traced.
-body_depth = ContextVar("body_depth", default=0)
 
 
-def traced_body(effects: Effects | None, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls the user's function for a step or a branch."""
-    return within(scope, effects, within, body_depth, body_depth.get() + 1, function, *arguments)
+class Body(NamedTuple):
+    """A step of a scan, or a side of a branch, that is being traced."""
+
+    construct: Any
+    """For a step, the counter of its scan."""
+    side: int | None
+    """None for a step."""
+    derivatives: list[tuple[Sequence[Node], Sequence[Node]]]
+    """What has been differentiated within it, and by what."""
+
+
+# Outermost first.
+enclosing_bodies: ContextVar[tuple[Body, ...]] = ContextVar("enclosing_bodies", default=())
+
+
+def traced_body(
+    body: Body, effects: Effects | None, call: Callable[[], T], carried: Mapping[Cell, Node]
+) -> tuple[T, Writes]:
+    """Calls the user's function for a step or a branch. Returns its result, and its writes."""
+    bodies = (*enclosing_bodies.get(), body)
+    return within(scope, effects, within, enclosing_bodies, bodies, with_writes_held, call, carried)
 
 
 def is_data(tree: object) -> bool:

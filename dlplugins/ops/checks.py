@@ -11,7 +11,6 @@ from dlplugins.graph.kinds import Primitive
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import BOOL, INT64, Spec, Value
 from dlplugins.graph.tracing import Tracing
-from dlplugins.ops.elementwise import cast, choose
 
 
 def _bounded(index: Value, size: int, wraps: bool, noun: str) -> Value:
@@ -80,27 +79,3 @@ def require(condition: Value, failure: Callable[[], Exception]) -> None:
         tracing.conditions.append(condition)
     elif not condition.all():
         raise failure()
-
-
-def only_if(condition: Value, action: Callable[[], object]) -> None:
-    """`if condition: action()`, in a form that a `@fusible` method may use on a value.
-
-    Compiled, `action` is computed either way, and what it writes is kept only if `condition` holds.
-    """
-    if not isinstance(condition, Node):
-        if condition:
-            action()
-        return
-    tracing = current.get()
-    assert isinstance(tracing, Tracing)
-    condition, before, checked = (
-        cast(condition, BOOL),
-        dict(tracing.writes),
-        len(tracing.conditions),
-    )
-    action()
-    after, tracing.writes = tracing.writes, before
-    for cell, value in after.items():
-        if before.get(cell) is not value:
-            tracing.write(cell, choose(condition, value, tracing.read(cell)))
-    tracing.conditions[checked:] = [each | ~condition for each in tracing.conditions[checked:]]

@@ -4,24 +4,25 @@ import functools
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DerivativeError, ShapeError, TracingError
 from dlplugins.graph.arrays import handed_out, snapshot
 from dlplugins.graph.cell import Cell, current, within
-from dlplugins.graph.dependencies import Dependencies
 from dlplugins.graph.differentiation import carries_delta, conform
+from dlplugins.graph.guards.conditions import Guard, Guards
+from dlplugins.graph.guards.observing import depend_on_trace, observe_pure
 from dlplugins.graph.kinds import Composite, Hosted, bundle, unbundled
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Op, as_node, as_value, holds_node
 from dlplugins.graph.program import Program, trace
 from dlplugins.graph.spec import Bundle, Spec, Value, filled, spec_of
 from dlplugins.graph.tracing import Tracing
-from dlplugins.graph.watch import Watch
 from dlplugins.ops.bodies import or_zeros
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 
 
@@ -100,16 +101,28 @@ def _apply_rule(
 
 
 class _Fused(Composite):
-    def __init__(self, function: Function, rule: Function | None) -> None:
+    def __init__(self, function: Function, rule: Function | None, guards: Guards) -> None:
         super().__init__(function, function.__name__, listed=False)
-        self._users_rule = rule
+        self._users_rule, self._guards = rule, guards
+        self._rule_traced_for: set[Any] = set()
         if rule:
             self.derivative(self._sealed_rule)
 
+    def _guarded(self, action: Callable[[], T], function: Function, keywords: Keywords) -> T:
+        """Traces the body or the rule, and adds what it read to the operation's guards."""
+        observed = observe_pure(
+            lambda: within(current, _Sealed(), action),
+            f"The operation `{self.name}`",
+            [function, *keywords.given.values()],
+        )
+        self._guards.extend(observed.guards)
+        return observed.result
+
     def _trace(self, specs: tuple[Spec, ...], params: Params) -> Program:
         def body(*operands: Node) -> list[Value]:
-            function = partial(self._function, **dict(params)["keywords"].given)
-            out = within(current, _Sealed(), function, *operands)
+            keywords = dict(params)["keywords"]
+            call = partial(self._function, *operands, **keywords.given)
+            out = self._guarded(call, self._function, keywords)
             return [bundle(*map(as_node, out)) if isinstance(out, tuple) else out]
 
         return trace(body, specs)
@@ -122,9 +135,13 @@ class _Fused(Composite):
         self, delta: Value, out: Value, *operands: Value, keywords: Keywords
     ) -> list[Value]:
         assert self._users_rule is not None
-        return within(
-            current, _Sealed(), _apply_rule, self._users_rule, delta, out, operands, keywords
-        )
+        apply = partial(_apply_rule, self._users_rule, delta, out, operands, keywords)
+        signature = (*map(spec_of, operands), keywords)
+        if not holds_node(operands) or signature in self._rule_traced_for:
+            return within(current, _Sealed(), apply)
+        deltas = self._guarded(apply, self._users_rule, keywords)
+        self._rule_traced_for.add(signature)
+        return deltas
 
 
 class _Opaque(Hosted):
@@ -244,7 +261,7 @@ class Operation:
         self._function, self._opaque = function, opaque
         self._rule: Function | None = None
         self._result: Function | None = None
-        self._made: tuple[Op, Watch] | None = None
+        self._made: tuple[Op, Guards] | None = None
 
     def backward(self, rule: Function) -> Self:
         """Sets the derivative: `(delta, out, *operands, **keywords)` gives a delta for each operand."""
@@ -263,18 +280,20 @@ class Operation:
         static = Keywords(keywords)
         if not holds_node(operands):
             return self._function(*operands, **keywords)
-        out = self._op()(*map(as_value, operands), keywords=static)
+        op, guards = made = self._current()
+        out = op(*map(as_value, operands), keywords=static)
+        depend_on_trace(guards, Guard("{0}._made is {1}", (self, made), f"`{op.name}`"))
         return tuple(_parts(out)) if isinstance(out.spec, Bundle) else out
 
-    def _op(self) -> Op:
-        """A new one whenever a variable that a traced function names has changed."""
-        if self._made is None or not self._made[1].unchanged():
+    def _current(self) -> tuple[Op, Guards]:
+        """A new operation whenever something that its traces read has changed."""
+        if self._made is None or not self._made[1].hold():
+            guards = Guards()
             if self._opaque:
-                self._made = _Opaque(self._function, self._rule, self._result), Watch()
+                self._made = _Opaque(self._function, self._rule, self._result), guards
             else:
-                traced = [self._function, *filter(None, [self._rule])]
-                self._made = _Fused(self._function, self._rule), Dependencies(traced).watch
-        return self._made[0]
+                self._made = _Fused(self._function, self._rule, guards), guards
+        return self._made
 
 
 @overload

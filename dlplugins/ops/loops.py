@@ -1,37 +1,25 @@
-"""`scan`, the one loop construct. Its derivative is another scan, run the other way."""
+"""The operation behind `scan`, the one loop. Its derivative is another scan, run the other way."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import ShapeError
-from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.cell import within
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
-from dlplugins.graph.kinds import bundle, pick, promoted, unbundled
-from dlplugins.graph.node import Node, Params, births
+from dlplugins.graph.kinds import bundle, pick, unbundled
+from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Op, Pullback, as_node, input_node
-from dlplugins.graph.program import Program, dependents, flatten, rebuilt
-from dlplugins.graph.spec import INT64, Bundle, Spec, Value, filled, spec_of
+from dlplugins.graph.program import Program, dependents, flatten
+from dlplugins.graph.spec import Bundle, Spec, Value, filled
 from dlplugins.ops.bodies import (
     Pulled,
     Pushed,
-    enclosing_steps,
-    first_layer,
-    in_context,
     or_zeros,
-    placeholder,
-    traced_body,
-    values_like,
-    values_of,
 )
-from dlplugins.ops.effects import Effects, scope, without_traces
-from dlplugins.ops.elementwise import cast
+from dlplugins.ops.effects import without_traces
 from dlplugins.ops.products import contract
 from dlplugins.ops.reductions import total
-from dlplugins.ops.shapes import integers, reshape
+from dlplugins.ops.shapes import reshape
 
 
 class _Scan(Op):
@@ -223,112 +211,3 @@ class _Sum:
             time = chr(max(map(ord, left + right + "t")) + 1)
             summed = contract(*operands, labels=(time + left, time + right, result))
         return reshape(summed, shape=self._shape)
-
-
-def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    xs: Any = None,
-    *,
-    length: int | None = None,
-    reverse: bool = False,
-) -> tuple[Any, Any]:
-    """Runs `carry, y = f(carry, x)` along the first axis of `xs`, and stacks each `y`.
-
-    Returns the last carry and the stack. `carry`, `xs` and `y` may be trees, and `f` may use
-    weights from outside. `f` is traced, not called at each step. With no `xs`, give `length`.
-    """
-    starts, carry_structure = values_of(carry)
-    sequences, sequence_structure = values_of(xs)
-    steps = _common_length(sequences, length)
-    like, counter = first_layer(starts + sequences), input_node(Spec((), INT64))
-    items = [placeholder(Spec(each.shape[1:], each.dtype), like) for each in sequences]
-
-    outer, since = scope.get(), next(births)
-    for item, sequence in zip([*items, counter], [*sequences, np.zeros(1, int)], strict=True):
-        item.at_first = partial(_item, sequence, -1 if reverse else 0)
-
-    def step(
-        specs: Iterable[Spec], inner: Effects | None
-    ) -> tuple[list[Node], list[Value], list[Value], Any]:
-        held = [placeholder(spec, like) for spec in specs]
-        for node, start in zip(held, starts, strict=True):
-            node.at_first = partial(as_node, start)
-        given = unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
-        steps = (*enclosing_steps.get(), counter)
-        pair = within(enclosing_steps, steps, traced_body, inner, f, *given)
-        if not isinstance(pair, tuple) or len(pair) != 2:
-            raise ShapeError(
-                "The function of a scan must return a pair: `carry, y`. `y` may be None."
-            )
-        following = values_like(pair[0], carry_structure)
-        if following is None:
-            raise ShapeError("The function of a scan must return a carry of the structure it took.")
-        return held, following, *values_of(pair[1])
-
-    # A carry takes the dtype that the steps promote it to, so that `0` can start a float sum.
-    specs = [spec_of(start) for start in starts]
-    while True:
-        inner = outer and Effects(input_node(outer.token.spec), outer)
-        held, following, outputs, output_structure = step(specs, inner)
-        settled = [
-            _carried(spec, spec_of(each)) for spec, each in zip(specs, following, strict=True)
-        ]
-        if settled == specs:
-            break
-        specs = settled
-
-    following = [cast(each, spec.dtype) for each, spec in zip(following, specs, strict=True)]
-    roots = [as_node(cast(each, spec_of(each).dtype)) for each in following + outputs]
-    starts = [cast(start, spec.dtype) for start, spec in zip(starts, specs, strict=True)]
-    if outer and inner:
-        # Each variable that the step updates is one more carry, and so is the order of its traces.
-        stand_ins = {variable: input_node(variable.spec) for variable in inner.updates}
-        changed = [*inner.updates.values(), *[inner.token] * inner.fired]
-        copies = rebuilt(changed + roots, stand_ins, since)
-        roots = [copies.get(node, node) for node in changed + roots]
-        held = [*stand_ins.values(), *[inner.start] * inner.fired, *held]
-        starts = [*stand_ins, *[outer.token] * inner.fired, *starts]
-    if any(node is counter for node in flatten(roots, held + items).inputs):
-        items.append(counter)
-        sequences.append(np.arange(steps))
-    _, shared = dependents(roots, held + items)
-    out = in_context(scan_op, roots)(
-        *starts,
-        *sequences,
-        *shared,
-        body=flatten(roots, held + items + shared).program,
-        reverse=bool(reverse),
-        carries=len(held),
-        sequences=len(items),
-        length=steps,
-    )
-    parts = iter(unbundled(out, len(roots)))
-    if outer and inner:
-        outer.absorb(inner, parts)
-    return unflatten_tree(carry_structure, parts), unflatten_tree(output_structure, parts)
-
-
-def _item(sequence: Value, at: int) -> Node:
-    return as_node(sequence[at])
-
-
-def _carried(before: Spec, after: Spec) -> Spec:
-    if before.shape != after.shape:
-        raise ShapeError(
-            f"A scan's carry must keep its shape: {before.shape} became {after.shape}."
-        )
-    return Spec(before.shape, promoted(before, after))
-
-
-def _common_length(sequences: Sequence[Value], length: int | None) -> int:
-    shapes = [spec_of(sequence).shape for sequence in sequences]
-    lengths = {shape[:1] for shape in shapes} | (
-        set() if length is None else {integers([length], "`length`")}
-    )
-    if len(lengths) != 1 or min(lengths) < (0,):
-        raise ShapeError(
-            f"A scan needs one length, from the first axis of `xs` or from `length`, but got "
-            f"the shapes {shapes} and length={length}."
-        )
-    return int(lengths.pop()[0])

@@ -8,7 +8,8 @@ from dlplugins.graph.kinds import Composite, Primitive, Rule
 from dlplugins.graph.node import Node, is_plain
 from dlplugins.graph.op import INPUT, Pullback
 from dlplugins.graph.spec import Value
-from dlplugins.ops.branches import cond
+from dlplugins.ops.conditionals import cond
+from dlplugins.ops.elementwise import cast
 
 
 class Modal(Composite):
@@ -47,9 +48,16 @@ class Running(Node):
 
     source: Cell
 
-    def __init__(self, cell: Cell, owner: Any) -> None:
+    def __init__(self, cell: Cell, owner: Any = None, name: str = "") -> None:
         super().__init__(INPUT, (), (), cell.layout.get())
-        self.source, self.owner = cell, owner
+        self.source, self.owner, self.name = cell, owner, name
+
+    def describe(self) -> str:
+        return f"the statistic `{self.name}`"
+
+
+def moved(running: Value, observed: Value, momentum: Value) -> Value:
+    return cast(running + momentum * (observed - running), running.dtype)
 
 
 # `moving(out, running, observed, momentum=...)` is `out`. A step that computes it also moves the

@@ -13,7 +13,6 @@ from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import BOOL, FLOAT64, INT64, Spec, Value, filled, spec_of
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.indexing import scatter, take_along_axis
-from dlplugins.ops.loops import scan
 from dlplugins.ops.reductions import (
     Axes,
     Reduction,
@@ -25,6 +24,7 @@ from dlplugins.ops.reductions import (
     reduced_shape,
     total,
 )
+from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import along, normal_axes, normal_axis, positions, select, shape_of
 
 _LONGEST_RANKED = 16

@@ -14,8 +14,8 @@ from dlplugins.graph.op import as_input, as_node
 from dlplugins.graph.program import flatten, rebuilt
 from dlplugins.graph.spec import Value, filled
 from dlplugins.ops import elementwise
-from dlplugins.ops.bodies import first_layer, or_zeros, values_like, values_of
-from dlplugins.ops.loops import scan
+from dlplugins.ops.bodies import enclosing_bodies, first_layer, or_zeros, values_like, values_of
+from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import positions
 from dlplugins.plugins.formulas import Foreign
 
@@ -83,6 +83,8 @@ class _Problem:
                 )
         self._like = first_layer(self.given + targets)
         self.roots, self.targets = _as_written(self.given, targets)
+        for body in enclosing_bodies.get():
+            body.derivatives.append((self.roots, self.targets))
         self.program, self._graph, inputs = flatten(self.roots)
         slot_of = {node: slot for slot, node in enumerate(self._graph)}
         self.slots = [slot_of.get(target) for target in self.targets]

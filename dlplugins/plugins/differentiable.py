@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+from dlplugins.core.copying import StaysInContext
 from dlplugins.core.errors import ShapeError, UnsupportedError
 from dlplugins.graph.node import Node
 from dlplugins.plugins.looking import look
@@ -10,7 +11,7 @@ from dlplugins.plugins.looking import look
 NO_AUX: Any = object()
 
 
-class Differentiable(Node):
+class Differentiable(Node, StaysInContext):
     def train(self, *, only: Any = None, aux: Any = NO_AUX) -> Any:
         """Takes one step: forward, backward and update. Returns the value from before the update.
 

@@ -21,6 +21,7 @@ def explain(layer: Any, *, profile: bool = False) -> str:
         raise ArgumentError(f"`explain` takes a layer, not {layer!r}.")
     with LOCK:
         step = Step(layer.hp, layer)
+        step.plan()
         heading = (
             f"{layer!r}: {len(step.formula.program)} nodes, {len(step.weights)} trainable weights"
         )

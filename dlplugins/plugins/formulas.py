@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlplugins.core.copying import PartOfContext
 from dlplugins.core.errors import DTypeError, ShapeError, TracingError
 from dlplugins.graph.arrays import on_host, snapshot
-from dlplugins.graph.cell import Cell, assigned, current, is_tracing
+from dlplugins.graph.cell import Cell, Setting, assigned, current, is_tracing
 from dlplugins.graph.inspection import Inspector, inspecting
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import Program, flatten, operation_count
@@ -22,11 +23,14 @@ from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
 
 
-class Mode:
+class Mode(NamedTuple):
     """The source of `hp.training`: whichever mode the run is in."""
 
-    def __reduce__(self) -> str:
-        return "MODE"
+    switches: tuple[Setting[bool], ...] = ()
+    """If there are any, it is inference while all of them are off."""
+
+    def value(self, training: bool) -> np.bool_:
+        return np.bool_(training and (not self.switches or any(s.get() for s in self.switches)))
 
 
 MODE = Mode()
@@ -34,16 +38,16 @@ MODE = Mode()
 forced_mode: ContextVar[bool | None] = ContextVar("forced_mode", default=None)
 
 
-def mode_source(forced: bool | None = None) -> object:
+def mode_source(forced: bool | None = None, otherwise: Mode = MODE) -> object:
     forced = forced_mode.get() if forced is None else forced
-    return MODE if forced is None else np.asarray(bool(forced))
+    return otherwise if forced is None else np.asarray(bool(forced))
 
 
 class Draw:
     """The source of a random layer's number among those of its run."""
 
 
-class Stream:
+class Stream(PartOfContext):
     """The source of a run's random key. Steps and predictions count their runs apart."""
 
     def __init__(self, seed: int | None) -> None:
@@ -140,6 +144,10 @@ class Formula:
         pairs = zip(self.nodes, self.program.instructions, strict=True)
         return [(node, slots[2]) for node, (op, slots, _, _) in pairs if op is moving]
 
+    @property
+    def has_mode(self) -> bool:
+        return Mode in map(type, self.live)
+
     @cached_property
     def streams(self) -> dict[Stream, None]:
         return {live: None for live in self.live if type(live) is Stream}
@@ -181,8 +189,8 @@ class Formula:
         self, arguments: Sequence[Value], training: bool, stepping: bool
     ) -> list[Value]:
         def read(live: Any) -> Value:
-            if live is MODE:
-                return np.bool_(training)
+            if type(live) is Mode:
+                return live.value(training)
             return (live if type(live) is Cell else live.cell(stepping)).read()
 
         given = iter(arguments)

@@ -13,7 +13,7 @@ from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import Value
 from dlplugins.graph.state import storable
 from dlplugins.plugins.diagnosis import locate
-from dlplugins.plugins.formulas import MODE, Formula, Run, active, advance
+from dlplugins.plugins.formulas import Formula, Run, active, advance
 
 # A graph that repeats this many nodes of an earlier look is taken for a loop that looks as it goes.
 _REPEATS_TOLERATED = 24
@@ -39,7 +39,7 @@ def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Valu
             )
 
         formula = Formula(roots, is_known)
-        if training is None and (MODE in formula.live or formula.streams):
+        if training is None and (formula.has_mode or formula.streams):
             raise UnsupportedError(
                 "This layer depends on randomness or on the mode, so Python cannot branch on it. "
                 "Use `cond` or `np.where`, or branch on `layer.predict()`."

@@ -1,18 +1,23 @@
 """The base of optimizers: one object for each update, whose pieces run by stage."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from dlplugins.core.errors import CompositionError, suggestion
+from dlplugins.core.errors import CompositionError, TracingError, suggestion
 from dlplugins.core.fusible import fusible
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.spec import Value
 from dlplugins.graph.state import declared_states
+from dlplugins.ops.bodies import Body, enclosing_bodies
 from dlplugins.plugins.runtime import guard_attribute
 
 STAGES = ("gradient", "direction", "decay", "rate", "step")
+_BEFORE = (
+    "An optimizer cannot call `super().delta()` within {}. Call it first, and keep the result."
+)
 
 
 def _own_copy(delta: Value) -> Value:
@@ -30,7 +35,9 @@ class BaseOptimizer:
     original_delta: Value
 
     def __init__(self, weight: Any, original_delta: Value) -> None:
-        vars(self).update(weight=weight, original_delta=original_delta)
+        vars(self).update(
+            weight=weight, original_delta=original_delta, _bodies=enclosing_bodies.get()
+        )
 
     @fusible
     def delta(self) -> Value:
@@ -71,20 +78,34 @@ def _rank(piece: type) -> int:
     return STAGES.index(stage)
 
 
+def _is_in_scope(made: Sequence[Body], here: Sequence[Body]) -> bool:
+    """Whether what was computed within the bodies `made` can be used `here`, or is another side's."""
+    for own, other in zip_longest(made, here[: len(made)]):
+        if own is not other:
+            if other is None or other.construct is not own.construct:
+                raise TracingError(_BEFORE.format("a branch, and then again"))
+            return False
+    return True
+
+
 def _once(piece: type) -> type:
     """A class to put just outside `piece`, so that asking twice advances its state once."""
 
     class Once:
+        _bodies: tuple[Body, ...]
+
         @fusible
         def delta(self) -> Value:
-            results = vars(self).setdefault("_results", {})
-            if piece not in results:
+            results, here = vars(self).setdefault("_results", {}), enclosing_bodies.get()
+            if piece not in results or not _is_in_scope(results[piece][0], here):
+                if any(body.side is None for body in here[len(self._bodies) :]):
+                    raise TracingError(_BEFORE.format("a scan"))
                 result = super().delta()  # type: ignore[misc]
                 if result is None:
                     raise CompositionError(
                         f"{piece.__qualname__}.delta returned None, not a delta."
                     )
-                results[piece] = result
-            return _own_copy(results[piece])
+                results[piece] = here, result
+            return _own_copy(results[piece][1])
 
     return Once

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dlplugins.core.copying import PartOfContext
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.kinds import broadcast_shape
@@ -26,7 +27,7 @@ def draw_counters(stream: Stream) -> list[Node]:
     ]
 
 
-class Random:
+class Random(PartOfContext):
     """`hp.random`. Parameters may be layers, and derivatives flow into them.
 
     In an optimizer's update, a draw is an array in place of a layer.

@@ -1,6 +1,5 @@
 """The plugin under all the others: it keeps hyperparameters where compiled steps can read them."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property
@@ -9,14 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 
 from dlplugins.core.context import Context
-from dlplugins.core.fusible import is_fusible
 from dlplugins.core.hyperparameters import Incidental, Satisfies
-from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import read_only
-from dlplugins.graph.cell import Cell, Setting, current, is_tracing, refuse_if_traced
-from dlplugins.graph.dependencies import names_in
+from dlplugins.graph.cell import Cell, Setting, is_tracing, refuse_if_traced
 from dlplugins.graph.inspection import Inspected
-from dlplugins.graph.tracing import Tracing
 from dlplugins.machines.tiers import Machine, Tiers
 
 
@@ -90,17 +85,6 @@ class Runtime(Context):
     def _new_tiers(self, machine: Callable[[], Machine]) -> Tiers:
         return Tiers(machine)
 
-    @cached_property
-    def _fusible_names_cache(self) -> set[str]:
-        """Every name that a `@fusible` method of an optional plugin uses."""
-        classes = [*self.plugins, *self._nested.plugin_of]
-        members = (
-            member for cls in classes if not is_builtin(cls) for member in vars(cls).values()
-        )
-        return {
-            name for each in members if is_fusible(each) for name in names_in(each.__code__)
-        } - {"hp"}
-
     if not TYPE_CHECKING:
 
         def __setattr__(self, name, value):
@@ -112,18 +96,3 @@ def guard_attribute(owner: object, name: str, title: str) -> None:
     """Refuses a write that tracing would make once, where the author means it for every step."""
     if is_tracing() and not hasattr(getattr(type(owner), name, None), "__set__"):
         refuse_if_traced(f"set `{title}.{name}`, which is not `State`")
-
-
-def watch_attributes(*owners: Any) -> None:
-    """A trace bakes in the plain attributes that plugins' methods name, so a change must redo it."""
-    tracing = current.get()
-    assert isinstance(tracing, Tracing)
-    for owner in owners:
-        if id(owner) not in tracing.watched:
-            tracing.watched.add(id(owner))
-            names = getattr(owner, "hp", owner)._fusible_names_cache
-            for name in names:
-                static = inspect.getattr_static(type(owner), name, None)
-                if not hasattr(static, "__get__") and (static is not None or name in vars(owner)):
-                    value = tracing.assumptions.contents.entry(vars(owner), name, f"`{name}`")
-                    tracing.assumptions.contents.contents_of(value, 1, f"`{name}`")

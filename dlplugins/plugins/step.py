@@ -1,13 +1,16 @@
 """One training step, written once: it runs on arrays, and the same code is traced to compile it."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, NonFiniteError, UnsupportedError
+from dlplugins.core.fusible import unfused_overrides
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
 from dlplugins.core.typeclass import Tape
@@ -17,22 +20,26 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
 from dlplugins.machines.tiers import LARGEST_COMPILED, Job
-from dlplugins.ops.elementwise import cast
-from dlplugins.ops.modes import Running
+from dlplugins.ops.modes import Running, moved
 from dlplugins.plugins import diagnosis
 from dlplugins.plugins.differentiable import NO_AUX
+from dlplugins.plugins.finiteness import require_finite_writes
 from dlplugins.plugins.formulas import Formula, Run, active, advance
 from dlplugins.plugins.gradient import Gradient
 from dlplugins.plugins.looking import values_within
+from dlplugins.plugins.planning import UpdatePlan
 from dlplugins.plugins.updating import (
     OPERATIONS_PER_UPDATE,
+    Deltas,
     contexts_of,
     finish,
     fitted,
     is_weight,
     is_within,
     observed,
+    plans_of,
     python_overrides,
+    update_contexts,
     warn_if_no_optimizer,
     weights_in,
 )
@@ -74,6 +81,12 @@ class Step:
         """Values for placeholders that only a plugin's instance may come to use."""
         self._begun: Run | None = None
         self._value: Any = None
+        self.plans: dict[Any, UpdatePlan] = {}
+        self.notes: dict[str, Any] = {}
+        """What plans have found out about the loss."""
+        self.is_planned = False
+        """Whether a context decides anew at each run what to do with the deltas."""
+        self._has_deltas = False
         self.contexts: list[Any]
         self.job: Job | None
         if only is None and not self.is_taped and current.get() is None:
@@ -90,7 +103,13 @@ class Step:
         if self._only and not self.is_taped and self._only.isdisjoint(self.formula.inputs):
             raise ArgumentError("None of the weights given as `only` is part of this layer.")
         self._choose(filter(is_weight, self.formula.inputs))
-        self.job = None if self.is_taped or self.obstacles() else self._job()
+        self.job = None if self.is_planned else self._job()
+
+    def plan(self) -> None:
+        """Finds the job for the coming run."""
+        if self.is_planned:
+            self.plans = plans_of(self.contexts, self, self.weights)
+            self.job = self._job()
 
     def _recall_or_prepare(self) -> None:
         """A plain loop builds the same step again and again, and then need not ask each weight."""
@@ -104,7 +123,8 @@ class Step:
         self._prepare()
         if len(recent) >= _RECENT_STEPS:
             recent.clear()
-        if len(formula.program) <= LARGEST_COMPILED and Running not in map(type, formula.inputs):
+        is_simple = not self.is_planned and Running not in map(type, formula.inputs)
+        if is_simple and len(formula.program) <= LARGEST_COMPILED:
             chosen = list(map(set(self.weights).__contains__, formula.inputs))
             recent[key] = settings, chosen, self.contexts, self.job
 
@@ -112,11 +132,14 @@ class Step:
         only = self._only
         self.weights = [w for w in weights if w.trainable and (only is None or w in only)]
         self.contexts = contexts_of(self.hp, self.weights)
+        self.is_planned = any(hp._plans_updates for hp in self.contexts)
         warn_if_no_optimizer(self.weights)
 
     def check_promises(self, arguments: Sequence[Value]) -> None:
         """Traces a plugin's `@fusible` `deltas` at the first step, so that a mistake shows at once."""
         checked, owners = self.hp._checked_cache, type(self.hp).__mro__
+        if "deltas" not in checked:
+            self.plan()
         if self.job is not None and "deltas" not in checked:
             if sum("deltas" in vars(owner) for owner in owners) > 1 and not self.job.obstacle:
                 with LOCK:
@@ -136,19 +159,29 @@ class Step:
 
     def obstacles(self) -> list[str]:
         """The overrides that keep the step from being one native call."""
-        found: list[str] = self._leader()._python_overrides_cache["deltas"]
-        return found + python_overrides(self.contexts, self.weights)
+        found: list[str] = self.leader()._python_overrides_cache["deltas"]
+        for kind in {type(running.owner) for running in self._statistics()}:
+            found = found + unfused_overrides(kind, "update_statistic")
+        idle = {hp for hp, plan in self.plans.items() if not plan.updates}
+        weights = [*self.weights, *(w for plan in self.plans.values() for w in plan.waiting)]
+        updating = [hp for hp in self.contexts if hp not in idle]
+        return found + python_overrides(updating, [w for w in weights if w.hp not in idle])
 
-    def _leader(self) -> Any:
+    def leader(self) -> Any:
         """The context that finds the deltas."""
         return next((hp for hp in self.contexts if hp._leads_steps), self.hp)
 
-    def _job(self) -> Job:
-        moved = [self._moves(leaf) for leaf in self.formula.inputs if type(leaf) is Running]
-        purpose = (len(self.roots), *[weight.source for weight in self.weights], *moved)
-        return self.formula.job(
-            self.hp._tiers_cache, purpose, OPERATIONS_PER_UPDATE * len(self.weights)
-        )
+    def _job(self) -> Job | None:
+        if self.is_taped or self.obstacles():
+            return None
+        places = {leaf: at for at, leaf in enumerate(self.formula.inputs) if type(leaf) is Running}
+        moving = [places[leaf] for leaf in self._statistics() if self._moves(leaf)]
+        purpose = (len(self.roots), *[weight.source for weight in self.weights], *moving)
+        purpose += tuple(plan.key for plan in self.plans.values())
+        operations = OPERATIONS_PER_UPDATE * len(self.weights)
+        job = self.formula.job(self.hp._tiers_cache, purpose, operations)
+        job.urgent |= self.is_urgent
+        return job
 
     def run(self, arguments: Sequence[Value]) -> Any:
         """Takes the step, and gives what `train` returns."""
@@ -157,7 +190,7 @@ class Step:
                 if hp.hooks.implemented:
                     break
             else:
-                if self.job is not None:
+                if self.job is not None and not self.is_planned:
                     with LOCK:
                         return self._result(self.job.run(self.body, arguments))
             if self.is_taped:
@@ -172,13 +205,18 @@ class Step:
         def act() -> Any:
             wants_deltas = any("after_deltas" in hp.hooks.implemented for hp in self.contexts)
             with LOCK:
-                if self.job is not None and not wants_deltas:
-                    return self._result(self.job.run(self.body, arguments))
-                with np.errstate(all="ignore"):
-                    results = atomically(
-                        lambda: [handed_out(each) for each in self.body(*arguments)]
-                    )
-                return self._result(results)
+                self.plan()
+                try:
+                    if self.job is not None and not wants_deltas:
+                        return self._result(self.job.run(self.body, arguments))
+                    with np.errstate(all="ignore"):
+                        return self._result(
+                            atomically(lambda: [handed_out(x) for x in self.body(*arguments)])
+                        )
+                except NonFiniteError as error:
+                    for plan in self.plans.values() if self._has_deltas else ():
+                        plan.fail(error)
+                    raise
 
         return observed(self.contexts, act, lambda result: result[0] if self.has_aux else result)
 
@@ -214,14 +252,25 @@ class Step:
                 return diagnosis.non_finite_value(self.formula, inputs, len(self.roots))
             return diagnosis.non_finite_delta(self.formula, inputs, len(self.roots), weight)
 
-        self.aux_values = None
+        def update(deltas: Deltas) -> None:
+            self._has_deltas = True
+            update_contexts(deltas, self.plans, by_loss)
+
+        self.aux_values, self._has_deltas = None, False
         with assigned(active, run):
-            value, deltas = self._leader().deltas(self.loss, list(self.weights))
+            losses = next(
+                filter(None, (plan.losses() for plan in self.plans.values())), [self.loss]
+            )
+            values, by_loss = zip(
+                *[self.leader().deltas(loss, list(self.weights)) for loss in losses], strict=True
+            )
+            value, deltas = reduce(_added_values, values), reduce(_added_deltas, by_loss)
             aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
             self.aux_values = None
-            finish(self.contexts, value, deltas, diagnose)
+            finish(self.contexts, value, deltas, diagnose, update)
             run.move_streams()
             self._move_statistics(run)
+            require_finite_writes()
         if self.is_taped:
             self._value = value
             return list(aux)
@@ -234,21 +283,28 @@ class Step:
             *aux,
         ]
 
-    def _moves(self, running: Any) -> bool:
+    def _statistics(self) -> list[Running]:
+        """In the order that their models were called."""
+        found = [leaf for leaf in self.formula.inputs if type(leaf) is Running]
+        return sorted(found, key=lambda running: running.birth)
+
+    def _moves(self, running: Running) -> bool:
         """A statistic moves with its model's weights. If it has none, with the model itself."""
-        own = running.owner.weights().values() if running.owner else ()
-        if own:
+        if running.owner is None:
+            return True
+        if own := running.owner._own_weights():
             return not set(self.weights).isdisjoint(own)
-        return running.owner is None or (
-            running.owner.trainable and is_within(running.owner, self._given_only)
-        )
+        return bool(running.owner.trainable) and is_within(running.owner, self._given_only)
 
     def _move_statistics(self, run: Run) -> None:
-        for node, statistic in run.observed.items():
+        for node in sorted(run.observed, key=lambda node: node.operands[1].birth):
             running, momentum = node.operands[1], dict(node.params)["momentum"]
-            if type(running) is Running and self._moves(running):
-                old = running.source.read()
-                running.source.write(cast(old + momentum * (statistic - old), running.dtype))
+            if type(running) is not Running or not self._moves(running):
+                continue
+            if running.owner is None:
+                running.source.write(moved(running.source.read(), run.observed[node], momentum))
+            else:
+                running.owner.update_statistic(running.name, run.observed[node], momentum)
 
     def _result(self, arrays: Sequence[Value]) -> Any:
         if self.structure is None and not (self.has_aux or self.is_taped):
@@ -275,6 +331,15 @@ class Step:
                 "a value on, take it as an array: `value, state = loss.train(aux=state)`."
             )
         del history[: -_GROWTH_TOLERATED - 1]
+
+
+def _added_values(left: Any, right: Any) -> Any:
+    leaves, structure = flatten_tree(left)
+    return unflatten_tree(structure, map(operator.add, leaves, flatten_tree(right)[0]))
+
+
+def _added_deltas(left: Deltas, right: Deltas) -> Deltas:
+    return {**left, **{w: left[w] + delta if w in left else delta for w, delta in right.items()}}
 
 
 def find_deltas(hp: Any, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:

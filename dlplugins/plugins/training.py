@@ -16,6 +16,7 @@ from dlplugins.plugins.differentiable import NO_AUX
 from dlplugins.plugins.formulas import Run, active, mode_source
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.looking import look
+from dlplugins.plugins.planning import UpdatePlan
 from dlplugins.plugins.randomness import Random
 from dlplugins.plugins.step import Step, find_deltas, layers_of
 from dlplugins.plugins.tapes import Tapes
@@ -33,6 +34,24 @@ class Training(Tapes):
 
     _leads_steps = False
     """Whether its `deltas` must see every step on its weights, whichever context has the loss."""
+
+    _plans_updates = False
+    """Whether `_plan_update` may give a plan."""
+
+    @property
+    def update_step(self) -> Any:
+        """How many updates it has made, which schedules follow. By default, one at each step."""
+        return self.step
+
+    def finish_window(self) -> None:
+        """Makes any update that `GradientAccumulation` is still gathering batches for."""
+
+    def _plan_update(self, step: Step | None, weights: Sequence[Any]) -> UpdatePlan | None:
+        return None
+
+    def _over_processes(self, size: Value) -> Value:
+        """The size of a whole batch, from that of this process's share."""
+        return size
 
     def train(self, differentiable: Any, *, only: Any = None, aux: Any = NO_AUX) -> Any:
         """Takes one step on anything that has an instance. See `Layer.train`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +20,9 @@ from dlplugins.graph.state import storable
 from dlplugins.ops.checks import is_plainly_finite, require
 from dlplugins.ops.elementwise import cast
 from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
+from dlplugins.plugins.finiteness import require_finite_writes
 from dlplugins.plugins.formulas import Run, active
+from dlplugins.plugins.planning import UpdatePlan
 
 T = TypeVar("T")
 Deltas = Mapping[Any, Value]
@@ -137,22 +140,56 @@ def finish(
     if update:
         update(deltas)
     else:
-        _update_by_context(deltas)
+        update_contexts(deltas, plans_of(contexts, None, deltas), [deltas])
     for hp in contexts:
         hp.step += 1
 
 
-def _update_by_context(deltas: Deltas) -> None:
-    by_context: dict[Any, dict[Any, Value]] = {}
-    for weight, delta in deltas.items():
-        by_context.setdefault(weight.hp, {})[weight] = delta
-    for hp, own in by_context.items():
-        if hp._python_overrides_cache["update"]:
-            hp.update({weight: handed_out(delta) for weight, delta in own.items()})
-        elif python_overrides([hp], own):
-            hp.update(own)
+def plans_of(contexts: Sequence[Any], step: Any, weights: Iterable[Any]) -> dict[Any, UpdatePlan]:
+    """For each context that does not simply update its weights."""
+    plans = {hp: hp._plan_update(step, [w for w in weights if w.hp is hp]) for hp in contexts}
+    return {hp: plan for hp, plan in plans.items() if plan is not None}
+
+
+def update_contexts(
+    deltas: Deltas, plans: Mapping[Any, UpdatePlan], by_loss: Sequence[Deltas]
+) -> None:
+    """`by_loss` are the deltas of each part of the loss, which add up to `deltas`."""
+    run = active.get()
+    assert run is not None
+    for hp in dict.fromkeys(weight.hp for weight in deltas):
+        if hp in plans:
+            own = [
+                {w: fitted_delta(w, d) for w, d in each.items() if w.hp is hp} for each in by_loss
+            ]
+            plans[hp].receive(own, run)
         else:
-            run_fusible(hp, "update", hp.update, own)
+            update_context(
+                hp, {weight: delta for weight, delta in deltas.items() if weight.hp is hp}
+            )
+
+
+def update_context(hp: Any, deltas: Deltas) -> None:
+    if hp._python_overrides_cache["update"]:
+        hp.update({weight: handed_out(delta) for weight, delta in deltas.items()})
+    elif python_overrides([hp], deltas):
+        hp.update(deltas)
+    else:
+        run_fusible(hp, "update", hp.update, deltas)
+
+
+def update_outside_a_step(update: Callable[[], None]) -> None:
+    """Runs what changes weights as a step would: whole or not at all, and leaving all finite."""
+
+    def act() -> None:
+        with (
+            assigned(active, Run(training=True, step=update, has_deltas=True)),
+            np.errstate(all="ignore"),
+        ):
+            update()
+            require_finite_writes()
+
+    atomically(act)
 
 
 def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas: Deltas) -> None:
@@ -171,6 +208,7 @@ def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas:
                     for w, d in zip(deltas, given, strict=True)
                 }
             )
+        require_finite_writes()
         return []
 
     cells = tuple(weight.source for weight in deltas)
@@ -196,12 +234,9 @@ def step_with(
     """One whole step, from deltas that were found outside any."""
     contexts = contexts_of(hp, deltas)
 
-    def act() -> None:
-        with assigned(active, Run(training=True, step=deltas)), np.errstate(all="ignore"):
-            finish(contexts, value, deltas, update=update)
-
     warn_if_no_optimizer(deltas)
-    observed(contexts, lambda: atomically(act), lambda _: value)
+    whole = partial(finish, contexts, value, deltas, update=update)
+    observed(contexts, lambda: update_outside_a_step(whole), lambda _: value)
 
 
 def apply_collected(hp: Any, tape: Tape, delta: Any) -> None:

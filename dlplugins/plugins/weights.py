@@ -4,13 +4,13 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
 from dlplugins.core.errors import (
     CompositionError,
-    NonFiniteError,
     ShapeError,
     UnsupportedError,
     closest,
@@ -36,15 +36,15 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
 from dlplugins.graph.state import declared_states, storable
-from dlplugins.ops.checks import is_plainly_finite, require
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import shape_of
-from dlplugins.plugins.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.plugins.differentiable import Differentiable
 from dlplugins.plugins.display import weight_html
+from dlplugins.plugins.finiteness import require_finite_writes
 from dlplugins.plugins.formulas import active
+from dlplugins.plugins.groups import names_in_updates
 from dlplugins.plugins.optimizers import BaseOptimizer
-from dlplugins.plugins.runtime import Knob, guard_attribute, overrides, watch_attributes
+from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 from dlplugins.plugins.updating import fitted_delta, step_with, weights_in
 
@@ -73,17 +73,14 @@ class _WholeUpdate:
         if run is None or run.step is None:
             step_with(self.hp, None, {self: delta}, lambda deltas: self.backward(deltas[self]))
             return
-        if not self._has_states:
+        if self._states is None:
             # All of them, before the first update, so that none starts from an updated weight.
-            for state in declared_states(type(self)):
-                state.cell(self)
-            vars(self)["_has_states"] = True
+            vars(self)["_states"] = [state.cell(self) for state in declared_states(type(self))]
         delta = fitted_delta(self, delta)
         inner = super().backward  # type: ignore[misc]
         token = overrides.set((self.hp, dict(self._overrides.get())))
         try:
-            if is_tracing():
-                watch_attributes(self, self.hp)
+            if is_tracing() or isinstance(delta, Node):
                 inner(delta)
             else:
                 self._update_or_undo(inner, handed_out(delta))
@@ -91,9 +88,13 @@ class _WholeUpdate:
             overrides.reset(token)
 
     def _update_or_undo(self: Any, update: Callable[[Value], None], delta: Value) -> None:
+        def checked() -> None:
+            update(delta)
+            require_finite_writes((*self._states, self.source), f" of {self.describe()}")
+
         try:
             # Unless a plugin may swallow the error, undoing the whole step undoes this too.
-            atomically(update, delta) if _has_own_handler(type(self)) else update(delta)
+            atomically(checked) if _has_own_handler(type(self)) else checked()
         except Exception as error:
             self.handle_exception(error)
 
@@ -106,7 +107,7 @@ class Weights(Training):
         source: Cell
         scalar_dtype: ClassVar[DType | None] = None
         optimizer_name: ClassVar[str] = "Optimizer"
-        _has_states = False
+        _states: list[Cell] | None = None
 
         def __init__(self, data: Any, *, name: str | None = None, trainable: bool = True) -> None:
             refuse_if_traced("make a weight")
@@ -126,13 +127,13 @@ class Weights(Training):
             self._trainable = Setting(bool(trainable))
             self._overrides: Setting[tuple[tuple[str, Knob], ...]] = Setting(())
             self._traced_for: set[str] = set()
-            self._own_cell()
+            self._join_context()
 
         def __setstate__(self, state: dict[str, Any]) -> None:
             vars(self).update(state)
-            self._own_cell()
+            self._join_context()
 
-        def _own_cell(self) -> None:
+        def _join_context(self) -> None:
             """Lets the context drop this weight's jobs once the weight has gone.
 
             The callback is built in, since Python drops a Ctrl-C that falls in a finalizer's code.
@@ -162,15 +163,6 @@ class Weights(Training):
             if type(value) is not np.ndarray or value.dtype != self.dtype:
                 with np.errstate(over="ignore"):
                     value = cast(value, self.dtype)
-            run = active.get()
-            if run is not None and run.step is not None and not is_plainly_finite(value):
-                require(
-                    np.isfinite(value) | (value == self.source.read()),
-                    lambda: NonFiniteError(
-                        f"The update would put {kind_of_fault(value)} in {self.describe()}, "
-                        f"though its delta was finite. {UNCHANGED}"
-                    ),
-                )
             self.source.write(value)
 
         @property
@@ -200,6 +192,8 @@ class Weights(Training):
         @fusible
         def backward(self, delta: Value) -> None:
             """Runs the optimizer on `delta`, and subtracts what it gives."""
+            if self.dtype == np.float16:  # Its squares, and the usual epsilons, would vanish.
+                delta = cast(delta, FLOAT32)
             change = self._optimizer_class()(self, delta).delta()
             self.data = self.source.read() - fitted_delta(self, change, "The optimizer's delta for")
 
@@ -271,6 +265,10 @@ class Weights(Training):
         with assigned(current, StandIns(lasting)):
             yield
 
+    @cached_property
+    def _per_weight_cache(self) -> set[str]:
+        return names_in_updates(self)
+
     def group(self, weights_or_model: Any, /, **values: Any) -> None:
         """Overrides hyperparameters while these weights are updated. Call it again to change them."""
         for name in values:
@@ -280,6 +278,11 @@ class Weights(Training):
                 )
             if name not in self.hyperparameters:
                 raise CompositionError(unknown_hyperparameter(name, self.hyperparameters))
+            if name not in self._per_weight_cache:
+                raise CompositionError(
+                    f"{self.hyperparameters[name]} belongs to the whole context: nothing reads it "
+                    "while a weight is updated, so a group's value would be ignored."
+                )
         checked = {
             name: self.hyperparameters[name].checked(value) for name, value in values.items()
         }

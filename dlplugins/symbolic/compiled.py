@@ -15,12 +15,11 @@ from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.arrays import is_array, is_on_gpu, kept
 from dlplugins.graph.cell import LOCK, clock, current, is_tracing
-from dlplugins.graph.dependencies import Dependencies
+from dlplugins.graph.guards.conditions import Guards
+from dlplugins.graph.guards.observing import observe
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
-from dlplugins.graph.tracing import no_random_draws
-from dlplugins.graph.watch import DELETED, Watch
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.ops.bodies import is_data
 from dlplugins.symbolic.recording import Recording
@@ -36,30 +35,31 @@ _STALE: Any = object()
 
 class _Variant(NamedTuple):
     replay: Replay
-    watch: Watch
+    counters: list[tuple[object, str, float]]
+    """The models' attributes that the body counts its calls in, and what it adds to each."""
 
     def holds(self) -> bool:
-        return self.replay.assumptions.hold() and self.watch.unchanged()
+        return self.replay.assumptions.hold()
+
+    def count_call(self) -> None:
+        for owner, name, amount in self.counters:
+            setattr(owner, name, getattr(owner, name) + amount)
 
     def direct(self, has_gpu_arrays: bool) -> Callable[[Sequence[Value]], Any]:
         """A call with as little Python as there can be. It gives `_STALE` if it cannot serve."""
-        replay, watch = self.replay, self.watch.copy()
-        shortcut = replay.shortcut(watch)
-        if has_gpu_arrays and not (shortcut and shortcut[0].takes_gpu_arrays):
+        replay, guards = self.replay, Guards().extend(self.replay.assumptions.guards)
+        shortcut = replay.shortcut(guards)
+        if self.counters or (has_gpu_arrays and not (shortcut and shortcut[0].takes_gpu_arrays)):
             return lambda given: _STALE
         if shortcut is None:
             runs = iter(range(_RUNS_BETWEEN_LOOKS))
             return lambda given: (
                 replay.run(given) if next(runs, None) is not None and self.holds() else _STALE
             )
-        watch.extend(replay.assumptions.contents)
-        (routine, gather, finish), settings, unchanged = shortcut, clock.settings, watch.frozen()
+        (routine, gather, finish), settings, hold = shortcut, clock.settings, guards.hold
 
         def call(arguments: Sequence[Value]) -> Any:
-            try:
-                if settings != clock.settings or not unchanged():
-                    return _STALE
-            except DELETED:
+            if settings != clock.settings or not hold():
                 return _STALE
             with LOCK:
                 arrays = routine(gather(arguments) if gather else arguments)
@@ -109,7 +109,7 @@ class CompiledFunction:
         at_once: bool = True,
     ) -> None:
         self._eager_traces = EAGER_COMPILATIONS if at_once else 0
-        self._function, self._fixed, self._training = function, fixed, training
+        self.__wrapped__, self._fixed, self._training = function, fixed, training
         self._variables: dict[Any, Any] = {}
         self._reasons: deque[str] = deque(maxlen=_REASONS_KEPT)
         self._traces = 0
@@ -130,6 +130,14 @@ class CompiledFunction:
         """Forgets every trace, so that the body reads everything anew. Shared variables stay."""
         self._variants: RecentlyUsed[list[_Variant]] = RecentlyUsed(_MOST_SIGNATURES)
         self._direct: dict[Hashable, Callable[[Sequence[Value]], Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Traces are of the original's weights, so a copy makes its own."""
+        return vars(self) | {
+            "_variants": RecentlyUsed(_MOST_SIGNATURES),
+            "_direct": {},
+            "_traces": 0,
+        }
 
     def explain(self) -> str:
         """Why the body has run, each time that it did."""
@@ -178,7 +186,7 @@ class CompiledFunction:
         call = self._whole.bind_partial()
         call.arguments.update({**given, **named})
         extra = {name: value for name, value in self._fixed.items() if name not in named}
-        return self._function(*call.args, **call.kwargs, **extra)
+        return self.__wrapped__(*call.args, **call.kwargs, **extra)
 
     def _prepare(self, given: dict[str, Any]) -> tuple[_Variant, list[Value]]:
         leaves, structure = flatten_tree(given, is_data)
@@ -187,6 +195,7 @@ class CompiledFunction:
         pattern = tuple(next(specs) if _is_input(leaf) else _Same(leaf) for leaf in leaves)
         slot = self._variants.get((structure, pattern), list)
         if slot and slot[0].holds():
+            slot[0].count_call()
             return slot[0], values
 
         def body(*placeholders: Node) -> Any:
@@ -195,10 +204,7 @@ class CompiledFunction:
             return self._call_body(unflatten_tree(structure, filled))
 
         if slot:
-            reason = (
-                ", ".join([*slot[0].watch.changes(), *slot[0].replay.assumptions.changes()])
-                + " changed"
-            )
+            reason = ", ".join(slot[0].replay.assumptions.changes()) + " changed"
         else:
             reason = f"a new signature, ({', '.join(map(str, pattern))})"
         static = [
@@ -211,24 +217,17 @@ class CompiledFunction:
 
     def _trace(self, body: Callable[..., Any], values: list[Value], static: list[Any]) -> _Variant:
         recording = Recording(values, self._variables, bool(self._training))
-        others = [
-            each.watch
-            for slot in self._variants.values()
-            for each in slot
-            if each.watch.unchanged()
-        ]
-        with no_random_draws(Dependencies([self._function], static).generators):
-            returned = recording.run(body)
+        observed = observe(lambda: recording.run(body), [inspect.unwrap(self.__wrapped__), *static])
+        # If the body changed something that it read, these fail at once, and it runs at each call.
+        recording.assumptions.guards.extend(observed.guards)
         self._traces += 1
-        replay = Replay(
-            recording, returned, self._training, urgent=self._traces <= self._eager_traces
-        )
-        # What the body itself changes, such as a count of its runs, makes no trace stale.
-        for watch in others:
-            watch.refresh()
-        return _Variant(
-            replay, Dependencies([self._function], static, recording.models.values()).watch
-        )
+        is_urgent = self._traces <= self._eager_traces
+        counters = [
+            (owner, name, getattr(owner, name) - start)
+            for owner, name, start in observed.increments
+            if isinstance(start, int | float) and getattr(owner, name) != start
+        ]
+        return _Variant(Replay(recording, observed.result, self._training, is_urgent), counters)
 
 
 def _is_as_given(value: Value, argument: Any) -> bool:

@@ -34,7 +34,6 @@ class Recording(Tracing):
         """The shared variables that the body has made, by call site."""
         self.effects = effects.Effects(effects.first_token())
         self.steps: list[tuple[Step, list[Node]]] = []
-        self.models: dict[int, Any] = {}
         self.frame: FrameType | None = None
         self._training = training
         self._initial: dict[Node, Value] = dict(zip(self.placeholders, arguments, strict=True))

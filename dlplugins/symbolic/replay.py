@@ -1,7 +1,7 @@
 """Runs, at each call, what a symbolic function's body asked for."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -9,12 +9,12 @@ from dlplugins.core.errors import TracingError
 from dlplugins.core.factory import Factory
 from dlplugins.core.trees import Branch, flatten_tree, unflatten_tree
 from dlplugins.graph.cell import LOCK, within
+from dlplugins.graph.guards.conditions import Guard, Guards
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
-from dlplugins.graph.watch import Watch
 from dlplugins.machines.routine import Routine
-from dlplugins.plugins.formulas import MODE, Formula, Run, active
+from dlplugins.plugins.formulas import Formula, Run, active
 from dlplugins.plugins.looking import Prediction
 from dlplugins.plugins.runtime import Runtime
 from dlplugins.symbolic.recording import Recording
@@ -78,7 +78,7 @@ class Replay:
             self._outputs = [positions[node] for node in outputs]
             return
         formula = Formula([*outputs, *[effects.token] * effects.fired, *effects.updates.values()])
-        if effects.updates and training is None and MODE in formula.live:
+        if effects.updates and training is None and formula.has_mode:
             raise TracingError(
                 "This function updates a variable, and uses a layer that depends on the mode, such "
                 "as dropout. Say which you mean: `compile(training=True)` or `training=False`."
@@ -115,11 +115,11 @@ class Replay:
         return unflatten_tree(self._structure, [x if x.ndim else x[()] for x in arrays])
 
     def shortcut(
-        self, watch: Watch
+        self, guards: Guards
     ) -> "tuple[Routine, Callable[[Values], Values] | None, Callable[[Values], Any]] | None":
         """If a call is one native run: its routine, how to gather for it, and how to return from it.
 
-        Adds to `watch` whatever else must stay as it is for that to remain true.
+        Adds to `guards` whatever else must stay as it is for that to remain true.
         """
         if (
             self._prediction is not None
@@ -130,16 +130,16 @@ class Replay:
         elif self._prediction is None and len(self._steps) == 1:
             ((step, gather),) = self._steps
             in_order = self._outputs == list(range(self._given, len(self._known)))
-            is_observed = any(hp.hooks.implemented for hp in step.contexts)
+            is_observed = step.is_planned or any(hp.hooks.implemented for hp in step.contexts)
             routine = step.job.compiled() if step.job and in_order and not is_observed else None
             for hp in step.contexts:
-                watch.identity(partial(getattr, hp.hooks, "implemented"), "a hook")
+                guards.add(hp, Guard("not {0}.implemented", (hp.hooks,), "a hook"))
         else:
             return None
         count = self._count
         if routine is None:
             return None
-        watch.extend(routine.assumptions.contents)
+        guards.extend(routine.assumptions.guards)
         if self._structure == Branch(tuple, tuple(range(self._count)), (None,) * self._count):
             return (
                 routine,

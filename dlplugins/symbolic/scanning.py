@@ -1,12 +1,13 @@
 """`f.scan`: Theano's way to write a loop, on the one `scan`."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
-from dlplugins.ops.loops import scan
+from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import integers, shape_of
 
 
@@ -35,6 +36,7 @@ def scan_function(
         )
     recurrent = [at for at, start in enumerate(starts) if start is not None]
 
+    @wraps(step, updated=())  # So that it counts as the user's code.
     def body(carried: tuple[Node, ...], items: tuple[Node, ...]) -> tuple[Any, Any]:
         returned = step(*items, *carried, *_listed(non_sequences))
         outputs = list(returned.values()) if isinstance(returned, dict) else _listed(returned)

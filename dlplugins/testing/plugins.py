@@ -19,7 +19,7 @@ from dlplugins.core.fusible import fusible
 from dlplugins.core.merging import is_builtin
 from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.dependencies import names_in
+from dlplugins.graph.guards.accesses import names_in
 from dlplugins.training.checkpoints import gather
 from dlplugins.training.dataset import Dataset
 

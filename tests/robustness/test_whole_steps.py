@@ -13,7 +13,7 @@ from dlplugins import Weights, cond, hookimpl, nn, operation, scan, symbolic
 from dlplugins.core.hooks import HOOK_NAMES
 from dlplugins.graph.cell import current
 from dlplugins.graph.inspection import inspecting
-from dlplugins.ops.bodies import body_depth, enclosing_steps
+from dlplugins.ops.bodies import enclosing_bodies, enclosing_steps
 from dlplugins.ops.effects import scope
 from dlplugins.plugins.formulas import active
 from plugins_contrib import Adagrad, Adam, Dumping, LearningRate
@@ -300,5 +300,5 @@ def test_ctrl_c_outside_a_step_leaves_nothing_behind(name):
 
 def left_set():
     """The variables of a run in progress, which would capture the steps that follow."""
-    variables = (current, active, inspecting, scope, body_depth, enclosing_steps)
+    variables = (current, active, inspecting, scope, enclosing_bodies, enclosing_steps)
     return [each.name for each in variables if each.get()]

@@ -1,0 +1,1 @@
+"""Guards: the conditions under which a trace stays right, learnt from the code that ran in it."""

@@ -1,0 +1,67 @@
+"""Gives a model's deep copy functions of its own. Python would share them, and all that they hold."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+from dlplugins.core.copying import Memo
+from dlplugins.core.errors import UnsupportedError
+from dlplugins.graph.guards.accesses import variables_of
+from dlplugins.nn.ownership import UNLISTED, Buffer, Search, is_constant
+
+
+def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -> Any:
+    search = Search(model)
+    parts = {id(part): path for path, part in search.everything(model._members())}
+    intended = {key for key in parts if id(memo.get(key)) == key}
+    to_fill = [_start_copy(each, memo) for each in search.functions if id(each) not in memo]
+    twin = copy_attributes(memo)
+    for fill in to_fill:
+        fill()
+    for path, part in Search(twin).everything(twin._members()):
+        is_shared = id(part) in parts and id(part) not in intended
+        if UNLISTED in path or (is_shared and not (is_constant(part) or isinstance(part, Buffer))):
+            name = part.describe() if hasattr(part, "describe") else f"a {type(part).__name__}"
+            raise UnsupportedError(
+                f"A copy of this {type(model).__name__} would share {name} with the original, which "
+                "reaches it through a global variable, a class or a set. Keep it in an attribute."
+            )
+    return twin
+
+
+def _holds_parts(value: object) -> bool:
+    return next(Search().everything({"": value}), None) is not None
+
+
+def _start_copy(function: FunctionType, memo: Memo) -> Callable[[], None]:
+    """Puts a copy in `memo`, and returns what completes it, since it may refer to its model."""
+    own = {name: value for name, value in variables_of(function).items() if _holds_parts(value)}
+    if not own:
+        return lambda: None
+    code = function.__code__
+    cells = {
+        name: memo.setdefault(id(cell), CellType()) if name in own else cell
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+    }
+    twin = FunctionType(code, function.__globals__, function.__name__, None, (*cells.values(),))
+    memo[id(function)] = twin
+    return partial(_fill, twin, function, cells, own, memo)
+
+
+def _fill(
+    twin: FunctionType,
+    function: FunctionType,
+    cells: dict[str, CellType],
+    own: dict[str, Any],
+    memo: Memo,
+) -> None:
+    copies = {id(value): deepcopy(value, memo) for value in own.values()}
+    for name in own.keys() & cells:
+        cells[name].cell_contents = copies[id(own[name])]
+    twin.__defaults__ = tuple(copies.get(id(each), each) for each in function.__defaults__ or ())
+    keywords = (function.__kwdefaults__ or {}).items()
+    twin.__kwdefaults__ = {name: copies.get(id(each), each) for name, each in keywords}
+    twin.__qualname__ = function.__qualname__
+    vars(twin).update(deepcopy(vars(function), memo))

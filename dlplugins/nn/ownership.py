@@ -1,0 +1,293 @@
+"""What a model owns: every weight, model, shared variable and constant that it can reach.
+
+Attributes and containers are searched whole. From a function, only what its code looks up is
+followed, so a lambda that calls `self.head` does not own the rest of `self`.
+"""
+
+import inspect
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlplugins.core.context import Context
+from dlplugins.core.trees import children
+from dlplugins.graph.arrays import GpuArray
+from dlplugins.graph.cell import Cell
+from dlplugins.graph.guards.accesses import Lookup, accesses_of, variables_of
+from dlplugins.graph.guards.contents import is_immutable
+from dlplugins.graph.guards.observing import depend_on_attributes
+from dlplugins.graph.guards.packages import TRUST, Trust, is_users
+from dlplugins.graph.node import Node
+from dlplugins.graph.program import flatten
+from dlplugins.graph.state import State
+from dlplugins.plugins.updating import is_weight
+
+UNLISTED = "(unlisted)"
+"""In the path of something that `forward` was seen to use, and that no search finds."""
+
+Paths = Iterator[tuple[str, Any]]
+_ABSENT: Any = object()
+
+
+class Buffer(NamedTuple):
+    """A plain array that a model's `forward` reads, and where it is kept."""
+
+    holder: Any
+    key: Any
+
+
+def is_model(thing: object) -> bool:
+    return hasattr(type(thing), "is_model")
+
+
+def is_constant(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(node.source, np.ndarray | GpuArray)
+
+
+def is_changing(node: Node) -> bool:
+    """Whether it is a weight, a shared variable or a running statistic."""
+    return type(node.source) is Cell
+
+
+def _joined(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+class Search:
+    """Finds parts by path. Those in attributes and containers come first, depth first."""
+
+    def __init__(self, root: object = None) -> None:
+        self.functions: list[FunctionType] = []
+        """Those that it has looked into."""
+        self._seen: dict[Any, object] = {id(root): root}
+        self._layers: list[tuple[str, Node]] = []
+        self._others: deque[tuple[str, Any]] = deque([("", root)] * is_model(root))
+        self._models: list[tuple[str, Any]] = [("", root)] * is_model(root)
+        self._used: dict[tuple[int, str], set[str]] = {}
+        """By model and attribute, how `forward` uses it."""
+
+    def direct(self, members: Mapping[Any, Any], prefix: str = "") -> Paths:
+        """The models, weights and shared variables in attributes and containers."""
+        pending = deque((_joined(prefix, key), part) for key, part in members.items())
+        while pending:
+            path, part = pending.popleft()
+            is_variable = isinstance(part, Node) and is_changing(part) and not is_weight(part)
+            if id(part) in self._seen and not is_variable:
+                continue
+            self._seen[id(part)] = part
+            inner = part._members() if is_model(part) else children(part)
+            if isinstance(part, Node) and not is_changing(part):
+                self._layers.append((path, part))
+            elif isinstance(part, Node) or is_model(part):
+                yield path, part
+            if is_model(part):
+                self._models.append((path, part))
+            if (inner is None and not isinstance(part, Node)) or is_model(part):
+                self._others.append((path, part))
+            pending.extendleft(
+                (f"{path}.{key}", each)
+                for key, each in reversed((inner or {}).items())
+                if isinstance(each, Node) or not is_immutable(each)
+            )
+
+    def everything(self, members: Mapping[Any, Any]) -> Paths:
+        yield from self.direct(members)
+        constants: list[tuple[str, Node]] = []
+        while self._layers or self._others:
+            layers, self._layers = self._layers, []
+            for path, layer in layers:
+                leaves = flatten([layer]).inputs
+                yield from self._numbered(path, [leaf for leaf in leaves if is_weight(leaf)])
+                variables = [leaf for leaf in leaves if hasattr(leaf, "set_value")]
+                yield from self._numbered(f"{path}.variables", variables)
+                constants.append((path, layer))
+            while self._others:
+                yield from self._within(*self._others.popleft())
+        yield from self._constants(constants)
+        for path, model in self._models:
+            yield from self._numbered(_joined(path, UNLISTED), model._model_notes.strays)
+
+    def guard(self) -> None:
+        """Has any trace that is under way notice when the models' parts change."""
+        for _, model in self._models:
+            members = vars(model).items()
+            depend_on_attributes(model, (name for name, part in members if _may_hold_parts(part)))
+
+    def _numbered(self, path: str, nodes: Any) -> Paths:
+        new = [node for node in nodes if id(node) not in self._seen]
+        self._seen.update((id(node), node) for node in new)
+        return ((f"{path}.{position}", node) for position, node in enumerate(new))
+
+    def _constants(self, layers: list[tuple[str, Node]]) -> Paths:
+        """What `forward` itself assigns is a cache or a result, and no constant."""
+        uses = {
+            (path, name): self._used.get((id(model), name), set())
+            for path, model in self._models
+            for name in vars(model)
+        }
+        results = tuple(f"{_joined(*key)}." for key, use in uses.items() if "write" in use)
+        for path, layer in layers:
+            if not f"{path}.".startswith(results):
+                if is_constant(layer):
+                    yield path, layer
+                else:
+                    leaves = filter(is_constant, flatten([layer]).inputs)
+                    yield from self._numbered(f"{path}.constants", leaves)
+        for path, model in self._models:
+            for name in [
+                name for name in vars(model) if uses[path, name] - {"length"} == {"value"}
+            ]:
+                yield from _buffers(_joined(path, name), vars(model), name)
+
+    def _within(self, path: str, thing: Any) -> Paths:
+        """Looks into what is no container of the usual kinds."""
+        if is_model(thing):
+            for owner in filter(is_users, type(thing).__mro__):
+                names = ("forward", "__call__") if _has_forward(thing) else vars(owner)
+                for method in map(vars(owner).get, names):
+                    if getattr(method, "__name__", None) != "__init__":
+                        yield from self._called(path, method, thing, path)
+        elif isinstance(thing, MethodType):
+            yield from self._method(path, thing.__func__, thing.__self__, path)
+        elif isinstance(thing, FunctionType):
+            yield from self._called(path, thing)
+        elif isinstance(thing, partial):
+            parts = {"function": thing.func, **dict(enumerate(thing.args)), **thing.keywords}
+            yield from self.direct(parts, path)
+            return
+        elif isinstance(thing, deque) or (isinstance(thing, np.ndarray) and thing.dtype == object):
+            yield from self.direct(dict(enumerate(getattr(thing, "flat", thing))), path)
+        elif isinstance(thing, Mapping) and type(thing).__module__ in ("builtins", "collections"):
+            yield from self.direct(dict(thing), path)
+        elif "__wrapped__" in getattr(thing, "__dict__", ()):
+            yield from self.direct({"function": thing.__wrapped__}, path)
+        if _is_plain_object(thing) and not is_model(thing):
+            yield from self.direct(_attributes(thing), path)
+            yield from self._called(path, getattr(type(thing), "__call__", None), thing, path)  # noqa: B004
+
+    def _method(self, path: str, function: Any, owner: object, owners_path: str) -> Paths:
+        if is_users(function):
+            yield from self._called(path, function, owner, owners_path)
+        else:
+            yield from self.direct({owners_path: owner})
+
+    def _called(
+        self, path: str, function: Any, owner: object = _ABSENT, owners_path: str = ""
+    ) -> Paths:
+        """What a function's code reaches. `owner` is its first argument, if it is a method."""
+        function = inspect.unwrap(function) if owner is not _ABSENT else function
+        key = (id(function), id(owner))
+        if not isinstance(function, FunctionType) or not is_users(function) or key in self._seen:
+            return
+        self._seen[key] = function, owner
+        self.functions.append(function)
+        code, variables = function.__code__, variables_of(function)
+        for (scope, name), lookups, use, _ in accesses_of(code):
+            if owner is not _ABSENT and scope == "parameter" and name == code.co_varnames[0]:
+                if lookups:
+                    uses = self._used.setdefault((id(owner), lookups[0].key), set())
+                    uses.add("write" if use == "increment" else use)
+                yield from self._looked_up(owners_path, owner, lookups, use)
+            elif scope != "unknown":
+                known = function.__globals__ if scope == "global" else variables
+                yield from self._looked_up(_joined(path, name), known.get(name), lookups, use)
+
+    def _looked_up(self, path: str, value: Any, lookups: tuple[Lookup, ...], use: str) -> Paths:
+        if use != "value":
+            return
+        for kind, key in lookups:
+            if isinstance(value, Node | Context) or _is_library(value):
+                break
+            if kind == "item" and type(key) in (str, int) and type(value) in (dict, list, tuple):
+                with suppress(LookupError, TypeError):
+                    path, value = _joined(path, key), value[key]
+                    continue
+            if kind != "attribute" or not isinstance(key, str):
+                break
+            member = inspect.getattr_static(value, key, _ABSENT)
+            is_own = key in getattr(value, "__dict__", ()) and not isinstance(member, State)
+            if isinstance(member, MemberDescriptorType):
+                member = getattr(value, key, None)
+            elif isinstance(member, staticmethod):
+                member = member.__func__
+            elif not is_own and (member is _ABSENT or hasattr(type(member), "__get__")):
+                function = _function_of(member)
+                if function is None:
+                    break
+                yield from self._method(_joined(path, key), function, value, path)
+                return
+            path, value = _joined(path, key), member
+        if isinstance(value, Node) or not is_immutable(value):
+            yield from self.direct({path: value})
+
+
+def _function_of(member: Any) -> Any:
+    if isinstance(member, property):
+        return member.fget
+    if isinstance(member, cached_property):
+        return member.func
+    return member if isinstance(member, FunctionType) or hasattr(member, "__wrapped__") else None
+
+
+def _has_forward(model: object) -> bool:
+    return sum("forward" in vars(owner) for owner in type(model).__mro__) > 1
+
+
+def _is_library(value: object) -> bool:
+    return isinstance(value, ModuleType) and TRUST[value.__name__] is not Trust.USER
+
+
+def _is_plain_object(thing: object) -> bool:
+    return isinstance(thing, SimpleNamespace) or (
+        is_users(type(thing)) and not isinstance(thing, type | Context)
+    )
+
+
+def _attributes(thing: object) -> dict[str, Any]:
+    slots = (
+        name
+        for owner in type(thing).__mro__
+        for name, member in vars(owner).items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+    )
+    return {name: getattr(thing, name, None) for name in slots} | getattr(thing, "__dict__", {})
+
+
+def _may_hold_parts(value: object) -> bool:
+    """Whether to watch an attribute for new parts. A log of numbers, say, changes too often."""
+    inner = children(value)
+    if inner is None:
+        return isinstance(value, Node | FunctionType) or is_model(value)
+    return not inner or any(map(_may_hold_parts, inner.values()))
+
+
+def _buffers(path: str, holder: Any, key: Any) -> Paths:
+    value = holder[key]
+    if type(value) is np.ndarray and value.dtype.kind in "fiub":
+        yield path, Buffer(holder, key)
+    elif type(value) in (list, dict):
+        for inner in children(value) or ():
+            yield from _buffers(f"{path}.{inner}", value, inner)
+
+
+def strays_of(model: Any, given: Any, returned: Any) -> list[Node]:
+    """What changes, and went into a call's result, but is neither the model's nor an argument's."""
+    roots = list(_nodes_in(returned))
+    leaves = [leaf for leaf in flatten(roots, _nodes_in(given)).inputs if is_changing(leaf)]
+    used = {leaf.source: getattr(leaf, "owner", None) or leaf for leaf in leaves}
+    found = [model, *dict(Search(model).everything(model._members() | {"": given})).values()]
+    known = {id(each) for part in found for each in (part, getattr(part, "source", None))}
+    return [part for cell, part in used.items() if known.isdisjoint([id(cell), id(part)])]
+
+
+def _nodes_in(tree: object) -> Iterator[Node]:
+    inner = children(tree)
+    if isinstance(tree, Node):
+        yield tree
+    for part in (inner or {}).values():
+        yield from _nodes_in(part)

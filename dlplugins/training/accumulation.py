@@ -1,0 +1,188 @@
+"""Gradient accumulation: a window of batches makes the update that one large batch would."""
+
+import secrets
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from dlplugins.core.copying import Memo
+from dlplugins.core.errors import NonFiniteError, UnsupportedError
+from dlplugins.core.hyperparameters import Count
+from dlplugins.core.merging import is_builtin
+from dlplugins.core.trees import unflatten_tree
+from dlplugins.graph.cell import LOCK, atomically, refuse_if_traced
+from dlplugins.graph.node import Node
+from dlplugins.graph.spec import Value
+from dlplugins.graph.state import State
+from dlplugins.plugins.formulas import Run
+from dlplugins.plugins.looking import values_within
+from dlplugins.plugins.planning import UpdatePlan
+from dlplugins.plugins.step import Step
+from dlplugins.plugins.updating import Deltas, update_context, update_outside_a_step
+from dlplugins.plugins.weights import Weights
+from dlplugins.training.terms import Kind, Reduction, Terms
+from dlplugins.training.windows import PLAIN, Merged, Part, Window, slot_code
+
+_MOST_SLOTS = 8
+_OR_PLAIN = ", or set `accumulation_exact=False` for the plain mean of the batches' gradients"
+
+
+class GradientAccumulation(Weights):
+    """Makes one update for each window of `accumulation_steps` batches, as one large batch would.
+
+    Every other plugin sees only that update, wherever it is listed. `hp.step` counts batches, and
+    `hp.update_step` updates. `fit` ends a short window with each epoch; in your own loop, call
+    `hp.finish_window()`.
+    """
+
+    accumulation_steps: Count
+    accumulation_exact: bool = True
+    """Whether batches are weighed by how the loss is reduced. If not, each counts equally."""
+
+    steps_without_update = State(0)
+    _plans_updates = True
+
+    class Weight(Weights.Weight):
+        hp: "GradientAccumulation"
+        accumulations = State(0)
+        """How many batches its window has had, or 0 if it is in none."""
+        window = State(0)
+        window_tally = State(np.zeros((1, 3)))
+        """For each slot: its code, the size of what it holds, and from how many batches."""
+        accumulated = State()
+        accumulated_more = State(lambda weight: np.zeros((0, *weight.shape), weight.dtype))
+
+        def _join_context(self) -> None:
+            super()._join_context()
+            self.hp._weights_cache[id(self)] = weakref.ref(self)
+
+        def __deepcopy__(self, memo: Memo) -> Self:
+            twin = super().__deepcopy__(memo)
+            if twin.hp is self.hp and "window" in vars(twin) and twin.window:
+                twin.window = memo.setdefault(("window", twin.window), secrets.randbits(62))
+            return twin
+
+    @property
+    def update_step(self) -> Any:
+        return self.step - self.steps_without_update
+
+    def finish_window(self) -> None:
+        refuse_if_traced("call `hp.finish_window`")
+        with LOCK:
+            for window in self._open_windows():
+
+                def update(window: Window = window) -> None:
+                    _update(self, Merged([window], []))
+                    self.steps_without_update -= 1
+
+                try:
+                    update_outside_a_step(update)
+                except NonFiniteError as error:
+                    _drop([window], error)
+                    raise
+
+    def _plan_update(self, step: Step | None, weights: Sequence[Any]) -> UpdatePlan | None:
+        own = set(weights)
+        windows = [each for each in self._open_windows() if not own.isdisjoint(each.weights)]
+        return _Plan(self, step, windows) if windows or self.accumulation_steps > 1 else None
+
+    @cached_property
+    def _weights_cache(self) -> dict[int, "weakref.ref[Any]"]:
+        """With no callbacks, in which Python would drop a Ctrl-C."""
+        return {}
+
+    def _open_windows(self) -> list[Window]:
+        members: dict[int, list[Any]] = {}
+        for key, reference in list(self._weights_cache.items()):
+            weight = reference()
+            if weight is None or weight.hp is not self:
+                del self._weights_cache[key]
+            elif "window" in vars(weight) and (number := vars(weight)["window"].read()):
+                members.setdefault(number, []).append(weight)
+        return [Window.of(weights) for weights in members.values()]
+
+
+class _Plan(UpdatePlan):
+    """What one batch does with its window: which it joins, and whether it is the last."""
+
+    def __init__(self, hp: GradientAccumulation, step: Step | None, windows: list[Window]) -> None:
+        self._hp, self._step, self._windows = hp, step, windows
+        self.updates = sum(each.batches for each in windows) + 1 >= hp.accumulation_steps
+        self.waiting = [weight for window in windows for weight in window.weights]
+        is_plain = any(PLAIN in each.codes for each in windows) or not hp.accumulation_exact
+        self._terms = None if is_plain or step is None or step.is_taped else _terms_of(step)
+        counts: Counter[Kind] = Counter()
+        self._codes: dict[Reduction | None, int] = {} if self._terms else {None: PLAIN}
+        for reduction in self._terms.found if self._terms else ():
+            self._codes[reduction] = slot_code(reduction.kind, counts[reduction.kind])
+            counts[reduction.kind] += 1
+
+    @property
+    def key(self) -> Hashable:
+        windows = [(each.codes, *[w.source for w in each.weights]) for each in self._windows]
+        terms = self._terms.found.values() if self._terms else ()
+        sizes = [term.size for term in terms if not isinstance(term.size, Node)]
+        return self.updates, *windows, *self._codes.values(), tuple(sizes)
+
+    def losses(self) -> list[Any] | None:
+        terms, step = self._terms, self._step
+        if terms is None or step is None or len(terms.found) == 1:
+            return None
+
+        def only(kept: Reduction) -> list[Value]:
+            return terms.changed(lambda term, own: term if own == kept else np.zeros_like(term))
+
+        return [unflatten_tree(step.structure, only(reduction)) for reduction in terms.found]
+
+    def receive(self, by_loss: Sequence[Deltas], run: Run) -> None:
+        hp, parts = self._hp, []
+        if len(by_loss) != len(self._codes):
+            raise UnsupportedError("Contexts in one step must have the same `accumulation_exact`.")
+        for (reduction, code), deltas in zip(self._codes.items(), by_loss, strict=True):
+            size: Value = 1.0
+            if self._terms and reduction and reduction.kind in (Kind.MEAN, Kind.RATIO):
+                own = self._terms.found[reduction].size_by(lambda x: values_within([x], run)[0])
+                size = hp._over_processes(own)
+            parts.append(Part(code, size, deltas))
+        merged = Merged(self._windows, parts)
+        if self.updates:
+            _update(hp, merged)
+        else:
+            merged.store(hp.step + 1)
+            hp.steps_without_update += 1
+
+    def fail(self, error: NonFiniteError) -> None:
+        if self.updates:
+            _drop(self._windows, error)
+
+
+def _terms_of(step: Step) -> Terms:
+    if "terms" not in step.notes:
+        terms = Terms(step.roots)
+        terms.require_linear("a window's batches", _OR_PLAIN)
+        owners = [owner for owner in type(step.leader()).__mro__ if "deltas" in vars(owner)]
+        if len(terms.found) > (_MOST_SLOTS if all(map(is_builtin, owners)) else 1):
+            raise UnsupportedError(
+                f"The loss has {len(terms.found)} terms that a window must weigh apart. There can be "
+                f"{_MOST_SLOTS}, or one under a plugin that overrides `deltas`. Join them{_OR_PLAIN}."
+            )
+        step.notes["terms"] = terms
+    found: Terms = step.notes["terms"]
+    return found
+
+
+def _update(hp: Any, merged: Merged) -> None:
+    deltas = merged.deltas()
+    merged.close()
+    update_context(hp, {weight: delta for weight, delta in deltas.items() if weight.trainable})
+
+
+def _drop(windows: Iterable[Window], error: NonFiniteError) -> None:
+    """A large batch whose update failed would be skipped. Kept, a window might fail for ever."""
+    if windows := list(windows):
+        atomically(Merged(windows, []).close)
+        error.add_note("The window's earlier batches were dropped with this one.")
