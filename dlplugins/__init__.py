@@ -29,6 +29,7 @@ from dlplugins.core.fusible import fusible
 from dlplugins.core.hooks import hookimpl
 from dlplugins.core.hyperparameters import (
     Count,
+    Defining,
     Fraction,
     Incidental,
     NonNegative,
@@ -96,6 +97,7 @@ __all__ = [
     "DataParallel",
     "Dataset",
     "DeepLearning",
+    "Defining",
     "DerivativeError",
     "DeviceError",
     "DoubleLayers",

@@ -7,21 +7,13 @@ import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
-from dlplugins import ArgumentError, Count, Incidental, Satisfies, Training, hookimpl, nn
+from dlplugins import ArgumentError, Count, Incidental, Training, hookimpl, nn
 from plugins_contrib.event_log import EventLog, tensorboardx
 from plugins_contrib.learning_rate import LearningRate
-
-
-def _is_local_path(given: object) -> bool:
-    path = os.fspath(given) if isinstance(given, os.PathLike) else given
-    return isinstance(path, str) and "://" not in path
-
-
-Folder = Annotated[Any, Satisfies("a local path", _is_local_path, Path)]
 
 
 class _Session:
@@ -67,7 +59,7 @@ class TensorBoard(Training):
     `tensorboard_deltas_every` of their gradients. Only a context that `is_leader` writes.
     """
 
-    tensorboard_dir: Incidental[Folder]
+    tensorboard_dir: Incidental[Path]
     tensorboard_every: Incidental[Count] = 10
     tensorboard_weights: Incidental[bool] = False
     tensorboard_deltas_every: Incidental[Count | None] = None

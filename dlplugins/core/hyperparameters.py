@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from dlplugins.core.errors import CompositionError, closest, suggestion
+from dlplugins.core.errors import ArgumentError, CompositionError, closest, suggestion
+from dlplugins.core.paths import local_path
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -35,6 +36,9 @@ T = TypeVar("T")
 _INCIDENTAL = "incidental"
 Incidental = Annotated[T, _INCIDENTAL]
 """`Incidental[bool]` does not change what a run computes, so `fit` resumes under any value of it."""
+_DEFINING = "defining"
+Defining = Annotated[T, _DEFINING]
+"""`Defining[float]` changes what saved weights compute, so `load` refuses another value of it."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Hyperparameter:
     plugin: type
     annotation: Any
     default: Any
+    is_defining: bool = False
 
     def __get__(self, context: Any, owner: type | None = None) -> Any:
         return self if context is None else context._read_hyperparameter(self.name)
@@ -57,12 +62,14 @@ class Hyperparameter:
 
     @property
     def is_incidental(self) -> bool:
-        return _INCIDENTAL in getattr(self.annotation, "__metadata__", ())
+        return _is_marked(self.annotation, _INCIDENTAL)
 
     def checked(self, value: object) -> Any:
         """`value` as the declared type."""
         try:
             return _convert(value, self.annotation)
+        except ArgumentError as error:
+            raise CompositionError(f"The hyperparameter {self} is not valid. {error}") from None
         except _MismatchError:
             is_marked = typing.get_origin(self.annotation) is Annotated
             options = typing.get_args(self.annotation.__origin__ if is_marked else self.annotation)
@@ -100,7 +107,16 @@ def _declaration(name: str, declarers: dict[type, Any], plugins: Sequence[type])
                 "that both extend."
             )
     default = next((vars(plugin)[name] for plugin in plugins if name in vars(plugin)), REQUIRED)
-    return Hyperparameter(name, outermost, declarers[outermost], default)
+    # A plugin that declares it again, for another default, does not change what it means.
+    is_defining = any(_is_marked(annotation, _DEFINING) for annotation in declarers.values())
+    return Hyperparameter(name, outermost, declarers[outermost], default, is_defining)
+
+
+def _is_marked(annotation: Any, marker: str) -> bool:
+    """Also in a part, as in `Defining[float] | None`."""
+    return marker in getattr(annotation, "__metadata__", ()) or any(
+        _is_marked(part, marker) for part in typing.get_args(annotation)
+    )
 
 
 def _annotations(plugin: type) -> dict[str, Any]:
@@ -144,7 +160,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     elif annotation in (bool, int, float):
         return _convert_number(value, annotation)
     elif annotation is Path and isinstance(value, str | os.PathLike):
-        return Path(value)
+        return local_path(value)
     elif origin in (tuple, list) and arguments and isinstance(value, tuple | list):
         repeated = origin is list or arguments[-1] is ...
         kinds = arguments[:1] * len(value) if repeated else arguments
@@ -196,4 +212,6 @@ def _describe(annotation: Any) -> str:
         return "one of " + ", ".join(map(repr, arguments))
     if annotation is type(None):
         return "None"
+    if annotation is Path:
+        return "a local path"
     return str(annotation) if origin else getattr(annotation, "__name__", str(annotation))
