@@ -20,7 +20,7 @@ from dlplugins.onnx.operators import ExportError
 from dlplugins.onnx.signature import Names, Signature, chosen_names
 from dlplugins.onnx.tracing import trace
 from dlplugins.onnx.writing import Writer
-from dlplugins.training.files import replace_file
+from dlplugins.training.files import destination, replace_file
 
 # A protocol buffer holds 2 GiB, and the graph needs some of that.
 _LARGEST_DATA = 2**31 - 2**24
@@ -47,6 +47,7 @@ def export(
     refuse_if_traced("export a model")
     if not callable(model):
         raise ArgumentError(f"`export` takes a model or a function of layers, not {model!r}.")
+    target = destination(path)
     signature = Signature(example, batch_axes, input_names)
     with LOCK:
         exported = _located(partial(_exported, model, signature))
@@ -57,7 +58,7 @@ def export(
             Writer(onnx, _paths(model)).model(exported, signature, outputs).SerializeToString()
         )
     onnx.checker.check_model(content, full_check=True)
-    replace_file(path, content)
+    replace_file(target, content)
 
 
 def _exported(model: Callable[..., Any], signature: Signature, like: Node | None) -> Exported:

@@ -15,9 +15,12 @@ from dlplugins.graph.spec import Value
 from dlplugins.graph.state import State, declared_states
 from dlplugins.nn.model import Model
 from dlplugins.symbolic.shared import SharedVariable
-from dlplugins.training.files import read_file, write_file
+from dlplugins.training.definitions import definitions_of, require_same_definitions
+from dlplugins.training.files import TRANSPOSING_BY_HAND, read_file, write_file
 
 PathLike = str | os.PathLike[str]
+BEST_PREFIX = "@best/"
+"""Starts the names of tensors that `fit` keeps for itself, and that `restore` ignores."""
 _NAMES_SHOWN = 6
 
 
@@ -104,6 +107,8 @@ def gather(
                 name for name, value in values.items() if not isinstance(value, np.ndarray)
             ],
             "generators": [hp.rng.bit_generator.state for hp in contexts],
+            "defining": definitions_of(model, contexts),
+            "columns": vars(model).get("_model_columns"),
         }
         return {name: np.array(value, order="C") for name, value in values.items()}, record
 
@@ -119,22 +124,38 @@ def load(
     *,
     weights_only: bool = False,
     strict: bool = True,
+    layout: Literal["dlplugins"] | None = None,
 ) -> Mismatch:
     """Loads a checkpoint, or a dict of arrays by path, all or nothing.
 
     `weights_only` loads weights and models' own `State`, and leaves optimizers and the context
     alone. Unless `strict`, names that do not match are returned and not refused.
+    PyTorch's tensors and other programs' files need a `layout`: "dlplugins" takes them as they are.
     """
     contexts = contexts_of(model)
+    if layout not in (None, "dlplugins"):
+        raise ArgumentError(f'`layout` must be "dlplugins", not {layout!r}. {TRANSPOSING_BY_HAND}')
     if not isinstance(source, Mapping):
-        return restore(*read_file(source), model, contexts, weights_only, strict)
+        source, record = read_file(source, takes_foreign=layout is not None)
+        if record:
+            require_same_definitions(source, record, model, contexts)
+            return restore(source, record, model, contexts, weights_only, strict)
     tensors = {}
     for name, given in source.items():
+        if layout is None and _is_pytorchs(given):
+            raise CheckpointError(
+                f"`{name}` is a PyTorch tensor, so `load` needs to be told its `layout`. "
+                f"Nothing was loaded. {TRANSPOSING_BY_HAND}"
+            )
         try:
             tensors[name] = np.asarray(snapshot(given))
         except DLPluginsError as error:
             raise CheckpointError(f"Cannot load `{name}`. {error}") from None
     return restore(tensors, {}, model, contexts, True, strict)
+
+
+def _is_pytorchs(tensor: object) -> bool:
+    return any(kind.__module__.partition(".")[0] == "torch" for kind in type(tensor).__mro__)
 
 
 def _listed(names: list[str]) -> str:
@@ -164,7 +185,9 @@ def restore(
         for name, slot in _slots(model, contexts).items()
         if slot.is_models or not weights_only
     }
-    offered = dict.fromkeys([*tensors, *record.get("unused", ())])
+    offered = dict.fromkeys(
+        name for name in (*tensors, *record.get("unused", ())) if not name.startswith(BEST_PREFIX)
+    )
     mismatch = Mismatch(
         [name for name in slots if name not in offered],
         [name for name in offered if name not in slots and not (weights_only and "@" in name)],
@@ -204,6 +227,10 @@ def restore(
         atomically(write)
         for hp, state in zip(contexts, () if weights_only else record["generators"], strict=False):
             hp.rng.bit_generator.state = state
+        if values and record.get("columns") is not None:
+            vars(model)["_model_columns"] = record["columns"]
+        elif "columns" in record and is_trainings:  # Every weight is from a model that had none.
+            vars(model).pop("_model_columns", None)
     return mismatch
 
 

@@ -152,9 +152,9 @@ def test_a_foreign_file_is_named(path, content):
 
 def test_foreign_safetensors_load_as_the_error_advises(saved, path):
     save_file(load_file(path), path)
-    assert "load_file" in refusal(path)
+    assert 'layout="dlplugins"' in refusal(path)
     model = make_trainer(seed=1).model
-    load(load_file(path), model)
+    load(path, model, layout="dlplugins")
     assert np.array_equal(model[0].weight.data, saved.model[0].weight.data)
 
 
