@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import plugins_contrib
-from dlplugins import DLPluginsWarning, Weights, fusible
+from dlplugins import DLPluginsWarning, State, Trainers, Weights, fusible, hookimpl
 from dlplugins.testing import PluginCheckError, check_plugin
 from plugins_contrib import Adam, LearningRate
 from tests.robustness.support import scaled
@@ -139,3 +139,167 @@ def test_a_call_of_super_that_was_never_reached_is_a_warning():
 
     with pytest.warns(DLPluginsWarning, match="No call of `update`"):
         check_plugin(Rarely)
+
+
+class Scaled(LearningRate):
+    """Its subclasses change `scale` now and then, each in a way that no checkpoint holds."""
+
+    period: int = 10
+    scale = 1.0
+
+    class Optimizer:
+        def delta(self):
+            return super().delta() * self.hp.factor()
+
+    def factor(self):
+        return self.scale
+
+
+class OnTheContext(Scaled):
+    @hookimpl
+    def after_train(self, step):
+        if (step + 1) % self.period == 0:
+            self.scale /= 2
+
+
+class AtOneStep(Scaled):
+    @hookimpl
+    def after_train(self, step):
+        if step == 12345:
+            self.scale = 0.5
+
+
+class ByItsOwnCount(Scaled):
+    seen = 0
+
+    @hookimpl
+    def after_train(self):
+        self.seen += 1
+        if self.seen % self.period == 0:
+            self.learning_rate /= 2
+
+
+class ByACountdown(Scaled):
+    def __init__(self):
+        self.counts = {"left": self.period}
+
+    @hookimpl
+    def after_train(self):
+        self.counts["left"] -= 1
+
+    def factor(self):
+        return 1 if self.counts["left"] > 0 else 0.5
+
+
+class InAList(Scaled):
+    def __init__(self):
+        self.losses = []
+
+    @hookimpl
+    def after_train(self, value):
+        self.losses.append(value)
+
+    def factor(self):
+        return 1 if len(self.losses) < self.period else 0.5
+
+
+class InAnArray(Scaled):
+    def __init__(self):
+        self.scale = np.ones(())
+
+    @hookimpl
+    def after_train(self, step):
+        if (step + 1) % self.period == 0:
+            self.scale[...] = 0.5
+
+
+class InItsClass(Scaled):
+    @hookimpl
+    def before_train(self, step):
+        if step % self.period == 0:
+            InItsClass.scale = 1 / (step + 2)
+
+
+SCALES = [1.0]
+
+
+class InAGlobal(Scaled):
+    @hookimpl
+    def before_train(self, step):
+        if step % self.period == 0:
+            SCALES[0] = 1 / (step + 2)
+
+    def factor(self):
+        return SCALES[0]
+
+
+class OnAWeight(Scaled):
+    class Weight:
+        updates = State(0)
+        reach = 1.0
+
+        def backward(self, delta):
+            self.updates += 1
+            if self.updates % self.hp.period == 0:
+                self.reach = 1 / (1 + np.max(abs(delta)))
+            super().backward(delta * self.reach)
+
+
+class OnAModel(Scaled, Trainers):
+    class Dense(Trainers.Dense):
+        sharpness = 1.0
+
+        def forward(self, x):
+            if self.hp.step % self.hp.period == self.hp.period - 1:
+                self.sharpness = 2.0
+            return super().forward(x) * self.sharpness
+
+
+class OnATrainer(Scaled, Trainers):
+    class Trainer(Trainers.Trainer):
+        gain = 1.0
+
+        def step(self, x, y):
+            return super().step(x * self.gain, y)
+
+    @hookimpl
+    def after_epoch(self, trainer, epoch):
+        if (epoch + 1) % self.period == 0:
+            trainer.gain = 2.0
+
+
+@pytest.mark.parametrize("period", scaled([10, 997], [10, 997, 5000]))
+@pytest.mark.parametrize("plugin", Scaled.__subclasses__())
+def test_what_changes_rarely_must_be_saved_too(plugin, period, monkeypatch):
+    monkeypatch.setattr(InItsClass, "scale", 1.0, raising=False)
+    SCALES[0] = 1.0
+    with pytest.raises(PluginCheckError, match="does not survive a checkpoint"):
+        check_plugin(plugin, learning_rate=0.1, period=period)
+
+
+def test_plain_attributes_that_a_resumed_run_does_not_miss_are_allowed():
+    log = ["from before"]
+
+    class Harmless(LearningRate):
+        calls, table = 0, None
+        halvings = State(0)
+
+        @hookimpl
+        def before_train(self, step):
+            if self.table is None:
+                self.table = np.linspace(1, 0.5, 50)
+            self.scratch = self.table[step] / 2**self.halvings  # A run of 51 steps would fail.
+
+        @hookimpl
+        def after_train(self, step):
+            self.calls += 1
+            self.halvings += step % 10 == 9
+            if self.calls % 10 == 0:
+                log.append(step)
+
+        class Optimizer:
+            def delta(self):
+                return super().delta() * self.hp.scratch
+
+    assert check_plugin(Harmless, learning_rate=0.1) is None
+    assert log[:2] == ["from before", 9]

@@ -2,8 +2,10 @@
 
 import inspect
 import io
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,11 +22,14 @@ from dlplugins.core.merging import is_builtin
 from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.dependencies import names_in
+from dlplugins.testing.attributes import PluginCode
+from dlplugins.testing.skipping import SKIPS_AFTER, Skipper
 from dlplugins.training.checkpoints import gather
 from dlplugins.training.dataset import Dataset
 
-_EPOCHS = 4
+_EPOCHS = 5
 _TOLERANCE = 1e-4
+_RESUMED_TOLERANCE = 1e-10
 # Each method that plugins wrap, by the nested class that has it, in the order that a step calls.
 _CHAINS = {"apply": "", "deltas": "", "update": "", "backward": "Weight", "delta": "Optimizer"}
 
@@ -44,6 +49,8 @@ def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
     with _checking("does not compose with the built-in plugins"):
         stack = (_passing_on(reached, is_fusible=True), *plugins)
         first = _Run(stack, options | {"machine": "numpy"})
+    code = PluginCode(first.hp.plugins)
+    as_new_process = code.remember()
     with _checking("fails in training"):
         expected = first.fitted(_EPOCHS)
     _require_super(first.hp, reached)
@@ -51,19 +58,10 @@ def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
     def compare(fault: str, cure: str, run: Any) -> None:
         with _checking(fault):
             found = run()
-        for name in expected | found:
-            if name not in found or name not in expected or not _close(found[name], expected[name]):
-                raise PluginCheckError(f"The plugin {fault}: `{name}` differs. {cure}")
+        _require_close(found, expected, _TOLERANCE, fault, cure)
 
     def trained(machine: str, *outer: type) -> dict[str, Array]:
         return _Run((*stack, *outer), options | {"machine": machine}).fitted(_EPOCHS)
-
-    def resumed() -> dict[str, Array]:
-        with TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-            for epochs in (_EPOCHS // 2, _EPOCHS):
-                run = _Run(stack, options | {"machine": "numpy"})
-                found = run.fitted(epochs, Path(folder) / "run.safetensors")
-        return found
 
     compare(
         "does not repeat under a seed",
@@ -80,7 +78,50 @@ def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
         "A `@fusible` method runs once, on traced values: keep what changes in `State`.",
         lambda: trained("native"),
     )
-    compare("does not survive a checkpoint", "Keep what changes in `State`.", resumed)
+    as_before = code.remember()
+
+    def new_run() -> _Run:
+        as_new_process()
+        return _Run(stack, options | {"machine": "numpy"})
+
+    try:
+        skipper = Skipper(code, 0)
+        with _checking("fails in training"):
+            whole = new_run().fitted(_EPOCHS, skipper=skipper)
+        _require_resuming(new_run, partial(Skipper, code, 0), whole)
+        for epochs in skipper.worthwhile_skips():
+            _require_resuming_later(new_run, partial(Skipper, code, epochs))
+    finally:
+        as_before()
+
+
+def _require_resuming(
+    new_run: Callable[[], "_Run"], skipper: Callable[[], Skipper], whole: dict[str, Array]
+) -> None:
+    """Resumes after every epoch, so that whatever was not saved is soon missed."""
+    fault = "does not survive a checkpoint"
+    with _checking(fault), TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+        for epochs in range(SKIPS_AFTER, _EPOCHS + 1):
+            found = new_run().fitted(epochs, Path(folder) / "run.safetensors", skipper())
+    _require_close(found, whole, _RESUMED_TOLERANCE, fault, "Keep what changes in `State`.")
+
+
+def _require_resuming_later(new_run: Callable[[], "_Run"], skipper: Callable[[], Skipper]) -> None:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            whole = new_run().fitted(_EPOCHS, skipper=skipper())
+        except Exception:  # A plugin need not work at a step that its runs never reach.
+            return
+        _require_resuming(new_run, skipper, whole)
+
+
+def _require_close(
+    found: dict[str, Array], expected: dict[str, Array], tolerance: float, fault: str, cure: str
+) -> None:
+    for name in expected | found:
+        in_both = name in found and name in expected
+        if not (in_both and _close(found[name], expected[name], tolerance)):
+            raise PluginCheckError(f"The plugin {fault}: `{name}` differs. {cure}")
 
 
 @contextmanager
@@ -91,11 +132,11 @@ def _checking(fault: str) -> Iterator[None]:
         raise PluginCheckError(f"The plugin {fault}. {type(error).__name__}: {error}") from error
 
 
-def _close(found: Array, expected: Array) -> bool:
+def _close(found: Array, expected: Array, tolerance: float) -> bool:
     if found.shape != expected.shape or expected.dtype.kind != "f":
         return np.array_equal(found, expected)
     scale = np.max(abs(expected), where=np.isfinite(expected), initial=0)
-    return np.allclose(found, expected, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)
+    return np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 class _Network(nn.Model):
@@ -114,8 +155,13 @@ class _Run:
         self.hp = Factory(Builtins, *plugins).new(**options)
         self._model = _Network(self.hp)
 
-    def fitted(self, epochs: int, checkpoint: Path | None = None) -> dict[str, Array]:
+    def fitted(
+        self, epochs: int, checkpoint: Path | None = None, skipper: Skipper | None = None
+    ) -> dict[str, Array]:
         """Everything that a checkpoint would hold afterwards."""
+        if skipper:
+            self.hp.hooks.register(skipper)
+            epochs += skipper.added_to_history
         x = np.random.default_rng(0).normal(size=(24, 4))
         y = x[:, :3].argmax(axis=1)
         trainer = self.hp.Trainer(self._model, nn.cross_entropy, metrics=[nn.accuracy])
