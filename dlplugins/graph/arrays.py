@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlplugins.core.errors import DLPluginsError, DTypeError, ShapeError
-from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec, Value
+from dlplugins.graph.spec import PYTHON_NUMBERS, DType, HugeInteger, Shape, Spec, Value
 
 Array = NDArray[Any]
 
@@ -17,6 +17,8 @@ COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
 CACHE_LINE = 64
 _PAGE = 4096
 _DLPACK_CUDA = 2
+_ROWS_IN_CACHE = 4096
+_REAL = (int, float, np.integer, np.floating, np.bool_)
 _allocations = itertools.count()
 
 
@@ -47,7 +49,9 @@ class GpuArray:
 
 def kept(data: object) -> Value:
     """A snapshot to be a graph's input, which stays on the GPU if it lies there."""
-    return GpuArray.copy_of(data) if GpuArray.copy_of and is_on_gpu(data) else snapshot(data)
+    if GpuArray.copy_of and is_on_gpu(data):
+        return GpuArray.copy_of(_exportable(data))
+    return snapshot(data)
 
 
 def on_host(value: Value) -> Value:
@@ -59,12 +63,12 @@ def snapshot(data: object) -> Value:
     if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
         return data.copy()
     if type(data) in PYTHON_NUMBERS:
-        return data if type(data) is not int or -(2**63) <= data < 2**63 else float(data)
+        return data if type(data) is not int or -(2**63) <= data < 2**64 else HugeInteger(data)
     if is_masked(data):
         raise DTypeError("The data has masked entries. Fill them first, as with `.filled(0)`.")
     try:
         # Given `copy=True`, NumPy would warn of the older `__array__` that PyTorch has.
-        array = _as_array(data).copy()
+        array = _joined_columns(data) if _is_mixed_table(data) else _as_array(data).copy()
     except DLPluginsError:
         raise
     except ValueError as error:
@@ -76,15 +80,59 @@ def snapshot(data: object) -> Value:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def _exportable(data: Any) -> Any:
+    """PyTorch hands over no tensor that requires a gradient, nor floats that NumPy lacks."""
+    if not hasattr(data, "requires_grad") or not hasattr(data, "detach"):
+        return data
+    is_exotic = str(data.dtype).startswith(("torch.bfloat16", "torch.float8"))
+    return data.detach().float() if is_exotic else data.detach()
+
+
 def _as_array(data: Any) -> Array:
+    if isinstance(data, list | tuple):
+        try:
+            return np.asarray(data)
+        except (TypeError, RuntimeError) as error:
+            if isinstance(error, DLPluginsError):
+                raise
+            return np.asarray([_as_array(item) for item in data])  # It may hold such tensors.
+    data = _exportable(data)
     if is_on_gpu(data):
         return np.from_dlpack(data, device="cpu")
     by_dlpack = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
     return np.from_dlpack(data) if by_dlpack else np.asarray(data)
 
 
+def _is_mixed_table(data: Any) -> bool:
+    """Whether it is a DataFrame that NumPy might turn into a Python object for every entry."""
+    if not hasattr(data, "iloc") or data.ndim != 2:
+        return False
+    kinds = {dtype.kind if isinstance(dtype, np.dtype) else "O" for dtype in data.dtypes}
+    return not (kinds <= set("fiu") or kinds == {"b"})
+
+
+def _joined_columns(table: Any) -> Array:
+    """In the dtype that NumPy promotes the columns' own to, so booleans widen nothing."""
+    columns = [_numbers_in(column, name) for name, column in table.items()]
+    joined = np.empty(table.shape, np.result_type(*{column.dtype for column in columns}))
+    for start in range(0, len(joined), _ROWS_IN_CACHE):
+        rows = slice(start, start + _ROWS_IN_CACHE)
+        for at, column in enumerate(columns):
+            joined[rows, at] = column[rows]
+    return joined
+
+
+def _numbers_in(column: Any, name: object) -> Array:
+    holder = f"DataFrame's column {name!r}"
+    # A nullable column would give NaN for what it lacks.
+    if hasattr(column.dtype, "numpy_dtype") and column.hasnans:
+        row = column.isna().argmax()
+        raise DTypeError(f"Expected real numbers, but the {holder} has no value in row {row}.")
+    array = np.asarray(column)
+    return array if array.dtype.kind in "fiub" else _numbers_from(array, holder)
+
+
 def _numbers_from(array: Array, holder: str) -> Array:
-    """Tables with mixed or nullable columns arrive as arrays of objects."""
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # Such as JAX's bfloat16.
         return array.astype(np.float32)
     if array.dtype.kind != "O":
@@ -92,10 +140,12 @@ def _numbers_from(array: Array, holder: str) -> Array:
         raise DTypeError(
             f"Expected real numbers, but got {kind}" + f", in a {holder}." * bool(array.ndim)
         )
-    for position, item in np.ndenumerate(array):
-        if not isinstance(item, int | float | np.integer | np.floating | np.bool_):
-            place = f"the {holder} holds {item!r} at {list(position)}" if position else None
-            raise DTypeError(f"Expected real numbers, but {place or f'got {item!r}'}.")
+    if not all(issubclass(kind, _REAL) for kind in set(map(type, array.flat))):
+        position, item = next(
+            (at, x) for at, x in np.ndenumerate(array) if not isinstance(x, _REAL)
+        )
+        place = f"the {holder} holds {item!r} at {list(position)}" if position else None
+        raise DTypeError(f"Expected real numbers, but {place or f'got {item!r}'}.")
     numbers = np.array(array.tolist()).reshape(array.shape)
     return numbers if numbers.dtype.kind != "O" else numbers.astype(np.float64)
 

@@ -12,7 +12,7 @@ from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forwa
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Op, Pullback, sum_of
 from dlplugins.graph.program import Program, trace
-from dlplugins.graph.spec import Bundle, DType, Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import BOOL, HUGE_INTEGER, Bundle, DType, Shape, Spec, Value, spec_of
 
 Rule = Callable[..., Value]
 
@@ -82,11 +82,9 @@ class Elementwise(Primitive):
         if self._dtypes:
             return self._dtypes(*specs, **params)
         assert isinstance(self._function, np.ufunc)
-        kinds = [
-            {"i": int, "f": float}.get(s.dtype.kind, s.dtype) if s.weak else s.dtype for s in specs
-        ]
+        kinds = list(map(operand_type, specs))
         if all(spec.weak for spec in specs):
-            kinds = [spec.dtype for spec in specs]
+            kinds = [np.dtype(kind) for kind in kinds]
         try:
             return self._function.resolve_dtypes((*kinds, None))
         except TypeError:
@@ -108,9 +106,19 @@ class Elementwise(Primitive):
 
     def infer(self, *specs: Spec, **params: Any) -> Spec:
         shape = broadcast_shape(self.name, [spec.shape for spec in specs])
+        if HUGE_INTEGER in specs:
+            self._refuse_as_integer(specs, params)
         weak = self._dtypes is None and all(spec.weak for spec in specs)
         weak = self._is_weak(*specs) if self._is_weak else weak
         return Spec(shape, self.dtypes(*specs, **params)[-1], weak)
+
+    def _refuse_as_integer(self, specs: Sequence[Spec], params: dict[str, Any]) -> None:
+        integers = [spec_of(0) if spec == HUGE_INTEGER else spec for spec in specs]
+        for spec, dtype in zip(specs, self.dtypes(*integers, **params), strict=False):
+            if spec == HUGE_INTEGER and dtype.kind in "iu":
+                raise OverflowError(
+                    f"A Python integer of over 64 bits is out of bounds for {dtype}, in {self.name}."
+                )
 
 
 def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
@@ -119,6 +127,11 @@ def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     except ValueError:
         given = " with ".join(map(str, shapes))
         raise ShapeError(f"{name} cannot broadcast {given}.") from None
+
+
+def operand_type(spec: Spec) -> Any:
+    """What a ufunc resolves its loop from: a dtype, or the type of a Python number."""
+    return type(spec.dtype.type(0).item()) if spec.weak and spec.dtype != BOOL else spec.dtype
 
 
 def promoted(*specs: Spec) -> DType:

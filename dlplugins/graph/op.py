@@ -10,7 +10,7 @@ from dlplugins.core.errors import DLPluginsError, UnsupportedError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import COMMON_DTYPES, is_on_gpu, kept, snapshot
 from dlplugins.graph.node import Node, Params, is_plain
-from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.spec import HugeInteger, Spec, Value, spec_of
 
 # Takes the result's delta, and gives one for each operand: None where there is none.
 Pullback = Callable[[Value], Sequence[Value]]
@@ -158,10 +158,10 @@ def input_node(spec: Spec, source: object = None) -> Node:
 
 
 def constant_node(value: Value) -> Node:
-    array = np.asarray(value)
+    spec = spec_of(value)
+    array = np.asarray(value, spec.dtype)
     # A repeated axis is stored once.
     stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    spec = spec_of(value)
     return Node(
         CONSTANT, (), (("data", stored.tobytes()), ("stored", stored.shape), ("spec", spec)), spec
     )
@@ -205,4 +205,4 @@ def as_input(data: object) -> Node:
     value = as_value(data) if holds_node(data) else kept(data)
     if isinstance(value, Node):
         return value
-    return input_node(spec_of(value), value)
+    return input_node(spec_of(value), float(value) if type(value) is HugeInteger else value)

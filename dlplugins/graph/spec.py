@@ -12,6 +12,7 @@ DType = np.dtype[Any]
 
 BOOL: DType = np.dtype(bool)
 INT64: DType = np.dtype(np.int64)
+UINT64: DType = np.dtype(np.uint64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
@@ -21,7 +22,8 @@ class Spec(NamedTuple):
 
     shape: Shape
     dtype: DType
-    weak: bool = False
+    weak: int = False
+    """True for a Python number, and 2 in `HUGE_INTEGER`."""
 
     @property
     def size(self) -> int:
@@ -37,10 +39,33 @@ class Bundle(NamedTuple):
     parts: tuple[Spec, ...]
 
 
+class HugeInteger(float):
+    """A Python integer beyond 64 bits. Only floating-point work can use it, so it is held so."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        """NumPy lets a plain float take the precision of an array, but not a subclass."""
+        if any(hasattr(each, "spec") for each in arguments):
+            return NotImplemented  # A node is to know that this was an integer.
+        return function(*_plain(arguments), **{key: _plain(x) for key, x in keywords.items()})
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return float(value) if type(value) is HugeInteger else value
+
+
+HUGE_INTEGER = Spec((), FLOAT64, weak=2)
+_LARGE_INTEGER = Spec((), UINT64, weak=True)
+
 PYTHON_NUMBERS: dict[type, Spec] = {
     bool: Spec((), BOOL, weak=True),
     int: Spec((), INT64, weak=True),
     float: Spec((), FLOAT64, weak=True),
+    HugeInteger: HUGE_INTEGER,
 }
 
 
@@ -51,8 +76,14 @@ def spec_of(value: Value) -> Spec:
     if isinstance(value, _OF_NUMPY):
         # Several times quicker than the constructor of a named tuple.
         return tuple.__new__(Spec, (value.shape, value.dtype, False))
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return _LARGE_INTEGER if 0 < value < 2**64 else HUGE_INTEGER
     spec: Spec = PYTHON_NUMBERS.get(type(value)) or value.spec
     return spec
+
+
+def is_python_integer(spec: Spec) -> bool:
+    return spec == HUGE_INTEGER or bool(spec.weak and spec.dtype.kind in "iu")
 
 
 def filled(spec: Spec, number: float) -> Value:

@@ -11,7 +11,17 @@ from dlplugins.graph.dispatch import implements
 from dlplugins.graph.kinds import Elementwise, Rule, promoted
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value, constant_node
-from dlplugins.graph.spec import BOOL, FLOAT64, PYTHON_NUMBERS, DType, Spec, Value, spec_of
+from dlplugins.graph.spec import (
+    BOOL,
+    FLOAT64,
+    HUGE_INTEGER,
+    PYTHON_NUMBERS,
+    DType,
+    HugeInteger,
+    Spec,
+    Value,
+    spec_of,
+)
 
 
 def ufunc(function: np.ufunc, *rules: Rule | None) -> Elementwise:
@@ -76,9 +86,29 @@ power = Elementwise(
     lambda d, out, a, b: chain(d, out * np.log(astype(a + (a == 0), dtype=out.dtype))),
 )
 
-less, less_equal = ufunc(np.less), ufunc(np.less_equal)
-greater, greater_equal = ufunc(np.greater), ufunc(np.greater_equal)
-equal, not_equal = ufunc(np.equal), ufunc(np.not_equal)
+
+def _comparable(x: Value, other: Value) -> Value:
+    """A Python integer that is beyond the range of `other`'s integers compares as an infinity."""
+    if isinstance(x, Node):
+        if x.spec != HUGE_INTEGER:
+            return x
+        return x * (1.0 if spec_of(as_value(other)).dtype.kind == "f" else math.inf)
+    if type(x) not in (int, HugeInteger) or other.dtype.kind not in "iu":
+        return x
+    limits = np.iinfo(other.dtype)
+    fits = type(x) is int and limits.min <= x <= limits.max
+    return x if fits else math.inf if x > 0 else -math.inf
+
+
+def _comparison(function: np.ufunc) -> Elementwise:
+    op = Elementwise(function)
+    implements(function)(lambda a, b, /: op(_comparable(a, b), _comparable(b, a)))
+    return op
+
+
+less, less_equal = _comparison(np.less), _comparison(np.less_equal)
+greater, greater_equal = _comparison(np.greater), _comparison(np.greater_equal)
+equal, not_equal = _comparison(np.equal), _comparison(np.not_equal)
 bitwise_and, bitwise_or = ufunc(np.bitwise_and), ufunc(np.bitwise_or)
 bitwise_xor, invert = ufunc(np.bitwise_xor), ufunc(np.invert)
 isfinite = ufunc(np.isfinite)
@@ -102,10 +132,21 @@ where = Elementwise(
 )
 # Between two values of a cell. Unlike `np.where`, it leaves Python numbers so.
 choose = Elementwise(
-    np.where, name="choose", dtypes=_where_dtypes, is_weak=lambda _, a, b: a.weak and b.weak
+    np.where, name="choose", dtypes=_where_dtypes, is_weak=lambda _, a, b: bool(a.weak and b.weak)
 )
+
+
+def _astype(x: Value, dtype: DType) -> Value:
+    """An array wraps to fit, but a Python integer that does not fit is an `OverflowError`."""
+    if type(x) is int:
+        return np.asarray(x, dtype)
+    if type(x) is HugeInteger:
+        astype.infer(HUGE_INTEGER, dtype=dtype)  # Refuses an integer dtype.
+    return np.asarray(x).astype(dtype, copy=False)
+
+
 astype: Elementwise = Elementwise(
-    lambda x, dtype: np.asarray(x).astype(dtype, copy=False),
+    _astype,
     unchanged,
     name="astype",
     dtypes=lambda x, dtype: [dtype, dtype],

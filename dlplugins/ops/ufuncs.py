@@ -1,6 +1,7 @@
 """The rest of NumPy's elementwise functions."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DTypeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Composite, Elementwise, Rule, promoted
+from dlplugins.graph.kinds import Composite, Elementwise, Rule, operand_type, promoted
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
-from dlplugins.graph.spec import BOOL, Value, spec_of
+from dlplugins.graph.spec import BOOL, HUGE_INTEGER, DType, Value, is_python_integer, spec_of
 from dlplugins.ops.activations import sigmoid
+from dlplugins.ops.checks import guarded
 from dlplugins.ops.elementwise import cast, chain, raised, ufunc, unchanged
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -167,7 +170,8 @@ def _isclose(
     a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Value:
     a, b = as_value(a), as_value(b)
-    b = b if spec_of(b).dtype.kind == "f" else b * 1.0  # A difference of integers could wrap.
+    if spec_of(b).dtype.kind != "f" or spec_of(b) == HUGE_INTEGER:
+        b = b * 1.0  # A difference of integers could wrap.
     close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 
@@ -196,13 +200,33 @@ def _clip(
     a = as_value(a)
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     low, high = (None if bound is None else as_value(bound) for bound in (low, high))
-    dtype = spec_of(a).dtype
-    if dtype.kind in "iu":  # A Python integer beyond the dtype's range limits nothing.
-        low = None if type(low) is int and low <= np.iinfo(dtype).min else low
-        high = None if type(high) is int and high >= np.iinfo(dtype).max else high
+    bounds = [spec_of(bound) for bound in (low, high) if bound is not None]
+    dtype = promoted(spec_of(a), *(spec for spec in bounds if not is_python_integer(spec)))
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        low = _integer_bound(low, dtype, limits.min, operator.le)
+        high = _integer_bound(high, dtype, limits.max, operator.ge)
     if low is None:
         return a if high is None else np.where((a <= high) | (a != a), a, high)
     return np.where((a >= low) | (a != a), a, low) if high is None else clip(a, low, high)
+
+
+def _integer_bound(bound: Value, dtype: DType, limit: int, is_beyond: Rule) -> Value:
+    """A Python integer beyond the dtype's `limit` on its own side limits nothing. Any other must fit."""
+    if bound is None or not is_python_integer(spec := spec_of(bound)):
+        return bound
+    if not isinstance(bound, Node):
+        return None if is_beyond(bound, limit) else cast(bound, dtype)
+    # An argument of a compiled function. Casting it would fail even where it is not chosen.
+    message = f"A bound of clip is out of bounds for {dtype}."
+    if spec == HUGE_INTEGER:
+        return guarded(
+            dtype.type(limit), is_beyond(bound, limit), error=OverflowError, message=message
+        )
+    held, limits = cast(bound, spec.dtype), np.iinfo(dtype)
+    is_idle, fits = is_beyond(held, limit), (held >= limits.min) & (held <= limits.max)
+    chosen = np.where(is_idle, dtype.type(limit), cast(held, dtype))
+    return guarded(chosen, is_idle | fits, error=OverflowError, message=message)
 
 
 @implements(np.nan_to_num)
@@ -227,7 +251,7 @@ def _nan_to_num(
 def _for_result_dtype(function: np.ufunc, inputs: Sequence[Any], dtype: Any) -> tuple[Value, ...]:
     """A ufunc's inputs, cast as its `dtype` keyword asks. That names the result, not the inputs."""
     values = [as_value(each) for each in inputs]
-    given = [type(each) if type(each) in (int, float) else spec_of(each).dtype for each in values]
+    given = [int if is_python_integer(s) else operand_type(s) for s in map(spec_of, values)]
     signature = (*[None] * function.nin, *[np.dtype(dtype)] * function.nout)
     try:
         dtypes = function.resolve_dtypes((*given, *[None] * function.nout), signature=signature)

@@ -1,5 +1,7 @@
 """Any library's arrays give what NumPy's do."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -29,11 +31,17 @@ def through_jax_bfloat16(array):
     return jnp.asarray(array, jnp.bfloat16 if array.dtype.kind == "f" else None)
 
 
+def through_torch_bfloat16(array):
+    tensor = pytest.importorskip("torch").tensor(array)
+    return tensor.bfloat16().requires_grad_() if array.dtype.kind == "f" else tensor
+
+
 HOLDERS = {
     "dlpack": OnlyDLPack,
     "__array__": OldArrayProtocol,
     "pandas": lambda array: (pd.DataFrame if array.ndim > 1 else pd.Series)(array),
     "torch": lambda array: pytest.importorskip("torch").tensor(array),
+    "torch bfloat16 that requires a gradient": through_torch_bfloat16,
     "jax bfloat16": through_jax_bfloat16,
 }
 
@@ -79,3 +87,57 @@ def test_one_that_numpy_cannot_read_gives_its_own_reason(use):
 
     with pytest.raises(DLPluginsError, match="OnAnotherDevice: Copy it to the host"):
         use(OnAnotherDevice())
+
+
+def test_a_list_of_tensors_that_require_gradients_is_data(hp):
+    rows = [through_torch_bfloat16(np.float32([1, each])) for each in (2, 3)]
+    np.testing.assert_array_equal(
+        hp.constant(rows).predict(), np.float32([[1, 2], [1, 3]]), strict=True
+    )
+
+
+COLUMNS = {
+    "bool": np.float32,
+    "boolean": np.float32,
+    "UInt8": np.float32,
+    "Float32": np.float32,
+    "Int64": np.float64,
+    "category": np.float64,
+    "object": np.float64,
+}
+
+
+@pytest.mark.parametrize(("kind", "dtype"), COLUMNS.items())
+def test_a_table_takes_the_dtype_that_its_columns_promote_to(hp, kind, dtype):
+    table = pd.DataFrame({"a": np.float32([0.5, 2]), "b": pd.Series([1, 0]).astype(kind)})
+    expected = np.array([[0.5, 1], [2, 0]], dtype)
+    np.testing.assert_array_equal(hp.constant(table).predict(), expected, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["bool", "boolean", "Int64", "category"])
+def test_one_odd_column_costs_a_dataset_no_second_copy(kind):
+    values = np.random.default_rng(0).normal(size=(50_000, 21))
+    values[:, -1] = values[:, -1] > 0
+    table = pd.DataFrame(values).astype({20: kind})
+    tracemalloc.start()
+    try:
+        (array,) = Dataset(table).arrays
+        assert tracemalloc.get_traced_memory()[1] < 1.3 * values.nbytes
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(array, values, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("column", "words"),
+    [
+        (pd.array([1, None], "Int64"), "no value in row 1"),
+        (pd.array([True, None], "boolean"), "no value in row 1"),
+        (pd.Categorical(["low", "high"]), "'low'"),
+        (pd.to_datetime(["2001-01-01"] * 2), "datetime"),
+    ],
+)
+def test_a_column_that_is_not_all_numbers_is_named(hp, column, words):
+    with pytest.raises(DLPluginsError, match="column 'b'") as caught:
+        hp.constant(pd.DataFrame({"a": [0.5, 2], "b": column}))
+    assert words in str(caught.value)

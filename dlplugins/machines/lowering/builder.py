@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.graph.spec import BOOL, INT64, DType, Shape, Spec
+from dlplugins.graph.spec import BOOL, DType, Shape, Spec
 from dlplugins.machines.kernel import (
     COUNTER,
     STATUS,
@@ -53,8 +53,8 @@ def applied(function: str, *operands: Expr, dtype: DType = BOOL) -> Apply:
 def within(number: Expr, low: int, high: int) -> Apply:
     return applied(
         "bitwise_and",
-        applied("greater_equal", number, literal(low, INT64)),
-        applied("less_equal", number, literal(high, INT64)),
+        applied("greater_equal", number, literal(low, number.dtype)),
+        applied("less_equal", number, literal(high, number.dtype)),
     )
 
 

@@ -49,7 +49,7 @@ def elementwise(
     dtypes = op.dtypes(*specs, **params)[:-1]
     arguments = []
     for operand, own, dtype in zip(operands, specs, dtypes, strict=True):
-        if own.weak and own.dtype.kind == "i" and dtype.kind in "iu" and dtype != INT64:
+        if own.weak and own.dtype.kind in "iu" and dtype.kind in "iu" and dtype != own.dtype:
             _require_fit(build, operand, dtype)
         arguments.append(converted(build.stretched(operand, spec.shape).expr, dtype))
     if op.name in ("astype", "stop_gradient"):
@@ -60,8 +60,9 @@ def elementwise(
 
 
 def _require_fit(build: Builder, number: Lazy, dtype: DType) -> None:
-    """NumPy never wraps a Python integer to fit, so the interpreter takes such a case."""
-    low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, np.iinfo(INT64).max)
+    """NumPy's ufuncs never wrap a Python integer to fit, so the interpreter takes such a case."""
+    held, wanted = np.iinfo(number.expr.dtype), np.iinfo(dtype)
+    low, high = max(held.min, wanted.min), min(held.max, wanted.max)
     if not (isinstance(number.expr, Literal) and low <= number.expr.number <= high):
         build.fail_if((), applied("invert", within(number.expr, low, high)))
 
