@@ -124,7 +124,8 @@ def mish(input: Any) -> Value:
 
 @Composite
 def _sparsemax(x: Value) -> Value:
-    x = x - x.max(-1, keepdims=True)
+    peak = x.max(-1, keepdims=True)
+    x = x - np.where(peak == -math.inf, 0, peak)
     # Anything 1 below the top is outside the support.
     ranked = np.sort(np.maximum(x, -1))[..., ::-1]
     sizes = np.arange(1, x.shape[-1] + 1, dtype=x.dtype)
@@ -133,11 +134,14 @@ def _sparsemax(x: Value) -> Value:
 
 @_sparsemax.derivative
 def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
-    inside = np.where(out > 0, delta, 0)
-    shared = inside.sum(-1, keepdims=True) / cast(out > 0, x.dtype).sum(-1, keepdims=True)
+    inside, support = np.where(out > 0, delta, 0), cast(out > 0, x.dtype).sum(-1, keepdims=True)
+    shared = inside.sum(-1, keepdims=True) / np.maximum(support, 1)
     return [np.where(out > 0, delta - shared, 0)]
 
 
 def sparsemax(input: Any, axis: int = -1) -> Value:
-    """The nearest point of the probability simplex (Martins and Astudillo, 2016)."""
+    """The nearest point of the probability simplex (Martins and Astudillo, 2016).
+
+    A row that is all -inf gives zeros.
+    """
     return np.moveaxis(_sparsemax(np.moveaxis(floating(input), axis, -1)), -1, axis)

@@ -11,6 +11,7 @@ from dlplugins.graph.op import as_operand, as_value
 from dlplugins.graph.spec import BOOL, Value
 from dlplugins.nn.activations import gelu
 from dlplugins.nn.convolution import positive
+from dlplugins.nn.init import uniform
 from dlplugins.nn.model import Model
 from dlplugins.nn.normalization import dropout
 from dlplugins.ops.activations import softmax
@@ -81,8 +82,10 @@ class MultiHeadAttention(Model):
         if positive("width", width) % positive("heads", heads):
             raise ArgumentError(f"A width of {width} does not divide into {heads} heads.")
         self.heads, self.dropout = heads, dropout
+        # As in PyTorch: Glorot's bound for the three projections as one matrix, and zero biases.
+        bounds = [math.sqrt(6 / (width + 3 * width))] * 3 + [1 / math.sqrt(width)]
         self.query, self.key, self.value, self.output = (
-            self.hp.Dense(width, width, bias) for _ in range(4)
+            self.hp.Dense(width, width, bias, init=uniform(-bound, bound)) for bound in bounds
         )
 
     def forward(

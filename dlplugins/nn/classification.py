@@ -12,9 +12,9 @@ from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn.activations import is_label
-from dlplugins.nn.losses import Reduction, reduced, with_target
+from dlplugins.nn.losses import Reduction, reduced, shares_of, with_target
 from dlplugins.ops.activations import log_softmax, softmax
-from dlplugins.ops.checks import bounded
+from dlplugins.ops.checks import bounded, guarded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import total
 from dlplugins.ops.shapes import shape_of
@@ -67,6 +67,20 @@ def _is_soft(scores: Value, target: Value) -> bool:
     return shape_of(target) == shape_of(scores) and (shape_of(scores) or [0])[-1] > 1
 
 
+def _soft(name: str, target: Value) -> Value:
+    """A target shaped like the scores, unless it holds labels. A row of zeros is padding."""
+    if target.dtype.kind == "f":
+        return shares_of(target, name)
+    marks = _over_classes(target != 0, keepdims=True)
+    is_one_hot = ((target == 0) | (target == 1)) & (marks <= 1 if target.ndim > 1 else marks == 1)
+    message = (
+        f"A target of {name} that is shaped like the scores must be one-hot along the last axis, "
+        f"if it is {target.dtype}. For labels, the scores need one more axis, for the classes. A "
+        "single score for each yes or no goes to binary_cross_entropy_with_logits."
+    )
+    return guarded(target, is_one_hot, error=ArgumentError, message=message)
+
+
 def _classified(
     scores: Value,
     target: Value,
@@ -84,7 +98,7 @@ def _classified(
     gains = cast(weight[0], scores.dtype) if weight else 1
     is_soft = of_logits and _is_soft(scores, target)
     if is_soft:
-        shares, spread = cast(target, scores.dtype) * gains, gains
+        shares, spread = cast(_soft("cross_entropy", target), scores.dtype) * gains, gains
     else:
         _require_labels("cross_entropy" if of_logits else "nll_loss", scores, target)
         counts, labels = _counted(target, ignore_index)
@@ -137,7 +151,10 @@ def cross_entropy(
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
 ) -> Value:
-    """`-log(softmax(input))[target]`. A target shaped like the logits holds probabilities."""
+    """`-log(softmax(input))[target]`.
+
+    A target shaped like the logits holds probabilities; if it is not floats, its rows are one-hot.
+    """
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"`label_smoothing` must be from 0 to 1, not {label_smoothing}.")
     operands = (*with_target(input, target), *(() if weight is None else [as_value(weight)]))
@@ -162,7 +179,8 @@ def nll_loss(
 @Composite
 def _accuracy(scores: Value, target: Value, ignore_index: int) -> Value:
     if shape_of(target) == shape_of(scores) and scores.ndim > 1 and scores.shape[-1] > 1:
-        target = np.argmax(target, -1)
+        rows = _soft("accuracy", target)
+        target = np.where((rows != 0).any(-1), np.argmax(rows, -1), ignore_index)
     _require_labels("accuracy", scores, target)
     if scores.shape[-1] == 1:
         raise ShapeError(

@@ -1,20 +1,25 @@
 """Losses. None of them broadcasts: a target of the wrong shape is an error."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.graph.kinds import Composite
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_operand, as_value
 from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import sigmoid, softplus
 from dlplugins.ops.checks import guarded
-from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.ops.elementwise import astype, cast, chain, floating, log, log1p
+from dlplugins.ops.indexing import gather, index
 from dlplugins.ops.reductions import mean, total
-from dlplugins.ops.shapes import shape_of
+from dlplugins.ops.shapes import broadcast, reshape, select, shape_of, transpose
 
 Reduction = Literal["mean", "sum", "none"]
+
+_REARRANGING = (astype, broadcast, gather, index, reshape, select, transpose)
 
 
 def reduced(losses: Value, reduction: str) -> Value:
@@ -77,10 +82,16 @@ def _weighted(losses: Value, weight: Any) -> Value:
     return losses * np.broadcast_to(weight, losses.shape)
 
 
-def _probabilities(x: Value, what: str) -> Value:
+def _probabilities(x: Value, what: str, slack: float = 0.0) -> Value:
     """NaN passes, to be named by the step's own check."""
     message = f"{what} must be from 0 to 1."
-    return guarded(x, ~((x < 0) | (x > 1)), error=ArgumentError, message=message)
+    return guarded(x, ~((x < -slack) | (x > 1 + slack)), error=ArgumentError, message=message)
+
+
+def shares_of(target: Value, loss: str) -> Value:
+    """A target that gives each class its probability, which may be a little off from rounding."""
+    what = f"A target of {loss} that is shaped like the input holds probabilities, not labels, and"
+    return _probabilities(target, what, slack=1e-3)
 
 
 def binary_cross_entropy_with_logits(
@@ -98,21 +109,53 @@ def binary_cross_entropy_with_logits(
     return reduced(_weighted(losses, weight), reduction)
 
 
+@Composite
+def _log_likelihood(p: Value, of_failure: bool) -> Value:
+    with np.errstate(divide="ignore"):
+        return np.maximum(log1p(-p) if of_failure else log(p), -100)
+
+
+@_log_likelihood.derivative
+def _(delta: Value, out: Value, p: Value, of_failure: bool) -> Sequence[Value]:
+    """The slope stops where PyTorch's does: not at 0, and with a square that float32 can hold."""
+    least = max(1e-12, float(np.finfo(p.dtype).tiny))
+    slope = 1 / np.maximum(1 - p if of_failure else p, least)
+    return [chain(delta, -slope if of_failure else slope)]
+
+
+def _logits_behind(p: Value) -> tuple[Value, tuple[Node, ...]] | None:
+    """If `p` is a sigmoid's result, perhaps rearranged: its logits, and the nodes since those."""
+    path: list[Node] = []
+    while isinstance(p, Node) and p.dtype.kind == "f" and p.op in _REARRANGING:
+        path.append(p)
+        p = p.operands[0]
+    if not isinstance(p, Node) or p.op is not sigmoid or (path and path[0].hp is not p.hp):
+        return None
+    logits = p.operands[0]
+    for node in reversed(path):
+        logits = node.op(logits, *node.operands[1:], **dict(node.params))
+    return logits, (*path, p)
+
+
 def binary_cross_entropy(
     input: Any, target: Any, weight: Any = None, *, reduction: Reduction = "mean"
 ) -> Value:
     """`-(target * log(input) + (1 - target) * log(1 - input))`.
 
-    Straight after a sigmoid it is exact. Otherwise each logarithm stops at -100.
+    After a sigmoid, even a reshaped or indexed one, it is exact. Otherwise each logarithm stops at
+    -100, and its slope at 1e12.
     """
     p, y = paired("binary_cross_entropy", input, target)
     y = _probabilities(y, "The target of a binary cross-entropy")
-    if isinstance(p, Node) and p.op is sigmoid:
-        logs = [np.log(p), np.log(1 - p)]
+    if found := _logits_behind(p):
+        logits, skipped = found
+        logs = [-softplus(-logits), -softplus(logits)]
+        for stable, of_failure in zip(logs, (False, True), strict=True):
+            naive = Node(_log_likelihood, (p,), (("of_failure", of_failure),), p.spec)
+            stable.written_as = (naive, skipped)
     else:
         p = _probabilities(p, "The input of binary_cross_entropy, unlike logits,")
-        with np.errstate(divide="ignore"):
-            logs = [np.maximum(each, -100) for each in (np.log(p), np.log1p(-p))]
+        logs = [_log_likelihood(p, of_failure=each) for each in (False, True)]
     return reduced(_weighted(-(y * logs[0] + (1 - y) * logs[1]), weight), reduction)
 
 
@@ -122,6 +165,7 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     As in PyTorch, "mean" is over elements; the divergence for each row is "batchmean".
     """
     x, y = paired("kl_div", input, target)
+    y = y if log_target else shares_of(y, "kl_div")
     with np.errstate(all="ignore"):
         losses = chain(np.exp(y), y - x) if log_target else chain(y, np.log(y + (y == 0)) - x)
     return (

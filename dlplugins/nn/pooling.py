@@ -218,7 +218,11 @@ def interpolate(
     lengths = per_axis(
         "size", np.floor(space * scales).astype(int) if size is None else size, len(space), 1
     )
+    # PyTorch's kernel for small images keeps or doubles each pixel, if the size comes out so.
+    ignores_fractions = mode == "nearest" and len(lengths) == 2 and sum(lengths) <= 128
     for axis, (length, scale) in enumerate(zip(lengths, scales, strict=True), 2):
+        if ignores_fractions and length / x.shape[axis] in (1, 2):
+            scale = length / x.shape[axis]
         x = _resized(x, axis, length, 1 / scale, mode, bool(align_corners))
     return x
 

@@ -58,6 +58,21 @@ def test_interpolate_picks_the_same_places_at_any_size(mode):
             )
 
 
+@pytest.mark.parametrize("space", [(5, 7), (32, 32), (32, 33), (90, 70), (3, 5, 7)])
+def test_nearest_picks_the_same_pixels_at_fractional_scales(space):
+    x = np.arange(2 * np.prod(space), dtype=np.float32).reshape(1, 2, *space)
+    for scale in (0.7, 1.01, 1.1, 1.5, 2.01, 2.1, (3.0, 1.15, 2.05)[: len(space)]):
+        expected = torch.nn.functional.interpolate(torch.tensor(x), scale_factor=scale)
+        np.testing.assert_array_equal(nn.interpolate(x, scale_factor=scale), expected.numpy())
+
+
+def test_attention_starts_from_the_same_distributions():
+    ours, theirs = context().MultiHeadAttention(128, 2), torch.nn.MultiheadAttention(128, 2)
+    pairs = [(ours.key, theirs.in_proj_weight), (ours.output, theirs.out_proj.weight)]
+    for dense, tensor in pairs:
+        assert dense.weight.data.max() == pytest.approx(tensor.max().item(), rel=0.01)
+
+
 @pytest.fixture
 def hp(machine):
     return context(machine=machine, dtype=np.float64)

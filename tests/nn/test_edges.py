@@ -28,7 +28,18 @@ BY_HAND = {
         *([-800, 800], [800, 800], [-1, 1]),
     ),
     "certain and right": (lambda p: nn.binary_cross_entropy(p, [0, 1]), [0, 1], 0, [0.5, -0.5]),
-    "certain and wrong": (lambda p: nn.binary_cross_entropy(p, [1, 0]), [0, 1], 100, [0, 0]),
+    "certain and wrong": (
+        lambda p: nn.binary_cross_entropy(p, [1, 0]),
+        *([0, 1], 100, [-5e11, 5e11]),
+    ),
+    "a saturated sigmoid, rearranged": (
+        lambda x: nn.binary_cross_entropy(nn.sigmoid(x).T[:, 0][[1, 0]], [0, 1], reduction="none"),
+        *([[-800, 800]], [800, 800], [[-1, 1]]),
+    ),
+    "sparsemax of a masked row": (
+        lambda x: nn.sparsemax(x)[:, 0],
+        *([[-INF, -INF], [1, 0.5]], [0, 0.75], [[0, 0], [0.5, -0.5]]),
+    ),
     "kl_div with no share": (
         lambda x: nn.kl_div(x, [0, 1], reduction="sum"),
         *([-INF, -LN2], LN2, [0, -1]),
@@ -136,3 +147,20 @@ def test_bad_input_gets_an_error_that_names_the_cause(hp, call, error, words):
     with pytest.raises(error, match=words) as caught:
         call(hp)
     assert isinstance(caught.value, DLPluginsError)
+
+
+def test_attention_starts_with_glorots_bound_and_zero_biases(hp):
+    model = hp.MultiHeadAttention(96, 2)
+    parts = [model.query, model.key, model.value, model.output]
+    bounds = [abs(part.weight.data).max() for part in parts]
+    np.testing.assert_allclose(bounds, [0.125] * 3 + [96**-0.5], 0.01)
+    assert not any(part.bias.data.any() for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("scale", "columns"),
+    [(1.2, [0, 1, 2]), (2.2, [0, 0, 1, 1, 2, 2]), (1.6, [0, 0, 1, 1])],
+)
+def test_nearest_keeps_or_doubles_each_pixel_if_the_size_does(hp, scale, columns):
+    image = hp.constant(np.arange(3.0).reshape(1, 1, 1, 3))
+    assert nn.interpolate(image, scale_factor=(1, scale)).predict().ravel().tolist() == columns
