@@ -17,6 +17,7 @@ from dlplugins.graph.program import Graph, Program, flatten
 from dlplugins.graph.spec import INT64, Spec
 from dlplugins.onnx.fitting import FITTED_SIZES, Formula, fit, reproduces
 from dlplugins.onnx.lowering import branch, lower, lowered_since
+from dlplugins.onnx.numbers import with_numbers_seen
 from dlplugins.onnx.operators import ExportError, int64s, operator, operator_named
 from dlplugins.onnx.signature import Signature
 from dlplugins.onnx.tracing import Trace
@@ -25,8 +26,10 @@ from dlplugins.onnx.tracing import Trace
 _SMALL_SIZES = (1, 2)
 # Odd and even, prime and round, and far enough apart to cross a limit such as `x[:256]`.
 _LARGE_SIZES = (16, 97, 1024, 10_080)
-# Once constants have grown by this many bytes, the next size would take too much memory.
-_MOST_GROWTH = 8_000_000
+# A size is not tried if the constants look set to grow by more bytes than this.
+_MOST_GROWTH = 80_000_000
+# A larger number in the model's code is taken for a seed or a mask, and not for a batch size.
+_LARGEST_SIZE = 2**24
 _CURE = "To export for the example's shapes alone, pass `batch_axes=None`."
 
 
@@ -71,23 +74,37 @@ def _refusal(message: str, suspects: list[Node]) -> ExportError:
     return ExportError(message, next((node.origin for node in suspects if node.origin), None))
 
 
+def _sizes_beyond(numbers: set[int]) -> list[int]:
+    """The code may compare the batch size with any of its `numbers`, so both sides are tried."""
+    near = {n + by for n in numbers for by in (-1, 0, 1)}.union(_LARGE_SIZES)
+    return sorted(size for size in near if FITTED_SIZES[-1] < size <= _LARGEST_SIZE)
+
+
 def _traces(trace: Callable[[int], Trace], example: Trace) -> Iterator[Trace]:
-    for size in (*FITTED_SIZES, *_SMALL_SIZES, *_LARGE_SIZES):
+    def at(size: int) -> Trace | None:
         try:
-            traced = example if size == example.batch else trace(size)
+            return trace(size)
         except ExportError:
             raise
         except Exception as error:
             if size not in FITTED_SIZES:
-                continue  # The model has no result there for the file to match.
+                return None  # The model has no result there for the file to match.
             raise ExportError(
                 f"The model takes a batch of {example.batch}, but not one of {size}: {error}\n"
                 "  If an input has its batch on another axis, or has none, say so in `batch_axes`. "
                 + _CURE
             ) from error
-        yield traced
-        if traced.data_size - example.data_size > _MOST_GROWTH and size in _LARGE_SIZES:
+
+    first, numbers = with_numbers_seen(lambda: at(FITTED_SIZES[0]))
+    assert first is not None
+    yield first
+    growth_per_row = 0.0
+    for size in (*FITTED_SIZES[1:], *_SMALL_SIZES, *_sizes_beyond(numbers)):
+        if size > _LARGE_SIZES[0] and size * growth_per_row > _MOST_GROWTH:
             break
+        if traced := example if size == example.batch else at(size):
+            yield traced
+            growth_per_row = (traced.data_size - first.data_size) / size
     yield example
 
 

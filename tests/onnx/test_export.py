@@ -3,6 +3,8 @@
 import itertools
 import subprocess
 import sys
+import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -123,10 +125,21 @@ def test_a_bad_token_is_an_error_in_the_runtime_too(exported, hp):
             file.run(np.int32([token]))
 
 
+SETTINGS = SimpleNamespace(limits={"rows": 5e4})
+
+
+def is_large(rows):
+    return rows > SETTINGS.limits["rows"]
+
+
 BY_BATCH = {
     "loop": (lambda x: np.stack([row * 2 for row in x]), "one graph for a batch of 3"),
-    "branch": (lambda x: x if len(x) < 500 else -x, "another for a batch of 1024"),
-    "limit": (lambda x: x[:256], "another for a batch of 1024"),
+    "branch": (lambda x: x if len(x) < 500 else -x, "another for a batch of 500"),
+    "limit": (lambda x: x[:256], "another for a batch of 257"),
+    "one size": (lambda x: -x if len(x) == 7 else x, "another for a batch of 7"),
+    "a set of sizes": (lambda x: -x if len(x) in {33, 35} else x, "another for a batch of 33"),
+    "a large size": (lambda x: -x if len(x) > 20000 else x, "another for a batch of 20001"),
+    "a setting": (lambda x: -x if is_large(x.shape[0]) else x, "another for a batch of 50001"),
     "parity": (lambda x: x * (len(x) % 2), "A constant"),
     "capped": (lambda x: x / min(len(x), 5000), "A constant"),
     "logarithm": (lambda x: x * np.log(len(x)), "A constant"),
@@ -142,6 +155,26 @@ def test_other_uses_of_the_batch_size_are_refused_but_export_for_one_size(export
     with pytest.raises(ExportError, match=f"(?s){message}.*batch_axes=None"):
         exported(model, X)
     exported(model, X, batch_axes=None).check(X)
+
+
+def test_numbers_that_are_no_batch_size_refuse_nothing_and_allocate_little(exported):
+    def model(x):
+        return x * 16_000_000 + np.arange(3 * len(x), dtype=np.float32).reshape(-1, 3) + 2**40
+
+    tracer = sys.gettrace()
+    tracemalloc.start()
+    try:
+        file = exported(model, X)
+        assert tracemalloc.get_traced_memory()[1] < 50_000_000
+    finally:
+        tracemalloc.stop()
+    assert sys.gettrace() is tracer
+    file.check(normal(7, 3))
+
+
+def test_python_integers_beyond_a_dtype_compare_as_in_numpy(exported):
+    x = np.uint8([1, 44, 255])
+    exported(lambda x: [x < 300, x == 300, x > -1, x * np.uint64(1) * (2**64 - 3)], x).check(x)
 
 
 @pytest.mark.parametrize("batch_axes", [0, None])
