@@ -1,15 +1,17 @@
 """Evaluating with a moving average of the weights."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from dlplugins import Fraction, State, Trainers, Weights, fusible, nn
+from dlplugins import Fraction, Models, State, Trainers, Weights, fusible, nn
 
 
 class WeightAverage(Trainers):
     """`average += (1 - average_decay) * (weight - average)` after each update, with Adam's correction
     for its start. A trainer evaluates and predicts with the averages. Loading with `weights_only`
-    starts them again; after assigning a weight yourself, call its `restart()`.
+    starts them again; after assigning a weight yourself, call its `restart()`. A `BatchNorm`'s
+    statistics are averaged over the same updates, so that they fit the averaged weights.
     """
 
     average_decay: Fraction = 0.999
@@ -30,6 +32,25 @@ class WeightAverage(Trainers):
             super().restart()
             self.averaged_share = 0.0
 
+    class BatchNorm(Models.BatchNorm):  # type: ignore[misc,valid-type]
+        average_running_mean = State(lambda model: model.running_mean, of_training=True)
+        average_running_var = State(lambda model: model.running_var, of_training=True)
+        averaged_batches = State(0.0, of_training=True)
+        """The sum of their weights in the averages."""
+        averaged_at = State(0, of_training=True)
+
+        @fusible
+        def update_statistic(self, name: str, observed: Any, momentum: float | None) -> None:
+            super().update_statistic(name, observed, momentum)
+            if name == "running_mean":  # All the batches of one update are of one age.
+                own = getattr(self.gain, "group_settings", {})
+                decay, now = own.get("average_decay", self.hp.average_decay), self.hp.update_step
+                kept = decay + (1 - decay) * (now == self.averaged_at)
+                self.averaged_batches, self.averaged_at = kept * self.averaged_batches + 1, now
+            average = getattr(self, f"average_{name}")
+            change = ((observed - average) / self.averaged_batches).astype(average.dtype)
+            setattr(self, f"average_{name}", average + change)
+
     class Trainer(Trainers.Trainer):
         hp: "WeightAverage"
 
@@ -43,5 +64,13 @@ class WeightAverage(Trainers):
 
     def averaged(self, model: nn.Model) -> AbstractContextManager[None]:
         """Within the block, and in this thread alone, the model's weights are their averages."""
-        own = (weight for weight in model.weights().values() if weight.hp is self)
-        return self.replaced((weight, weight.average) for weight in own if weight.averaged_share)
+        return self.replaced(self._averages(model))
+
+    def _averages(self, model: nn.Model) -> Iterator[tuple[Any, Any]]:
+        for weight in model.weights().values():
+            if weight.hp is self and weight.averaged_share:
+                yield weight, weight.average
+        for part in (model, *model.models().values()):
+            if isinstance(part, self.BatchNorm) and part.averaged_batches:
+                yield (part, "running_mean"), part.average_running_mean
+                yield (part, "running_var"), part.average_running_var

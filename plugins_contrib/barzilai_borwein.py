@@ -20,6 +20,10 @@ class BarzilaiBorwein(LearningRate):
         last_data = State(lambda weight: weight.data)
         last_gradient = State()
 
+        def restart(self) -> None:
+            super().restart()
+            self.last_data = self.data
+
     class Optimizer(Weights.Optimizer):
         hp: "BarzilaiBorwein"
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from dlplugins import Count, Defining, Models, Positive, UnsupportedError, nn
-from plugins_contrib.sharing import other_use
 
 _PROBE_ROWS = 4
 _ROUNDING = 1e-4
@@ -58,9 +57,9 @@ class LoRA(Models):
 
         def _require_same_outputs(self, merged: dict[Any, Any]) -> None:
             refusal = f"Cannot merge the adapter into `{self.weight.name}`"
-            if use := other_use(self, self.lora_up):
+            if use := self.other_user("weight"):
                 raise UnsupportedError(
-                    f"{refusal}: {use} uses that weight without the adapter, and would change "
+                    f"{refusal}: `{use}` uses that weight without the adapter, and would change "
                     "too. Leave it unmerged, or give that use a weight of its own."
                 )
             probe = np.random.default_rng(0).normal(size=(_PROBE_ROWS, len(self.weight)))

@@ -20,7 +20,8 @@ class Merged(ABCMeta):
     """
 
     def mro(cls) -> list[type]:
-        return [cls, *cls.__bases__, object]
+        is_subclass = cls.__module__ != "dlplugins"  # As in `class Mine(hp.Dense)`.
+        return super().mro() if is_subclass else [cls, *cls.__bases__, object]
 
 
 def merge(name: str, bases: Iterable[type], **members: Any) -> Any:

@@ -51,15 +51,16 @@ def flatten_tree(
     tree: object, is_leaf: Callable[[Any], bool] | None = None
 ) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
+    return leaves, _visit(tree, is_leaf, leaves)
 
-    def visit(subtree: object) -> Structure:
-        parts = None if is_leaf and is_leaf(subtree) else children(subtree)
-        if parts is None:
-            leaves.append(subtree)
-            return LEAF
-        return Branch(type(subtree), tuple(parts), tuple(map(visit, parts.values())))
 
-    return leaves, visit(tree)
+def _visit(tree: object, is_leaf: Callable[[Any], bool] | None, leaves: list[Any]) -> Structure:
+    parts = None if is_leaf and is_leaf(tree) else children(tree)
+    if parts is None:
+        leaves.append(tree)
+        return LEAF
+    inner = tuple([_visit(part, is_leaf, leaves) for part in parts.values()])
+    return Branch(type(tree), tuple(parts), inner)
 
 
 def unflatten_tree(structure: Structure, leaves: Iterable[Any]) -> Any:

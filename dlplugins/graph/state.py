@@ -37,6 +37,18 @@ class _Mutable(Node):
     __ipow__ = _writing_back(operator.pow)
 
 
+def _unless_traced(in_place: Callable[[Any, Any], Any]) -> Any:
+    return lambda self, other: NotImplemented if isinstance(other, Node) else in_place(self, other)
+
+
+class _InBody(np.ndarray[Any, Any]):
+    """A State array in a scan's step, where `total += item` must become an assignment."""
+
+    __iadd__, __isub__ = _unless_traced(np.ndarray.__iadd__), _unless_traced(np.ndarray.__isub__)
+    __imul__, __ipow__ = _unless_traced(np.ndarray.__imul__), _unless_traced(np.ndarray.__ipow__)
+    __itruediv__ = _unless_traced(np.ndarray.__itruediv__)
+
+
 class State:
     """Declares state on a weight, a model or a plugin.
 
@@ -104,7 +116,7 @@ class State:
         # Within a step the array is the pending value itself, so that writing into it counts.
         if transaction.writes.get(cell, cell.buffers[1]) is cell.buffers[1]:
             value = transaction.writes[cell] = value.copy()
-        return value
+        return value.view(_InBody) if transaction.takes_nodes else value
 
     def __set__(self, owner: Any, value: Any) -> None:
         is_node = isinstance(value, Node)

@@ -14,6 +14,7 @@ from dlplugins.graph.guards.packages import is_users
 from dlplugins.graph.node import Node
 from dlplugins.nn.copying import copy_model
 from dlplugins.nn.ownership import Search, strays_of
+from dlplugins.nn.sharing import other_user
 from dlplugins.plugins.formulas import forced_mode
 from dlplugins.plugins.updating import is_weight
 
@@ -62,6 +63,10 @@ class Model(StaysInContext):
     def models(self) -> dict[str, "Model"]:
         """Every model within this one, by its path."""
         return {path: part for path, part in self._parts().items() if isinstance(part, Model)}
+
+    def other_user(self, attribute: str) -> str | None:
+        """Names a member of any model that may use this one's weight other than by calling this one."""
+        return other_user(self, attribute)
 
     def __deepcopy__(self, memo: Memo) -> Self:
         copy = super().__deepcopy__

@@ -19,7 +19,7 @@ from dlplugins.core.trees import children
 from dlplugins.graph.arrays import GpuArray
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.guards.accesses import Lookup, accesses_of, variables_of
-from dlplugins.graph.guards.contents import is_immutable
+from dlplugins.graph.guards.contents import LAYOUT, is_immutable
 from dlplugins.graph.guards.observing import depend_on_attributes
 from dlplugins.graph.guards.packages import TRUST, Trust, is_users
 from dlplugins.graph.node import Node
@@ -61,7 +61,10 @@ def _joined(path: str, key: object) -> str:
 class Search:
     """Finds parts by path. Those in attributes and containers come first, depth first."""
 
-    def __init__(self, root: object = None) -> None:
+    def __init__(self, root: object = None, enters_models: bool = True) -> None:
+        self._enters_models = enters_models
+        self.loose_names: set[object] = set()
+        """The attributes that code reads of values which only a call would show."""
         self.functions: list[FunctionType] = []
         """Those that it has looked into."""
         self._seen: dict[Any, object] = {id(root): root}
@@ -80,6 +83,9 @@ class Search:
             if id(part) in self._seen and not is_variable:
                 continue
             self._seen[id(part)] = part
+            if is_model(part) and not self._enters_models:
+                yield path, part
+                continue
             inner = part._members() if is_model(part) else children(part)
             if isinstance(part, Node) and not is_changing(part):
                 self._layers.append((path, part))
@@ -174,6 +180,7 @@ class Search:
         if is_users(function):
             yield from self._called(path, function, owner, owners_path)
         else:
+            self.loose_names.add(getattr(function, "__name__", None))
             yield from self.direct({owners_path: owner})
 
     def _called(
@@ -191,14 +198,18 @@ class Search:
             if owner is not _ABSENT and scope == "parameter" and name == code.co_varnames[0]:
                 if lookups:
                     uses = self._used.setdefault((id(owner), lookups[0].key), set())
+                    use = "length" if use == "value" and _is_of_layout(lookups) else use
                     uses.add("write" if use == "increment" else use)
                 yield from self._looked_up(owners_path, owner, lookups, use)
-            elif scope != "unknown":
+            elif scope != "global" and name not in variables:
+                if not _is_of_layout(lookups):
+                    self.loose_names.update(key for _, key in lookups)
+            else:
                 known = function.__globals__ if scope == "global" else variables
                 yield from self._looked_up(_joined(path, name), known.get(name), lookups, use)
 
     def _looked_up(self, path: str, value: Any, lookups: tuple[Lookup, ...], use: str) -> Paths:
-        if use != "value":
+        if use != "value" or _is_of_layout(lookups):
             return
         for kind, key in lookups:
             if isinstance(value, Node | Context) or _is_library(value):
@@ -224,6 +235,12 @@ class Search:
             path, value = _joined(path, key), member
         if isinstance(value, Node) or not is_immutable(value):
             yield from self.direct({path: value})
+
+
+def _is_of_layout(lookups: tuple[Lookup, ...]) -> bool:
+    """As `.shape[0]` is, and not `.size.weight`."""
+    names = [key for kind, key in lookups if kind != "item"]
+    return len(names) > 1 and names[-1] in LAYOUT
 
 
 def _function_of(member: Any) -> Any:

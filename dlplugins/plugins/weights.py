@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import numpy as np
 
 from dlplugins.core.errors import (
+    ArgumentError,
     CompositionError,
     ShapeError,
     UnsupportedError,
@@ -35,7 +36,7 @@ from dlplugins.graph.cell import (
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
-from dlplugins.graph.state import declared_states, storable
+from dlplugins.graph.state import State, declared_states, storable
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Differentiable
@@ -46,7 +47,7 @@ from dlplugins.plugins.groups import names_in_updates
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
-from dlplugins.plugins.updating import fitted_delta, step_with, weights_in
+from dlplugins.plugins.updating import fitted_delta, is_weight, step_with, weights_in
 
 _serial_numbers = itertools.count(1)
 
@@ -253,14 +254,19 @@ class Weights(Training):
     def replaced(self, values: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> Iterator[None]:
         """Within the block, and in this thread alone, each weight has the value paired with it.
 
-        No step of another thread comes between the pairs that a generator gives.
+        `(owner, name)` stands for a `State`. No step of another thread comes between the pairs that
+        a generator gives.
         """
         refuse_if_traced("enter `hp.replaced`; assign `weight.data` and restore it instead")
         with LOCK:
             given = dict(values)
         scratch = Transaction()
-        for weight in weights_in(list(given)):
-            within(current, scratch, setattr, weight, "data", given.get(weight))
+        for key, value in given.items():
+            owner, name = key if isinstance(key, tuple) else (key, "data")
+            is_state = isinstance(getattr(type(owner), name, None), State)
+            if not (is_state or (isinstance(owner, Node) and is_weight(owner) and name == "data")):
+                raise ArgumentError(f"Expected a weight, or an owner and its State, not {key!r}.")
+            within(current, scratch, setattr, owner, name, value)
         lasting = {cell: self._tiers_cache.lasting(x) for cell, x in scratch.writes.items()}
         with assigned(current, StandIns(lasting)):
             yield

@@ -10,7 +10,7 @@ import numpy as np
 from dlplugins.core.errors import TracingError
 from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.arrays import handed_out
-from dlplugins.graph.cell import Cell, assigned, current, within
+from dlplugins.graph.cell import Cell, Setting, assigned, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import input_node
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -18,6 +18,9 @@ from dlplugins.graph.tracing import Tracing
 from dlplugins.ops import effects
 from dlplugins.plugins.formulas import Formula, Run, active
 from dlplugins.plugins.step import Step
+
+CONSTANTS = Setting(0)
+"""Counts the constants that have been loaded: a trace keeps the array of each that it uses."""
 
 
 class Recording(Tracing):
@@ -30,6 +33,7 @@ class Recording(Tracing):
     ) -> None:
         super().__init__()
         self.placeholders = [input_node(spec_of(argument)) for argument in arguments]
+        self.consult(CONSTANTS)
         self.variables = variables
         """The shared variables that the body has made, by call site."""
         self.effects = effects.Effects(effects.first_token())

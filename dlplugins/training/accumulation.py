@@ -60,6 +60,10 @@ class GradientAccumulation(Weights):
             super()._join_context()
             self.hp._weights_cache[id(self)] = weakref.ref(self)
 
+        def restart(self) -> None:
+            super().restart()
+            self.accumulations = self.window = 0
+
         def __deepcopy__(self, memo: Memo) -> Self:
             twin = super().__deepcopy__(memo)
             if twin.hp is self.hp and "window" in vars(twin) and twin.window:

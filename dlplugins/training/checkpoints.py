@@ -1,22 +1,40 @@
 """`save` and `load`: a model's weights, all `State`, and its contexts' steps and random state."""
 
 import os
-from collections.abc import Callable, Container, Iterator, Mapping
-from functools import cache
+from collections.abc import Container, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
-from dlplugins.core.trees import children
+from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array, snapshot
-from dlplugins.graph.cell import LOCK, Cell, atomically
+from dlplugins.graph.cell import LOCK, atomically
 from dlplugins.graph.spec import Value
-from dlplugins.graph.state import State, declared_states
 from dlplugins.nn.model import Model
-from dlplugins.symbolic.shared import SharedVariable
+from dlplugins.nn.ownership import Buffer
 from dlplugins.training.definitions import definitions_of, require_same_definitions
 from dlplugins.training.files import TRANSPOSING_BY_HAND, read_file, write_file
+from dlplugins.training.migrations import absent_from_format_1
+from dlplugins.training.slots import (
+    CellSlot,
+    ConstantSlot,
+    Slot,
+    contexts_of,
+    require_listed,
+    slots_of,
+)
+
+__all__ = [
+    "BEST_PREFIX",
+    "Mismatch",
+    "PathLike",
+    "contexts_of",
+    "gather",
+    "load",
+    "restore",
+    "save",
+]
 
 PathLike = str | os.PathLike[str]
 BEST_PREFIX = "@best/"
@@ -31,65 +49,6 @@ class Mismatch(NamedTuple):
     unexpected: list[str]
 
 
-class _Slot(NamedTuple):
-    """Something that is saved: a cell, or a `State` and its owner."""
-
-    holder: Any
-    state: State | None = None
-    is_models: bool = True
-    """Whether it belongs to the model itself, and not to its training."""
-
-    def cell(self) -> Cell | None:
-        """None for a `State` that was never used."""
-        cell: Cell | None = (
-            self.holder if self.state is None else vars(self.holder).get(self.state.name)
-        )
-        return cell
-
-
-def contexts_of(model: Model, *others: Any) -> list[Any]:
-    """The model's come first, so that `save` and `fit` number them alike."""
-    if not isinstance(model, Model):
-        raise ArgumentError(f"A checkpoint is of an `nn.Model`, not of {type(model).__name__}.")
-    owners = [*model.weights().values(), model, *model.models().values()]
-    found = [*(getattr(type(owner), "hp", None) for owner in owners), *others]
-    return [hp for hp in dict.fromkeys(found) if hp is not None]
-
-
-def _shared_variables(
-    members: dict[Any, Any], prefix: str, seen: set[int]
-) -> Iterator[tuple[str, SharedVariable]]:
-    for key, member in members.items():
-        if isinstance(member, SharedVariable):
-            yield f"{prefix}{key}", member
-        elif not isinstance(member, Model) and id(member) not in seen:
-            seen.add(id(member))
-            yield from _shared_variables(children(member) or {}, f"{prefix}{key}.", seen)
-
-
-def _slots(model: Model, contexts: list[Any]) -> dict[str, _Slot]:
-    """Weights and models' own state have their paths. What training adds has an `@` in its name."""
-    slots = {}
-    states_of: Callable[[type], list[State]] = cache(declared_states)
-    for path, weight in model.weights().items():
-        slots[path] = _Slot(weight.source)
-        for state in states_of(type(weight)):
-            slots[f"{path}@{state.name}"] = _Slot(weight, state, is_models=False)
-    parts = {f"{path}.": part for path, part in model.models().items()}
-    for prefix, part in {"": model, **parts}.items():
-        for state in states_of(type(part)):
-            slots[prefix + state.name] = _Slot(part, state)
-        for path, variable in _shared_variables(vars(part), prefix, set()):
-            slots[path] = _Slot(variable.source)
-    for number, hp in enumerate(contexts):
-        for state in declared_states(type(hp)):
-            slots[f"@{number}.{state.name}"] = _Slot(hp, state, is_models=False)
-        for use, stepping in (("steps", True), ("predictions", False), ("updates", None)):
-            cell = hp.random.stream.cell(stepping)
-            slots[f"@{number}.random.{use}"] = _Slot(cell, is_models=False)
-    return slots
-
-
 def gather(
     model: Model, contexts: list[Any], left_out: Container[str] = ()
 ) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -98,14 +57,15 @@ def gather(
     Weights whose paths are `left_out` are omitted, with their `State`.
     """
     with LOCK:
-        slots = _slots(model, contexts).items()
-        cells = {n: slot.cell() for n, slot in slots if n.partition("@")[0] not in left_out}
-        values = {name: cell.read() for name, cell in cells.items() if cell}
+        slots = slots_of(model, contexts).items()
+        read = {n: slot.read() for n, slot in slots if n.partition("@")[0] not in left_out}
+        values = {name: value for name, value in read.items() if value is not None}
         record = {
-            "unused": [name for name in cells if name not in values],
+            "unused": [name for name in read if name not in values],
             "numbers": [
                 name for name, value in values.items() if not isinstance(value, np.ndarray)
             ],
+            "constants": [name for name, slot in slots if isinstance(slot, ConstantSlot)],
             "generators": [hp.rng.bit_generator.state for hp in contexts],
             "defining": definitions_of(model, contexts),
             "columns": vars(model).get("_model_columns"),
@@ -115,7 +75,9 @@ def gather(
 
 def save(path: PathLike, model: Model) -> None:
     """Writes weights by path, all `State`, the step and the random state. No pickle is involved."""
-    write_file(path, *gather(model, contexts_of(model)))
+    contexts = contexts_of(model)
+    require_listed(model)
+    write_file(path, *gather(model, contexts))
 
 
 def load(
@@ -180,16 +142,28 @@ def restore(
     strict: bool | Literal["model"],
 ) -> Mismatch:
     """With `strict="model"`, only the names that training adds may differ."""
-    slots = {
-        name: slot
-        for name, slot in _slots(model, contexts).items()
-        if slot.is_models or not weights_only
-    }
+    every = slots_of(model, contexts) | _unset_constants(record, model)
+    slots = {name: slot for name, slot in every.items() if slot.is_models or not weights_only}
     offered = dict.fromkeys(
         name for name in (*tensors, *record.get("unused", ())) if not name.startswith(BEST_PREFIX)
     )
+    lacking = {name: slot for name, slot in slots.items() if name not in offered}
+    if not record:  # A dict of weights need not repeat the constants.
+        excused = [name for name, slot in lacking.items() if isinstance(slot, ConstantSlot)]
+    else:
+        excused = absent_from_format_1(lacking, record, model) if record.get("format") == 1 else []
+    # Where a constant has another shape, the model is for other data, and keeps its own.
+    misfits = [
+        name
+        for name in record.get("constants", ())
+        if not strict
+        and name in slots
+        and name in tensors
+        and np.shape(slots[name].read()) not in ((), tensors[name].shape)
+    ]
+    slots = {name: slot for name, slot in slots.items() if name not in misfits}
     mismatch = Mismatch(
-        [name for name in slots if name not in offered],
+        [name for name in lacking if name not in excused],
         [name for name in offered if name not in slots and not (weights_only and "@" in name)],
     )
     is_trainings = all("@" in name for names in mismatch for name in names)
@@ -201,7 +175,7 @@ def restore(
         bool(record)
         and is_trainings
         and all(
-            slots[name].holder.layout.value.dtype == array.dtype
+            (slots[name].spec() or array).dtype == array.dtype
             for name, array in arrays.items()
             if slots[name].state is None
         )
@@ -212,34 +186,58 @@ def restore(
         for name, array in arrays.items()
     }
 
+    constants = {name: values.pop(name) for name in arrays if isinstance(slots[name], ConstantSlot)}
+    restarted = [*record.get("unused", ()), *excused]
+    if weights_only:  # A model's `State` of training goes with the rest of that model.
+        loaded = {name.rpartition(".")[0] for name in values}
+        restarted += [name for name in every if name.partition("@")[0] in loaded and "@" in name]
+
     def write() -> None:
+        for name in restarted:
+            slot = every.get(name)
+            if isinstance(slot, CellSlot) and (name in slots or isinstance(slot.holder, Model)):
+                slot.reset()
         for name, value in values.items():
-            slot = slots[name]
-            (slot.holder if slot.state is None else slot.state.cell(slot.holder)).write(value)
-        for slot in (slots[name] for name in record.get("unused", ()) if name in slots):
-            if slot.state is not None and slot.cell() is not None:
-                slot.state.reset(slot.holder)
+            slots[name].write(value)
         for name, weight in model.weights().items() if weights_only else ():
             if name in values:
                 weight.restart()
 
+    if lost := sorted(model.weights().keys() & excused) if excused else []:
+        warn(
+            f"The release that wrote this checkpoint left out {_listed(lost)}, which the model "
+            "reaches through a function or an object. Those weights keep the values that they have."
+        )
     with LOCK:
         atomically(write)
+        for name, value in constants.items():
+            slots[name].write(value)
         for hp, state in zip(contexts, () if weights_only else record["generators"], strict=False):
             hp.rng.bit_generator.state = state
         if values and record.get("columns") is not None:
             vars(model)["_model_columns"] = record["columns"]
         elif "columns" in record and is_trainings:  # Every weight is from a model that had none.
             vars(model).pop("_model_columns", None)
-    return mismatch
+    return Mismatch(mismatch.missing + lost, mismatch.unexpected)
 
 
-def _fitted(name: str, array: Array, slot: _Slot, is_same_model: bool) -> Value:
+def _unset_constants(record: dict[str, Any], model: Model) -> dict[str, Slot]:
+    """Places for the saved arrays that this model has yet to be given, such as its data's mean."""
+    models = {"": model, **model.models()}
+    places = {path: path.rpartition(".") for path in record.get("constants", ())}
+    return {
+        path: ConstantSlot(Buffer(vars(models[owner]), name))
+        for path, (owner, _, name) in places.items()
+        if owner in models and getattr(models[owner], name, path) is None
+    }
+
+
+def _fitted(name: str, array: Array, slot: Slot, is_same_model: bool) -> Value:
     """A weight keeps its shape and dtype, and so does an array of `State` from another model."""
-    cell = slot.cell()
-    if cell is None or not slot.is_models:
+    spec = slot.spec()
+    if spec is None or not slot.is_models:
         return array
-    shape, dtype, _ = cell.layout.value
+    shape, dtype, _ = spec
     if slot.state is not None and (is_same_model or not shape):
         return array
     if array.shape != shape:

@@ -51,7 +51,8 @@ def trained(hp):
 def test_the_machines_agree_and_float32_state_stays_float32(name):
     numpy, native = (trained(using(name, machine=machine)) for machine in ("numpy", "native"))
     assert_close(native, numpy, 1e-4)
-    arrays = [x for x in (*numpy.values(), *native.values()) if np.ndim(x)]
+    # A window's tally counts rows and labels, which float32 would round.
+    arrays = [x for k, x in (*numpy.items(), *native.items()) if np.ndim(x) and "tally" not in k]
     assert {x.dtype for x in arrays} == {np.dtype(np.float32)}
 
 
@@ -131,14 +132,14 @@ def test_accumulating_equals_a_large_batch(machine):
     assert_close({key: found[key] for key in expected}, expected)
 
 
-def test_heads_used_on_alternate_steps_each_accumulate_their_own(machine):
+def test_heads_used_on_alternate_steps_share_the_window_of_their_trunk(machine):
     hp = using("GradientAccumulation", machine=machine, learning_rate=1.0)
     trunk, *heads = (hp.DoubleWeight(0.0) for _ in range(3))
     seen = []
     for step in range(4):
         ((trunk + heads[step % 2]) * np.float64(step + 1)).train()
         seen.append([weight.data for weight in (trunk, *heads)])
-    assert seen == [[0, 0, 0], [-1.5, 0, 0], [-1.5, -2, 0], [-5, -2, -3]]
+    assert seen == [[0, 0, 0], [-1.5, -0.5, -1], [-1.5, -0.5, -1], [-5, -2, -3]]
 
 
 def test_sharpness_aware_descends_from_uphill(machine):

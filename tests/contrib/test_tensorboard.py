@@ -205,7 +205,7 @@ def test_a_copy_goes_on_logging(tmp_path, duplicate):
     hp = logging_to(tmp_path, tensorboard_deltas_every=1)
     w = hp.DoubleWeight(4.0, name="w")
     (w * w).train()
-    twin = duplicate(w)
+    twin, _ = duplicate((w, hp))
     (twin * twin).train()
     hp.flush_log(), twin.hp.flush_log()
     assert scalars(tmp_path) == [(0, 16), (1, 4)]

@@ -164,7 +164,7 @@ def lookup(table, tokens):
     return table.weight[tokens].sum()
 
 
-@pytest.mark.parametrize(("dtype", "epsilon"), [("f8", 0.0), ("f4", 1e-60), ("f2", 1e-10)])
+@pytest.mark.parametrize(("dtype", "epsilon"), [("f8", 0.0), ("f4", 1e-60), ("f2", 1e-60)])
 def test_zero_over_zero_in_the_rows_not_looked_up_is_an_error(machine, dtype, epsilon):
     hp = Factory(Builtins, Adagrad).new(machine=machine, epsilon=epsilon)
     table = hp.NDArrayWeight(np.ones((ROWS, WIDTH), dtype))

@@ -140,7 +140,7 @@ for mode in (False, True):
     case(
         "norms",
         f"batch {mode}",
-        lambda x, *affine, mode=mode: nn.batch_norm(x, GAINS - 1, GAINS, *affine, mode),
+        lambda x, *affine, mode=mode: nn.batch_norm(x, GAINS - 1, GAINS, *affine, mode, momentum=0),
         lambda torch, x, *affine, mode=mode: torch.nn.functional.batch_norm(
             x, torch.tensor(GAINS - 1), torch.tensor(GAINS), *affine, mode
         ),

@@ -73,7 +73,10 @@ row("interpolate", lambda x: nn.interpolate(x, 5, mode="linear"), (1, 2, 3))
 row("layer_norm", nn.layer_norm, (3, 5), (5,), (5,))
 row(
     "batch_norm",
-    lambda *operands: (nn.batch_norm(*operands), nn.batch_norm(*operands, training=True)),
+    lambda *operands: (
+        nn.batch_norm(*operands, momentum=0),
+        nn.batch_norm(*operands, training=True, momentum=0),
+    ),
     (4, 3),
     (3,),
     between(1, 2, 3),

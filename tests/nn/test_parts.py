@@ -61,7 +61,7 @@ def test_a_copy_trains_on_as_the_original_does(name, clone):
 
     model = getattr(context(Adam, machine="numpy"), name)(*MODELS[name])
     step(model)
-    twin = clone(model)
+    twin, _ = clone((model, model.hp))
     assert step(twin) == step(model)
     assert_close(everything(twin.hp, twin), everything(model.hp, model), 0)
     assert twin.hp.step == 2

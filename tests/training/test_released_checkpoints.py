@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from dlplugins import CheckpointError, load, save
+from dlplugins import CheckpointError, DLPluginsWarning, load, save
 from dlplugins.training.checkpoints import contexts_of, gather
 from dlplugins.training.files import read_file
 from tests.training.fixtures.released import CASES, FOLDER, adapting, fit, path_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:The release that wrote this checkpoint left out")
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
 
 
@@ -45,6 +46,12 @@ def test_a_fit_resumes_from_an_epoch_that_ended_in_a_window(machine):
     losses = fit(trainer, 4, path)["loss"]
     assert (losses[0], len(losses), trainer.hp.step) == (first, 4, 16)
     assert losses[-1] < first
+
+
+def test_weights_that_the_release_left_out_are_named(machine):
+    model = CASES["gru_left_out"].make(machine).model
+    with pytest.warns(DLPluginsWarning, match=r"left out `0\.gru\.cells\.0\.hidden_bias`"):
+        assert len(load(path_of("gru_left_out"), model).missing) == 4
 
 
 def test_a_file_reports_the_format_that_it_was_written_in():

@@ -20,6 +20,8 @@ _IMMUTABLE = frozenset([NoneType, bool, int, float, complex, str, bytes, range, 
 MAPPINGS = (dict, MappingProxyType)
 _SEQUENCES = (list, deque)
 CONTAINERS = (*MAPPINGS, *_SEQUENCES, tuple, set, frozenset)
+LAYOUT = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize"}
+"""The attributes of an array that say nothing of its contents."""
 _BUFFERS = (bytearray, array.array, memoryview)
 _LARGEST_COPIED = 4096
 _MOST_ITEMS_OF_A_SMALL_ONE = 256
@@ -63,7 +65,7 @@ def guard_on_items(container: Any, label: str) -> Guard | None:
 
 def guard_on_data(data: Any, label: str) -> Guard | None:
     """None for an array that cannot change."""
-    if type(data).__module__.startswith("jax"):
+    if str(type(data).__module__).startswith("jax"):
         return None
     if type(data) in (np.ndarray, np.memmap) and not data.dtype.hasobject:
         layout = "{0}.shape == {2} and "

@@ -31,6 +31,7 @@ from dlplugins.graph.guards.accesses import EVERY_ATTRIBUTE, Lookup, Span, Use, 
 from dlplugins.graph.guards.conditions import Guard, Guards
 from dlplugins.graph.guards.contents import (
     CONTAINERS,
+    LAYOUT,
     MAPPINGS,
     guard_on_data,
     guard_on_items,
@@ -45,7 +46,6 @@ from dlplugins.graph.node import Node
 ABSENT: Any = object()
 Lookups = tuple[Lookup, ...]
 
-_LAYOUT = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 _STORED = (MemberDescriptorType, GetSetDescriptorType, type(Lookup.kind))
 
@@ -254,7 +254,7 @@ class Learner:
         expression, holders = (
             (f"{{0}}.{name}", (owner,)) if is_spelt else ("getattr({0}, {1})", (owner, name))
         )
-        if is_data(owner) and name in _LAYOUT and hasattr(owner, name):
+        if is_data(owner) and name in LAYOUT and hasattr(owner, name):
             guard = Guard(expression + " == {1}", (owner, getattr(owner, name)), f"`{shown}`")
             self.guards.add((id(owner), name), guard)
             return

@@ -1,6 +1,7 @@
 """Runs code that is being traced, and learns its guards from each frame that it enters."""
 
 import gc
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -194,6 +195,7 @@ class _Observer:
                         learner.escape(item, name)
         elif (
             isinstance(value, Node | Context)
+            or value is os.environ
             or hasattr(type(value), "is_model")
             or (caller not in self._frames and is_users(type(value)) and not is_data(value))
         ):

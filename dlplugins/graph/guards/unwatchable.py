@@ -67,8 +67,8 @@ def state_reader(value: Any) -> Callable[[], object] | None:
     """If `value` is a random generator, a function that gives its state."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate
-    module = type(value).__module__
-    if module.startswith("numpy.random"):
+    module = str(type(value).__module__)
+    if module.startswith("numpy.random") and (hasattr(value, "state") or hasattr(value, "normal")):
         return partial(pickle.dumps, value)
     if module.startswith("torch") and type(value).__name__ == "Generator":
         return lambda: value.get_state().numpy().tobytes()
