@@ -78,6 +78,7 @@ from dlplugins.symbolic.traces import get_traces, trace, trace_print
 from dlplugins.training.checkpoints import load, save
 from dlplugins.training.dataset import Dataset
 from dlplugins.training.history import History
+from dlplugins.training.metrics import mean_over_rows
 from dlplugins.training.parallel import DataParallel
 from dlplugins.training.trainer import Trainers
 
@@ -156,6 +157,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "load",
+    "mean_over_rows",
     "nn",
     "only_if",
     "operation",

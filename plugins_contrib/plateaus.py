@@ -19,9 +19,13 @@ Goal = Literal["auto", "min", "max"]
 Patience = Annotated[int, Satisfies("at least 0", lambda epochs: epochs >= 0)]
 
 
+def _monitored(metrics: dict[str, float], monitor: str | None) -> str:
+    return monitor or ("val_loss" if "val_loss" in metrics else "loss")
+
+
 def _badness(metrics: dict[str, float], monitor: str | None, goal: Goal) -> float:
     """By default the validation loss, or else the training loss. "auto" maximises an accuracy."""
-    name = monitor or ("val_loss" if "val_loss" in metrics else "loss")
+    name = _monitored(metrics, monitor)
     if name not in metrics:
         raise ArgumentError(f"There is no metric `{name}` to monitor, only {', '.join(metrics)}.")
     if goal == "auto" and not any(word in name for word in ("loss", "error", "accuracy")):
@@ -34,7 +38,8 @@ def _badness(metrics: dict[str, float], monitor: str | None, goal: Goal) -> floa
 
 class ReduceOnPlateau(LearningRate):
     """Multiplies `learning_rate` by `plateau_factor` after more than `plateau_patience` epochs in
-    which the metric has not beaten its best by the share `plateau_threshold`.
+    which the metric has not beaten its best by the share `plateau_threshold`. A group's own rate
+    falls with it.
 
     The best lasts from one `fit` to the next, so that two equal one of their joint length. Before
     fitting other data, write `hp.plateau_best = math.inf`.
@@ -51,7 +56,7 @@ class ReduceOnPlateau(LearningRate):
     plateau_wait = State(0)
 
     @hookimpl
-    def after_epoch(self, metrics: dict[str, float]) -> None:
+    def after_epoch(self, trainer: Any, metrics: dict[str, float]) -> None:
         badness = _badness(metrics, self.plateau_monitor, self.plateau_goal)
         best = self.plateau_best
         if badness < (best if math.isinf(best) else best - abs(best) * self.plateau_threshold):
@@ -59,12 +64,21 @@ class ReduceOnPlateau(LearningRate):
         elif self.plateau_wait < self.plateau_patience:
             self.plateau_wait += 1
         else:
-            lowered = max(self.learning_rate * self.plateau_factor, self.min_learning_rate)
-            self.learning_rate, self.plateau_wait = min(lowered, self.learning_rate), 0
+            self.learning_rate, self.plateau_wait = self._lowered(self.learning_rate), 0
+            for weight in trainer.model.weights().values() if trainer else ():
+                rate = weight.group_settings.get("learning_rate")
+                if rate is not None and weight.hp is self:
+                    self.group(weight, learning_rate=self._lowered(rate))
+
+    def _lowered(self, rate: float) -> float:
+        return min(max(rate * self.plateau_factor, self.min_learning_rate), rate)
 
 
 class EarlyStopping(Trainers):
-    """Stops a fit after `stopping_patience` epochs that do not beat the best by `stopping_margin`."""
+    """Stops a fit after `stopping_patience` epochs that do not beat the best by `stopping_margin`.
+
+    Whether or not it stops early, the fit ends on the weights of its best epoch.
+    """
 
     stopping_monitor: str | None = None
     stopping_goal: Goal = "auto"
@@ -75,8 +89,15 @@ class EarlyStopping(Trainers):
     stopping_wait = State(0)
 
     @hookimpl
+    def before_fit(self, trainer: Any) -> None:
+        """The checkpoint that a fit has resumed from may hold its last weights alone."""
+        last = {name: values[-1] for name, values in trainer.history.items()}
+        if _monitored(last, self.stopping_monitor) in last:
+            self._offer_epoch(trainer, last)
+
+    @hookimpl
     def after_epoch(self, trainer: Any, epoch: int, metrics: dict[str, float]) -> None:
-        badness = _badness(metrics, self.stopping_monitor, self.stopping_goal)
+        badness = self._offer_epoch(trainer, metrics)
         if epoch == 0:
             self.stopping_best, self.stopping_wait = math.inf, 0
         if badness < self.stopping_best - self.stopping_margin:
@@ -85,3 +106,9 @@ class EarlyStopping(Trainers):
             self.stopping_wait += 1
         if self.stopping_wait >= self.stopping_patience:
             trainer.stop()
+
+    def _offer_epoch(self, trainer: Any, metrics: dict[str, float]) -> float:
+        name = _monitored(metrics, self.stopping_monitor)
+        badness = _badness(metrics, name, self.stopping_goal)
+        trainer.keep_best(badness, f"{name} {self.stopping_goal}")
+        return badness

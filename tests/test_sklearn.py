@@ -4,6 +4,7 @@ import importlib
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -264,3 +265,16 @@ def test_an_old_or_missing_scikit_learn_names_the_install_command(monkeypatch):
 def test_importing_the_packages_imports_no_optional_library():
     code = "import sys, plugins_contrib; print({'sklearn', 'tensorboardX'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_wide_sparse_rows_take_the_memory_of_a_small_batch(machine):
+    x, y = sparse.eye_array(1200, 65_536, format="csr"), np.arange(1200) % 2
+    options = {"early_stopping": True, "validation_fraction": 0.9, "batch_size": 16}
+    estimator = Classifier(hidden_layer_sizes=2, epochs=1, machine=machine, **options)
+    tracemalloc.start()
+    try:
+        assert estimator.fit(x, y).predict(x).shape == (1200,)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 100 * 2**20

@@ -18,7 +18,8 @@ from dlplugins.core.discovery import load_plugin
 from dlplugins.core.errors import ArgumentError, CompositionError, DataError, closest
 from dlplugins.core.factory import Factory
 from dlplugins.graph.arrays import Array
-from dlplugins.sklearn.fitting import BestEpoch, Loss, Pacer, Rows, dense
+from dlplugins.nn.columns import Columns, matched, names_of
+from dlplugins.sklearn.fitting import BestEpoch, Loss, Pacer, Rows, dense, rows_at_once
 from dlplugins.training.history import History
 
 Plugin = type | str
@@ -27,13 +28,14 @@ FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.flo
 """What `validate_data` is to make of `X`."""
 
 _ACTIVATIONS = {"relu": nn.relu, "gelu": nn.gelu, "tanh": nn.tanh, "logistic": nn.sigmoid}
-_ROWS_AT_ONCE = 1024
 
 # Reading the installed packages' entry points takes longer than a small fit.
 _installed: Callable[[str], Any] = cache(load_plugin)
 
 
 class Network(BaseEstimator):  # type: ignore[misc]
+    _columns: Columns
+
     def __init__(
         self,
         plugins: Plugin | Sequence[Plugin] = ("Adam",),
@@ -93,6 +95,20 @@ class Network(BaseEstimator):  # type: ignore[misc]
         """So that a fit which fails leaves no old network beside the new data's classes."""
         for name in ("hp_", "model_", "history_", "loss_curve_", "n_iter_", "_trainer"):
             self.__dict__.pop(name, None)
+
+    def _note_columns(self, features: Any, y: Any) -> None:
+        named = {"input": names_of(features), "target": names_of(y)}
+        self._columns = {place: names for place, names in named.items() if names}
+
+    def _matched(self, table: Any, place: str = "input") -> Any:
+        """scikit-learn itself refuses other features, but only if their names are text."""
+        if place == "input" and hasattr(self, "feature_names_in_"):
+            return table
+        return (
+            matched(table, place, dict(vars(self).get("_columns", ())))
+            if names_of(table)
+            else table
+        )
 
     def _check_parameters(self, incremental: bool) -> None:
         for name in ("epochs", "batch_size", "n_iter_no_change"):
@@ -214,7 +230,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         if self._pacer:
             self._pacer.plan(data, epochs)
         validation = (
-            None if held_out is None else Rows(x, target, held_out, batch_size=_ROWS_AT_ONCE)
+            None if held_out is None else Rows(x, target, held_out, batch_size=rows_at_once(x))
         )
         self._record(self._run(data, validation, epochs))
         return self
@@ -238,10 +254,11 @@ class Network(BaseEstimator):  # type: ignore[misc]
 
     def _predict_outputs(self, features: Any) -> Array:
         check_is_fitted(self)
-        x = validate_data(self, features, reset=False, **FEATURES)
-        pieces = (dense(x[rows]) for rows in gen_batches(x.shape[0], _ROWS_AT_ONCE))
+        x = validate_data(self, self._matched(features), reset=False, **FEATURES)
+        size = rows_at_once(x)
+        pieces = (dense(x[rows]) for rows in gen_batches(x.shape[0], size))
         # Through the trainer, which a plugin such as `WeightAverage` extends.
-        outputs = [self._trainer.predict(piece, batch_size=_ROWS_AT_ONCE) for piece in pieces]
+        outputs = [self._trainer.predict(piece, batch_size=size) for piece in pieces]
         return np.concatenate(outputs, dtype=np.float64)
 
 

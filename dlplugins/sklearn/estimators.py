@@ -46,7 +46,9 @@ class Classifier(ClassifierMixin, Network):  # type: ignore[misc]
 
     def _learn(self, X: Any, y: Any, sample_weight: Any, classes: Any, epochs: int) -> Self:
         is_new = not self.__sklearn_is_fitted__()
-        x, y = validate_data(self, X, y, reset=is_new, **FEATURES)
+        if is_new:
+            self._note_columns(X, y)
+        x, y = validate_data(self, self._matched(X), y, reset=is_new, **FEATURES)
         if classes is None and is_new:
             check_classification_targets(y)
             classes = np.unique(y)
@@ -103,6 +105,9 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
 
     def _learn(self, X: Any, y: Any, sample_weight: Any, epochs: int) -> Self:
         is_new = not self.__sklearn_is_fitted__()
+        if is_new:
+            self._note_columns(X, y)
+        X, y = self._matched(X), self._matched(y, "target")
         x, y = validate_data(self, X, y, reset=is_new, multi_output=True, **FEATURES)
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
         columns = y.reshape(len(y), -1)
@@ -115,6 +120,10 @@ class Regressor(RegressorMixin, Network):  # type: ignore[misc]
         elif columns.shape[1] != self._outputs:
             raise ShapeError(f"`y` had {self._outputs} columns, and now has {columns.shape[1]}.")
         return self._train(x, (columns - self.target_mean_) / self.target_scale_, weights, epochs)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination. The columns of a table `y` are matched by name."""
+        return float(super().score(X, self._matched(y, "target"), sample_weight))
 
     def predict(self, X: Any) -> Array:
         """A prediction for each row, shaped as `y` was."""

@@ -10,7 +10,6 @@ import numpy as np
 from dlplugins.core.errors import ShapeError
 from dlplugins.core.hooks import hookimpl
 from dlplugins.graph.arrays import Array
-from dlplugins.training.checkpoints import contexts_of, gather, restore
 from dlplugins.training.dataset import Dataset
 
 # Compiling a small perceptron's step costs about as much as interpreting it 150 times. This is
@@ -18,6 +17,12 @@ from dlplugins.training.dataset import Dataset
 _STEPS_PER_COMPILATION = 100
 # This many parameters double the cost of an interpreted step.
 _PARAMETERS_PER_STEP = 16_000
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 1 << 23
+
+
+def rows_at_once(x: Any) -> int:
+    """How many rows to predict in one batch. It is dense, however sparse `x` is."""
+    return int(np.clip(_BYTES_AT_ONCE // (x.shape[1] * x.dtype.itemsize), 1, _ROWS_AT_ONCE))
 
 
 def dense(x: Any) -> Array:
@@ -94,19 +99,12 @@ class BestEpoch:
     def __init__(self, patience: int, margin: float) -> None:
         self._patience, self._margin = patience, margin
         self._lowest, self._waited = math.inf, 0
-        self._checkpoint: tuple[dict[str, Array], dict[str, Any]] | None = None
 
     @hookimpl
     def after_epoch(self, trainer: Any, metrics: dict[str, float]) -> None:
         loss = metrics["val_loss"]
         self._waited = 0 if loss < self._lowest - self._margin else self._waited + 1
-        if loss < self._lowest:
-            self._lowest = loss
-            self._checkpoint = gather(trainer.model, contexts_of(trainer.model))
+        self._lowest = min(self._lowest, loss)
+        trainer.keep_best(loss, "val_loss", rewinds=True)
         if self._waited >= self._patience:
             trainer.stop()
-
-    @hookimpl
-    def after_fit(self, trainer: Any) -> None:
-        if self._checkpoint is not None:
-            restore(*self._checkpoint, trainer.model, contexts_of(trainer.model), False, True)

@@ -3,14 +3,14 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from operator import length_hint
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
-from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.arrays import Array, is_masked, snapshot
+from dlplugins.nn.columns import Columns, Names, names_of, order_of, places
 from dlplugins.nn.convolution import positive
 
 # Arrays are scanned in pieces of about this size, so that one may be larger than memory.
@@ -94,12 +94,25 @@ def digest(arrays: Iterable[Array], running: int = 0) -> int:
     return running
 
 
+def digest_by_column(array: Array, names: Names | None) -> int:
+    """The same for a table whatever the order of its columns."""
+    if names is None:
+        return digest([array])
+    order = sorted(range(len(names)), key=lambda at: ascii(names[at]))
+    return digest(
+        (array[:, at] for at in order), zlib.crc32(ascii(sorted(map(str, names))).encode())
+    )
+
+
 class Dataset:
     """Rows of arrays, lists, pandas objects or memory-mapped files. The last one is the target.
 
     Iterating gives a tuple of arrays for each batch, the short last one included. With `shuffle`,
     each pass has a new order, which follows `seed`; in a trainer, with none, it follows `hp`'s.
     """
+
+    _columns: tuple[Names | None, ...] = ()
+    """For each array that came as a table, its columns."""
 
     def __init__(
         self,
@@ -110,6 +123,7 @@ class Dataset:
         drop_last: bool = False,
     ) -> None:
         self.arrays = tuple(_checked(given, f"array {at}") for at, given in enumerate(arrays))
+        self._columns = tuple(map(names_of, arrays))
         lengths = [len(array) for array in self.arrays]
         if len(set(lengths)) > 1:
             counts = ", ".join(f"array {at} has {length}" for at, length in enumerate(lengths))
@@ -166,6 +180,24 @@ class Dataset:
             )
 
 
+def with_columns(data: Dataset, known: Columns, has_target: bool = True) -> Dataset:
+    """`data`, or a copy whose columns are in the known order."""
+    if not any(data._columns):
+        return data
+    named = list(zip(data._columns, places(len(data._columns), has_target), strict=True))
+    orders = [order_of(names, place, known) for names, place in named]
+    if not any(orders):
+        return data
+    twin = copy(data)
+    pairs = zip(data.arrays, orders, strict=True)
+    twin.arrays = tuple(x if order is None else x.take(order, 1) for x, order in pairs)
+    twin._columns = tuple(
+        known[place] if order else names
+        for (names, place), order in zip(named, orders, strict=True)
+    )
+    return twin
+
+
 def require_batch(batch: object, number: int, name: str = "the data") -> None:
     if not isinstance(batch, tuple | list) or not batch:
         kind = "empty" if isinstance(batch, tuple | list) else type(batch).__name__
@@ -208,14 +240,3 @@ def as_numbers(leaf: object) -> Array:
             [str(item) if isinstance(item, str) else type(item).__name__ for item in items]
         )
         return np.frombuffer(text.encode(), np.uint8)
-
-
-def fingerprint(data: Any) -> str:
-    """What can be known of `data` without iterating, which might move its own shuffling on."""
-    if isinstance(data, Dataset):
-        options = (data.batch_size, data.shuffle, data.seed, data.drop_last)
-        return f"Dataset{options} {digest(data.arrays):08x}"
-    if isinstance(data, list | tuple):
-        leaves = (as_numbers(leaf) for batch in data for leaf in flatten_tree(batch)[0])
-        return f"batches {digest(leaves):08x}"
-    return f"{type(data).__name__} of {length_hint(data) or 'unknown length'}"

@@ -1,83 +1,204 @@
-"""A trainer's metrics, and their means over batches."""
+"""A trainer's metrics: what each batch reports, and what the reports come to."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from copy import deepcopy
+from functools import partial, update_wrapper
 from typing import Any
 
+import numpy as np
+
+from dlplugins import nn
 from dlplugins.core.errors import ArgumentError, DataError
+from dlplugins.core.trees import flatten_tree, map_tree
+from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.cell import is_tracing
+from dlplugins.graph.node import Node
 from dlplugins.nn.classification import is_mean_over_labels, labels_counted
+from dlplugins.training.batches import rows_of
+from dlplugins.training.dataset import require_batch
+from dlplugins.training.sums import scalar_terms
+from dlplugins.training.whole_set import Metric, Pending, as_number, of_whole_set
 
-Metric = Callable[[Any, Any], Any]
+Report = tuple[int, Mapping[str, Any] | None]
+"""A batch's count of rows, and its metrics."""
+
+# During a pass over the data: what the current batch has put by for metrics of the whole set.
+put_by: ContextVar[list[Pending] | None] = ContextVar("put_by", default=None)
+
+_OVER_LABELS = (nn.accuracy, nn.cross_entropy, nn.nll_loss)
+_OVER_ELEMENTS = (
+    nn.binary_cross_entropy,
+    nn.binary_cross_entropy_with_logits,
+    nn.huber_loss,
+    nn.kl_div,
+    nn.l1_loss,
+    nn.mse_loss,
+)
 
 
-def by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Metric]:
-    if callable(metrics) or isinstance(metrics, str):
-        raise ArgumentError(f"`metrics` is a list or a dict of functions, not {metrics!r}.")
-    if isinstance(metrics, Mapping):
-        named = dict(metrics)
-    else:
-        named = {
-            getattr(getattr(each, "func", each), "__name__", type(each).__name__): each
-            for each in metrics
-        }
-    if len(named) < len(metrics) or "loss" in named or not all(map(callable, named.values())):
-        raise ArgumentError(
-            'Metrics are functions with distinct names, none "loss". Pass a dict to name them.'
-        )
-    return named
+class mean_over_rows:
+    """Says that a metric is a mean over rows, so that a trainer need keep no outputs for it."""
+
+    def __init__(self, metric: Metric) -> None:
+        if not callable(metric):
+            raise ArgumentError(f"`mean_over_rows` takes a function, not {metric!r}.")
+        update_wrapper(self, metric, updated=())
+        self._metric, self.__name__ = metric, _name_of(metric)
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        return self._metric(output, target)
 
 
 class Mean(float):
-    """A metric that knows how much it is a mean over, which need not be its batch's rows."""
+    """A batch's metric that knows how much it is a mean over, which need not be its rows."""
 
     __slots__ = ("count",)
     count: float
 
 
-def counted(metrics: dict[str, Any], loss: Any) -> dict[str, Any]:
-    """If `loss` is a mean over labels, padding and class weights decide what a batch counts for."""
-    means = _means_over_labels(loss)
-    if len(means) != 1 or is_tracing():
-        return metrics
-    labels, mass = labels_counted(means[0], loss.hp.predict)
-    return {n: _mean(n, value, mass if n == "loss" else labels) for n, value in metrics.items()}
+class Sum(float):
+    """A batch's metric that is added to those of the others."""
 
-
-def _means_over_labels(loss: Any) -> list[Any]:
-    """Those that reach the loss through arithmetic on scalars."""
-    if is_mean_over_labels(loss):
-        return [loss]
-    scalars, seen = [loss], {id(loss)}
-    for layer in scalars:
-        for operand in layer.operands:
-            if not operand.shape and id(operand) not in seen:
-                seen.add(id(operand))
-                scalars.append(operand)
-    return list(filter(is_mean_over_labels, scalars))
+    __slots__ = ()
 
 
 def _mean(name: str, value: Any, count: float) -> Mean:
-    try:
-        mean = Mean(value)
-    except (TypeError, ValueError):
-        raise ArgumentError(
-            f"The metric `{name}` must give one number for a batch, not {value!r}."
-        ) from None
+    mean = Mean(as_number(name, value))
     mean.count = count
     return mean
 
 
-def weighted_means(reports: Iterable[tuple[int, Mapping[str, Any] | None]]) -> dict[str, float]:
-    """Each metric's mean over batches, from each batch's count of rows and its metrics."""
+class Measure:
+    """A metric whose value for a batch says how it combines with those of the others."""
+
+    def __init__(self, name: str, function: Metric) -> None:
+        self.name, self.function = name, function
+        inner, options = function, {}
+        if isinstance(function, partial) and not function.args:
+            inner, options = function.func, function.keywords
+        self._inner, self._options = inner, options
+        self._is_over_labels = any(inner is each for each in _OVER_LABELS)
+        is_ours = self._is_over_labels or any(inner is each for each in _OVER_ELEMENTS)
+        self._streams = is_ours or isinstance(inner, mean_over_rows)
+        self._is_sum = is_ours and options.get("reduction") == "sum"
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        made = put_by.get()
+        if made is None or (type(output) is not np.ndarray and _has_layers(output)):
+            return self.function(output, target)
+        if not self._streams:
+            made.append(Pending(self.name, self.function, (output, target)))
+            return made[-1]
+        value = self.function(output, target)
+        return Sum(value) if self._is_sum else _mean(self.name, value, self._count(output, target))
+
+    def _count(self, output: Any, target: Any) -> float:
+        """What it divides by."""
+        options = self._options
+        if isinstance(self._inner, mean_over_rows) or options.get("reduction") == "batchmean":
+            return rows_of((output, target))
+        if not self._is_over_labels:
+            return int(np.size(output))
+        labels = target if type(target) is np.ndarray else np.asarray(snapshot(target))
+        if labels.ndim == np.ndim(output):  # Probabilities.
+            return math.prod(labels.shape[:-1])
+        counts, weight = labels != options.get("ignore_index", -100), options.get("weight")
+        if weight is None:
+            return int(np.count_nonzero(counts))
+        return float(np.asarray(snapshot(weight), float)[labels[counts].astype(int)].sum())
+
+
+def _has_layers(output: Any) -> bool:
+    return any(isinstance(leaf, Node) for leaf in flatten_tree(output)[0])
+
+
+def _name_of(metric: Any) -> str:
+    return getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
+
+
+def by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Measure]:
+    if callable(metrics) or isinstance(metrics, str):
+        raise ArgumentError(f"`metrics` is a list or a dict of functions, not {metrics!r}.")
+    named = dict(metrics) if isinstance(metrics, Mapping) else {_name_of(m): m for m in metrics}
+    if len(named) < len(metrics) or "loss" in named or not all(map(callable, named.values())):
+        raise ArgumentError(
+            'Metrics are functions with distinct names, none "loss". Pass a dict to name them.'
+        )
+    return {
+        name: Measure(name, each.function if isinstance(each, Measure) else each)
+        for name, each in named.items()
+    }
+
+
+def counted(value: Any, loss: Any, target: Any) -> Any:
+    """The value of a loss that is a mean. Padding and class weights decide what it counts for."""
+    if is_mean_over_labels(loss):
+        means = [loss]
+    else:
+        means = list(filter(is_mean_over_labels, scalar_terms(loss)))
+    if is_tracing():
+        return value
+    if len(means) == 1:
+        return _mean("loss", value, labels_counted(means[0], loss.hp.predict)[1])
+    shape = getattr(target, "shape", ())
+    if len(shape) > 1 and loss.operands and loss.operands[0].shape == shape:
+        return _mean("loss", value, math.prod(shape))
+    return value
+
+
+def reports_on(batches: Iterable[Any], measure: Callable[..., Any]) -> Iterator[Report]:
+    made = put_by.get()
+    for number, batch in enumerate(batches):
+        if type(batch) is not tuple or not batch:
+            require_batch(batch, number)
+        rows, metrics = rows_of(batch), measure(*batch)
+        if made:
+            metrics = metrics and _kept(metrics, made)
+            made.clear()
+        yield rows, metrics
+
+
+def _kept(metrics: Mapping[str, Any], made: list[Pending]) -> dict[str, Any]:
+    """An override of `step` may have passed one through `float`, and a loader may reuse its arrays."""
+    kept = dict(metrics)
+    for part in made:
+        if isinstance(kept.get(part.name), float) and kept[part.name] == part.value:
+            kept[part.name] = part
+    parts = [part for part in kept.values() if type(part) is Pending]
+    targets = {id(part.pair[1]): part.pair[1] for part in parts}
+    copies = {key: map_tree(_copied, target) for key, target in targets.items()}
+    for part, key in [(part, id(part.pair[1])) for part in parts]:
+        part.pair = part.pair[0], copies[key]
+    return kept
+
+
+def _copied(leaf: Any) -> Any:
+    is_foreign = hasattr(leaf, "__dlpack__") and not isinstance(leaf, np.ndarray)
+    return snapshot(leaf) if is_foreign else deepcopy(leaf)
+
+
+def summarised(reports: Iterable[Report], metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Each metric over all of the batches. A plain number counts by its batch's rows."""
     sums: dict[str, list[float]] = {}
+    pending: dict[str, list[Pending]] = {}
     rows = None
-    for rows, metrics in reports:
-        for name, value in (metrics or {}).items():
-            mean = value if type(value) is Mean else _mean(name, value, rows)
-            entry = sums.get(name) or sums.setdefault(name, [0.0, 0])
-            if mean.count:
-                entry[0] += mean * mean.count
-                entry[1] += mean.count
+    for rows, report in reports:
+        for name, value in (report or {}).items():
+            entry, kind = sums.get(name) or sums.setdefault(name, [0.0, 0, 0]), type(value)
+            if kind is Pending:
+                pending.setdefault(name, []).append(value)
+            elif kind is Sum:
+                entry[0] += value
+                entry[2] += rows
+            elif count := value.count if kind is Mean else rows:
+                entry[0] += (value if kind is Mean else as_number(name, value)) * count
+                entry[1] += count
     if rows is None:
         raise DataError("The data is empty: it gave no batch.")
-    return {name: _mean(name, total / (count or 1), count) for name, (total, count) in sums.items()}
+    # A loss of zero passes for a sum, until another batch shows it to be a mean.
+    found = {name: x / (count + zeros if count else 1) for name, (x, count, zeros) in sums.items()}
+    for name, parts in pending.items():
+        found[name] = of_whole_set(parts, parts[0].metric or metrics[parts[0].name].function)
+    return found

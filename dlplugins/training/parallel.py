@@ -25,9 +25,9 @@ from dlplugins.training.averaging import mean_deltas, mean_value, reweighted
 from dlplugins.training.batches import rows_between, rows_of
 from dlplugins.training.checkpoints import contexts_of, gather, restore
 from dlplugins.training.dataset import require_batch
-from dlplugins.training.metrics import weighted_means
+from dlplugins.training.metrics import Report, Sum, reports_on, summarised
 from dlplugins.training.ranks import ranks
-from dlplugins.training.trainer import Trainers, reports_on
+from dlplugins.training.trainer import Trainers
 
 T = TypeVar("T")
 
@@ -173,16 +173,19 @@ class DataParallel(Trainers):
         _is_validating = False
 
         def _train_epoch(self, batches: Iterable[Any]) -> dict[str, float]:
-            hp, own = self.hp, []
+            hp = self.hp
+            own: list[tuple[int, Report]] = []
             try:
-                for rows, metrics in reports_on(
-                    batches, lambda *batch: self.step(*hp.shard(*batch))
-                ):
+                reports = reports_on(batches, lambda *batch: self.step(*hp.shard(*batch)))
+                for number, (rows, metrics) in enumerate(reports):
+                    if metrics and not hp.is_leader and type(metrics.get("loss")) is Sum:
+                        metrics = {**metrics, "loss": Sum()}  # Every rank has the whole batch's.
                     if hp.is_leader or hp._shares_out(rows):
-                        own.append((hp._rows, metrics))
+                        own.append((number, (hp._rows, metrics)))
             finally:
                 hp._rows = 0
-            return weighted_means(chain(*ranks().gather("ending its batches", lambda: own)))
+            by_rank = ranks().gather("ending its batches", lambda: own)
+            return summarised(_in_order(by_rank), self.metrics)
 
         def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
             # Each rank has moved its own running statistics.
@@ -193,21 +196,27 @@ class DataParallel(Trainers):
             finally:
                 self._is_validating = False
 
-        def evaluate(self, data: Any) -> dict[str, float]:
+        def _evaluated(self, batches: Iterable[Any]) -> Iterable[Report]:
             """In `fit`, ranks take whole batches in turn, so metrics come out as in one process."""
-            alone = super().evaluate
+            alone = super()._evaluated
             if not self._is_validating:
-                return alone(data)
+                return alone(batches)
 
-            def measured() -> tuple[int, list[tuple[int, dict[str, float]]]]:
-                seen, reports = 0, []
-                for number, batch in enumerate(self._in_order(data)):
+            def measured() -> tuple[int, list[tuple[int, Report]]]:
+                seen = 0
+                reports: list[tuple[int, Report]] = []
+                for number, batch in enumerate(batches):
                     require_batch(batch, number, "`validation`")
                     seen = target_digest(batch, seen)
                     if number % self.hp.ranks == self.hp.rank:
-                        reports.append((rows_of(batch), alone([batch])))
+                        reports.extend((number, report) for report in alone([batch]))
                 return seen, reports
 
             digests, by_rank = zip(*ranks().gather("validating", measured), strict=True)
             require_same_data(digests)
-            return weighted_means(report for reports in by_rank for report in reports)
+            return _in_order(by_rank)
+
+
+def _in_order(by_rank: Iterable[list[tuple[int, Report]]]) -> list[Report]:
+    """By the number of their batch, and then by rank, which is the order of their rows."""
+    return [report for _, report in sorted(chain(*by_rank), key=lambda pair: pair[0])]

@@ -1,71 +1,49 @@
 """The checkpoint of a `fit`: what it must match to be resumed, and what it adds to `save`."""
 
-import json
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dlplugins.core.errors import CheckpointError
-from dlplugins.core.merging import is_builtin
+from dlplugins.graph.cell import LOCK, Cell
+from dlplugins.training import identity, probing
+from dlplugins.training.best import PREFIX, Best
 from dlplugins.training.checkpoints import PathLike, contexts_of, gather, restore
-from dlplugins.training.dataset import digest, fingerprint
+from dlplugins.training.descriptions import UNKNOWN
 from dlplugins.training.files import read_file, write_file
 from dlplugins.training.history import History
+from dlplugins.training.identity import is_described, plain, plain_by_name
+from dlplugins.training.rehearsal import attributes_kept
+
+_SETS = ("the data", "the validation data")
+_SETTINGS_SHOWN = 6
 
 
-def _plain(value: Any) -> Any:
-    """As JSON holds it. What JSON cannot hold is a dict that only describes it."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, tuple | list):
-        return [_plain(each) for each in value]
-    if isinstance(value, Path | np.dtype):
-        return str(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return {"described": f"array {digest([np.asarray(value)]):08x}"}
-    if isinstance(value, partial):
-        return _plain({"function": value.func, "arguments": value.args, **value.keywords})
-    if isinstance(value, dict):
-        return {
-            "described": json.dumps(
-                {str(key): _plain(each) for key, each in value.items()}, sort_keys=True
-            )
-        }
-    return {"described": getattr(value, "__qualname__", type(value).__qualname__)}
+@dataclass
+class Resumed:
+    history: History = field(default_factory=History)
+    stopped: bool = False
+    best: Best = field(default_factory=Best)
+    is_summed: bool | None = None
+    """Whether that run reported its loss as a total."""
+    is_comparable: bool = True
+    """Whether its scores are of the same model, loss and data, for all that can be told."""
 
 
 class FitCheckpoint:
     def __init__(self, path: PathLike, trainer: Any, data: Any, validation: Any) -> None:
-        self.path, self._model = Path(path), trainer.model
+        self.path, self._trainer, self._model = Path(path), trainer, trainer.model
         self._contexts = contexts_of(trainer.model, trainer.hp)
-        self._on_leader = trainer.hp.on_leader
-        self._identity = {
-            "plugins": [
-                [p.__name__ for p in hp.plugins if not is_builtin(p)] for hp in self._contexts
-            ],
-            "data": [fingerprint(each) for each in (data, validation) if each is not None],
-            "loss": _plain(trainer.loss),
-        }
+        self._sets = data, validation
+        self._contents = dict(zip(_SETS, map(identity.contents_of, self._sets), strict=True))
+        self._code = identity.code_of(trainer, self._contexts)
         self._start = self._settings()
 
-    def _settings(self) -> dict[str, Any]:
-        """Everything besides `State` that a run may change on the way."""
-        found = {
-            f"{number}/{name}": getattr(hp, name)
-            for number, hp in enumerate(self._contexts)
-            for name, declared in hp.hyperparameters.items()
-            if not declared.is_incidental
-        }
-        for path, weight in self._model.weights().items():
-            found[f"weight {path}/trainable"] = weight.trainable
-            found |= {
-                f"weight {path}/{name}": knob.read() for name, knob in weight._overrides.value
-            }
-        for path, part in {"": self._model, **self._model.models()}.items():
-            found[f"model {path}/training"] = part.training
-        return {key: _plain(value) for key, value in found.items()}
+    def _settings(self, convert: Callable[[Any], Any] = plain) -> dict[str, Any]:
+        found = identity.settings_of(self._model, self._contexts)
+        return {key: convert(value) for key, value in found.items()}
 
     def _assign(self, key: str, value: Any) -> None:
         owner, _, name = key.rpartition("/")
@@ -80,30 +58,175 @@ class FitCheckpoint:
             weight = self._model.weights()[path]
             weight.hp.group(weight, **{name: value})
 
-    def save(self, history: History, stopped: bool) -> None:
-        tensors, record = gather(self._model, self._contexts)
+    def _probe(self) -> probing.Probe | None:
+        sets = zip(self._sets, self._contents.values(), strict=True)
+        known = [data for data, contents in sets if contents not in (None, UNKNOWN)]
+        return probing.probe(self._trainer, known[0]) if known else None
+
+    def save(self, history: History, stopped: bool, best: Best, is_summed: bool | None) -> None:
+        with LOCK:
+            tensors, record = gather(self._model, self._contexts)
+            probe = self._probe()
+        best_tensors, best_entry = best.for_file()
         fit = {
+            "plugins": identity.plugins_of(self._contexts),
+            "contents": self._contents,
+            "code": [self._code, identity.code_of(self._trainer, self._contexts)],
+            "probe": probe,
             "start": self._start,
             "now": self._settings(),
             "history": history,
+            "summed": is_summed,
             "stopped": stopped,
+            "best": best_entry,
         }
-        write_file(self.path, tensors, record | {"fit": self._identity | fit})
+        write_file(self.path, tensors | best_tensors, record | {"fit": fit})
+
+    def resume(self, insist: bool) -> Resumed:
+        """Loads the file, or else changes nothing."""
+        tensors, record = self._trainer.hp.on_leader(lambda: read_file(self.path))
+        last = {name: tensor for name, tensor in tensors.items() if not name.startswith(PREFIX)}
+        if (fit := record.get("fit")) is None:
+            if not insist:
+                raise self._refusal("was not written by `fit`")
+            restore(last, record, self._model, self._contexts, False, "model")
+            return Resumed()
+        is_older = "probe" not in fit
+        scored = self._outlined_differences(fit) if is_older else self._data_differences(fit)
+        if is_older:
+            fit = fit | self._described_anew(fit)
+        changed = self._changed_by(fit)
+        if not insist:
+            self._require_none(scored + self._differences(fit))
+            self._require_comparable(fit, changed, is_older)
+        changed = {k: v for k, v in changed.items() if not (is_described(v) or k.endswith("/seed"))}
+        # A new group could not be taken back, and no group bears on a probe.
+        groups = {key: changed.pop(key) for key in [*changed] if key not in self._start}
+        with LOCK:
+            undo = self._kept(changed)
+            try:
+                strict: Any = "model" if insist else True
+                restore(last, record, self._model, self._contexts, False, strict)
+                for key, value in changed.items():
+                    self._assign(key, value)
+                if fit.get("probe") and not scored:
+                    scored = self._trainer.hp.on_leader(lambda: self._probed_differences(fit))
+                self._require_none([] if insist else scored)
+            except BaseException:
+                undo()
+                raise
+        for key, value in groups.items():
+            self._assign(key, value)
+        if self._start == fit["now"]:
+            self._start = fit["start"]
+        # Without the plugin that chose it, nothing would challenge that run's best.
+        keeps_best = set(chain(*fit["plugins"])) <= set(chain(*identity.plugins_of(self._contexts)))
+        return Resumed(
+            History(fit["history"]),
+            fit["stopped"] and not insist,
+            Best.from_file(tensors, fit.get("best") if keeps_best else None),
+            None if scored else fit.get("summed", False),
+            not scored,
+        )
+
+    def _kept(self, keys: dict[str, Any]) -> Callable[[], None]:
+        """Gives what takes back a `restore`, and the assignment of these settings."""
+        model, contexts = self._model, self._contexts
+        saved, settings = gather(model, contexts), identity.settings_of(model, contexts)
+        undo_attributes = attributes_kept([model, *model.models().values()])
+        names = [(vars(each), set(vars(each))) for each in (*model.weights().values(), *contexts)]
+
+        def undo() -> None:
+            for key in keys:
+                self._assign(key, settings[key])
+            restore(*saved, model, contexts, False, False)
+            undo_attributes()
+            for attributes, before in names:  # `State` that was unused is so again.
+                for name in attributes.keys() - before:
+                    if isinstance(attributes[name], Cell):
+                        del attributes[name]
+
+        return undo
+
+    def _refusal(self, reason: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} {reason}. Pass `resume=True` to go on from it anyway, "
+            "or `resume=False` to start again and overwrite it."
+        )
+
+    def _require_none(self, differences: list[str]) -> None:
+        if differences:
+            raise self._refusal(f"is of a run that differs in {', '.join(differences)}")
+
+    def _require_comparable(
+        self, fit: dict[str, Any], changed: dict[str, Any], is_older: bool
+    ) -> None:
+        for key in changed:
+            if is_described(changed[key]):
+                raise CheckpointError(
+                    f"That run gave `{key.removeprefix('0/')}` a value that a checkpoint cannot "
+                    "hold. Assign it again, and pass `resume=True`."
+                )
+        if is_older:
+            return
+        reasons = [
+            f"{name} is or was a loader, which cannot be compared without disturbing it"
+            for name in _SETS
+            if UNKNOWN in (self._contents[name], fit["contents"][name])
+        ]
+        reasons += [
+            f"the value of `{key.removeprefix('0/')}` cannot be compared"
+            for key, value in self._start.items()
+            if is_described(value, UNKNOWN)
+        ]
+        if not (reasons or fit["probe"]):
+            reasons = ["its model and loss could not be run outside `step`, to be compared"]
+        if reasons:
+            raise self._refusal(f"may be of another run: {reasons[0]}")
+
+    def _data_differences(self, fit: dict[str, Any]) -> list[str]:
+        pairs = {name: {self._contents[name], fit["contents"][name]} for name in _SETS}
+        return [
+            n for n, two in pairs.items() if len(two) > 1 and (None in two or UNKNOWN not in two)
+        ]
+
+    def _probed_differences(self, fit: dict[str, Any]) -> list[str]:
+        now = self._probe()
+        return probing.differences(fit["probe"], now) if now else ["the model or the loss"]
+
+    def _outlined_differences(self, fit: dict[str, Any]) -> list[str]:
+        """A file that records no behaviour has the loss's name, and an outline of the data."""
+        own = {
+            "data": list(identity.outlines_of(*self._sets)),
+            "loss": plain_by_name(self._trainer.loss),
+        }
+        return [f"the {name}" for name, value in own.items() if fit[name] != value]
+
+    def _described_anew(self, fit: dict[str, Any]) -> dict[str, Any]:
+        """Such a file's settings, taking a value of the same name for the same value."""
+        named = self._settings(plain_by_name)
+        return {
+            when: {
+                k: self._start[k] if k in named and named[k] == v else v for k, v in then.items()
+            }
+            for when, then in (("start", fit["start"]), ("now", fit["now"]))
+        }
 
     def _differences(self, fit: dict[str, Any]) -> list[str]:
-        found = [f"the {name}" for name, value in self._identity.items() if fit[name] != value]
-        # The same objects may be fitted on, with the settings that the last `fit` left them.
+        """The same objects may be fitted on, as the last `fit` left them."""
+        found = []
+        if fit["plugins"] != identity.plugins_of(self._contexts):
+            found = ["the plugins"]
+        elif codes := fit.get("code"):
+            names = self._code | codes[0]
+            found = [n for n in names if all(self._code.get(n) != code.get(n) for code in codes)]
         if self._start not in (fit["start"], fit["now"]):
-            keys = [
-                key
-                for key in self._start | fit["start"]
-                if self._start.get(key) != fit["start"].get(key)
-            ]
-            found += [
-                f"`{key.removeprefix('0/')}` (then {fit['start'].get(key)!r}, "
-                f"now {self._start.get(key)!r})"
-                for key in keys[:6]
-            ]
+            then, now = fit["start"], self._start
+            keys = [key for key in now | then if now.get(key) != then.get(key)]
+            for key in keys[:_SETTINGS_SHOWN]:
+                values = f" (then {then.get(key)!r}, now {now.get(key)!r})"
+                is_shown = not is_described([then.get(key), now.get(key)])
+                found.append(f"`{key.removeprefix('0/')}`{values * is_shown}")
         return found
 
     def _changed_by(self, fit: dict[str, Any]) -> dict[str, Any]:
@@ -115,35 +238,3 @@ class FitCheckpoint:
             if (key in self._start) == (key in then)
             and self._start.get(key) == then.get(key) != value
         }
-
-    def resume(self, insist: bool) -> tuple[History, bool]:
-        """Loads the file. Returns the history so far, and whether that run had been stopped."""
-        tensors, record = self._on_leader(lambda: read_file(self.path))
-        fit = record.get("fit")
-        differences = [] if fit is None else self._differences(fit)
-        if not insist and (fit is None or differences):
-            reason = (
-                f"is of a run that differs in {', '.join(differences)}"
-                if fit
-                else "was not written by `fit`"
-            )
-            raise CheckpointError(
-                f"{self.path} {reason}. Pass `resume=True` to go on from it anyway, "
-                "or `resume=False` to start again and overwrite it."
-            )
-        changed = {} if fit is None else self._changed_by(fit)
-        for key, value in changed.items():
-            if isinstance(value, dict) and not insist:
-                raise CheckpointError(
-                    f"That run assigned `{key}` a value that a checkpoint cannot hold. "
-                    "Assign it again, and pass `resume=True`."
-                )
-        restore(tensors, record, self._model, self._contexts, False, "model" if insist else True)
-        if fit is None:
-            return History(), False
-        for key, value in changed.items():
-            if not isinstance(value, dict) and not key.endswith("/seed"):
-                self._assign(key, value)
-        if self._start == fit["now"]:
-            self._start = fit["start"]
-        return History(fit["history"]), fit["stopped"] and not insist

@@ -1,42 +1,59 @@
 """The trainer: epochs, metrics, validation, progress and checkpoints around the plain loop."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.cell import within
+from dlplugins.graph.cell import is_tracing, within
 from dlplugins.graph.state import State
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
+from dlplugins.nn.columns import Columns, columns_of, matched_batch, remember_columns
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
 from dlplugins.plugins.training import auditor
-from dlplugins.training.batches import rows_of
+from dlplugins.training.best import Best
 from dlplugins.training.checkpoints import PathLike, contexts_of
 from dlplugins.training.dataset import (
     Dataset,
     is_plain_dataset,
-    require_batch,
     require_batches,
+    with_columns,
 )
 from dlplugins.training.files import require_writable
 from dlplugins.training.history import History
-from dlplugins.training.metrics import Metric, by_name, counted, weighted_means
+from dlplugins.training.metrics import Report, Sum, by_name, counted, put_by, reports_on, summarised
 from dlplugins.training.progress import Progress
-from dlplugins.training.resuming import FitCheckpoint
+from dlplugins.training.resuming import FitCheckpoint, Resumed
+from dlplugins.training.sums import is_summed
+from dlplugins.training.whole_set import Metric
 
 
-def reports_on(batches: Iterable[Any], measure: Callable[..., Any]) -> Iterator[tuple[int, Any]]:
-    for number, batch in enumerate(batches):
-        if type(batch) is not tuple or not batch:
-            require_batch(batch, number)
-        yield rows_of(batch), measure(*batch)
+def _only_arrays(batch: Iterable[Any]) -> bool:
+    for part in batch:  # noqa: SIM110 - every step asks, and a generator is slower.
+        if type(part) is not np.ndarray:
+            return False
+    return True
+
+
+def _matched(batches: Iterable[Any], known: Columns) -> Iterator[Any]:
+    for batch in batches:
+        is_batch = isinstance(batch, tuple | list) and batch
+        yield matched_batch(batch, known) if is_batch and not _only_arrays(batch) else batch
+
+
+def _checked(data: Any, known: Columns) -> Any:
+    """Refuses at once the columns that can be seen without disturbing a loader."""
+    if isinstance(data, list | tuple):
+        deque(_matched(data, known), maxlen=0)
+    return with_columns(data, known) if isinstance(data, Dataset) else data
 
 
 def _compile_as_a_new_process(contexts: list[Any]) -> None:
@@ -65,10 +82,14 @@ class Trainers(Models):
     class Trainer:
         """Trains `model` on `loss(model(*inputs), target)`.
 
-        Each metric is given the model's output and the target, as arrays.
+        Each metric is given the model's output and the target for the whole set, as arrays.
         """
 
         hp: "Trainers"
+        _best: Best | None = None
+        """During a `fit`."""
+        _summed: tuple[Metric | None, bool | None] = None, None
+        """A loss, and whether it was found to be a sum over rows."""
 
         def __init__(
             self, model: Model, loss: Metric, metrics: Sequence[Metric] | Mapping[str, Metric] = ()
@@ -78,33 +99,56 @@ class Trainers(Models):
             self.model, self.loss, self.metrics = model, loss, by_name(metrics)
             self.history = History()
             self._stopped = False
+            self._require_own(model.weights().values())
 
         def step(self, *batch: Any) -> dict[str, Any] | None:
             """Trains on one batch, `(*inputs, target)`, and gives its metrics."""
-            output = self.model(*batch[:-1])
-            loss = self._scalar(self.loss(output, batch[-1]))
+            if _only_arrays(batch) or is_tracing():
+                return self._step(batch)
+            known = columns_of(self.model)
+            metrics = self._step(matched_batch(batch, known))
+            remember_columns(self.model, known)
+            return metrics
+
+        def _step(self, batch: Sequence[Any]) -> dict[str, Any] | None:
+            output, target = self.model(*batch[:-1]), batch[-1]
+            loss = self._scalar(self.loss(output, target), output, target)
+            # A frozen part may have given the loss its own context, whose plugins would then lead.
+            train = loss.train if loss.hp is self.hp else partial(self.hp.train, loss)
             if not self.metrics:
-                value = loss.train()
-                return None if value is None else counted({"loss": value}, loss)
-            result = loss.train(aux=output)
-            return None if result is None else self._measured(loss, result[0], result[1], batch[-1])
+                value = train()
+                return None if value is None else self._measured(loss, value, None, target)
+            result = train(aux=output)
+            return None if result is None else self._measured(loss, result[0], result[1], target)
 
         def evaluate(self, data: Any) -> dict[str, float]:
             """The loss and the metrics over all of `data`, in inference mode."""
-
-            def measure(*batch: Any) -> dict[str, Any]:
-                output = self.model(*batch[:-1])
-                loss = self._scalar(self.loss(output, batch[-1]))
-                value, arrays = self.hp.predict((loss, output if self.metrics else None))
-                return self._measured(loss, value, arrays, batch[-1])
-
             require_batches("data", data, 1)
-            return weighted_means(reports_on(self._in_order(data), measure))
+            self.metrics, known = by_name(self.metrics), columns_of(self.model)
+            data = with_columns(data, known) if isinstance(data, Dataset) else data
+            batches = data.batches(0, 0) if is_plain_dataset(data) else data
+            return within(
+                put_by,
+                [],
+                lambda: summarised(self._evaluated(_matched(batches, known)), self.metrics),
+            )
+
+        def _evaluated(self, batches: Iterable[Any]) -> Iterable[Report]:
+            def measure(*batch: Any) -> dict[str, Any]:
+                output, target = self.model(*batch[:-1]), batch[-1]
+                loss = self._scalar(self.loss(output, target), output, target)
+                if not self.metrics:
+                    return self._measured(loss, self.hp.predict(loss), None, target)
+                value, arrays = self.hp.predict((loss, output))
+                return self._measured(loss, value, arrays, target)
+
+            return reports_on(batches, measure)
 
         def predict(self, *inputs: Any, batch_size: int = 256) -> Any:
             """The model's output for every row, in order, computed a batch at a time."""
-            outputs = []
-            for batch in Dataset(*inputs, batch_size=batch_size):
+            outputs, known = [], columns_of(self.model)
+            tables = matched_batch(inputs, known, has_target=False)
+            for batch in Dataset(*tables, batch_size=batch_size):
                 leaves, structure = flatten_tree(self.hp.predict(self.model(*batch)))
                 for shape in map(np.shape, leaves):
                     if shape[:1] != batch[0].shape[:1]:
@@ -118,6 +162,17 @@ class Trainers(Models):
         def stop(self) -> None:
             """Ends `fit` with the current epoch."""
             self._stopped = True
+
+        def keep_best(self, badness: float, measure: str = "", *, rewinds: bool = False) -> None:
+            """Offers the model as it is now, from a hook. `fit` ends on the least bad one offered.
+
+            `measure` names what `badness` is. Offers by any but a fit's first measure are ignored.
+            If `rewinds`, the context goes back too: its step count, `State` and random state.
+            """
+            if self._best is None:
+                raise UnsupportedError("`keep_best` is for hooks, while `fit` is running.")
+            contexts = contexts_of(self.model, self.hp) if rewinds else []
+            self._best.offer(self.model, contexts, float(badness), measure)
 
         def fit(
             self,
@@ -140,14 +195,59 @@ class Trainers(Models):
             require_batches("data", data, epochs)
             if validation is not None:
                 require_batches("validation", validation, epochs)
-            hooks, contexts = self.hp.hooks.hook, contexts_of(self.model, self.hp)
+            self._require_own(self.model.weights().values())
+            self.metrics = by_name(self.metrics)
             file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
-            self.history, self._stopped = History(), False
+            try:
+                self._start(file, resume, epochs)
+                with self._learning_columns(data, validation) as (known, data, validation):
+                    self._run(data, validation, known, epochs, file, progress)
+                self._best_so_far().put_back(self.model, self.hp)
+            finally:
+                self._best, self._summed = None, (None, None)
+            self.hp.hooks.hook.after_fit(trainer=self, history=self.history)
+            return self.history
+
+        def _start(self, file: FitCheckpoint | None, resume: bool | None, epochs: int) -> None:
+            start = Resumed()
             if file and resume is not False and self.hp.on_leader(file.path.exists):
-                self._resume(file, insist=bool(resume))
+                start = file.resume(insist=bool(resume))
+                news = f"Resuming from {file.path} after epoch {start.history.epochs}."
+                if start.stopped:
+                    news += " That run was stopped there. To train on, pass `resume=True`."
+                if self.hp.is_leader:
+                    print(news, file=sys.stderr)
+            self.history, self._stopped, self._best = start.history, start.stopped, start.best
+            self._summed = (None if start.is_summed is None else self.loss), start.is_summed
             if file and self._goes_on(epochs):
                 self.hp.on_leader(lambda: require_writable(file.path))
-            hooks.before_fit(trainer=self)
+            self.hp.hooks.hook.before_fit(trainer=self)
+            if not start.is_comparable:
+                self._best = Best()
+
+        @contextmanager
+        def _learning_columns(self, data: Any, validation: Any) -> Iterator[tuple[Any, ...]]:
+            """Gives the columns, and the sets in their order. A fit that takes no step learns none."""
+            before, known, step = columns_of(self.model), columns_of(self.model), self.hp.step
+            ordered = known, _checked(data, known), _checked(validation, dict(known))
+            try:
+                remember_columns(self.model, known)
+                yield ordered
+            except BaseException:
+                if self.hp.step == step:
+                    remember_columns(self.model, before)
+                raise
+
+        def _run(
+            self,
+            data: Any,
+            validation: Any,
+            known: Columns,
+            epochs: int,
+            file: FitCheckpoint | None,
+            progress: bool,
+        ) -> None:
+            contexts = contexts_of(self.model, self.hp)
             audit = partial(self._audit, contexts, set())
             with (
                 _compiling_early(contexts),
@@ -156,59 +256,74 @@ class Trainers(Models):
                 while self._goes_on(epochs):
                     if file:
                         _compile_as_a_new_process(contexts)
-                    batches = bar.counting(self._epoch_of(data))
-                    metrics = within(auditor, audit, self._train_epoch, batches)
+                    batches = bar.counting(self._epoch_of(data, known))
+                    metrics = within(auditor, audit, within, put_by, [], self._train_epoch, batches)
+                    remember_columns(self.model, columns_of(self.model) | known)
                     validated = self._conclude_epoch(validation)
                     metrics |= {f"val_{name}": value for name, value in validated.items()}
-                    hooks.after_epoch(trainer=self, epoch=self.history.epochs, metrics=metrics)
+                    self.hp.hooks.hook.after_epoch(
+                        trainer=self, epoch=self.history.epochs, metrics=metrics
+                    )
                     self.history.add(metrics or {"loss": float("nan")})
                     bar.show(metrics)
                     if file:
-                        self.hp.on_leader(lambda: file.save(self.history, self._stopped))
-            hooks.after_fit(trainer=self, history=self.history)
-            return self.history
+                        self._save(file)
+
+        def _save(self, file: FitCheckpoint) -> None:
+            best = self._best_so_far()
+            if self._stopped:  # The run is over, and its result is what `load` should give.
+                best.put_back(self.model, self.hp)
+            self.hp.on_leader(lambda: file.save(self.history, self._stopped, best, self._summed[1]))
+
+        def _best_so_far(self) -> Best:
+            return self._best or Best()
 
         def _train_epoch(self, batches: Iterable[Any]) -> dict[str, float]:
-            return weighted_means(reports_on(batches, self.step))
+            return summarised(reports_on(batches, self.step), self.metrics)
 
         def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
             return {} if validation is None else self.evaluate(validation)
 
-        def _in_order(self, data: Any) -> Any:
-            return data.batches(0, 0) if is_plain_dataset(data) else data
-
         def _goes_on(self, epochs: int) -> bool:
             return self.history.epochs < epochs and not self._stopped
 
-        def _resume(self, file: FitCheckpoint, insist: bool) -> None:
-            self.history, self._stopped = file.resume(insist)
-            news = f"Resuming from {file.path} after epoch {self.history.epochs}."
-            if self._stopped:
-                news += " That run was stopped there. To train on, pass `resume=True`."
-            if self.hp.is_leader:
-                print(news, file=sys.stderr)
-
-        def _epoch_of(self, data: Any) -> Any:
+        def _epoch_of(self, data: Any, known: Columns) -> Any:
             if not is_plain_dataset(data):
-                return data
+                return _matched(data, known)
             self.hp.shuffles += 1
             return data.batches(self.hp.shuffles - 1, self.hp.shuffle_seed)
 
-        def _scalar(self, loss: Any) -> Any:
+        def _scalar(self, loss: Any, output: Any, target: Any) -> Any:
             if getattr(loss, "shape", None) != () or not hasattr(loss, "train"):
                 raise ArgumentError(f"The loss must give a scalar layer, not {loss!r}.")
+            if self._summed[0] is not self.loss and put_by.get() is not None and not is_tracing():
+                found = is_summed(self, loss, output, target)
+                self._summed = (None if found is None else self.loss), found
             return loss
 
         def _measured(self, loss: Any, value: Any, output: Any, target: Any) -> dict[str, Any]:
-            found = {name: metric(output, target) for name, metric in self.metrics.items()}
-            return counted({"loss": value} | found, loss)
+            is_sum = self._summed[1] is not False and put_by.get() is not None and not is_tracing()
+            found = {"loss": Sum(value) if is_sum else counted(value, loss, target)}
+            for name, metric in self.metrics.items():
+                found[name] = metric(output, target)
+            return found
+
+        def _require_own(self, weights: Iterable[Any]) -> None:
+            for weight in weights:
+                if weight.trainable and weight.hp is not self.hp:
+                    raise ArgumentError(
+                        f"`{weight.name}` belongs to another context, so this one's schedules, "
+                        "averages and hooks would miss it. Make the trainer with that weight's "
+                        "`hp`, or freeze it. A model that was pickled has a context of its own."
+                    )
 
         def _audit(self, contexts: list[Any], known: set[Any], step: Step) -> None:
-            """Refuses to train a weight that a checkpoint would then lose."""
+            """Refuses to train a weight that a checkpoint would then lose, or that plugins miss."""
             if not known.issuperset(step.weights) and step.hp in contexts:
-                known.update(self.model.weights().values())
-                for weight in set(step.weights) - known:
+                for weight in set(step.weights).difference(self.model.weights().values()):
                     raise ArgumentError(
                         f"`fit` would train {weight.describe()}, which `model.weights()` misses, "
                         "so no checkpoint would hold it. Keep it in an attribute of the model."
                     )
+                self._require_own(step.weights)
+                known.update(step.weights)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,15 @@ from dlplugins import (
     nn,
     symbolic,
 )
-from plugins_contrib import Adam, ClipByGlobalNorm, DataParallel, Dumping, Langevin, SharpnessAware
+from plugins_contrib import (
+    Adam,
+    ClipByGlobalNorm,
+    DataParallel,
+    Dumping,
+    EarlyStopping,
+    Langevin,
+    SharpnessAware,
+)
 from tests.helpers import assert_close, batch, classifier, context, everything
 
 
@@ -73,6 +82,23 @@ def weighs_by_the_labels_that_count(folder):
         assert_close(found, expected, 1e-10)
 
 
+def measures_the_whole_set(folder):
+    x, y = batch(rows=21)
+    metrics = {
+        "spread": lambda output, target: np.std(output[np.arange(len(target)), target]),
+        "ordered": lambda output, target: output[:, 0] @ np.arange(len(target)),
+        "summed": partial(nn.cross_entropy, reduction="sum"),
+    }
+    found = []
+    for plugins in ([DataParallel], []):
+        hp = context(Adam, EarlyStopping, *plugins, machine="numpy", dtype=np.float64)
+        trainer = hp.Trainer(classifier(hp), nn.cross_entropy, metrics)
+        data = Dataset(x, y, batch_size=5)
+        found.append(trainer.fit(data, 2, data, progress=False))
+    assert_close(*found, 1e-10)
+    assert found[0]["val_spread"][-1] == pytest.approx(metrics["spread"](trainer.predict(x), y))
+
+
 class Featured(nn.Model):
     def __init__(self, hp, features):
         self.head, self.features = hp.Dense(4, 3), features
@@ -108,7 +134,12 @@ def averages_whichever_context_has_the_loss(folder):
     for plugins in ([DataParallel], []):
         first, second = (context(Adam, *own, dtype=np.float64) for own in ([], plugins))
         model = nn.Sequential(first.Dense(4, 5), nn.tanh, second.Dense(5, 3))
+        for _ in range(2):
+            inputs, labels = second.shard(x, y) if plugins else (x, y)
+            nn.cross_entropy(model(inputs), labels).train()
+        model[0].trainable = False
         second.Trainer(model, nn.cross_entropy).fit([(x, y)], 2, progress=False)
+        model[0].trainable = True
         rows = slice(3 * second.rank, 3 * second.rank + 3) if plugins else slice(6)
         nn.cross_entropy(model(x[rows]), y[rows]).train()  # Equal shares, unlike those of the fit.
         found.append(everything(second, model))

@@ -117,6 +117,8 @@ def two_contexts(seed):
 def test_several_contexts_and_tied_weights_come_back(path, by_fit):
     (hp, model), (_, other) = two_contexts(0), two_contexts(5)
     np.sum(model[2].bias).train()
+    take_steps(model, 1)
+    model[0].trainable = model[1].trainable = False
     hp.Trainer(model, nn.cross_entropy).fit(Dataset(*rows()), 2, checkpoint=path)
     if not by_fit:
         save(path, model)

@@ -1,4 +1,5 @@
 import io
+import pickle
 import sys
 
 import numpy as np
@@ -172,15 +173,36 @@ def test_a_plugin_overrides_step_and_evaluate(machine):
     assert (history["rows"], history["val_batches"]) == ([4], [2])
 
 
-@pytest.mark.parametrize("is_own_context", [True, False])
-def test_a_weight_that_the_model_misses_is_refused(hp, is_own_context):
+def test_a_weight_that_the_model_misses_is_refused(hp):
     stray = hp.NDArrayWeight(np.ones(3, np.float32), name="stray")
     model = nn.Sequential(hp.Dense(4, 3), lambda x: x * stray)
     with pytest.raises(ArgumentError, match=r"`stray`.*model.weights"):
-        (hp if is_own_context else plain().hp).Trainer(model, nn.cross_entropy).fit(BATCHES)
+        hp.Trainer(model, nn.cross_entropy).fit(BATCHES)
     assert hp.step == 0
     np.sum(stray).train()
     assert hp.step == 1
+
+
+def test_trainable_weights_of_another_context_are_refused(hp):
+    other = plain().hp
+    for model in (classifier(other), pickle.loads(pickle.dumps(classifier(hp)))):
+        with pytest.raises(ArgumentError, match=r"`0.weight` belongs to another context"):
+            hp.Trainer(model, nn.cross_entropy)
+    model = nn.Sequential(other.Dense(4, 4), hp.Dense(4, 3))
+    model[0].trainable = False
+    trainer = hp.Trainer(model, nn.cross_entropy)
+    assert trainer.fit(BATCHES).epochs == 1
+
+    class Thawing:
+        @hookimpl
+        def after_epoch(self):
+            model[0].trainable = True
+
+    hp.hooks.register(Thawing())
+    for _ in range(2):  # In the course of a fit, and then at the start of one.
+        with pytest.raises(ArgumentError, match=r"`0.weight` belongs to another context"):
+            trainer.fit(BATCHES, 2)
+        assert (hp.step, other.step) == (6, 0)
 
 
 def test_hooks_see_the_fit_and_may_stop_it():

@@ -1,0 +1,209 @@
+"""What a trainer's model, loss and metrics compute on a few rows, as a short list of numbers.
+
+Values stay the same when a function is renamed, or a later release builds it from other operations.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.node import Node
+from dlplugins.graph.program import flatten
+from dlplugins.nn.columns import columns_of, matched_batch
+from dlplugins.plugins.derivatives import grad
+from dlplugins.training.batches import rows_between, rows_of
+from dlplugins.training.dataset import Dataset, with_columns
+from dlplugins.training.rehearsal import interpreted, rehearsed
+
+Reading = list[float] | None
+"""The share of their size by which rounding may move some values, that size, and two projections
+of them. None if they could not be computed.
+"""
+Probe = dict[str, list[Reading]]
+
+# Checkpoints hold readings, so nothing that decides one may change.
+_ROWS, _BATCHES = 64, 3
+_ROUNDINGS = 256
+_GRADIENT_TOLERANCE = 0.02  # Rounding may tip a unit over the edge of a ReLU.
+_LARGEST_LABELS = 1 << 20
+# Outputs are also moved and scaled, since two losses may agree wherever a trained model is right.
+_VARIANTS = ((0, 1.0), (1, 1.0), (1, 0.3), (2, 30.0))
+
+
+def probe(trainer: Any, data: Any) -> Probe | None:
+    """None if the model or the loss cannot be run by themselves on any part of `data`."""
+    for most in (_ROWS, None):  # A model may take batches of one size alone.
+        try:
+            return rehearsed(trainer, partial(_probe, trainer, data, most))
+        except Exception:
+            continue
+    return None
+
+
+def differences(then: Probe, now: Probe) -> list[str]:
+    """The parts that compute something else. What follows a different model cannot be judged."""
+    odd = [part for part in now | then if not _are_alike(then.get(part, []), now.get(part, []))]
+    return ["the model"] if "the model" in odd else odd
+
+
+def _are_alike(then: list[Reading], now: list[Reading]) -> bool:
+    def is_alike(old: Reading, new: Reading) -> bool:
+        if old is None or new is None:
+            return old is new
+        return np.allclose(old[1:], new[1:], rtol=0, atol=old[0] * old[1])
+
+    return len(then) == len(now) and all(map(is_alike, then, now))
+
+
+def _probe(trainer: Any, data: Any, most: int | None) -> Probe:
+    found: Probe = {"the model": [], "the loss": []}
+    weights = [w for _, w in sorted(trainer.model.weights().items()) if w.trainable]
+    for number, (*inputs, target) in enumerate(_batches(trainer.model, data, most)):
+        leaves, structure = flatten_tree(trainer.model(*inputs))
+        layers = [leaf for leaf in leaves if isinstance(leaf, Node)]
+        arrays = interpreted(layers, training=True)
+        floats = [x.dtype for x in (*weights, *arrays) if x.dtype.kind == "f"]
+        rounding = max((float(np.finfo(dtype).eps) for dtype in floats), default=0)
+        tolerance = min(max(_ROUNDINGS * rounding, 1e-9), _GRADIENT_TOLERANCE)
+        found["the model"] += [_reading([array], tolerance) for array in arrays]
+        if number == 0:
+            found["the model"] += [
+                _reading(interpreted(layers, training=False), tolerance),
+                _tried(partial(_model_gradient, layers, weights), _GRADIENT_TOLERANCE),
+            ]
+
+        def output_of(
+            parts: Sequence[Any], leaves: Any = leaves, structure: Any = structure
+        ) -> Any:
+            given = iter(parts)
+            own = (next(given) if isinstance(leaf, Node) else leaf for leaf in leaves)
+            return unflatten_tree(structure, own)
+
+        variants = [[_varied(x, *variant) for x in arrays] for variant in _VARIANTS]
+        losses = [_loss(trainer, weights, output_of, each, target) for each in variants]
+        if losses[0] is None:
+            raise ValueError("The loss cannot be run by itself.")
+        found["the loss"] += _loss_readings(losses, tolerance)
+        for name, metric in trainer.metrics.items():
+            function = getattr(metric, "function", metric)
+            found.setdefault(f"the metric `{name}`", []).extend(
+                _tried(partial(_metric, function, output_of(each), target), 32 * tolerance)
+                for each in variants
+            )
+    return found
+
+
+def _batches(model: Any, data: Any, most: int | None) -> list[Any]:
+    known = columns_of(model)
+    if isinstance(data, Dataset):
+        data = with_columns(data, known)
+        if has_own_batches(data):
+            return list(islice(_undisturbed(data), 1))
+        size = min(data.batch_size, data.rows, most or data.rows)
+        count = min(_BATCHES, math.ceil(_ROWS / size), data.rows // size)
+        rows = _telling_rows(data.arrays[-1], size * count).reshape(count, size)
+        return [tuple(array[each] for array in data.arrays) for each in rows]
+    chosen = sorted({0, len(data) // 2, len(data) - 1})
+    batches = [matched_batch(deepcopy(data[at]), known) for at in chosen]
+    return [rows_between(x, 0, most) if most and rows_of(x) > most else x for x in batches]
+
+
+def has_own_batches(data: Dataset) -> bool:
+    return any(getattr(type(data), n) is not getattr(Dataset, n) for n in ("__iter__", "batches"))
+
+
+def _undisturbed(data: Dataset) -> Any:
+    """A copy to iterate, which shares the arrays."""
+    arrays = [*data.arrays, *(x for x in vars(data).values() if isinstance(x, np.ndarray))]
+    twin = deepcopy(data, {id(x): x for x in arrays if x.nbytes > _LARGEST_LABELS})
+    twin.shuffle, twin._passes = False, 0
+    return twin
+
+
+def _telling_rows(target: Array, count: int) -> Array:
+    """Rows from all over the data, with one of each label if there is room."""
+    firsts: list[int] = []
+    if target.dtype.kind in "iub" and target.size:
+        labels = target[: max(_LARGEST_LABELS // target[0].size, 1)]
+        firsts = (np.unique(labels, return_index=True)[1] // target[0].size).tolist()
+    spread = (np.arange(count) * len(target) // count).tolist()
+    return np.array([*dict.fromkeys(firsts + spread)][:count])
+
+
+def _varied(array: Array, shift: int, scale: float) -> Array:
+    return np.roll(array, shift) * scale if array.dtype.kind == "f" else array
+
+
+def _model_gradient(layers: list[Node], weights: list[Any]) -> list[Array]:
+    floats = (layer for layer in layers if layer.dtype.kind == "f")
+    cost = sum(np.sum(x * _pattern(x.size, 0).reshape(x.shape).astype(x.dtype)) for x in floats)
+    return interpreted(grad(cost, weights, allow_unused=True), training=True)
+
+
+def _loss(
+    trainer: Any, weights: list[Any], output_of: Any, arrays: list[Array], target: Any
+) -> list[list[Array] | None] | None:
+    """Its value, its gradient by the outputs, and that by weights which it uses itself."""
+    layers = list(map(trainer.hp.constant, arrays))
+    try:
+        loss = trainer.loss(output_of(layers), target)
+        found: list[list[Array] | None] = [interpreted([loss], training=True)]
+    except Exception:
+        return None
+    used = set(flatten([loss]).inputs)
+    for wrt in (layers, weights):
+        floats = [x for x in wrt if x in used and x.dtype.kind == "f"]
+        try:
+            found.append(interpreted(grad(loss, floats), training=True) if floats else [])
+        except Exception:
+            found.append(None)
+    return found
+
+
+def _loss_readings(losses: list[Any], tolerance: float) -> list[Reading]:
+    readings = [
+        [None if part is None else _reading(part, tolerance) for part in parts or [None] * 3]
+        for parts in losses
+    ]
+    for exact, moved in zip(readings[0], readings[1], strict=True):
+        if exact and moved and exact[1]:  # Near a minimum, most of its digits have cancelled.
+            exact[0] *= max(moved[1] / exact[1], 1)
+    for _, *gradients in readings:
+        for gradient in filter(None, gradients):
+            gradient[0] *= 32
+    return [reading for parts in readings for reading in parts]
+
+
+def _metric(function: Any, output: Any, target: Any) -> list[Array]:
+    return [np.array(float(function(*deepcopy((output, target)))))]
+
+
+def _tried(compute: Callable[[], list[Array]], tolerance: float) -> Reading:
+    try:
+        return _reading(compute(), tolerance)
+    except Exception:
+        return None
+
+
+def _reading(arrays: Sequence[Array], tolerance: float) -> list[float]:
+    squares, projections, start = 0.0, np.zeros(2), 0
+    for array in arrays:
+        values = np.nan_to_num(array.astype(np.float64).ravel(), nan=3, posinf=5, neginf=-7)
+        squares += float(values @ values)
+        projections += [values @ _pattern(values.size, start + at) for at in (0, 1 << 30)]
+        start += values.size
+    return [tolerance, math.sqrt(squares), *projections.tolist()]
+
+
+def _pattern(size: int, start: int) -> Array:
+    """Scattered numbers from -1 to 1. They are made by arithmetic, which no release will change."""
+    mixed = np.arange(start + 1, start + size + 1, dtype=np.uint32) * np.uint32(2654435761)
+    mixed = (mixed ^ (mixed >> 15)) * np.uint32(2246822519)
+    return mixed / 2.0**31 - 1

@@ -1,0 +1,65 @@
+"""Calls a model or a loss for the trainer's own purposes, and leaves no trace of it."""
+
+import random
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.cell import LOCK, Transaction, current, within
+from dlplugins.graph.node import Node
+from dlplugins.plugins.formulas import Formula
+
+T = TypeVar("T")
+
+
+def rehearsed(trainer: Any, action: Callable[[], T]) -> T:
+    """What `action` gives, with the global generators seeded.
+
+    Cells, generators, and the attributes of models, the loss and the metrics are then as before.
+    """
+    model = trainer.model
+    metrics = (getattr(metric, "function", metric) for metric in trainer.metrics.values())
+    owners = [model, *model.models().values(), trainer.loss, *metrics]
+    with LOCK, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        undo = attributes_kept(owners)
+        held = [x for each in filter(_has_own_attributes, owners) for x in vars(each).values()]
+        generators = [x for x in (trainer.hp.rng, *held) if isinstance(x, np.random.Generator)]
+        own = {each.bit_generator: each.bit_generator.state for each in generators}
+        states = np.random.get_state(), random.getstate()
+        try:
+            np.random.seed(0)
+            random.seed(0)
+            return within(current, Transaction(), action)
+        finally:
+            np.random.set_state(states[0])
+            random.setstate(states[1])
+            for generator, state in own.items():
+                generator.state = state
+            undo()
+
+
+def attributes_kept(owners: Iterable[Any]) -> Callable[[], None]:
+    """Gives what puts their attributes back as they are now."""
+    kept = [(vars(each), dict(vars(each))) for each in owners if _has_own_attributes(each)]
+
+    def undo() -> None:
+        for attributes, before in kept:
+            for name in attributes.keys() - before.keys():
+                del attributes[name]
+            attributes.update(before)
+
+    return undo
+
+
+def _has_own_attributes(owner: object) -> bool:
+    return isinstance(getattr(owner, "__dict__", None), dict)
+
+
+def interpreted(layers: Sequence[Node], training: bool) -> list[Array]:
+    """Their values, alike on every machine, and with no say in what is compiled."""
+    formula = Formula(layers)
+    inputs = formula.input_values(formula.argument_values({}), training, stepping=True)
+    return list(map(np.array, formula.quiet_program()(*inputs)))
