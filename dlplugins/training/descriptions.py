@@ -1,5 +1,6 @@
 """Checksums of functions, classes and objects: of their code and contents, and not of their names."""
 
+import copyreg
 import dis
 import inspect
 import sys
@@ -10,7 +11,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,7 @@ class _Describer:
             return "saved"
         if isinstance(value, PurePath | np.dtype):
             return str(value)
-        if isinstance(value, ModuleType):
+        if isinstance(value, ModuleType | np.ufunc):
             return value.__name__
         if isinstance(value, Enum):
             return value.name, self.of(value.value)
@@ -122,12 +123,15 @@ class _Describer:
         ):
             if isinstance(value, kind):
                 return [self.of(getattr(value, name)) for name in names]
+        if isinstance(value, BuiltinFunctionType):
+            return value.__name__, self.of(value.__self__)
         if hasattr(value, "__wrapped__"):
             return type(value).__name__, self.of(value.__wrapped__)
         if type(value).__module__.partition(".")[0] == "dlplugins":  # Its insides may change.
             return type(value).__name__, self.of(value.arrays if type(value) is Dataset else None)
         try:
-            recipe = value.__reduce_ex__(4)
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             if self._is_lenient:
                 return type(value).__name__

@@ -126,6 +126,7 @@ CHANGES = {
     "metric": ("the metric `share`", made("metrics", above, 0.0, 0.3)),
     "new metric": ("the metric `accuracy`", either("metrics", [], [nn.accuracy])),
     "function": ("`schedule`", made("schedule", lambda k: lambda t: k * t, 1, 2, **SCHEDULED)),
+    "ufunc": ("`schedule`", made("schedule", partial(getattr, np), "sin", "cos", **SCHEDULED)),
     "object": ("`schedule`", made("schedule", Scaled, 1, 2, **SCHEDULED)),
     "plugin's closure": ("the code of Scaling", made("plugins", scaling, 1.0, 2.0)),
     "plugin's code": ("the code of Scaling", either("plugins", scaling(1.0), signing())),
