@@ -79,6 +79,7 @@ from dlplugins.training.accumulation import GradientAccumulation
 from dlplugins.training.checkpoints import load, save
 from dlplugins.training.dataset import Dataset
 from dlplugins.training.history import History
+from dlplugins.training.metrics import mean_over_rows
 from dlplugins.training.parallel import DataParallel
 from dlplugins.training.trainer import Trainers
 
@@ -159,6 +160,7 @@ __all__ = [
     "jacobian",
     "jvp",
     "load",
+    "mean_over_rows",
     "nn",
     "only_if",
     "operation",
