@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from dlplugins.core.copying import Memo, StaysInContext, is_staying
 from dlplugins.core.errors import ArgumentError, UnsupportedError
 from dlplugins.core.markup import card, table
 from dlplugins.graph.cell import Setting, assigned, current, within
+from dlplugins.graph.columns import matched_inputs, names_of
 from dlplugins.graph.guards.contents import is_immutable
 from dlplugins.graph.guards.packages import is_users
 from dlplugins.graph.node import Node
@@ -42,6 +45,10 @@ class Model(StaysInContext):
         raise UnsupportedError(f"{type(self).__name__} has no `forward` method to call.")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        for each in arguments:
+            if type(each) is not np.ndarray and not isinstance(each, Node) and names_of(each):
+                arguments = tuple(matched_inputs(self, arguments))
+                break
         notes = self._model_notes
         calls = notes.calls = notes.calls + 1
         if calls == 1:  # Names the weights that were put in containers after `__init__` began.

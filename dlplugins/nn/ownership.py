@@ -18,7 +18,14 @@ from dlplugins.core.context import Context
 from dlplugins.core.trees import children
 from dlplugins.graph.arrays import GpuArray
 from dlplugins.graph.cell import Cell
-from dlplugins.graph.guards.accesses import Lookup, accesses_of, variables_of
+from dlplugins.graph.guards.accesses import (
+    UNKNOWN,
+    Lookup,
+    Variable,
+    accesses_of,
+    nested_code,
+    variables_of,
+)
 from dlplugins.graph.guards.contents import LAYOUT, is_immutable
 from dlplugins.graph.guards.observing import depend_on_attributes
 from dlplugins.graph.guards.packages import TRUST, Trust, is_users
@@ -163,7 +170,8 @@ class Search:
         elif isinstance(thing, FunctionType):
             yield from self._called(path, thing)
         elif isinstance(thing, partial):
-            parts = {"function": thing.func, **dict(enumerate(thing.args)), **thing.keywords}
+            parts: dict[Any, Any] = {"function": thing.func, **thing.keywords}
+            parts.update(enumerate(thing.args))
             yield from self.direct(parts, path)
             return
         elif isinstance(thing, deque) or (isinstance(thing, np.ndarray) and thing.dtype == object):
@@ -194,7 +202,12 @@ class Search:
         self._seen[key] = function, owner
         self.functions.append(function)
         code, variables = function.__code__, variables_of(function)
-        for (scope, name), lookups, use, _ in accesses_of(code):
+        inner = [each for nested in nested_code(code) for each in accesses_of(nested)]
+        accesses = [
+            *accesses_of(code),
+            *(each._replace(root=_outside(each.root)) for each in inner),
+        ]
+        for (scope, name), lookups, use, _ in accesses:
             if owner is not _ABSENT and scope == "parameter" and name == code.co_varnames[0]:
                 if lookups:
                     uses = self._used.setdefault((id(owner), lookups[0].key), set())
@@ -235,6 +248,11 @@ class Search:
             path, value = _joined(path, key), member
         if isinstance(value, Node) or not is_immutable(value):
             yield from self.direct({path: value})
+
+
+def _outside(variable: Variable) -> Variable:
+    """What a variable of a function within another is, to that other."""
+    return variable if variable.scope == "global" else UNKNOWN
 
 
 def _is_of_layout(lookups: tuple[Lookup, ...]) -> bool:

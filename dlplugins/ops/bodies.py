@@ -43,7 +43,8 @@ def traced_body(
 ) -> tuple[T, Writes]:
     """Calls the user's function for a step or a branch. Returns its result, and its writes."""
     bodies = (*enclosing_bodies.get(), body)
-    return within(scope, effects, within, enclosing_bodies, bodies, with_writes_held, call, carried)
+    held = partial(with_writes_held, call, carried)
+    return within(scope, effects, lambda: within(enclosing_bodies, bodies, held))
 
 
 def is_data(tree: object) -> bool:

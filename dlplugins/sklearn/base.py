@@ -18,7 +18,7 @@ from dlplugins.core.discovery import load_plugin
 from dlplugins.core.errors import ArgumentError, CompositionError, DataError, closest
 from dlplugins.core.factory import Factory
 from dlplugins.graph.arrays import Array
-from dlplugins.nn.columns import Columns, matched, names_of
+from dlplugins.graph.columns import Columns, matched, names_of
 from dlplugins.sklearn.fitting import BestEpoch, Loss, Pacer, Rows, dense, rows_at_once
 from dlplugins.training.history import History
 

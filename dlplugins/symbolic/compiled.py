@@ -15,6 +15,7 @@ from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.arrays import is_array, is_on_gpu, kept
 from dlplugins.graph.cell import LOCK, clock, current, is_tracing
+from dlplugins.graph.columns import Columns, require_same_order
 from dlplugins.graph.guards.conditions import Guards
 from dlplugins.graph.guards.observing import observe
 from dlplugins.graph.node import Node
@@ -113,6 +114,7 @@ class CompiledFunction:
         self._variables: dict[Any, Any] = {}
         self._reasons: deque[str] = deque(maxlen=_REASONS_KEPT)
         self._traces = 0
+        self._columns: Columns = {}
         whole = inspect.signature(function)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in whole.parameters.values())
         for name in fixed:
@@ -190,6 +192,8 @@ class CompiledFunction:
 
     def _prepare(self, given: dict[str, Any]) -> tuple[_Variant, list[Value]]:
         leaves, structure = flatten_tree(given, is_data)
+        for at, leaf in enumerate(leaves):
+            require_same_order(leaf, str(at), self._columns)
         values = [kept(x) if is_on_gpu(x) else as_value(x) for x in leaves if _is_input(x)]
         specs = iter(map(spec_of, values))
         pattern = tuple(next(specs) if _is_input(leaf) else _Same(leaf) for leaf in leaves)

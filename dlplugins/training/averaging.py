@@ -1,31 +1,48 @@
 """Turns what each rank finds on its own rows into what one process would find on them all."""
 
-import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from dlplugins.core.errors import RankError
 from dlplugins.core.trees import flatten_tree, map_tree
 from dlplugins.graph.spec import Value
-from dlplugins.plugins.derivatives import substitute
+from dlplugins.ops.elementwise import stop_gradient
 from dlplugins.training.ranks import ranks
+from dlplugins.training.terms import Kind, Reduction, Terms
 
 
-def reweighted(
-    loss: Any, means: Sequence[Any], counts: Sequence[Sequence[float]], share: float
-) -> Any:
-    """`loss`, for a rank that has `share` of the rows, but another share of the labels that count.
+def shares_of(
+    terms: Terms, sizes: Sequence[Sequence[float]], shares: Sequence[float], are_copies: bool
+) -> dict[Reduction, Sequence[float]]:
+    """What each rank's term of each reduction counts for. `sizes` has theirs on each rank.
 
-    `means` are its terms that average over labels, and `counts` has their divisors on each rank.
+    `shares` are the ranks' shares of the rows. If they `are_copies`, each has the whole batch.
     """
-    scaled = {}
-    for mean, divisors in zip(means, zip(*counts, strict=True), strict=True):
-        due = divisors[ranks().rank] / (sum(divisors) or 1)
-        if not math.isclose(due, share, rel_tol=1e-14):
-            scaled[mean] = mean * (due / share)
-    return substitute(loss, scaled) if scaled else loss
+    if len(set(map(len, sizes))) > 1:
+        raise RankError("The ranks' losses are reduced differently. Each must build the same loss.")
+    found: dict[Reduction, Sequence[float]] = {}
+    for reduction, own in zip(terms.found, zip(*sizes, strict=True), strict=True):
+        if reduction.kind is Kind.RATIO and sum(own):
+            found[reduction] = [size / sum(own) for size in own]
+        else:
+            found[reduction] = (
+                [1.0] * len(own) if reduction.kind is Kind.SUM and not are_copies else shares
+            )
+    return found
+
+
+def reweighted(terms: Terms, dues: Mapping[Reduction, float], share: float) -> list[Value]:
+    """The roots of a loss that counts for `share`, though each of its terms is due another."""
+
+    def scaled(term: Any, reduction: Reduction) -> Value:
+        extra = dues[reduction] / share - 1
+        # An array is reported as it is, since it holds this rank's own rows.
+        return term + extra * (term - stop_gradient(term) if term.shape else term)
+
+    return terms.changed(scaled)
 
 
 def mean_value(trees: Sequence[Any], shares: Sequence[float]) -> Any:

@@ -6,10 +6,7 @@ from typing import Any
 
 from dlplugins.graph.arrays import Array
 from dlplugins.nn.model import Model
-from dlplugins.training.checkpoints import contexts_of, gather, restore
-
-PREFIX = "@best/"
-"""What the names of its tensors start with, in the checkpoint of a fit."""
+from dlplugins.training.checkpoints import BEST_PREFIX, contexts_of, gather, restore
 
 
 @dataclass
@@ -35,10 +32,12 @@ class Best:
 
     def for_file(self) -> tuple[dict[str, Array], dict[str, Any] | None]:
         entry = {"measure": self.measure, "badness": self.badness, "record": self.record}
-        named = {PREFIX + name: tensor for name, tensor in self.tensors.items()}
+        named = {BEST_PREFIX + name: tensor for name, tensor in self.tensors.items()}
         return named, None if self.record is None else entry
 
     @staticmethod
     def from_file(tensors: dict[str, Array], entry: dict[str, Any] | None) -> "Best":
-        own = {n.removeprefix(PREFIX): x for n, x in tensors.items() if n.startswith(PREFIX)}
+        own = {
+            n.removeprefix(BEST_PREFIX): x for n, x in tensors.items() if n.startswith(BEST_PREFIX)
+        }
         return Best() if entry is None else Best(**entry, tensors=own, is_inherited=True)

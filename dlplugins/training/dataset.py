@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
 from dlplugins.graph.arrays import Array, is_masked, snapshot
-from dlplugins.nn.columns import Columns, Names, names_of, order_of, places
+from dlplugins.graph.columns import Columns, Names, names_of, order_of, places
 from dlplugins.nn.convolution import positive
 
 # Arrays are scanned in pieces of about this size, so that one may be larger than memory.

@@ -19,9 +19,10 @@ import numpy as np
 from dlplugins.core.context import Context
 from dlplugins.core.errors import DLPluginsError
 from dlplugins.graph.arrays import is_array, snapshot
+from dlplugins.graph.columns import names_of
+from dlplugins.graph.guards.accesses import names_in
 from dlplugins.graph.node import Node
 from dlplugins.graph.state import State
-from dlplugins.nn.columns import names_of
 from dlplugins.nn.model import Model
 from dlplugins.training.dataset import Dataset, digest, digest_by_column
 
@@ -166,7 +167,7 @@ class _Describer:
             return self.of(function.__wrapped__)
         if hasattr(function, "dlplugins_impl"):  # What a hook captures is where it reports to.
             return _of_code(code, {})
-        names = list(dict.fromkeys(_names_in(code)))
+        names = list(dict.fromkeys(names_in(code)))
         known = function.__globals__
         used = [known[name] for name in names if name in known]
         for module in [each for each in (*used, *captured) if isinstance(each, ModuleType)]:
@@ -186,13 +187,6 @@ def _is_derived(name: str, member: Any) -> bool:
     if isinstance(member, FunctionType):
         return name in ("__repr__", "__annotate_func__")
     return name.startswith(("__", "_abc")) or name == "hp" or inspect.ismemberdescriptor(member)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _of_code(code: CodeType, known: dict[str, Any]) -> Any:

@@ -18,7 +18,6 @@ from dlplugins.graph.node import Node
 from dlplugins.nn.classification import is_mean_over_labels, labels_counted
 from dlplugins.training.batches import rows_of
 from dlplugins.training.dataset import require_batch
-from dlplugins.training.sums import scalar_terms
 from dlplugins.training.whole_set import Metric, Pending, as_number, of_whole_set
 
 Report = tuple[int, Mapping[str, Any] | None]
@@ -132,12 +131,23 @@ def by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Measu
     }
 
 
+def _scalar_terms(loss: Any) -> list[Any]:
+    """The layers that reach the loss through arithmetic on scalars, and the loss itself."""
+    scalars, seen = [loss], {id(loss)}
+    for layer in scalars:
+        for operand in layer.operands:
+            if not operand.shape and id(operand) not in seen:
+                seen.add(id(operand))
+                scalars.append(operand)
+    return scalars
+
+
 def counted(value: Any, loss: Any, target: Any) -> Any:
     """The value of a loss that is a mean. Padding and class weights decide what it counts for."""
     if is_mean_over_labels(loss):
         means = [loss]
     else:
-        means = list(filter(is_mean_over_labels, scalar_terms(loss)))
+        means = list(filter(is_mean_over_labels, _scalar_terms(loss)))
     if is_tracing():
         return value
     if len(means) == 1:

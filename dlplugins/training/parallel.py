@@ -5,13 +5,12 @@ from itertools import chain, compress
 from typing import Any, TypeVar
 
 from dlplugins.core.hooks import hookimpl
+from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.cell import assigned, current
-from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
-from dlplugins.nn.classification import is_mean_over_labels, labels_counted
-from dlplugins.plugins.formulas import Formula, Run, active
+from dlplugins.plugins.formulas import Run, active
 from dlplugins.plugins.looking import values_within
-from dlplugins.plugins.step import Step
+from dlplugins.plugins.step import Step, layers_of
 from dlplugins.plugins.updating import is_weight
 from dlplugins.training.agreement import (
     layout_of,
@@ -21,12 +20,13 @@ from dlplugins.training.agreement import (
     sample_of,
     target_digest,
 )
-from dlplugins.training.averaging import mean_deltas, mean_value, reweighted
+from dlplugins.training.averaging import mean_deltas, mean_value, reweighted, shares_of
 from dlplugins.training.batches import rows_between, rows_of
 from dlplugins.training.checkpoints import contexts_of, gather, restore
 from dlplugins.training.dataset import require_batch
 from dlplugins.training.metrics import Report, Sum, reports_on, summarised
 from dlplugins.training.ranks import ranks
+from dlplugins.training.terms import Terms
 from dlplugins.training.trainer import Trainers
 
 T = TypeVar("T")
@@ -38,13 +38,14 @@ _STREAM_SPACING = 1 << 40
 class DataParallel(Trainers):
     """Under `mpiexec`, trains as one process would on the whole of each batch.
 
-    Every rank runs the same program on the same data. Gradients are averaged before any other
-    plugin sees them, so the loss must be a mean over rows.
+    Every rank runs the same program on the same data. Gradients are combined before any other
+    plugin sees them: a mean's are averaged, and a sum's are added.
     """
 
     _leads_steps = True
     _rows = 0
     """How many rows `shard` last gave this rank. Until it has, all ranks count equally."""
+    _has_whole_batch = False
 
     def __init__(self) -> None:
         ranks()
@@ -74,7 +75,7 @@ class DataParallel(Trainers):
             start, end = (rows * rank // self.ranks for rank in (self.rank, self.rank + 1))
             is_shared = self._shares_out(rows)
             own.extend(rows_between(batch, start, end) if is_shared else batch)
-            self._rows = end - start if is_shared else rows
+            self._rows, self._has_whole_batch = end - start if is_shared else rows, not is_shared
             return target_digest(batch)
 
         require_same_data(ranks().gather("starting a batch", split))
@@ -91,33 +92,48 @@ class DataParallel(Trainers):
         inputs = step.formula.inputs if step else []
         used = list(dict.fromkeys([*weights, *filter(is_weight, inputs)]))  # Frozen ones too.
         self._start_alike(used, step)
-        formula = step.formula if step and loss is step.loss else None
-        nodes = (formula or Formula([loss])).nodes if isinstance(loss, Node) else []
-        means = list(filter(is_mean_over_labels, nodes))
+        roots, structure = layers_of(self, loss) or ([], None)
+        terms = Terms(roots)
 
         def position() -> tuple[Any, ...]:
-            counts = [
-                labels_counted(mean, lambda label: values_within([label], run)[0])[1]
-                for mean in means
+            terms.require_linear("the ranks' rows", "")
+            sizes = [
+                float(term.size_by(lambda node: values_within([node], run)[0]))
+                for term in terms.found.values()
             ]
-            rows = max(getattr(hp, "_rows", 0) for hp in (step.contexts if step else [self]))
-            return rows or 1, counts, layout_of(used), self.step, sample_of(used)
+            return self._sharer(step)._rows or 1, sizes, layout_of(used), self.step, sample_of(used)
 
         reports = ranks().gather("starting a step", position)
-        rows, counts, layouts, steps, samples = zip(*reports, strict=True)
+        rows, sizes, layouts, steps, samples = zip(*reports, strict=True)
         require_same_layout(layouts)
         require_same_progress(used, steps, samples)
-        shares = [count / sum(rows) for count in rows]
-        share, own = shares[self.rank], {}
+        shares: Sequence[float] = [count / sum(rows) for count in rows]
+        dues = shares_of(terms, sizes, shares, self._sharer(step)._has_whole_batch)
+        if len(dues) == 1:
+            (shares,) = dues.values()
+        elif dues:
+            own_dues = {reduction: each[self.rank] for reduction, each in dues.items()}
+            loss = unflatten_tree(structure, reweighted(terms, own_dues, shares[self.rank]))
+        own: dict[Any, Value] = {}
 
         def report() -> tuple[Any, list[bool]]:
-            value, found = self._own_deltas(reweighted(loss, means, counts, share), weights)
+            value, found = self._own_deltas(loss, weights)
             own.update(found)
             return value, [weight in own for weight in used]
 
         values, reached = zip(*ranks().gather("taking a step", report), strict=True)
         require_same_layout([list(compress(layouts[0], each)) for each in reached])
-        return mean_value(values, shares), mean_deltas(own, share)
+        return mean_value(values, shares), mean_deltas(own, shares[self.rank])
+
+    def _sharer(self, step: Step | None) -> "DataParallel":
+        """The context of the step whose `shard` gave its rows."""
+        parallel = [hp for hp in (step.contexts if step else ()) if isinstance(hp, DataParallel)]
+        return max([self, *parallel], key=lambda hp: hp._rows)
+
+    def _over_processes(self, size: Value) -> Value:
+        if self.ranks == 1 or self._has_whole_batch:
+            return size
+        return sum(ranks().gather("weighing a batch", lambda: float(size)))
 
     def _own_deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
         """Each rank draws masks of its own, from a stream that is the same on all of them."""
@@ -183,7 +199,7 @@ class DataParallel(Trainers):
                     if hp.is_leader or hp._shares_out(rows):
                         own.append((number, (hp._rows, metrics)))
             finally:
-                hp._rows = 0
+                hp._rows, hp._has_whole_batch = 0, False
             by_rank = ranks().gather("ending its batches", lambda: own)
             return summarised(_in_order(by_rank), self.metrics)
 

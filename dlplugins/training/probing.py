@@ -14,9 +14,9 @@ import numpy as np
 
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.arrays import Array
+from dlplugins.graph.columns import columns_of, matched_batch
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import flatten
-from dlplugins.nn.columns import columns_of, matched_batch
 from dlplugins.plugins.derivatives import grad
 from dlplugins.training.batches import rows_between, rows_of
 from dlplugins.training.dataset import Dataset, with_columns

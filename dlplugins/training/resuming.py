@@ -3,19 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from dlplugins.core.errors import CheckpointError
+from dlplugins.core.paths import local_path
 from dlplugins.graph.cell import LOCK, Cell
 from dlplugins.training import identity, probing
-from dlplugins.training.best import PREFIX, Best
-from dlplugins.training.checkpoints import PathLike, contexts_of, gather, restore
+from dlplugins.training.best import Best
+from dlplugins.training.checkpoints import BEST_PREFIX, PathLike, contexts_of, gather, restore
 from dlplugins.training.descriptions import UNKNOWN
 from dlplugins.training.files import read_file, write_file
 from dlplugins.training.history import History
 from dlplugins.training.identity import is_described, plain, plain_by_name
 from dlplugins.training.rehearsal import attributes_kept
+from dlplugins.training.slots import require_listed
 
 _SETS = ("the data", "the validation data")
 _SETTINGS_SHOWN = 6
@@ -34,7 +35,7 @@ class Resumed:
 
 class FitCheckpoint:
     def __init__(self, path: PathLike, trainer: Any, data: Any, validation: Any) -> None:
-        self.path, self._trainer, self._model = Path(path), trainer, trainer.model
+        self.path, self._trainer, self._model = local_path(path), trainer, trainer.model
         self._contexts = contexts_of(trainer.model, trainer.hp)
         self._sets = data, validation
         self._contents = dict(zip(_SETS, map(identity.contents_of, self._sets), strict=True))
@@ -65,6 +66,7 @@ class FitCheckpoint:
 
     def save(self, history: History, stopped: bool, best: Best, is_summed: bool | None) -> None:
         with LOCK:
+            require_listed(self._model)
             tensors, record = gather(self._model, self._contexts)
             probe = self._probe()
         best_tensors, best_entry = best.for_file()
@@ -85,7 +87,9 @@ class FitCheckpoint:
     def resume(self, insist: bool) -> Resumed:
         """Loads the file, or else changes nothing."""
         tensors, record = self._trainer.hp.on_leader(lambda: read_file(self.path))
-        last = {name: tensor for name, tensor in tensors.items() if not name.startswith(PREFIX)}
+        last = {
+            name: tensor for name, tensor in tensors.items() if not name.startswith(BEST_PREFIX)
+        }
         if (fit := record.get("fit")) is None:
             if not insist:
                 raise self._refusal("was not written by `fit`")
@@ -203,12 +207,18 @@ class FitCheckpoint:
         return [f"the {name}" for name, value in own.items() if fit[name] != value]
 
     def _described_anew(self, fit: dict[str, Any]) -> dict[str, Any]:
-        """Such a file's settings, taking a value of the same name for the same value."""
+        """Such a file's settings, taking a value of the same name for the same value.
+
+        It has none for the parts that the model reaches only through functions and objects.
+        """
         named = self._settings(plain_by_name)
+        of_parts = ("/trainable", "/training")
+        unseen = {
+            k: v for k, v in self._start.items() if k.endswith(of_parts) and k not in fit["start"]
+        }
         return {
-            when: {
-                k: self._start[k] if k in named and named[k] == v else v for k, v in then.items()
-            }
+            when: unseen
+            | {k: self._start[k] if k in named and named[k] == v else v for k, v in then.items()}
             for when, then in (("start", fit["start"]), ("now", fit["now"]))
         }
 

@@ -1,6 +1,7 @@
 """Everything that a checkpoint holds of a model and its contexts, by name."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -46,7 +47,8 @@ class CellSlot(NamedTuple):
             self.state.reset(self.holder)
 
 
-class ConstantSlot(NamedTuple):
+@dataclass
+class ConstantSlot:
     """The array of an `hp.constant`, or one that a model keeps as it is."""
 
     place: Buffer
@@ -105,12 +107,12 @@ def slots_of(model: Model, contexts: list[Any]) -> dict[str, Slot]:
     return slots
 
 
-def require_listed(model: Model) -> None:
+def require_listed(model: Model, error: type[Exception] = CheckpointError) -> None:
     """A model that is built afresh, and not yet called, could not find what only a call shows."""
     for path, part in model._parts().items():
         if UNLISTED in path:
             name = part.describe() if hasattr(part, "describe") else f"a {type(part).__name__}"
-            raise CheckpointError(
+            raise error(
                 f"This {type(model).__name__} uses {name}, which it holds in no way that `load` "
                 "could find again. Keep it in an attribute of the model, or in a list or a dict."
             )

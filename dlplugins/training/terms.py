@@ -11,6 +11,7 @@ import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.origins import describe_origin
+from dlplugins.graph.guards.accesses import follows_literal
 from dlplugins.graph.kinds import Composite, Elementwise, identity
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import CONSTANT, INPUT, as_node, input_node
@@ -137,7 +138,7 @@ class Terms:
     def _reduced(self, node: Node, rows: Node) -> Term:
         op = node.op
         if is_mean_over_labels(node):
-            return Term(Reduction(Kind.RATIO, id(node)), node) if rows.ndim > 1 else _WHOLE
+            return Term(Reduction(Kind.RATIO, id(node)), node) if node.operands[1].shape else _WHOLE
         if op is mean:
             return Term(Reduction(Kind.MEAN), rows.size)
         if op is total:
@@ -187,7 +188,7 @@ class Terms:
         return len(scalar) if scalar.shape else 1
 
     def _over_count(self, node: Node, factor: Node, rows: int) -> Term | None:
-        """A sum is a mean once it is divided by a count, though not by 2, or by 0.3."""
+        """A sum is a mean once it is divided by a count, and not by a mere factor such as 2."""
         number, divides = _number_in(factor), node.op is elementwise.divide
         if factor in self._learnt:
             return None
@@ -196,8 +197,9 @@ class Terms:
         count = number if divides else 1 / (number or np.inf)
         if count < 1 or abs(count - round(count)) > 1e-6 * count:
             return None
-        is_of_rows = round(count) % max(rows, 1) == 0
-        if (divides and (is_of_rows or count != 2)) or (is_of_rows and rows > 2):
+        is_of_rows = round(count) % max(rows, 1) == 0 and count != 2
+        is_literal = not divides or (node.origin is not None and follows_literal(*node.origin))
+        if not is_literal or (is_of_rows and rows > 2):
             return Term(Reduction(Kind.MEAN), round(count))
         return None
 
@@ -222,6 +224,11 @@ class Terms:
 
     def _is_summand(self, operand: Node, node: Node) -> bool:
         return node.op not in _SCALING or self._terms[operand] is None
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether the loss grows with its rows."""
+        return {each.kind for each in self.found} - {Kind.WHOLE} == {Kind.SUM}
 
     def changed(self, change: Callable[[Node, Reduction], Value]) -> list[Value]:
         """The roots, with each term replaced by what `change` makes of it."""

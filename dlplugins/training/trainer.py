@@ -12,9 +12,9 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import is_tracing, within
+from dlplugins.graph.columns import Columns, columns_of, matched_batch, remember_columns
 from dlplugins.graph.state import State
 from dlplugins.machines.tiers import EAGER_COMPILATIONS
-from dlplugins.nn.columns import Columns, columns_of, matched_batch, remember_columns
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.step import Step
@@ -32,7 +32,8 @@ from dlplugins.training.history import History
 from dlplugins.training.metrics import Report, Sum, by_name, counted, put_by, reports_on, summarised
 from dlplugins.training.progress import Progress
 from dlplugins.training.resuming import FitCheckpoint, Resumed
-from dlplugins.training.sums import is_summed
+from dlplugins.training.slots import require_listed
+from dlplugins.training.terms import Terms
 from dlplugins.training.whole_set import Metric
 
 
@@ -99,7 +100,8 @@ class Trainers(Models):
             self.model, self.loss, self.metrics = model, loss, by_name(metrics)
             self.history = History()
             self._stopped = False
-            self._require_own(model.weights().values())
+            if not any(weight.hp is self.hp for weight in model.weights().values()):
+                self._require_own()
 
         def step(self, *batch: Any) -> dict[str, Any] | None:
             """Trains on one batch, `(*inputs, target)`, and gives its metrics."""
@@ -112,7 +114,7 @@ class Trainers(Models):
 
         def _step(self, batch: Sequence[Any]) -> dict[str, Any] | None:
             output, target = self.model(*batch[:-1]), batch[-1]
-            loss = self._scalar(self.loss(output, target), output, target)
+            loss = self._scalar(self.loss(output, target))
             # A frozen part may have given the loss its own context, whose plugins would then lead.
             train = loss.train if loss.hp is self.hp else partial(self.hp.train, loss)
             if not self.metrics:
@@ -136,7 +138,7 @@ class Trainers(Models):
         def _evaluated(self, batches: Iterable[Any]) -> Iterable[Report]:
             def measure(*batch: Any) -> dict[str, Any]:
                 output, target = self.model(*batch[:-1]), batch[-1]
-                loss = self._scalar(self.loss(output, target), output, target)
+                loss = self._scalar(self.loss(output, target))
                 if not self.metrics:
                     return self._measured(loss, self.hp.predict(loss), None, target)
                 value, arrays = self.hp.predict((loss, output))
@@ -195,7 +197,6 @@ class Trainers(Models):
             require_batches("data", data, epochs)
             if validation is not None:
                 require_batches("validation", validation, epochs)
-            self._require_own(self.model.weights().values())
             self.metrics = by_name(self.metrics)
             file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
             try:
@@ -248,7 +249,7 @@ class Trainers(Models):
             progress: bool,
         ) -> None:
             contexts = contexts_of(self.model, self.hp)
-            audit = partial(self._audit, contexts, set())
+            audit = partial(self._audit, contexts, set(), is_new=not self.history.epochs)
             with (
                 _compiling_early(contexts),
                 Progress(data, self.history.epochs, epochs, progress and self.hp.is_leader) as bar,
@@ -258,6 +259,8 @@ class Trainers(Models):
                         _compile_as_a_new_process(contexts)
                     batches = bar.counting(self._epoch_of(data, known))
                     metrics = within(auditor, audit, within, put_by, [], self._train_epoch, batches)
+                    for hp in contexts:
+                        hp.finish_window()
                     remember_columns(self.model, columns_of(self.model) | known)
                     validated = self._conclude_epoch(validation)
                     metrics |= {f"val_{name}": value for name, value in validated.items()}
@@ -293,12 +296,11 @@ class Trainers(Models):
             self.hp.shuffles += 1
             return data.batches(self.hp.shuffles - 1, self.hp.shuffle_seed)
 
-        def _scalar(self, loss: Any, output: Any, target: Any) -> Any:
+        def _scalar(self, loss: Any) -> Any:
             if getattr(loss, "shape", None) != () or not hasattr(loss, "train"):
                 raise ArgumentError(f"The loss must give a scalar layer, not {loss!r}.")
             if self._summed[0] is not self.loss and put_by.get() is not None and not is_tracing():
-                found = is_summed(self, loss, output, target)
-                self._summed = (None if found is None else self.loss), found
+                self._summed = self.loss, Terms([loss]).is_sum
             return loss
 
         def _measured(self, loss: Any, value: Any, output: Any, target: Any) -> dict[str, Any]:
@@ -308,8 +310,8 @@ class Trainers(Models):
                 found[name] = metric(output, target)
             return found
 
-        def _require_own(self, weights: Iterable[Any]) -> None:
-            for weight in weights:
+        def _require_own(self) -> None:
+            for weight in self.model.weights().values():
                 if weight.trainable and weight.hp is not self.hp:
                     raise ArgumentError(
                         f"`{weight.name}` belongs to another context, so this one's schedules, "
@@ -317,7 +319,7 @@ class Trainers(Models):
                         "`hp`, or freeze it. A model that was pickled has a context of its own."
                     )
 
-        def _audit(self, contexts: list[Any], known: set[Any], step: Step) -> None:
+        def _audit(self, contexts: list[Any], known: set[Any], step: Step, is_new: bool) -> None:
             """Refuses to train a weight that a checkpoint would then lose, or that plugins miss."""
             if not known.issuperset(step.weights) and step.hp in contexts:
                 for weight in set(step.weights).difference(self.model.weights().values()):
@@ -325,5 +327,7 @@ class Trainers(Models):
                         f"`fit` would train {weight.describe()}, which `model.weights()` misses, "
                         "so no checkpoint would hold it. Keep it in an attribute of the model."
                     )
-                self._require_own(step.weights)
+                require_listed(self.model, ArgumentError)
+                if is_new:  # A run that is under way goes on as it began.
+                    self._require_own()
                 known.update(step.weights)

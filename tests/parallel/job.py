@@ -1,5 +1,6 @@
 """What each rank runs: `python -m tests.parallel.job FOLDER SCENARIO...`."""
 
+import itertools
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from dlplugins import (
     Dataset,
     NonFiniteError,
     RankError,
+    UnsupportedError,
     hookimpl,
     nn,
     symbolic,
@@ -28,7 +30,9 @@ from plugins_contrib import (
     DataParallel,
     Dumping,
     EarlyStopping,
+    GradientAccumulation,
     Langevin,
+    Momentum,
     SharpnessAware,
 )
 from tests.helpers import assert_close, batch, classifier, context, everything
@@ -80,6 +84,27 @@ def weighs_by_the_labels_that_count(folder):
             for plugins in ([DataParallel], [])
         )
         assert_close(found, expected, 1e-10)
+
+
+def adds_up_sums_and_windows(folder):
+    """The last batch has 1 row, which every rank computes whole."""
+    x, y = batch(rows=25)
+    y[[0, 1, 2, 5, 9, 11]] = -100
+    losses = [
+        partial(nn.cross_entropy, reduction="sum"),
+        lambda out, y: np.sum(out**2) / 10 + nn.cross_entropy(out, y),
+        lambda out, y: np.sum(out[:, 0] ** 2 * (y >= 0)) / np.maximum(np.sum(y >= 0), 1),
+    ]
+    for loss, windows in itertools.product(losses, ([], [GradientAccumulation])):
+        options = {"machine": "numpy", "dtype": np.float64, "learning_rate": 0.01}
+        options |= {"accumulation_steps": 3} if windows else {}
+        found, expected = (
+            fitted(context(Momentum, *plugins, *windows, **options), x, y, loss)
+            for plugins in ([DataParallel], [])
+        )
+        assert_close(found, expected, 1e-10)
+    with pytest.raises(UnsupportedError, match="`sqrt` of a mean"):
+        fitted(context(Adam, DataParallel), x, y, lambda out, y: np.sqrt(np.mean(out**2)))
 
 
 def measures_the_whole_set(folder):

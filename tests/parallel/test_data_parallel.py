@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 SCENARIOS = [
     "matches_one_process",
     "weighs_by_the_labels_that_count",
+    "adds_up_sums_and_windows",
     "measures_the_whole_set",
     "shares_out_data_as_users_hold_it",
     "averages_whichever_context_has_the_loss",

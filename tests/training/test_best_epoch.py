@@ -75,7 +75,7 @@ def test_the_best_lasts_through_a_resume(machine, patience, is_killed, tmp_path)
 def test_the_file_of_a_stopped_run_holds_the_best(machine, patience, epoch, tmp_path):
     (trainer, seen), twin = scripted(machine, patience), scripted(machine, patience)[0]
     fit(trainer, 6, tmp_path / "run")
-    load(tmp_path / "run", twin.model, strict=False)
+    load(tmp_path / "run", twin.model)
     assert own(bits(twin.model)[0]) == seen[epoch]
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dlplugins import DataError, Dataset, ShapeError, nn
-from dlplugins.nn.columns import matched_inputs
+from dlplugins import DataError, Dataset, ShapeError, nn, symbolic
+from dlplugins.graph.columns import matched_inputs
 from dlplugins.sklearn import Regressor
 from plugins_contrib import LearningRate
 from tests.helpers import assert_close, context, everything
@@ -107,3 +107,12 @@ def test_estimators_match_what_scikit_learn_does_not_check(machine):
     assert other.score(numbered[[2, 0, 1]], OTHER_Y) == pytest.approx(one.score(numbered, Y))
     with pytest.raises(ValueError, match="same order"):
         one.fit(X, Y).predict(OTHER_X)
+
+
+def test_a_plain_call_refuses_the_same_columns_in_another_order(hp):
+    table = pd.DataFrame({"a": [1.0], "b": [2.0], "c": [3.0], "d": [4.0]})
+    model = hp.Dense(2, 1)
+    for call in (model, symbolic(lambda x: model(x)).compile()):
+        call(table[["a", "b"]]), call(table[["c", "d"]]), call(table[["b", "a"]].to_numpy())
+        with pytest.raises(DataError, match="order 'b', 'a', but an earlier call gave 'a', 'b'"):
+            call(table[["b", "a"]])

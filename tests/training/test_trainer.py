@@ -175,9 +175,11 @@ def test_a_plugin_overrides_step_and_evaluate(machine):
 
 def test_a_weight_that_the_model_misses_is_refused(hp):
     stray = hp.NDArrayWeight(np.ones(3, np.float32), name="stray")
-    model = nn.Sequential(hp.Dense(4, 3), lambda x: x * stray)
+    model, hidden = hp.Dense(4, 3), {stray}
     with pytest.raises(ArgumentError, match=r"`stray`.*model.weights"):
-        hp.Trainer(model, nn.cross_entropy).fit(BATCHES)
+        hp.Trainer(model, lambda out, y: nn.cross_entropy(out * stray, y)).fit(BATCHES)
+    with pytest.raises(ArgumentError, match=r"`stray`.*attribute"):
+        hp.Trainer(nn.Sequential(model, lambda x: x * sum(hidden)), nn.cross_entropy).fit(BATCHES)
     assert hp.step == 0
     np.sum(stray).train()
     assert hp.step == 1

@@ -240,6 +240,13 @@ def _attribute(name: Any) -> Lookup:
     return EVERY_ATTRIBUTE if name in ("__dict__", UNKNOWN) else Lookup("attribute", name)
 
 
+@lru_cache(maxsize=256)
+def follows_literal(code: CodeType, offset: int) -> bool:
+    """Whether the operation at `offset` has a literal as its last operand."""
+    tokens = [token for token in _tokens(code) if token.offset <= offset]
+    return len(tokens) > 1 and tokens[-2].kind == "constant"
+
+
 def parameters_of(code: CodeType) -> tuple[str, ...]:
     packed = bool(code.co_flags & 0x04) + bool(code.co_flags & 0x08)  # *args and **keywords
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + packed]

@@ -1,6 +1,7 @@
 """Guards on the contents of arrays and containers."""
 
 import array
+import math
 import pickle
 from collections import deque
 from collections.abc import Iterable
@@ -43,7 +44,7 @@ def is_data(value: object) -> bool:
 def is_large(value: Any) -> bool:
     if isinstance(value, CONTAINERS):
         return len(value) > _MOST_ITEMS_OF_A_SMALL_ONE
-    return is_data(value) and np.prod(getattr(value, "shape", ())) > _MOST_ITEMS_OF_A_SMALL_ONE
+    return is_data(value) and math.prod(getattr(value, "shape", ())) > _MOST_ITEMS_OF_A_SMALL_ONE
 
 
 def items_of(container: Any) -> Iterable[Any]:

@@ -251,6 +251,7 @@ class Learner:
     def _attribute(self, owner: Any, name: str, rest: Lookups, use: Use, path: str) -> None:
         shown = f"{path}.{name}"
         is_spelt = name.isidentifier() and not keyword.iskeyword(name)
+        holders: tuple[Any, ...]
         expression, holders = (
             (f"{{0}}.{name}", (owner,)) if is_spelt else ("getattr({0}, {1})", (owner, name))
         )

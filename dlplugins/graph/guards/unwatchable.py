@@ -12,8 +12,6 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.guards.packages import TRUST, Trust
 
@@ -79,5 +77,5 @@ def global_generators() -> list[Any]:
     """Those that libraries draw from when they are given none. No library is imported for it."""
     found: list[Any] = [vars(random)["_inst"]]
     if "numpy.random" in sys.modules:
-        found.append(np.random.get_bit_generator())  # type: ignore[no-untyped-call,unused-ignore]
+        found.append(sys.modules["numpy.random"].get_bit_generator())
     return [*found, getattr(sys.modules.get("torch"), "default_generator", None)]

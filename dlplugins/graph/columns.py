@@ -118,8 +118,22 @@ def matched_batch(batch: Sequence[Any], known: Columns, has_target: bool = True)
     return tuple([matched(part, place, known) for part, place in pairs])
 
 
+def require_same_order(table: Any, place: str, seen: Columns) -> None:
+    """For a plain call, where a table is taken by position, and may have been reordered on purpose."""
+    names = names_of(table)
+    first = seen.setdefault(place, names) if names else None
+    if names and first and first != names and set(first) == set(names):
+        raise DataError(
+            f"This table has its columns in the order {_listed(names)}, but an earlier call gave "
+            f"{_listed(first)}. Put them in that order or, to go by position, pass `.to_numpy()`."
+        )
+
+
 def matched_inputs(model: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-    """A model's positional arguments, with their tables' columns in the order of its training."""
-    if COLUMNS not in vars(model):
-        return inputs
-    return matched_batch(inputs, columns_of(model), has_target=False)
+    """A model's arguments, with their tables' columns in the order that a trainer first gave them."""
+    known = columns_of(model)
+    for at, each in enumerate(inputs):
+        if f"input {at}" not in known:
+            require_same_order(each, f"call {at}", known)
+    remember_columns(model, known)
+    return matched_batch(inputs, known, has_target=False)
