@@ -20,6 +20,8 @@ test: $(VENV)/.test
 soak: $(VENV)/.test
 	DLPLUGINS_SOAK=1 DLPLUGINS_KILLS=200 $(PYTEST) --dist worksteal tests/robustness \
 		tests/training/test_killed_runs.py tests/ops/test_table.py tests/test_check_plugin.py
+	DLPLUGINS_STACKS=300 DLPLUGINS_ROUTES=2000 $(PYTEST) --dist worksteal \
+		tests/contrib/test_random_stacks.py tests/symbolic/test_guards.py
 	$(MAKE) --jobs 2 graphs-0 graphs-1
 
 # The random graphs are one test, which workers cannot share, so each half has a seed of its own.

@@ -20,7 +20,7 @@ class Merged(ABCMeta):
     """
 
     def mro(cls) -> list[type]:
-        is_subclass = cls.__module__ != "dlplugins"  # As in `class Mine(hp.Dense)`.
+        is_subclass = vars(cls)["__module__"] != "dlplugins"  # As in `class Mine(hp.Dense)`.
         return super().mro() if is_subclass else [cls, *cls.__bases__, object]
 
 

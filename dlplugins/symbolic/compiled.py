@@ -221,7 +221,8 @@ class CompiledFunction:
 
     def _trace(self, body: Callable[..., Any], values: list[Value], static: list[Any]) -> _Variant:
         recording = Recording(values, self._variables, bool(self._training))
-        observed = observe(lambda: recording.run(body), [inspect.unwrap(self.__wrapped__), *static])
+        given = [inspect.unwrap(self.__wrapped__), *static]
+        observed = observe(lambda: recording.run(body), given, watches_models=True)
         # If the body changed something that it read, these fail at once, and it runs at each call.
         recording.assumptions.guards.extend(observed.guards)
         self._traces += 1

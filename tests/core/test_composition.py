@@ -155,3 +155,14 @@ def test_unrelated_plugins_cannot_declare_one_state():
 
     with pytest.raises(CompositionError, match="`first_moment`"):
         Factory(Builtins, Adam, Rival)
+
+
+def test_a_merged_class_can_be_subclassed():
+    hp = Factory(Builtins).new()
+
+    class Doubled(hp.Dense):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = Doubled(1, 1, bias=False)
+    assert model([[1.0]]).predict() == 2 * model.weight.data

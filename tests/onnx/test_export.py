@@ -179,9 +179,11 @@ def test_python_integers_beyond_a_dtype_compare_as_in_numpy(exported):
 
 @pytest.mark.parametrize("batch_axes", [0, None])
 def test_a_model_that_changes_between_calls_is_refused(exported, batch_axes):
-    calls = itertools.count()
+    calls, counter = [], itertools.count()
     with pytest.raises(ExportError, match="from call to call"):
-        exported(lambda x: x + next(calls), X, batch_axes=batch_axes)
+        exported(lambda x: calls.append(x) or x + len(calls), X, batch_axes=batch_axes)
+    with pytest.raises(TracingError, match=r"next\(counter\)"):
+        exported(lambda x: x + next(counter), X, batch_axes=batch_axes)
 
 
 @operation(opaque=True)

@@ -93,6 +93,7 @@ def test_a_rank_that_fails_ends_the_job(scenario, said, tmp_path):
 
 def test_without_mpi4py_the_error_names_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
     monkeypatch.setattr(parallel, "ranks", ranks.Ranks)  # An earlier test may have started MPI.
     with pytest.raises(MissingExtraError, match="pip install mpi4py"):
         context(DataParallel)

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -74,8 +74,9 @@ class _Observer:
         elif event == "call":
             trust = TRUST[frame.f_globals.get("__name__")]
             if trust is not _FRAMEWORK or (
-                frame.f_code.co_varnames[:1] == ("self",)
+                (self._watches_models or frame.f_code.co_name == "__init__")
                 and not frame.f_code.co_qualname.startswith(_NODE_METHODS)
+                and frame.f_code.co_varnames[:1] == ("self",)
             ):
                 try:
                     self._enter(frame, trust)
@@ -294,15 +295,14 @@ def _active() -> "Iterable[_Observer]":
 
 
 def observe(
-    action: Callable[[], T], given: Iterable[object] = (), may_draw: bool = False
+    action: Callable[[], T], given: Iterable[object] = (), watches_models: bool = False
 ) -> Observed[T]:
     """Calls `action`, which runs traced code. `given` is that code, and what it is called with.
 
-    With none, it is a step, whose layers are built already: no shipped model is watched.
+    What shipped models read of themselves matters only if the trace, with their layers, is kept.
     """
     previous: Any = sys.getprofile()
-    given = list(given)
-    observer = _Observer(next(iter(_active()), None), watches_models=bool(given))
+    observer = _Observer(next(iter(_active()), None), watches_models)
     try:
         for value in given:
             observer.give(value)
@@ -319,7 +319,7 @@ def observe(
     learner = observer.learner
     if observer.failure is not None:
         raise observer.failure
-    if not may_draw and (observer.has_drawn or learner.has_drawn()):
+    if observer.has_drawn or learner.has_drawn():
         raise unwatchable.refusal(unwatchable.DRAW)
     if learner.iterators:
         raise unwatchable.refusal(
@@ -329,12 +329,11 @@ def observe(
 
 
 def observe_pure(
-    action: Callable[[], T], subject: str, given: Iterable[object] = (), may_draw: bool = False
+    action: Callable[[], T], subject: str, given: Sequence[object] = ()
 ) -> Observed[T]:
     """For code whose one trace stands for many runs. It may fill a cache, but not keep a count."""
-    given = list(given)
-    observed = observe(action, given, may_draw)
-    if observed.changed and (observed := observe(action, given, may_draw)).changed:
+    observed = observe(action, given)
+    if observed.changed and (observed := observe(action, given)).changed:
         raise TracingError(
             f"{subject} is traced, and not called each time that it runs, so it cannot change "
             f"{observed.changed[0]} and also use it. Keep what changes in `State` or in a carry."
