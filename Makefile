@@ -27,7 +27,7 @@ soak: $(VENV)/.test
 # The random graphs are one test, which workers cannot share, so each half has a seed of its own.
 graphs-0 graphs-1: graphs-%: $(VENV)/.test
 	DLPLUGINS_GRAPHS=50000 DLPLUGINS_SEED=$$((2 * $${DLPLUGINS_SEED:-0} + $*)) \
-		$(BIN)/python -m pytest tests/machines/test_random_graphs.py
+		$(BIN)/python -m pytest tests/compiler/test_random_graphs.py
 
 SANITIZED := tests/ops tests/cuda/test_random_graphs.py \
 	tests/cuda/test_training.py::test_models_train_as_the_interpreter_has_them

@@ -38,6 +38,7 @@ from dlplugins.core.hyperparameters import (
 )
 from dlplugins.core.results import attempt
 from dlplugins.core.typeclass import DeepLearning, Tape, instance
+from dlplugins.graph.drawing import draw, to_dot
 from dlplugins.graph.state import State
 from dlplugins.nn.models import Models
 from dlplugins.ops.conditionals import cond, only_if
@@ -46,17 +47,6 @@ from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.scanning import scan
 from dlplugins.plugins.cuda import Cuda
 from dlplugins.plugins.debugging import NanWatch, watch
-from dlplugins.plugins.derivatives import (
-    grad,
-    hessian,
-    jacobian,
-    jvp,
-    stop_gradient,
-    substitute,
-    vjp,
-)
-from dlplugins.plugins.drawing import draw, to_dot
-from dlplugins.plugins.explaining import explain
 from dlplugins.plugins.layers import DoubleLayers, FloatLayers, Layers, NDArrayLayers
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.logs import Logging
@@ -64,6 +54,7 @@ from dlplugins.plugins.names import Names
 from dlplugins.plugins.operators import Operators
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 from dlplugins.plugins.weights import DoubleWeights, FloatWeights, NDArrayWeights, Weights
+from dlplugins.runtime.explaining import explain
 from dlplugins.symbolic.contracts import (
     symbolic,
     symbolic_multi,
@@ -82,6 +73,15 @@ from dlplugins.training.history import History
 from dlplugins.training.metrics import mean_over_rows
 from dlplugins.training.parallel import DataParallel
 from dlplugins.training.trainer import Trainers
+from dlplugins.transforms.derivatives import (
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    stop_gradient,
+    substitute,
+    vjp,
+)
 
 __all__ = [
     "ArgumentError",

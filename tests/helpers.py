@@ -5,8 +5,8 @@ from unittest import mock
 import numpy as np
 
 from dlplugins import Builtins, Factory, State, nn
-from dlplugins.machines import tiers
-from dlplugins.machines.routine import Routine
+from dlplugins.runtime import executor as tiers
+from dlplugins.runtime.native_call import NativeCall
 
 
 def context(*plugins, **hyperparameters):
@@ -40,14 +40,16 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def compilations(hp):
-    return hp._tiers_cache.compilations
+    return hp.executor.compilations
 
 
 def natively(hp, layers):
     """Predicts, and makes sure that it was native code which gave the answer."""
     hp.machine = "native"
     forbidden = mock.patch.object(tiers, "atomically", side_effect=AssertionError("interpreted"))
-    watched = mock.patch.object(Routine, "__call__", autospec=True, side_effect=Routine.__call__)
+    watched = mock.patch.object(
+        NativeCall, "__call__", autospec=True, side_effect=NativeCall.__call__
+    )
     with forbidden, watched as call:
         values = hp.predict(layers)
     assert call.called

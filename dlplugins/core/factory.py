@@ -103,7 +103,7 @@ def _as_plugin(given: object) -> type:
 
 def _reduce(context: Context) -> tuple[Any, ...]:
     """Pickles the plugins and the state. Merged classes, hooks and caches are made again."""
-    derived = {"hooks", *context._nested.names} | {
+    derived = {"hooks", "executor", *context._nested.names} | {
         name
         for plugin in filter(is_builtin, context.plugins)
         for name, member in vars(plugin).items()

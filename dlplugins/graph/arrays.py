@@ -47,7 +47,7 @@ class GpuArray:
     spec: Spec
 
 
-def kept(data: object) -> Value:
+def input_snapshot(data: object) -> Value:
     """A snapshot to be a graph's input, which stays on the GPU if it lies there."""
     if GpuArray.copy_of and is_on_gpu(data):
         return GpuArray.copy_of(_exportable(data))
@@ -150,7 +150,7 @@ def _numbers_from(array: Array, holder: str) -> Array:
     return numbers if numbers.dtype.kind != "O" else numbers.astype(np.float64)
 
 
-def handed_out(value: Value) -> Value:
+def copy_out(value: Value) -> Value:
     """A copy that is the caller's to keep: an array, or a NumPy scalar if it has no axes."""
     array = value.copy() if type(value) is np.ndarray else np.array(value, order="C")
     return array if array.ndim else array[()]

@@ -9,7 +9,7 @@ import numpy as np
 
 from dlplugins.core.errors import TracingError, UnsupportedError
 from dlplugins.core.origins import Origin, current_origin, describe_origin
-from dlplugins.graph.cell import current
+from dlplugins.graph.cell import Cell, current
 from dlplugins.graph.dispatch import IMPLEMENTATIONS, dispatch
 from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec
 
@@ -243,6 +243,10 @@ class Node:
 
     def item(self) -> NoReturn:
         self._refuse_conversion("a number")
+
+
+def is_weight(node: Node) -> bool:
+    return type(node.source) is Cell and hasattr(type(node), "backward")
 
 
 def is_plain(value: object) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import DLPluginsError, UnsupportedError
 from dlplugins.core.origins import current_origin
-from dlplugins.graph.arrays import COMMON_DTYPES, is_on_gpu, kept, snapshot
+from dlplugins.graph.arrays import COMMON_DTYPES, input_snapshot, is_on_gpu, snapshot
 from dlplugins.graph.node import Node, Params, is_plain
 from dlplugins.graph.spec import HugeInteger, Spec, Value, spec_of
 
@@ -202,7 +202,7 @@ def as_input(data: object) -> Node:
         node = Node(INPUT, (), (), spec_of(data))
         node.source = data.copy()
         return node
-    value = as_value(data) if holds_node(data) else kept(data)
+    value = as_value(data) if holds_node(data) else input_snapshot(data)
     if isinstance(value, Node):
         return value
     return input_node(spec_of(value), float(value) if type(value) is HugeInteger else value)

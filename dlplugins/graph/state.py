@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import CompositionError, DTypeError, ShapeError
-from dlplugins.graph.arrays import handed_out, read_only, snapshot
+from dlplugins.graph.arrays import copy_out, read_only, snapshot
 from dlplugins.graph.cell import LOCK, Cell, assigned, current
-from dlplugins.graph.kinds import identity
 from dlplugins.graph.node import Node
+from dlplugins.graph.op_types import identity
 from dlplugins.graph.spec import Value
 
 
@@ -107,7 +107,7 @@ class State:
         if transaction is None or not transaction.holds_back:
             with LOCK:
                 value = cell.read()
-                return read_only(handed_out(value)) if type(value) is np.ndarray else value
+                return read_only(copy_out(value)) if type(value) is np.ndarray else value
         value = transaction.read(cell)
         if type(value) is not np.ndarray:
             return _Mutable(value, cell) if isinstance(value, Node) and value.shape else value

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError
-from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
 from dlplugins.nn.convolution import positive
 from dlplugins.ops import activations, ufuncs

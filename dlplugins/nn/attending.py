@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_operand, as_value
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import BOOL, Value
 from dlplugins.nn.activations import gelu
 from dlplugins.nn.convolution import positive

@@ -8,8 +8,8 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.arrays import GpuArray, on_host
-from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn.activations import is_label
 from dlplugins.nn.losses import Reduction, reduced, shares_of, with_target

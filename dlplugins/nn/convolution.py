@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.kinds import Composite, promoted
+from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.convolution import Steps, correlate
 from dlplugins.ops.elementwise import cast, floating

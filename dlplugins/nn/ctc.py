@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ShapeError
-from dlplugins.graph.kinds import Composite
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn.losses import Reduction, reduced
 from dlplugins.ops.activations import logsumexp

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.kinds import Composite
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_operand, as_value
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import sigmoid, softplus
 from dlplugins.ops.checks import guarded

@@ -14,12 +14,11 @@ from dlplugins.graph.cell import Setting, assigned, current, within
 from dlplugins.graph.columns import matched_inputs, names_of
 from dlplugins.graph.guards.contents import is_immutable
 from dlplugins.graph.guards.packages import is_users
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.nn.copying import copy_model
 from dlplugins.nn.ownership import Search, strays_of
 from dlplugins.nn.sharing import other_user
-from dlplugins.plugins.formulas import forced_mode
-from dlplugins.plugins.updating import is_weight
+from dlplugins.runtime.computation import forced_mode
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
-from dlplugins.graph.kinds import Composite
 from dlplugins.graph.node import Node, is_plain
 from dlplugins.graph.op import as_input, as_value, input_node
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import BOOL, FLOAT32, Shape, Spec, Value
 from dlplugins.ops import draws
 from dlplugins.ops.bodies import enclosing_bodies
@@ -17,8 +17,8 @@ from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.modes import Modal, Running, moving
 from dlplugins.ops.reductions import Axes, count, total
 from dlplugins.ops.shapes import shape_of
-from dlplugins.plugins.formulas import ANY_STREAM, Mode, mode_source
 from dlplugins.plugins.randomness import draw_counters
+from dlplugins.runtime.computation import ANY_STREAM, Mode, mode_source
 
 _CANNOT_MOVE = (
     "In training, batch_norm moves its running statistics, and cannot move arrays. Use `hp.BatchNorm` "

@@ -29,10 +29,9 @@ from dlplugins.graph.guards.accesses import (
 from dlplugins.graph.guards.contents import LAYOUT, is_immutable
 from dlplugins.graph.guards.observing import depend_on_attributes
 from dlplugins.graph.guards.packages import TRUST, Trust, is_users
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.program import flatten
 from dlplugins.graph.state import State
-from dlplugins.plugins.updating import is_weight
 
 UNLISTED = "(unlisted)"
 """In the path of something that `forward` was seen to use, and that no search finds."""

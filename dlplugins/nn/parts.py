@@ -8,9 +8,9 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.fusible import fusible
-from dlplugins.graph.kinds import Composite
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import as_operand
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Shape, Value
 from dlplugins.graph.state import State
 from dlplugins.nn import normalization
@@ -23,8 +23,7 @@ from dlplugins.ops.indexing import gather
 from dlplugins.ops.modes import Running, moved
 from dlplugins.ops.products import contract, letters, matmul
 from dlplugins.ops.shapes import integers
-from dlplugins.plugins.formulas import Mode, mode_source
-from dlplugins.plugins.updating import is_weight
+from dlplugins.runtime.computation import Mode, mode_source
 
 
 class _Part(Model):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
-from dlplugins.graph.kinds import Composite
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
 from dlplugins.nn.convolution import per_axis
 from dlplugins.ops.convolution import Steps

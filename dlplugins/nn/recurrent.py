@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.kinds import Composite, bundle, unbundled
 from dlplugins.graph.op import as_operand, as_value
+from dlplugins.graph.op_types import Composite, bundle, unbundled
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn import init, normalization
 from dlplugins.nn.convolution import positive

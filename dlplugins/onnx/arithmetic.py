@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.graph.kinds import Elementwise
 from dlplugins.graph.node import Node
+from dlplugins.graph.op_types import Elementwise
 from dlplugins.graph.spec import BOOL, FLOAT32, FLOAT64, DType, Spec, Value
 from dlplugins.onnx.operators import operator, rule, widened
 from dlplugins.ops.elementwise import cast, log
 
-Formula = Callable[..., Value]
+Computation = Callable[..., Value]
 
 _LN2, _BITS = math.log(2), 64
 
@@ -24,23 +24,23 @@ def _apply(name: str, *operands: Value, dtype: DType | None = None, **attributes
     return operator(name, spec, *operands, **attributes)
 
 
-def _plain(name: str) -> Formula:
+def _plain(name: str) -> Computation:
     return partial(_apply, name)
 
 
-def _test(name: str) -> Formula:
+def _test(name: str) -> Computation:
     return partial(_apply, name, dtype=BOOL)
 
 
-def _by_kind(of_floats: Formula, of_integers: Formula) -> Formula:
+def _by_kind(of_floats: Computation, of_integers: Computation) -> Computation:
     return lambda x, *rest: (of_floats if x.dtype.kind == "f" else of_integers)(x, *rest)
 
 
-def _rounding(formula: Formula) -> Formula:
+def _rounding(formula: Computation) -> Computation:
     return _by_kind(formula, lambda x: x)
 
 
-def _single(name: str, of_float64: Formula | None = None) -> Formula:
+def _single(name: str, of_float64: Computation | None = None) -> Computation:
     """For an operator that ONNX Runtime has in float32 alone."""
 
     def apply(x: Value) -> Value:
@@ -117,7 +117,7 @@ def _right_shift(a: Value, b: Value) -> Value:
 
 
 # Each takes operands of one dtype: float32, float64, int32 or int64.
-_FORMULAS: dict[str, Formula] = {
+_FORMULAS: dict[str, Computation] = {
     "add": _plain("Add"),
     "subtract": _plain("Sub"),
     "multiply": _plain("Mul"),

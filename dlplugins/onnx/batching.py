@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.kinds import unbundled
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import input_node
+from dlplugins.graph.op_types import unbundled
 from dlplugins.graph.program import Graph, Program, flatten
 from dlplugins.graph.spec import INT64, Spec
 from dlplugins.onnx.fitting import FITTED_SIZES, Formula, fit, reproduces

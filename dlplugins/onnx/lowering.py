@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.origins import Origin
-from dlplugins.graph.kinds import Composite, Elementwise, Hosted, bundle, pick
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
+from dlplugins.graph.op_types import Composite, Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import BOOL, Bundle, Spec, Value, filled
 from dlplugins.onnx import arithmetic, networks, structure  # noqa: F401  They register the rules.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.graph.kinds import pick
 from dlplugins.graph.node import Node
+from dlplugins.graph.op_types import pick
 from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Bundle, Shape, Spec, Value, filled
 from dlplugins.onnx.operators import int64s, operator, reshaped, rule, widened
 from dlplugins.ops.einsum import einsum

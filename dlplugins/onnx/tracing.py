@@ -16,7 +16,7 @@ from dlplugins.onnx.lowering import lower, refusals, refused
 from dlplugins.onnx.operators import ExportError
 from dlplugins.onnx.signature import Signature, leaf_names
 from dlplugins.ops.bodies import placeholder, values_of
-from dlplugins.plugins.formulas import Draw, Foreign, Mode, Stream
+from dlplugins.runtime.computation import Draw, Foreign, Mode, Stream
 
 
 class Trace(NamedTuple):

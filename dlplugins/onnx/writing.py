@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dlplugins.graph.cell import Cell
-from dlplugins.graph.kinds import pick
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import INPUT
+from dlplugins.graph.op_types import pick
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Bundle, DType
 from dlplugins.onnx.batching import Exported

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dlplugins.graph.kinds import Composite
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
 from dlplugins.ops.elementwise import chain, log, log1p, stop_gradient
 from dlplugins.ops.reductions import Axes, greatest, kept, reduced_shape, total

@@ -8,9 +8,9 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import broadcast_shape
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, as_value, holds_node
+from dlplugins.graph.op_types import broadcast_shape
 from dlplugins.graph.spec import Value
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.reductions import axes_of

@@ -7,8 +7,8 @@ import numpy as np
 
 from dlplugins.core.errors import DTypeError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Primitive, promoted
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Primitive, promoted
 from dlplugins.graph.spec import INT64, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.indexing import gather, scatter

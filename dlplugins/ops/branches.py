@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dlplugins.graph.differentiation import carries_delta
-from dlplugins.graph.kinds import unbundled
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Op, Pullback, as_node
+from dlplugins.graph.op_types import unbundled
 from dlplugins.graph.program import Program, dependents, flatten
 from dlplugins.graph.spec import Bundle, Spec, Value, filled
 from dlplugins.ops.bodies import (

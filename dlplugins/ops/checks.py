@@ -7,8 +7,8 @@ import numpy as np
 
 from dlplugins.core.errors import BoundsError, DLPluginsError, DTypeError
 from dlplugins.graph.cell import current
-from dlplugins.graph.kinds import Primitive
 from dlplugins.graph.node import Node
+from dlplugins.graph.op_types import Primitive
 from dlplugins.graph.spec import BOOL, INT64, Spec, Value
 from dlplugins.graph.tracing import Tracing
 

@@ -12,9 +12,9 @@ from dlplugins.core.errors import ShapeError, TracingError
 from dlplugins.core.trees import Structure, unflatten_tree
 from dlplugins.graph.cell import current
 from dlplugins.graph.guards.accesses import Access, Variable, accesses_of, variables_of
-from dlplugins.graph.kinds import Composite, Elementwise, identity, promoted, unbundled
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import CONSTANT, as_node, as_value
+from dlplugins.graph.op_types import Composite, Elementwise, identity, promoted, unbundled
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import BOOL, Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing

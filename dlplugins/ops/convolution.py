@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from dlplugins.graph.kinds import Composite
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Shape, Value
 from dlplugins.ops.products import contract, letters
 from dlplugins.ops.shapes import embed, select, transpose, windows

@@ -9,14 +9,14 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DerivativeError, ShapeError, TracingError
-from dlplugins.graph.arrays import handed_out, snapshot
+from dlplugins.graph.arrays import copy_out, snapshot
 from dlplugins.graph.cell import Cell, current, within
 from dlplugins.graph.differentiation import carries_delta, conform
 from dlplugins.graph.guards.conditions import Guard, Guards
 from dlplugins.graph.guards.observing import depend_on_trace, observe_pure
-from dlplugins.graph.kinds import Composite, Hosted, bundle, unbundled
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Op, as_node, as_value, holds_node
+from dlplugins.graph.op_types import Composite, Hosted, bundle, unbundled
 from dlplugins.graph.program import Program, trace
 from dlplugins.graph.spec import Bundle, Spec, Value, filled, spec_of
 from dlplugins.graph.tracing import Tracing
@@ -165,7 +165,7 @@ class _Opaque(Hosted):
         spec = self.result(
             tuple(Node(self, (), (), spec_of(x)) for x in operands), (("keywords", keywords),)
         )
-        out = self._function(*map(handed_out, operands), **keywords.given)
+        out = self._function(*map(copy_out, operands), **keywords.given)
         if isinstance(out, tuple) != isinstance(spec, Bundle):
             raise ShapeError(
                 f"`{self.name}` and its `.result` disagree on whether it gives a tuple."
@@ -218,7 +218,7 @@ class _OpaqueBackward(Hosted):
         return Bundle(tuple(spec._replace(weak=False) for spec in specs[2 * results :]))
 
     def _call(self, *values: Value, results: int, several: bool, keywords: Keywords) -> Value:
-        given = list(map(handed_out, values))
+        given = list(map(copy_out, values))
         deltas, outs, operands = given[:results], given[results : 2 * results], given[2 * results :]
         delta, out = (dict(enumerate(deltas)), tuple(outs)) if several else (deltas[0], outs[0])
         found = zip(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.graph.kinds import Composite
+from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import DType, Shape, Value
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import positions

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import TracingError
-from dlplugins.graph.arrays import handed_out
-from dlplugins.graph.kinds import Hosted, identity
+from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import constant_node
+from dlplugins.graph.op_types import Hosted, identity
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Value
 
 
 def _fire(token: Value, x: Value, action: Callable[[str, Value], None], name: str) -> Value:
-    action(name, handed_out(x))
+    action(name, copy_out(x))
     return token
 
 

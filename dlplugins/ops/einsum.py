@@ -9,8 +9,8 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Composite, promoted
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.products import letters, product

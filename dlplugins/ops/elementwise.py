@@ -8,9 +8,9 @@ import numpy as np
 
 from dlplugins.core.errors import DTypeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Elementwise, Rule, promoted
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value, constant_node
+from dlplugins.graph.op_types import Elementwise, Rule, promoted
 from dlplugins.graph.spec import (
     BOOL,
     FLOAT64,

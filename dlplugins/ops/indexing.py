@@ -7,9 +7,9 @@ import numpy as np
 
 from dlplugins.core.errors import BoundsError, DTypeError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Composite, Primitive, broadcast_shape
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite, Primitive, broadcast_shape
 from dlplugins.graph.spec import Shape, Spec, Value, spec_of
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast

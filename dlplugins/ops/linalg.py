@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import DLPluginsError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Hosted, broadcast_shape, promoted, unbundled
+from dlplugins.graph.op_types import Hosted, broadcast_shape, promoted, unbundled
 from dlplugins.graph.spec import Bundle, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.shapes import normal_axes

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
-from dlplugins.graph.kinds import bundle, pick, unbundled
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Op, Pullback, as_node, input_node
+from dlplugins.graph.op_types import bundle, pick, unbundled
 from dlplugins.graph.program import Program, dependents, flatten
 from dlplugins.graph.spec import Bundle, Spec, Value, filled
 from dlplugins.ops.bodies import (

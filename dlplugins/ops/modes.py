@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dlplugins.graph.cell import Cell
-from dlplugins.graph.kinds import Composite, Primitive, Rule
 from dlplugins.graph.node import Node, is_plain
 from dlplugins.graph.op import INPUT, Pullback
+from dlplugins.graph.op_types import Composite, Primitive, Rule
 from dlplugins.graph.spec import Value
 from dlplugins.ops.conditionals import cond
 from dlplugins.ops.elementwise import cast

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Composite, Primitive, broadcast_shape, promoted
+from dlplugins.graph.op_types import Composite, Primitive, broadcast_shape, promoted
 from dlplugins.graph.spec import Shape, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import reshape

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Composite, Primitive, Rule
+from dlplugins.graph.op_types import Composite, Primitive, Rule
 from dlplugins.graph.spec import BOOL, FLOAT64, DType, Shape, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast, where
 from dlplugins.ops.shapes import broadcast, normal_axes, reshape, shape_of

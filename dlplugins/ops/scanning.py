@@ -13,9 +13,9 @@ from dlplugins.graph.cell import Cell, within
 from dlplugins.graph.differentiation import active_slots
 from dlplugins.graph.guards.observing import observe_pure
 from dlplugins.graph.guards.packages import is_users
-from dlplugins.graph.kinds import promoted, unbundled
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import as_node, input_node
+from dlplugins.graph.op_types import promoted, unbundled
 from dlplugins.graph.program import dependents, flatten, rebuilt
 from dlplugins.graph.spec import INT64, Spec, Value, spec_of
 from dlplugins.ops.bodies import (

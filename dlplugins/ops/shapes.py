@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dlplugins.core.errors import ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Primitive, broadcast_shape, promoted
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Primitive, broadcast_shape, promoted
 from dlplugins.graph.spec import INT64, Shape, Spec, Value, filled, spec_of
 from dlplugins.ops.elementwise import cast
 

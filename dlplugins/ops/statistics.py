@@ -8,8 +8,8 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Composite, Hosted, promoted
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite, Hosted, promoted
 from dlplugins.graph.spec import BOOL, FLOAT64, INT64, Spec, Value, filled, spec_of
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.indexing import scatter, take_along_axis

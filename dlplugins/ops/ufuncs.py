@@ -9,9 +9,9 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DTypeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.kinds import Composite, Elementwise, Rule, operand_type, promoted
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite, Elementwise, Rule, operand_type, promoted
 from dlplugins.graph.spec import BOOL, HUGE_INTEGER, DType, Value, is_python_integer, spec_of
 from dlplugins.ops.activations import sigmoid
 from dlplugins.ops.checks import guarded

@@ -7,8 +7,8 @@ import numpy as np
 
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.cell import Cell, Transaction, current, is_tracing, within
-from dlplugins.graph.kinds import promoted
 from dlplugins.graph.node import Node
+from dlplugins.graph.op_types import promoted
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from dlplugins.core.hyperparameters import Incidental
-from dlplugins.machines.tiers import Machine, Tiers
 from dlplugins.plugins.runtime import Runtime
+from dlplugins.runtime.executor import Executor, Machine
 
 
 class Cuda(Runtime):
@@ -14,11 +14,11 @@ class Cuda(Runtime):
     """Whether large float32 products may round their factors to 10 bits, to use tensor cores."""
 
     def __init__(self) -> None:
-        from dlplugins.machines.cuda.gpu import gpu  # LLVM and CuPy are slow to import.
+        from dlplugins.backends.cuda.gpu import gpu  # LLVM and CuPy are slow to import.
 
         gpu()
 
-    def _new_tiers(self, machine: Callable[[], Machine]) -> Tiers:
-        from dlplugins.machines.cuda.tiers import CudaTiers
+    def _new_tiers(self, machine: Callable[[], Machine]) -> Executor:
+        from dlplugins.runtime.cuda_tiers import CudaTiers
 
         return CudaTiers(machine, self)

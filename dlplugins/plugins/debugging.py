@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlplugins.core.errors import ArgumentError, NonFiniteError
-from dlplugins.graph.arrays import handed_out
+from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.inspection import Inspected
-from dlplugins.graph.kinds import Hosted
 from dlplugins.graph.node import Node
+from dlplugins.graph.op_types import Hosted
 from dlplugins.graph.spec import Value
-from dlplugins.plugins.diagnosis import kind_of_fault
 from dlplugins.plugins.logs import requested_log
 from dlplugins.plugins.training import Training
+from dlplugins.runtime.diagnosis import kind_of_fault
 
 _watched = requested_log("watch")
 
@@ -40,7 +40,7 @@ class NanWatch(Training):
 
 
 def _log(x: Value, name: str, role: str) -> Value:
-    _watched.info("%s %s: %s", name, role, handed_out(x))
+    _watched.info("%s %s: %s", name, role, copy_out(x))
     return x
 
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from dlplugins.core.copying import StaysInContext
 from dlplugins.core.errors import ShapeError, UnsupportedError
 from dlplugins.graph.node import Node
-from dlplugins.plugins.looking import look
+from dlplugins.runtime.evaluation import look
 
 # Tells `aux=None`, a recurrent state that has not started yet, from no `aux` at all.
 NO_AUX: Any = object()

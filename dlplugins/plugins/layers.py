@@ -8,14 +8,14 @@ from dlplugins.core.errors import ShapeError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import is_array, snapshot
 from dlplugins.graph.cell import is_tracing
+from dlplugins.graph.display import layer_html
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_input
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Spec
 from dlplugins.ops.elementwise import astype, stop_gradient
 from dlplugins.plugins.differentiable import Differentiable
-from dlplugins.plugins.display import layer_html
-from dlplugins.plugins.formulas import Foreign
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
+from dlplugins.runtime.computation import Foreign
 
 
 class Layers(Training):
@@ -58,7 +58,7 @@ class Layers(Training):
             return self.apply(stop_gradient, node)
         layer = self.make_layer(INPUT, (), (), Spec(node.shape, node.dtype))
         source = node.source if node.shape else np.asarray(node.source)
-        layer.source = source if is_tracing() else self._tiers_cache.lasting(source)
+        layer.source = source if is_tracing() else self.executor.lasting(source)
         return layer
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dlplugins.core.hyperparameters import Incidental
-from dlplugins.graph.arrays import handed_out
+from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.inspection import Inspected
 from dlplugins.plugins.layers import Layers
 from dlplugins.plugins.weights import Weights
@@ -46,12 +46,12 @@ class Logging(Weights, Layers):
 
     def inspect_value(self, operation: Inspected, operands: Sequence[Any], value: Any) -> None:
         if self.log_operations:
-            _operations.debug("forward %s -> %s", operation, handed_out(value))
+            _operations.debug("forward %s -> %s", operation, copy_out(value))
         super().inspect_value(operation, operands, value)
 
     def inspect_delta(self, operation: Inspected, delta: Any) -> None:
         if self.log_operations:
-            _operations.debug("backward %s -> %s", operation, handed_out(delta))
+            _operations.debug("backward %s -> %s", operation, copy_out(delta))
         super().inspect_delta(operation, delta)
 
     class Layer(Layers.Layer):

@@ -8,15 +8,15 @@ import numpy as np
 from dlplugins.core.copying import PartOfContext
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.origins import current_origin
-from dlplugins.graph.kinds import broadcast_shape
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Op, as_value, input_node
+from dlplugins.graph.op_types import broadcast_shape
 from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Spec, Value, spec_of
 from dlplugins.ops import draws
 from dlplugins.ops.bodies import enclosing_steps
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import integers, shape_of
-from dlplugins.plugins.formulas import Draw, Stream, active
+from dlplugins.runtime.computation import Draw, Stream, active
 
 
 def draw_counters(stream: Stream) -> list[Node]:

@@ -12,7 +12,7 @@ from dlplugins.core.hyperparameters import Incidental, Satisfies
 from dlplugins.graph.arrays import read_only
 from dlplugins.graph.cell import Cell, Setting, is_tracing, refuse_if_traced
 from dlplugins.graph.inspection import Inspected
-from dlplugins.machines.tiers import Machine, Tiers
+from dlplugins.runtime.executor import Executor, Machine
 
 
 class Knob:
@@ -79,11 +79,11 @@ class Runtime(Context):
         return np.random.default_rng(self.seed)
 
     @cached_property
-    def _tiers_cache(self) -> Tiers:
+    def executor(self) -> Executor:
         return self._new_tiers(lambda: "numpy" if self.inspects else self.machine)
 
-    def _new_tiers(self, machine: Callable[[], Machine]) -> Tiers:
-        return Tiers(machine)
+    def _new_tiers(self, machine: Callable[[], Machine]) -> Executor:
+        return Executor(machine)
 
     if not TYPE_CHECKING:
 

@@ -11,14 +11,14 @@ from dlplugins.core.errors import MissingPluginError, ShapeError, UnsupportedErr
 from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import assemble, children
 from dlplugins.core.typeclass import DeepLearning, Tape, instance, instance_types
-from dlplugins.graph.arrays import handed_out, is_array, snapshot
+from dlplugins.graph.arrays import copy_out, is_array, snapshot
 from dlplugins.graph.cell import LOCK, Cell, refuse_if_traced, within
 from dlplugins.graph.differentiation import Sweep, chosen_inputs
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Value
-from dlplugins.plugins.formulas import Foreign, Formula, Run, active, foreign_data
 from dlplugins.plugins.operators import Operators
-from dlplugins.plugins.updating import apply_collected, fitted, is_weight
+from dlplugins.runtime.computation import Computation, Foreign, Run, active, foreign_data
+from dlplugins.runtime.updates import apply_collected, fitted
 
 
 def instances_of(plugin: type) -> dict[type, type]:
@@ -124,44 +124,48 @@ class Tapes(Operators):
 
         def forward(self, node: Node, /) -> Tape:
             run = active.get() or Run(training=True)
-            formula = Formula([node])
+            computation = Computation([node])
             tapes = {
                 leaf: leaf.source.hp.forward(leaf.source.differentiable)
-                for leaf in formula.arguments
+                for leaf in computation.arguments
                 if type(leaf.source) is Foreign
             }
-            formula.argument_values(run.bound, lazily=True)  # Numbers its draws for the whole run.
+            computation.argument_values(
+                run.bound, lazily=True
+            )  # Numbers its draws for the whole run.
             bound = run.bound | {
                 leaf: foreign_data(leaf, tape.data) for leaf, tape in tapes.items()
             }
-            inputs = formula.input_values(
-                formula.argument_values(bound), run.training, run.step is not None
+            inputs = computation.input_values(
+                computation.argument_values(bound), run.training, run.step is not None
             )
-            run.streams.update(formula.streams)
+            run.streams.update(computation.streams)
             # A tape may outlive the step that overwrites what it read.
             inputs = [
                 snapshot(x) if type(live) is Cell else x
-                for x, live in zip(inputs, formula.live, strict=True)
+                for x, live in zip(inputs, computation.live, strict=True)
             ]
             receivers: dict[Node, Callable[[Value], None]] = {
                 leaf: tape.backward for leaf, tape in tapes.items()
             }
-            for weight in filter(is_weight, formula.inputs):
+            for weight in filter(is_weight, computation.inputs):
                 run.reached[weight] = None
                 receivers[weight] = _collector(weight)
-            sources = chosen_inputs(formula.program, list(map(receivers.get, formula.inputs)))
-            with np.errstate(all="ignore"), formula.inspected_by(self.hp):
-                sweep = Sweep(formula.program, inputs, sources)
-            for observer, slot in formula.observations:
+            sources = chosen_inputs(
+                computation.program, list(map(receivers.get, computation.inputs))
+            )
+            with np.errstate(all="ignore"), computation.inspected_by(self.hp):
+                sweep = Sweep(computation.program, inputs, sources)
+            for observer, slot in computation.observations:
                 run.observed.setdefault(observer, sweep.values[slot])
 
             def backward(delta: Any) -> None:
                 with np.errstate(all="ignore"):
                     deltas = sweep.backward([fitted(delta, node.spec, "A delta")])
                 for slot, own in deltas.items():
-                    sources[slot](handed_out(own))
+                    sources[slot](copy_out(own))
 
-            return Tape(handed_out(sweep.outputs[0]), backward)
+            return Tape(copy_out(sweep.outputs[0]), backward)
 
 
 def _collector(weight: Node) -> Callable[[Value], None]:

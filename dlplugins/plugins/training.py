@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 from dlplugins.core.fusible import fusible, unfused_overrides
 from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.cell import LOCK, assigned, current, within
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import BOOL, Spec, Value
 from dlplugins.graph.state import State
 from dlplugins.plugins.differentiable import NO_AUX
-from dlplugins.plugins.formulas import Run, active, mode_source
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
-from dlplugins.plugins.looking import look
-from dlplugins.plugins.planning import UpdatePlan
 from dlplugins.plugins.randomness import Random
-from dlplugins.plugins.step import Step, find_deltas, layers_of
 from dlplugins.plugins.tapes import Tapes
-from dlplugins.plugins.updating import Deltas, fitted_delta, is_weight, run_fusible, step_with
+from dlplugins.runtime.computation import Run, active, mode_source
+from dlplugins.runtime.evaluation import look
+from dlplugins.runtime.planning import UpdatePlan
+from dlplugins.runtime.step import Step, find_deltas, layers_of
+from dlplugins.runtime.updates import Deltas, fitted_delta, run_fusible, step_with
 
 T = TypeVar("T")
 

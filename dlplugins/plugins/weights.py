@@ -19,7 +19,7 @@ from dlplugins.core.errors import (
 from dlplugins.core.fusible import fusible, unfused_overrides
 from dlplugins.core.hyperparameters import unknown_hyperparameter
 from dlplugins.core.merging import is_builtin
-from dlplugins.graph.arrays import handed_out, read_only
+from dlplugins.graph.arrays import copy_out, read_only
 from dlplugins.graph.cell import (
     LOCK,
     Cell,
@@ -33,21 +33,21 @@ from dlplugins.graph.cell import (
     refuse_if_traced,
     within,
 )
-from dlplugins.graph.node import Node
+from dlplugins.graph.display import weight_html
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
 from dlplugins.graph.state import State, declared_states, storable
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Differentiable
-from dlplugins.plugins.display import weight_html
-from dlplugins.plugins.finiteness import require_finite_writes
-from dlplugins.plugins.formulas import active
 from dlplugins.plugins.groups import names_in_updates
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
-from dlplugins.plugins.updating import fitted_delta, is_weight, step_with, weights_in
+from dlplugins.runtime.computation import active
+from dlplugins.runtime.finiteness import require_finite_writes
+from dlplugins.runtime.updates import fitted_delta, step_with, weights_in
 
 _serial_numbers = itertools.count(1)
 
@@ -84,7 +84,7 @@ class _WholeUpdate:
             if is_tracing() or isinstance(delta, Node):
                 inner(delta)
             else:
-                self._update_or_undo(inner, handed_out(delta))
+                self._update_or_undo(inner, copy_out(delta))
         finally:
             overrides.reset(token)
 
@@ -140,7 +140,7 @@ class Weights(Training):
             The callback is built in, since Python drops a Ctrl-C that falls in a finalizer's code.
             """
             if self.source.owner is None:
-                self.source.owner = weakref.ref(self, self.hp._tiers_cache.collected.append)
+                self.source.owner = weakref.ref(self, self.hp.executor.collected.append)
 
         @property
         def data(self) -> Any:
@@ -152,7 +152,7 @@ class Weights(Training):
                 )
             with LOCK:
                 value = self.source.read()
-                return value if isinstance(value, Node) else read_only(handed_out(value))
+                return value if isinstance(value, Node) else read_only(copy_out(value))
 
         @data.setter
         def data(self, value: Any) -> None:
@@ -267,7 +267,7 @@ class Weights(Training):
             if not (is_state or (isinstance(owner, Node) and is_weight(owner) and name == "data")):
                 raise ArgumentError(f"Expected a weight, or an owner and its State, not {key!r}.")
             within(current, scratch, setattr, owner, name, value)
-        lasting = {cell: self._tiers_cache.lasting(x) for cell, x in scratch.writes.items()}
+        lasting = {cell: self.executor.lasting(x) for cell, x in scratch.writes.items()}
         with assigned(current, StandIns(lasting)):
             yield
 

@@ -184,7 +184,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         self._rows_seen, self._weight_seen = 0, 0.0
         self._pacer = None
         # What a user's own model costs cannot be told from its size.
-        if self.model is None and hp.machine == "auto" and not hp._tiers_cache.is_on_gpu:
+        if self.model is None and hp.machine == "auto" and not hp.executor.is_on_gpu:
             self._pacer = Pacer(hp, sum(weight.size for weight in self.model_.weights().values()))
 
     def _apply_changes(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.arrays import is_array, is_on_gpu, kept
+from dlplugins.graph.arrays import input_snapshot, is_array, is_on_gpu
 from dlplugins.graph.cell import LOCK, clock, current, is_tracing
 from dlplugins.graph.columns import Columns, require_same_order
 from dlplugins.graph.guards.conditions import Guards
@@ -21,8 +21,8 @@ from dlplugins.graph.guards.observing import observe
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
-from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.ops.bodies import is_data
+from dlplugins.runtime.executor import EAGER_COMPILATIONS
 from dlplugins.symbolic.recording import Recording
 from dlplugins.symbolic.replay import Replay
 
@@ -194,7 +194,9 @@ class CompiledFunction:
         leaves, structure = flatten_tree(given, is_data)
         for at, leaf in enumerate(leaves):
             require_same_order(leaf, str(at), self._columns)
-        values = [kept(x) if is_on_gpu(x) else as_value(x) for x in leaves if _is_input(x)]
+        values = [
+            input_snapshot(x) if is_on_gpu(x) else as_value(x) for x in leaves if _is_input(x)
+        ]
         specs = iter(map(spec_of, values))
         pattern = tuple(next(specs) if _is_input(leaf) else _Same(leaf) for leaf in leaves)
         slot = self._variants.get((structure, pattern), list)

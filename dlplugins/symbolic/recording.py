@@ -9,15 +9,15 @@ import numpy as np
 
 from dlplugins.core.errors import TracingError
 from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.arrays import handed_out
+from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.cell import Cell, Setting, assigned, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import input_node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops import effects
-from dlplugins.plugins.formulas import Formula, Run, active
-from dlplugins.plugins.step import Step
+from dlplugins.runtime.computation import Computation, Run, active
+from dlplugins.runtime.step import Step
 
 CONSTANTS = Setting(0)
 """Counts the constants that have been loaded: a trace keeps the array of each that it uses."""
@@ -80,15 +80,15 @@ class Recording(Tracing):
 
     def initial_value(self, node: Node, training: bool | None = None) -> Value:
         """From the first call's arguments, and from weights and variables as they were before it."""
-        formula = Formula([node])
-        for leaf in formula.arguments:
+        computation = Computation([node])
+        for leaf in computation.arguments:
             if leaf in self._trained and leaf not in self._initial:
                 self._initial[leaf] = self.initial_value(self._trained[leaf], training=True)
             elif leaf.at_first is not None and leaf not in self._initial:
                 self._initial[leaf] = self.initial_value(leaf.at_first())
         run = Run(self._training if training is None else training, dict(self._initial))
         with assigned(current, None), assigned(active, run), np.errstate(all="ignore"):
-            inputs = formula.input_values(
-                formula.argument_values(run.bound), run.training, bool(training)
+            inputs = computation.input_values(
+                computation.argument_values(run.bound), run.training, bool(training)
             )
-            return handed_out(formula.quiet_program()(*inputs)[0])
+            return copy_out(computation.quiet_program()(*inputs)[0])

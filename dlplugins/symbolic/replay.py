@@ -13,10 +13,10 @@ from dlplugins.graph.guards.conditions import Guard, Guards
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
-from dlplugins.machines.routine import Routine
-from dlplugins.plugins.formulas import Formula, Run, active
-from dlplugins.plugins.looking import Prediction
 from dlplugins.plugins.runtime import Runtime
+from dlplugins.runtime.computation import Computation, Run, active
+from dlplugins.runtime.evaluation import Prediction
+from dlplugins.runtime.native_call import NativeCall
 from dlplugins.symbolic.recording import Recording
 
 Values = Sequence[Value]
@@ -29,15 +29,15 @@ def _plain_context() -> Runtime:
 
 
 def _gatherer(
-    hp: Runtime, formula: Formula, known: Sequence[Node], given: int
+    hp: Runtime, computation: Computation, known: Sequence[Node], given: int
 ) -> Callable[[Values], Values] | None:
-    """From a list of values like `known`, a formula's arguments. None if they are the first `given`."""
+    """From a list of values like `known`, a computation's arguments. None if they are the first `given`."""
     positions = {node: at for at, node in enumerate(known)}
-    wanted = [(at, leaf) for at, leaf in enumerate(formula.arguments) if leaf.source is None]
+    wanted = [(at, leaf) for at, leaf in enumerate(computation.arguments) if leaf.source is None]
     if any(leaf not in positions for _, leaf in wanted):
         raise TracingError("A `@symbolic` function used a layer kept from another trace.")
     picks = [(at, positions[leaf]) for at, leaf in wanted]
-    captured = list(map(hp._tiers_cache.lasting, formula.argument_values({}, lazily=True)))
+    captured = list(map(hp.executor.lasting, computation.argument_values({}, lazily=True)))
     if len(captured) == given and picks == [(at, at) for at in range(given)]:
         return None
 
@@ -66,7 +66,7 @@ class Replay:
         self._known, given = [*recording.placeholders, *results], len(recording.placeholders)
         self._given, self._count = given, len(outputs)
         self._steps = [
-            (step, _gatherer(step.hp, step.formula, self._known, given))
+            (step, _gatherer(step.hp, step.computation, self._known, given))
             for step, _ in recording.steps
         ]
         for step, _ in self._steps if urgent else ():
@@ -77,19 +77,21 @@ class Replay:
             positions = {node: at for at, node in enumerate(self._known)}
             self._outputs = [positions[node] for node in outputs]
             return
-        formula = Formula([*outputs, *[effects.token] * effects.fired, *effects.updates.values()])
-        if effects.updates and training is None and formula.has_mode:
+        computation = Computation(
+            [*outputs, *[effects.token] * effects.fired, *effects.updates.values()]
+        )
+        if effects.updates and training is None and computation.has_mode:
             raise TracingError(
                 "This function updates a variable, and uses a layer that depends on the mode, such "
                 "as dropout. Say which you mean: `compile(training=True)` or `training=False`."
             )
         hp = next(
-            (node.hp for node in formula.nodes[::-1] if node.hp is not None), _plain_context()
+            (node.hp for node in computation.nodes[::-1] if node.hp is not None), _plain_context()
         )
         written = tuple(variable.source for variable in effects.updates)
-        self._prediction = Prediction(hp, formula, bool(training), written)
+        self._prediction = Prediction(hp, computation, bool(training), written)
         self._prediction.job.urgent |= urgent
-        self._gather = _gatherer(hp, formula, self._known, given)
+        self._gather = _gatherer(hp, computation, self._known, given)
 
     def run(self, arguments: Values) -> Any:
         values = list(arguments)
@@ -104,9 +106,9 @@ class Replay:
         if prediction is None:
             return unflatten_tree(self._structure, [values[at] for at in self._outputs])
         with LOCK:
-            if prediction.formula.has_foreign:
+            if prediction.computation.has_foreign:
                 run = Run(prediction.training, dict(zip(self._known, values, strict=True)))
-                arguments = within(active, run, prediction.formula.argument_values, run.bound)
+                arguments = within(active, run, prediction.computation.argument_values, run.bound)
             elif self._gather:
                 arguments = self._gather(values)
             return self._returned(prediction.run(arguments))
@@ -116,7 +118,7 @@ class Replay:
 
     def shortcut(
         self, guards: Guards
-    ) -> "tuple[Routine, Callable[[Values], Values] | None, Callable[[Values], Any]] | None":
+    ) -> "tuple[NativeCall, Callable[[Values], Values] | None, Callable[[Values], Any]] | None":
         """If a call is one native run: its routine, how to gather for it, and how to return from it.
 
         Adds to `guards` whatever else must stay as it is for that to remain true.
@@ -124,7 +126,7 @@ class Replay:
         if (
             self._prediction is not None
             and not self._steps
-            and not self._prediction.formula.has_foreign
+            and not self._prediction.computation.has_foreign
         ):
             routine, gather = self._prediction.job.compiled(), self._gather
         elif self._prediction is None and len(self._steps) == 1:

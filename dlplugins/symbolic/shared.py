@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DTypeError, ShapeError, TracingError
 from dlplugins.core.origins import is_ours
-from dlplugins.graph.arrays import handed_out
+from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.cell import LOCK, Cell, current, refuse_if_traced
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_node
@@ -37,7 +37,7 @@ class SharedVariable(Node):
     def get_value(self) -> Any:
         refuse_if_traced(f"read `{self.name}.get_value()`; the variable itself stays live")
         with LOCK:
-            return handed_out(self.source.read())
+            return copy_out(self.source.read())
 
     def set_value(self, value: Any) -> None:
         """Keeps the shape and dtype. Floats are rounded to fit; nothing else may be lost."""

@@ -11,7 +11,7 @@ from dlplugins.core.factory import Factory
 from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.arrays import Array, snapshot
 from dlplugins.graph.node import Node
-from dlplugins.plugins.derivatives import jvp, vjp
+from dlplugins.transforms.derivatives import jvp, vjp
 
 _STEP = 1e-5
 

@@ -8,9 +8,9 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, NonFiniteError
 from dlplugins.graph.spec import Value
 from dlplugins.ops.checks import guarded
-from dlplugins.plugins.derivatives import jacobian
 from dlplugins.symbolic.shared import add_update
 from dlplugins.tf1.tensors import Tensor, Variable, in_order
+from dlplugins.transforms.derivatives import jacobian
 
 # Forward mode takes a pass for each parameter, and reverse mode costs about as much as this many.
 MOST_FORWARD_PARAMETERS = 3

@@ -18,12 +18,12 @@ from dlplugins.graph.cell import LOCK, atomically, refuse_if_traced
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
 from dlplugins.graph.state import State
-from dlplugins.plugins.formulas import Run
-from dlplugins.plugins.looking import values_within
-from dlplugins.plugins.planning import UpdatePlan
-from dlplugins.plugins.step import Step
-from dlplugins.plugins.updating import Deltas, update_context, update_outside_a_step
 from dlplugins.plugins.weights import Weights
+from dlplugins.runtime.computation import Run
+from dlplugins.runtime.evaluation import values_within
+from dlplugins.runtime.planning import UpdatePlan
+from dlplugins.runtime.step import Step
+from dlplugins.runtime.updates import Deltas, update_context, update_outside_a_step
 from dlplugins.training.terms import Kind, Reduction, Terms
 from dlplugins.training.windows import PLAIN, Merged, Part, Window, slot_code
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from dlplugins.core.hooks import hookimpl
 from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.cell import assigned, current
+from dlplugins.graph.node import is_weight
 from dlplugins.graph.spec import Value
-from dlplugins.plugins.formulas import Run, active
-from dlplugins.plugins.looking import values_within
-from dlplugins.plugins.step import Step, layers_of
-from dlplugins.plugins.updating import is_weight
+from dlplugins.runtime.computation import Run, active
+from dlplugins.runtime.evaluation import values_within
+from dlplugins.runtime.step import Step, layers_of
 from dlplugins.training.agreement import (
     layout_of,
     require_same_data,
@@ -89,7 +89,7 @@ class DataParallel(Trainers):
             return super().deltas(loss, weights)
         run = active.get() or Run(training=True)
         step = run.step if isinstance(run.step, Step) else None
-        inputs = step.formula.inputs if step else []
+        inputs = step.computation.inputs if step else []
         used = list(dict.fromkeys([*weights, *filter(is_weight, inputs)]))  # Frozen ones too.
         self._start_alike(used, step)
         roots, structure = layers_of(self, loss) or ([], None)

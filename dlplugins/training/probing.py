@@ -17,10 +17,10 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.columns import columns_of, matched_batch
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import flatten
-from dlplugins.plugins.derivatives import grad
 from dlplugins.training.batches import rows_between, rows_of
 from dlplugins.training.dataset import Dataset, with_columns
 from dlplugins.training.rehearsal import interpreted, rehearsed
+from dlplugins.transforms.derivatives import grad
 
 Reading = list[float] | None
 """The share of their size by which rounding may move some values, that size, and two projections

@@ -10,7 +10,7 @@ import numpy as np
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import LOCK, Transaction, current, within
 from dlplugins.graph.node import Node
-from dlplugins.plugins.formulas import Formula
+from dlplugins.runtime.computation import Computation
 
 T = TypeVar("T")
 
@@ -60,6 +60,6 @@ def _has_own_attributes(owner: object) -> bool:
 
 def interpreted(layers: Sequence[Node], training: bool) -> list[Array]:
     """Their values, alike on every machine, and with no say in what is compiled."""
-    formula = Formula(layers)
-    inputs = formula.input_values(formula.argument_values({}), training, stepping=True)
-    return list(map(np.array, formula.quiet_program()(*inputs)))
+    computation = Computation(layers)
+    inputs = computation.input_values(computation.argument_values({}), training, stepping=True)
+    return list(map(np.array, computation.quiet_program()(*inputs)))

@@ -10,11 +10,11 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, CheckpointError
 from dlplugins.graph.arrays import on_host
 from dlplugins.graph.cell import Cell
+from dlplugins.graph.node import is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import State, declared_states
 from dlplugins.nn.model import Model
 from dlplugins.nn.ownership import UNLISTED, Buffer, is_constant
-from dlplugins.plugins.updating import is_weight
 from dlplugins.symbolic.recording import CONSTANTS
 
 

@@ -12,17 +12,16 @@ import numpy as np
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.origins import describe_origin
 from dlplugins.graph.guards.accesses import follows_literal
-from dlplugins.graph.kinds import Composite, Elementwise, identity
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import CONSTANT, INPUT, as_node, input_node
+from dlplugins.graph.op_types import Composite, Elementwise, identity
 from dlplugins.graph.program import flatten
 from dlplugins.graph.spec import FLOAT64, Spec, Value
 from dlplugins.nn.classification import divisor_of, is_mean_over_labels
 from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
-from dlplugins.plugins.formulas import Draw, Mode, Stream
-from dlplugins.plugins.updating import is_weight
+from dlplugins.runtime.computation import Draw, Mode, Stream
 
 _ADDING = {elementwise.add, elementwise.subtract, elementwise.negative}
 _PASSING = {identity, elementwise.astype, shapes.reshape}

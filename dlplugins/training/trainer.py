@@ -14,11 +14,11 @@ from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import is_tracing, within
 from dlplugins.graph.columns import Columns, columns_of, matched_batch, remember_columns
 from dlplugins.graph.state import State
-from dlplugins.machines.tiers import EAGER_COMPILATIONS
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
-from dlplugins.plugins.step import Step
 from dlplugins.plugins.training import auditor
+from dlplugins.runtime.executor import EAGER_COMPILATIONS
+from dlplugins.runtime.step import Step
 from dlplugins.training.best import Best
 from dlplugins.training.checkpoints import PathLike, contexts_of
 from dlplugins.training.dataset import (
@@ -60,19 +60,19 @@ def _checked(data: Any, known: Columns) -> Any:
 def _compile_as_a_new_process(contexts: list[Any]) -> None:
     """Interpreted and native steps round differently, so every epoch must choose as a resumed one."""
     for hp in contexts:
-        hp._tiers_cache.restart()
-        hp._tiers_cache.hurry = EAGER_COMPILATIONS
+        hp.executor.restart()
+        hp.executor.hurry = EAGER_COMPILATIONS
 
 
 @contextmanager
 def _compiling_early(contexts: list[Any]) -> Iterator[None]:
     try:
         for hp in contexts:
-            hp._tiers_cache.hurry = EAGER_COMPILATIONS
+            hp.executor.hurry = EAGER_COMPILATIONS
         yield
     finally:
         for hp in contexts:
-            hp._tiers_cache.hurry = 0
+            hp.executor.hurry = 0
 
 
 class Trainers(Models):

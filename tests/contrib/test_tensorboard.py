@@ -23,7 +23,7 @@ from dlplugins import (
     save,
     symbolic,
 )
-from dlplugins.machines.routine import Routine
+from dlplugins.runtime.native_call import NativeCall
 from plugins_contrib import LearningRate, StepDecay, TensorBoard, WarmUp, event_log
 from tests.helpers import batch, classifier, context
 
@@ -139,8 +139,10 @@ def test_only_steps_whose_deltas_are_logged_are_split(tmp_path, monkeypatch, com
     def step():
         return (first * first + 5 * second).train()
 
-    run, calls, call = symbolic(step).compile() if compiled else step, [], Routine.__call__
-    monkeypatch.setattr(Routine, "__call__", lambda *given: calls.append(hp.step) or call(*given))
+    run, calls, call = symbolic(step).compile() if compiled else step, [], NativeCall.__call__
+    monkeypatch.setattr(
+        NativeCall, "__call__", lambda *given: calls.append(hp.step) or call(*given)
+    )
     for _ in range(6):
         run()
     hp.flush_log()

@@ -6,11 +6,12 @@ from functools import cache
 from unittest import mock
 
 from dlplugins import DeviceError, MissingExtraError
-from dlplugins.machines.cuda import pieces, schedule, transfers, waves
-from dlplugins.machines.cuda.gpu import Gpu, gpu
-from dlplugins.machines.cuda.tiers import CudaTiers
-from dlplugins.machines.cuda.workspace import Workspace
+from dlplugins.backends.cuda import levels as waves
+from dlplugins.backends.cuda import pieces, schedule, transfers
+from dlplugins.backends.cuda.gpu import Gpu, gpu
+from dlplugins.backends.cuda.workspace import Workspace
 from dlplugins.plugins.runtime import Runtime
+from dlplugins.runtime.cuda_tiers import CudaTiers
 
 SANITIZED = bool(os.environ.get("DLPLUGINS_SANITIZED"))
 POISON = 0xFF  # NaN in any floating-point type.

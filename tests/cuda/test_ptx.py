@@ -11,19 +11,19 @@ import numpy as np
 import pytest
 
 from dlplugins import Builtins, Cuda, DeviceError, Factory, MissingExtraError, nn
+from dlplugins.backends.cuda import gpu
+from dlplugins.backends.cuda.plan import Plan
+from dlplugins.backends.cuda.products import Product
+from dlplugins.backends.cuda.ptx import to_ptx
+from dlplugins.backends.cuda.target import Target
 from dlplugins.graph.op import as_node
 from dlplugins.graph.program import flatten
-from dlplugins.machines.cuda import gpu
-from dlplugins.machines.cuda.plan import Plan
-from dlplugins.machines.cuda.products import Product
-from dlplugins.machines.cuda.ptx import to_ptx
-from dlplugins.machines.cuda.target import Target
 from dlplugins.ops.checks import check
-from dlplugins.plugins.step import Step
+from dlplugins.runtime.step import Step
 from plugins_contrib import Adam
+from tests.compiler.graphs import Builder
 from tests.cuda.support import varied_target
 from tests.helpers import context
-from tests.machines.graphs import Builder
 
 H100 = Target("H100", 90, 132)
 

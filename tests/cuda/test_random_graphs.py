@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from tests.compiler.graphs import compare_machines
 from tests.cuda.support import cuda_everywhere, varied_gpu
-from tests.machines.graphs import compare_machines
 
 GRAPHS = int(os.environ.get("DLPLUGINS_GRAPHS", "300"))
 FIRST = int(os.environ.get("DLPLUGINS_SEED", "0")) << 32

@@ -28,11 +28,12 @@ from dlplugins import (
     scan,
     symbolic,
 )
+from dlplugins.backends.cuda import executable as machine
+from dlplugins.backends.cuda import tiers as cuda_tiers
+from dlplugins.backends.cuda.gpu import DeviceArray, Gpu
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.machines import tiers
-from dlplugins.machines.cuda import machine, routine
-from dlplugins.machines.cuda import tiers as cuda_tiers
-from dlplugins.machines.cuda.gpu import DeviceArray, Gpu
+from dlplugins.runtime import cuda_routine as routine
+from dlplugins.runtime import executor as tiers
 from plugins_contrib import Adam, LearningRate
 from tests.cuda.support import exact_memory
 from tests.helpers import assert_close, batch, classifier, context, everything
@@ -131,7 +132,7 @@ def test_a_step_is_one_graph_launch_and_moves_no_cell():
 
     with (
         mock.patch.object(Gpu, "captured", watched),
-        mock.patch.object(routine.Routine, "_executables", RecentlyUsed(8)),
+        mock.patch.object(routine.NativeCall, "_executables", RecentlyUsed(8)),
     ):
         for _ in range(8):
             nn.cross_entropy(model(x), y).train()

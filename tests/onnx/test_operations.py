@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from dlplugins import nn
-from dlplugins.graph.kinds import Elementwise
 from dlplugins.graph.op import OPERATIONS
+from dlplugins.graph.op_types import Elementwise
 from dlplugins.onnx import ExportError
 from dlplugins.onnx.operators import RULES
 from tests.nn.cases import FAMILIES

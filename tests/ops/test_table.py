@@ -13,8 +13,8 @@ from dlplugins.graph import dispatch
 from dlplugins.graph.op import OPERATIONS
 from dlplugins.graph.program import flatten
 from dlplugins.testing import check_gradients
+from tests.compiler.guards import guard_pages
 from tests.helpers import natively
-from tests.machines.guards import guard_pages
 from tests.nn.table import ROWS
 from tests.robustness.support import SOAK
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dlplugins import DLPluginsError, nn, symbolic
-from tests.machines.guards import guard_pages
+from tests.compiler.guards import guard_pages
 from tests.robustness.support import SOAK, scaled
 
 INT64 = np.iinfo(np.int64)

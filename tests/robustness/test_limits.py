@@ -7,8 +7,8 @@ import pytest
 
 from dlplugins import cond, operation, scan, symbolic
 from dlplugins.graph.program import inlined_count
-from dlplugins.machines import tiers
-from dlplugins.machines.routine import Routine
+from dlplugins.runtime import executor as tiers
+from dlplugins.runtime.native_call import NativeCall
 from plugins_contrib import LearningRate
 from tests.helpers import compilations, context
 from tests.robustness.support import linux_only, output_of, scaled
@@ -20,13 +20,13 @@ LIMIT = scaled(200, tiers.LARGEST_COMPILED)
 def hp(monkeypatch):
     """A native context in which compiling anything over the limit fails the test."""
     monkeypatch.setattr(tiers, "LARGEST_COMPILED", LIMIT)
-    compile_routine = Routine.compile
+    compile_routine = NativeCall.compile
 
     def compile_if_small(routine):
         assert inlined_count(routine.program) <= LIMIT
         compile_routine(routine)
 
-    monkeypatch.setattr(Routine, "compile", compile_if_small)
+    monkeypatch.setattr(NativeCall, "compile", compile_if_small)
     return context(LearningRate, learning_rate=1.0, machine="native")
 
 

@@ -15,7 +15,7 @@ from dlplugins.graph.cell import current
 from dlplugins.graph.inspection import inspecting
 from dlplugins.ops.bodies import enclosing_bodies, enclosing_steps
 from dlplugins.ops.effects import scope
-from dlplugins.plugins.formulas import active
+from dlplugins.runtime.computation import active
 from plugins_contrib import Adagrad, Adam, Dumping, LearningRate
 from tests.helpers import batch, classifier, context, everything
 from tests.robustness.support import (
@@ -205,7 +205,7 @@ class SparseRun(Run):
         self.prepare()
 
     def patched_cells(self):
-        routines = [job.compiled() for job in self.hp._tiers_cache.jobs.values()]
+        routines = [job.compiled() for job in self.hp.executor.jobs.values()]
         return sum(len(routine._patched) for routine in routines if routine)
 
 

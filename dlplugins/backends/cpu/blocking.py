@@ -1,0 +1,60 @@
+"""How rows are shared out on a CPU: in blocks that stay in one core's cache."""
+
+from collections.abc import Sequence
+
+from dlplugins.compiler.dependences import Unit
+from dlplugins.compiler.lazy import footprint
+from dlplugins.compiler.loop_ir import Stage
+
+_BLOCK_BYTES = 128 * 1024
+"""What one stage should touch of a block."""
+_LARGEST_SHARED_BYTES = 320 * 1024
+"""Every block reads the whole of a weight, so that must stay in cache."""
+_SHORTEST_STRIPE = 1024
+"""Where blocks take turns through a buffer, shorter turns would share cache lines."""
+_FEWEST_ROWS = 16
+_LEAST_WORK = 60_000
+
+
+class CacheBlocking:
+    def count(self, stage: Stage, axis: int, in_loop: bool) -> int | None:
+        moving = {each.buffer: each for each in stage.in_memory if each.varies(axis)}.values()
+        nbytes = sum(
+            min(footprint(each, stage.extents) * each.dtype.itemsize, each.buffer.nbytes)
+            for each in moving
+        )
+        extent, rows = stage.extents[axis], _rows(stage, axis)
+        counts = [
+            n
+            for n in range(2, min(extent, 256) + 1)
+            if extent % n == 0 and rows // n >= _FEWEST_ROWS
+        ]
+        # An even number shares out evenly, and a few more than needed let a fast thread help.
+        enough = [n for n in counts if nbytes <= n * _BLOCK_BYTES and (n % 2 == 0 or n > 6)]
+        if enough:
+            return enough[0]
+        return counts[-1] if counts and counts[-1] > 6 else None
+
+    def admits(self, stage: Stage, axis: int, count: int, in_loop: bool) -> bool:
+        """Every thread must fetch a whole weight, where by columns it would fetch all the rows."""
+        shared = [factor for factor in stage.factors if not factor.varies(axis)]
+        if not shared:
+            return True
+        size, rows = footprint(shared[0], stage.extents), _rows(stage, axis)
+        nbytes, moved = size * shared[0].dtype.itemsize, stage.outputs + rows * stage.depth
+        is_light = in_loop or nbytes <= _LARGEST_SHARED_BYTES // 5 or size <= moved
+        return is_light and nbytes <= _LARGEST_SHARED_BYTES and rows // count >= _FEWEST_ROWS
+
+    def allows_stripes(self, nbytes: int) -> bool:
+        return nbytes >= _SHORTEST_STRIPE
+
+    def repays(self, members: Sequence[Unit], count: int) -> bool:
+        return sum(member.work for member in members) >= _LEAST_WORK * count
+
+
+def _rows(stage: Stage, axis: int) -> int:
+    """For a product, how many rows share a factor. Blocks must leave enough to fill its tiles."""
+    shared = [factor for factor in stage.factors if not factor.varies(axis)]
+    if not shared:
+        return stage.outputs // 8
+    return stage.outputs * stage.depth // footprint(shared[0], stage.extents)

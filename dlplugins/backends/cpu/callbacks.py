@@ -1,0 +1,76 @@
+"""The one way from native code back into Python."""
+
+import ctypes
+from collections.abc import Callable, Generator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from dlplugins.backends.cpu.launcher import CALLBACK_AT
+from dlplugins.compiler.loop_ir import Callback
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.spec import Spec
+
+Run = Callable[[tuple[Array, ...]], int]
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+
+
+@lru_cache(maxsize=256)
+def _view(address: int, spec: Spec) -> Array:
+    """It owns nothing, and is used only while native code is passing that address."""
+    memory = (ctypes.c_char * (spec.size * spec.dtype.itemsize)).from_address(address)
+    return np.ndarray(spec.shape, spec.dtype, memoryview(memory))
+
+
+def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Generator[int, Any, None]:
+    """Is sent a callback's number and then its pointers, and yields 1 if the call succeeded.
+
+    ctypes swallows exceptions. Ctrl-C is raised as soon as Python runs again, which in a function
+    is before any `try`; a generator resumes inside one.
+    """
+    specs = [[spec for _, spec in each.inputs + each.outputs] for each in callbacks]
+    try:
+        while True:
+            table = yield 1
+            callback, own = callbacks[table[0] or 0], specs[table[0] or 0]
+            views, count = list(map(_view, table[1 : 1 + len(own)], own)), len(callback.inputs)
+            operands = [
+                x.item() if spec.weak else x for x, spec in zip(views[:count], own, strict=False)
+            ]
+            for view, result in zip(views[count:], callback.function(*operands), strict=True):
+                view[...] = result
+    except GeneratorExit:
+        return
+    except BaseException as error:
+        errors += [error]
+    yield 0
+
+
+def calling_back(
+    callbacks: Sequence[Callback], with_new_arena: Callable[[], tuple[Run, Array]]
+) -> Run:
+    """Python may run anything, this code included, so each run in progress has its own arena."""
+    idle: list[tuple[Run, list[BaseException], object]] = []
+
+    def start() -> tuple[Run, list[BaseException], object]:
+        errors: list[BaseException] = []
+        (native, arena), server = with_new_arena(), _serve(callbacks, errors)
+        next(server)
+        pointer = _SIGNATURE(server.send)
+        arena[CALLBACK_AT : CALLBACK_AT + 8].view(np.uintp)[0] = (
+            ctypes.cast(pointer, ctypes.c_void_p).value or 0
+        )
+        return native, errors, (pointer, arena)
+
+    def run(arrays: tuple[Array, ...]) -> int:
+        native, errors, _ = worker = idle.pop() if idle else start()
+        with np.errstate(all="ignore"):
+            status = native(arrays)
+        if errors:
+            raise errors.pop()
+        idle.append(worker)
+        return status
+
+    return run

@@ -1,0 +1,276 @@
+"""Writes the entry point of a plan: one native call that runs every kernel and loop in order."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from dlplugins.backends.cpu.emitter import emit_nest
+from dlplugins.backends.llvm.builder import Function, Module
+from dlplugins.backends.llvm.codegen import moved_slices
+from dlplugins.compiler.loop_ir import (
+    COUNTER,
+    STATUS,
+    Buffer,
+    Callback,
+    Loop,
+    MemorySpace,
+    all_steps,
+)
+from dlplugins.compiler.memory_plan import Kernel, Memory, Part
+
+ENTRY = "run"
+CALLBACK_AT = 8
+"""Where in the arena the address of `i64 callback(table)` is. That gives 0 if it failed."""
+
+# In a loop, a kernel this small is inlined, which lets single numbers stay in registers.
+_LARGEST_INLINED = 16
+
+
+class Addresses(NamedTuple):
+    """Of what a plan's code refers to outside itself."""
+
+    constants: dict[Buffer, int]
+    timers: int = 0
+    """If not 0, the ticks of each kernel are added to one, and the last is set to the counter."""
+
+
+def emit_plan(
+    arguments: Sequence[Buffer],
+    steps: Sequence[Any],
+    memory: Memory,
+    addresses: Addresses,
+    takes_pointers: bool,
+) -> str:
+    """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless something failed.
+
+    `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
+    for one in Python costs more than a small step does. If it `takes_pointers`, it is those themselves.
+    """
+    code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
+    arena, _, arrays = code.parameters
+    counters = itertools.count(addresses.timers, 8), itertools.count()
+    launcher = _Launcher(code, memory, addresses, counters, code.offset(arena, memory.arena_bytes))
+    launcher.pointers[STATUS] = arena
+    launcher.arguments = {
+        buffer: partial(_data_pointer, code, arrays, position, takes_pointers)
+        for position, buffer in enumerate(arguments)
+    }
+    code.do(f"store i64 0, ptr {arena}")
+    launcher.steps(steps)
+    if addresses.timers:
+        code.do(f"store i64 {launcher.ticks()}, ptr {launcher.next_timer()}")
+    code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
+    code.module.define(code, ENTRY)
+    return code.module.text()
+
+
+def _data_pointer(code: Function, arrays: str, position: int, is_pointer: bool) -> str:
+    data = code.offset(arrays, 8 * position + (0 if is_pointer else tuple.__basicsize__))
+    if not is_pointer:
+        data = code.offset(code.pure(f"load ptr, ptr {data}"), object.__basicsize__)
+    return code.pure(f"load ptr, ptr {data}")
+
+
+def _constant_pointer(address: int) -> str:
+    return f"inttoptr (i64 {address} to ptr)"
+
+
+def _is_tiny(step: Any) -> bool:
+    stage = step.stage if isinstance(step, Kernel) else None
+    return stage is not None and math.prod(stage.extents) <= _LARGEST_INLINED
+
+
+def _numbers_in_loops(steps: Sequence[Any]) -> set[Buffer]:
+    loops = [
+        each for each in steps if isinstance(each, Loop) and each.length > 1 and not each.parallel
+    ]
+    used = (buffer for step in filter(_is_tiny, all_steps(loops)) for buffer in step.buffers())
+    return {buffer for buffer in used if buffer.home is MemorySpace.ARENA and buffer.size == 1}
+
+
+class _Launcher:
+    """Writes steps into the entry point, or into the function for one turn of a parallel loop."""
+
+    def __init__(
+        self,
+        code: Function,
+        memory: Memory,
+        addresses: Addresses,
+        counters: tuple[Iterator[int], Iterator[int]],
+        scratch: str,
+    ) -> None:
+        self.code, self.memory, self.addresses = code, memory, addresses
+        self._timers, self._callbacks = counters
+        self._scratch = scratch
+        self.pointers: dict[Buffer, str] = {COUNTER: "null"}
+        self.arguments: dict[Buffer, Callable[[], str]] = {}
+        """Each is loaded by the step that uses it."""
+        self._repeats = False
+        self._in_registers: set[Buffer] = set()
+        """One call that is given a number's address, even outside its loop, keeps it in memory."""
+        code.is_glue = True
+
+    def _pointer(self, buffer: Buffer) -> str:
+        if buffer in self.pointers:
+            return self.pointers[buffer]
+        if buffer in self.arguments:
+            return self.arguments[buffer]()
+        if buffer.home is MemorySpace.CONSTANT:
+            return _constant_pointer(self.addresses.constants[buffer])
+        if buffer.home is MemorySpace.ARENA and buffer.size == 1:
+            # On the stack, LLVM can keep it in a register once its kernels are inlined.
+            return self.pointers.setdefault(buffer, self.code.variable(f"[{buffer.nbytes} x i8]"))
+        base = self._scratch if buffer in self.memory.private else self.pointers[STATUS]
+        return self.code.offset(base, self.memory.offsets[buffer])
+
+    def _table(self, pointers: Sequence[str]) -> str:
+        table = self.code.variable(f"[{len(pointers)} x ptr]")
+        for slot, pointer in enumerate(pointers):
+            self.code.do(f"store ptr {pointer}, ptr {self.code.offset(table, 8 * slot)}")
+        return table
+
+    def steps(self, steps: Sequence[Any]) -> None:
+        self._in_registers |= _numbers_in_loops(steps)
+        for step in steps:
+            with self.code.apart():
+                self._step(step)
+
+    def _step(self, step: Any) -> None:
+        if isinstance(step, Loop) and step.parallel:
+            with self._timed():
+                self._launch_loop(step)
+        elif isinstance(step, Loop):
+            self._loop(step)
+        elif isinstance(step, Callback):
+            self._call_back(step)
+        else:
+            with self._timed():
+                if step.parallel and step.tasks > 1:
+                    self._launch(step)
+                else:
+                    self._run_here(step)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start, timer = self.addresses.timers and self.ticks(), self.next_timer()
+        yield
+        if start:
+            code = self.code
+            spent = code.effect(f"sub i64 {self.ticks()}, {start}")
+            code.effect(f"atomicrmw add ptr {timer}, i64 {spent} monotonic")
+
+    def ticks(self) -> str:
+        self.code.module.declare("declare i64 @llvm.readcyclecounter()")
+        return self.code.effect("call i64 @llvm.readcyclecounter()")
+
+    def next_timer(self) -> str:
+        return _constant_pointer(next(self._timers))
+
+    def _call_back(self, callback: Callback) -> None:
+        """Python never sees values that follow a failed check."""
+        code = self.code
+        status = code.effect(f"load i64, ptr {self.pointers[STATUS]}")
+        code.return_if(code.effect(f"icmp ne i64 {status}, 0"), "i64 1")
+        table = self._table(
+            [_constant_pointer(next(self._callbacks)), *map(self._pointer, callback.buffers())]
+        )
+        function = code.effect(f"load ptr, ptr {code.offset(self.pointers[STATUS], CALLBACK_AT)}")
+        succeeded = code.effect(f"call i64 {function}(ptr {table})")
+        code.return_if(code.effect(f"icmp ne i64 {succeeded}, 1"), "i64 1")
+
+    def _loop(self, loop: Loop) -> None:
+        code, repeats = self.code, self._repeats
+        self._repeats = repeats or loop.length > 1
+        for each in all_steps([loop]) if loop.length > 1 and not repeats else ():
+            for buffer in filter(self.arguments.__contains__, each.buffers()):
+                self._pointer(buffer)  # Loaded once, before the loop.
+        with ExitStack() as blocks:
+            if loop.guard:
+                truth = code.effect(f"load i8, ptr {self._pointer(loop.guard)}")
+                blocks.enter_context(code.when(code.effect(f"icmp ne i8 {truth}, 0")))
+            self._turn(loop, blocks.enter_context(code.loop(loop.length)))
+        self._repeats = repeats
+
+    def _turn(self, loop: Loop, counter: str) -> None:
+        self.pointers.update(moved_slices(self.code, loop, counter, self._pointer))
+        self.steps(loop.body)
+
+    def _run_here(self, kernel: Kernel) -> None:
+        pointers = {buffer: self._pointer(buffer) for buffer in kernel.buffers()}
+        inline = _is_tiny(kernel) and (self._repeats or not self._in_registers.isdisjoint(pointers))
+        self.code.is_glue &= not inline
+        for part in kernel.parts:
+            with ExitStack() as loops:
+                extents = part.nests[0].stage.extents[: part.grid]
+                position = [loops.enter_context(self.code.loop(extent)) for extent in extents]
+                _call_nests(self.code, part, position, pointers, inline)
+
+    @contextmanager
+    def _tasks(self, buffers: Iterable[Buffer], count: int) -> Iterator[tuple["_Launcher", str]]:
+        """Launches the function that the block writes. Yields its launcher, and the task's number."""
+        private = self.memory.private
+        shared = [each for each in dict.fromkeys([STATUS, *buffers]) if each not in private]
+        shared = [
+            each
+            for each in shared
+            if each.home not in (MemorySpace.CONSTANT, MemorySpace.SLICE, MemorySpace.COUNTER)
+            or each in self.pointers
+        ]
+        code = Function(self.code.module, ["ptr", "i64", "i64"])
+        table, task, thread = code.parameters
+        loaded = [
+            code.effect(f"load ptr, ptr {code.offset(table, 8 * slot)}")
+            for slot in range(len(shared))
+        ]
+        scratch = code.advance(
+            code.offset(loaded[0], self.memory.arena_bytes), thread, self.memory.scratch_bytes
+        )
+        inner = _Launcher(
+            code, self.memory, self.addresses, (self._timers, self._callbacks), scratch
+        )
+        inner.pointers |= dict(zip(shared, loaded, strict=True))
+        yield inner, task
+        code.do("ret void")
+        pointers = self._table(list(map(self._pointer, shared)))
+        arguments = f"ptr @{code.module.define(code)}, ptr {pointers}, i64 {count}"
+        self.code.do(f"call void {self.code.parameters[1]}({arguments})")
+
+    def _launch_loop(self, loop: Loop) -> None:
+        buffers = [buffer for step in all_steps([loop]) for buffer in step.buffers()]
+        with self._tasks(buffers, loop.length) as (inner, turn):
+            inner._turn(loop, turn)
+
+    def _launch(self, kernel: Kernel) -> None:
+        with self._tasks(kernel.buffers(), kernel.tasks) as (inner, task):
+            code, first = inner.code, 0
+            pointers = {buffer: inner._pointer(buffer) for buffer in kernel.buffers()}
+            for part in kernel.parts:
+                index = code.pure(f"sub i64 {task}, {first}")
+                with code.when(code.pure(f"icmp ult i64 {index}, {part.tasks}")):
+                    position = []
+                    for extent in reversed(part.nests[0].stage.extents[: part.grid]):
+                        position.append(code.pure(f"urem i64 {index}, {extent}"))
+                        index = code.pure(f"udiv i64 {index}, {extent}")
+                    _call_nests(code, part, position[::-1], pointers)
+                first += part.tasks
+
+
+def _call_nests(
+    code: Function,
+    part: Part,
+    position: Sequence[str],
+    pointers: dict[Buffer, str],
+    inline: bool = False,
+) -> None:
+    for nest in part.nests:
+        arguments = []
+        for access in nest.stage.in_memory:
+            size = access.dtype.itemsize
+            pointer = code.offset(pointers[access.buffer], access.offset * size)
+            for counter, stride in zip(position, access.strides, strict=False):
+                pointer = code.advance(pointer, counter, stride * size)
+            arguments.append(pointer)
+        code.call(emit_nest(code.module, nest, part.grid), arguments, inline)

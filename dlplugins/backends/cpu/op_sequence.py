@@ -1,0 +1,68 @@
+"""Calls many small compiled programs, one after another, from one native loop."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from dlplugins.backends.cpu.executable import Executable, Plan
+from dlplugins.backends.cpu.jit import MachineCode
+from dlplugins.backends.cpu.target import host
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.program import Program
+
+# A record is a program's entry point, its arena, the pool, and how many pointers it takes.
+_IR = """
+define i64 @walk(ptr %records, i64 %count, ptr %pointers) {
+entry:
+  br label %next
+next:
+  %index = phi i64 [0, %entry], [%following, %call]
+  %table = phi ptr [%pointers, %entry], [%rest, %call]
+  %status = phi i64 [0, %entry], [%result, %call]
+  %failed = icmp ne i64 %status, 0
+  %finished = icmp eq i64 %index, %count
+  %stop = or i1 %failed, %finished
+  br i1 %stop, label %exit, label %call
+call:
+  %at = getelementptr {ptr, ptr, ptr, i64}, ptr %records, i64 %index
+  %record = load {ptr, ptr, ptr, i64}, ptr %at, align 1
+  %function = extractvalue {ptr, ptr, ptr, i64} %record, 0
+  %arena = extractvalue {ptr, ptr, ptr, i64} %record, 1
+  %launch = extractvalue {ptr, ptr, ptr, i64} %record, 2
+  %taken = extractvalue {ptr, ptr, ptr, i64} %record, 3
+  %result = call i64 %function(ptr %arena, ptr %launch, ptr %table)
+  %rest = getelementptr ptr, ptr %table, i64 %taken
+  %following = add i64 %index, 1
+  br label %next
+exit:
+  ret i64 %status
+}
+"""
+
+
+class Stitch:
+    """A program that takes bare pointers. An output may be the input that it only adds to."""
+
+    def __init__(self, program: Program) -> None:
+        plan = Plan(program, takes_pointers=True)
+        self.calls_python = bool(plan.callbacks)
+        self._executable = Executable(plan)
+        self.record = np.array(
+            [*self._executable.addresses, len(plan.arguments)], np.uintp
+        ).tobytes()
+
+
+@cache
+def _walker() -> tuple[Callable[[bytes, int, bytes], int], MachineCode]:
+    code = MachineCode(_IR, host())
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p)
+    return signature(code.address("walk")), code
+
+
+def run_stitches(stitches: Sequence[Stitch], pointers: Array) -> int:
+    """Each takes its share of `pointers` in turn. Returns 0 unless a check failed."""
+    return _walker()[0](
+        b"".join([each.record for each in stitches]), len(stitches), pointers.tobytes()
+    )

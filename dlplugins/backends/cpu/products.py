@@ -1,0 +1,258 @@
+"""The schedule of a product: its vector axis, register tile, cache blocks and packing."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from dlplugins.backends.cpu.target import Target
+from dlplugins.backends.cpu.tiling import (
+    HORIZONTAL_COST,
+    kernel_of,
+    lanes_of,
+    map_nests,
+    stores_cost,
+    task_count,
+    tiles,
+    with_last,
+)
+from dlplugins.compiler.lazy import footprint
+from dlplugins.compiler.loop_ir import (
+    Access,
+    Apply,
+    Buffer,
+    MemorySpace,
+    Stage,
+    Store,
+    dense_strides,
+)
+from dlplugins.compiler.memory_plan import Kernel, Nest, Part
+from dlplugins.compiler.reshaping import even_size
+
+_BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
+_FIRST_LEVEL_BYTES = 32 * 1024
+_TRANSPOSE_COST = 0.7
+
+
+class _Choice(NamedTuple):
+    cost: float
+    rows_axis: int | None
+    columns_axis: int | None
+    rows: int
+    columns: int
+    wide: int = 0
+    """The factor that is loaded as vectors."""
+    folded: int | None = None
+
+
+def product_kernels(
+    stage: Stage, target: Target, is_invariant: Callable[[Buffer], bool]
+) -> list[Kernel | Stage] | None:
+    """The product's kernel, after any stages that pack for it. None where no value is used twice.
+
+    `is_invariant` tells the factors that can be packed once, outside the loop around the stage.
+    """
+    lanes = lanes_of(stage, target)
+    choices = [
+        *_broadcast_choices(stage, lanes, target, is_invariant),
+        *_folding_choices(stage, lanes, target),
+    ]
+    if not choices:
+        return None
+    best = min(choices, key=lambda choice: choice.cost)
+    tasks = task_count(best.cost, target)
+    if best.folded is None:
+        return _Blocking(
+            best, lanes, tasks, target, is_invariant(stage.factors[best.wide].buffer)
+        ).kernels(stage)
+    stage = with_last(stage, best.rows_axis, best.columns_axis, best.folded)
+    nests = [Nest(piece, lanes, folds=True) for piece in tiles(stage, best.rows, best.columns)]
+    return [kernel_of(nests, tasks)]
+
+
+def _free_axis(stage: Stage, constant: Access) -> int | None:
+    """The longest axis along which a factor stays the same."""
+    axes = [axis for axis in range(stage.rank) if not constant.varies(axis)]
+    return max(reversed(axes), key=lambda axis: stage.extents[axis], default=None)
+
+
+def _extent(stage: Stage, axis: int | None) -> int:
+    return 1 if axis is None else stage.extents[axis]
+
+
+@lru_cache(maxsize=1024)
+def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int]:
+    """Cycles for one step of depth over `height` by `width` accumulators, and the tile for it."""
+
+    def pieces(extent: int, size: int) -> list[tuple[int, int]]:
+        return [(n, s) for n, s in ((extent // size, size), (1, extent % size)) if n and s]
+
+    def cycles(rows: int, vectors: int) -> float:
+        # Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to.
+        costs = [
+            down * across * (max(r * v / 2, (r + v) / 2, 4) + 0.6 + 0.05 * r + 0.2 * v)
+            for down, r in pieces(height, rows)
+            for across, v in pieces(width, vectors)
+        ]
+        # Each shape of tile is more code, and uneven tasks. Many registers leave good even ones.
+        return sum(costs) * (1 + len(costs) * registers / 512)
+
+    return min(
+        (cycles(rows, vectors), rows, vectors)
+        for rows in range(1, min(height, 12) + 1)
+        for vectors in range(1, min(width, 8) + 1)
+        # LLVM loads the next single value early, and spills unless a register is left for it.
+        if rows * vectors + (vectors if rows > 1 else 1) + 2 <= registers
+    )
+
+
+def _broadcast_choices(
+    stage: Stage, lanes: int, target: Target, is_invariant: Callable[[Buffer], bool]
+) -> Iterator[_Choice]:
+    """Vectors of one factor times single values of the other."""
+    factors = stage.factors
+    for axis in reversed(range(stage.rank)):
+        for wide, factor in enumerate(factors):
+            if not factor.varies(axis) or factors[1 - wide].varies(axis):
+                continue
+            rows_axis = _free_axis(stage, factor)
+            height, width = _extent(stage, rows_axis), stage.extents[axis]
+            cycles, rows, vectors = _best_tile(height, math.ceil(width / lanes), target.registers)
+            cost = cycles * stage.depth * stage.outputs / (height * width)
+            cost += stores_cost(stage, axis, lanes)
+            if not factor.is_contiguous(axis):
+                cost += (
+                    _TRANSPOSE_COST
+                    / (8 if is_invariant(factor.buffer) else 1)
+                    * footprint(factor, stage.extents)
+                )
+            yield _Choice(cost, rows_axis, axis, rows, vectors * lanes, wide)
+
+
+def _folding_choices(stage: Stage, lanes: int, target: Target) -> Iterator[_Choice]:
+    """Dot products, where both factors are contiguous along a reduced axis."""
+    left, right = stage.factors
+    rows_axis, columns_axis = _free_axis(stage, right), _free_axis(stage, left)
+    if rows_axis == columns_axis:
+        return
+    height, width = _extent(stage, rows_axis), _extent(stage, columns_axis)
+    for axis in range(stage.rank, len(stage.extents)):
+        if left.is_contiguous(axis) and right.is_contiguous(axis):
+            cycles, rows, columns = _best_tile(height, width, target.registers)
+            steps = stage.depth / stage.extents[axis] * math.ceil(stage.extents[axis] / lanes)
+            # Every operand is a whole vector, so a tile that outgrows the cache runs at its rate.
+            streams = (rows + columns) * stage.depth * left.dtype.itemsize > _FIRST_LEVEL_BYTES / 2
+            cost = cycles * steps * stage.outputs / (height * width) * (1.5 if streams else 1.1)
+            cost += stage.outputs * HORIZONTAL_COST + stores_cost(stage, None, lanes)
+            yield _Choice(cost, rows_axis, columns_axis, rows, columns, folded=axis)
+
+
+class _Blocking(NamedTuple):
+    """Walks the wide factor a block at a time, and runs all of the rows against each block."""
+
+    choice: _Choice
+    lanes: int
+    tasks: int
+    target: Target
+    is_invariant: bool
+
+    def kernels(self, stage: Stage) -> list[Kernel | Stage]:
+        choice = self.choice
+        wide = stage.factors[choice.wide]
+        tile = (choice.rows_axis, choice.columns_axis)
+        others = [axis for axis in range(stage.rank) if axis not in tile]
+        own = [axis for axis in others if wide.varies(axis)]
+        shared = [axis for axis in others if axis not in own]
+        reduced = range(stage.rank, len(stage.extents))
+        stage = stage.permuted([*own, *shared, *tile, *reduced])
+        before, stage = self._with_narrow_packed(stage)
+        wide = stage.factors[choice.wide]
+
+        batch = math.prod(stage.extents[: len(own)])
+        panels = math.ceil(stage.extents[stage.rank - 1] / choice.columns)
+        # With panels enough for every thread, a task takes all rows and packs for itself.
+        by_block = batch * panels >= min(self.tasks, 2 * self.target.threads)
+        # Where it is small and the result is tall, whole rows keep threads' stores far apart.
+        is_small = footprint(wide, stage.extents) * wide.dtype.itemsize <= _BLOCK_BYTES // 2
+        if is_small and batch == 1 and stage.outputs >= stage.extents[stage.rank - 1] ** 2:
+            by_block = False
+        packs_per_task = by_block and not self.is_invariant
+        per_block = _BLOCK_BYTES // (stage.depth * choice.columns * wide.dtype.itemsize)
+        if by_block:
+            per_block = min(per_block, math.ceil(batch * panels / self.tasks))
+        packs = self._wide_needs_packing(stage)
+
+        parts: list[Part] = []
+        nests: list[Nest] = []
+        for block in self._blocks(stage, len(own), per_block):
+            grid = len(own) + 1 if by_block else 0
+            packing: list[Nest] = []
+            if packs:
+                columns, depth = block.rank - 1, range(block.rank, len(block.extents))
+                order = [*range(columns), *depth, columns]
+                copy, block = _packed(block, choice.wide, order, grid * packs_per_task)
+                if packs_per_task:
+                    packing, _ = map_nests(copy, self.target, grid)
+                else:
+                    before.append(copy)
+            at = block.rank - 3
+            rows = [with_last(piece, at + 1, at + 3) for piece in block.cut(at, choice.rows)]
+            products = [Nest(piece, self.lanes) for piece in rows]
+            parts.append(Part(grid, packing + products))
+            nests += products
+        return [
+            *before,
+            Kernel(parts, self.tasks > 1) if by_block else kernel_of(nests, self.tasks),
+        ]
+
+    def _blocks(self, stage: Stage, own: int, per_block: int) -> Iterator[Stage]:
+        """Stages whose axes are: own, block, shared, rows, panel, columns, reduced."""
+        at = stage.rank - 1
+        for strip in stage.cut(at, self.choice.columns):
+            for block in strip.cut(at, even_size(strip.extents[at], per_block)):
+                rest = [axis for axis in range(len(block.extents)) if axis != at]
+                yield block.permuted([*rest[:own], at, *rest[own:]])
+
+    def _wide_needs_packing(self, stage: Stage) -> bool:
+        wide = stage.factors[self.choice.wide]
+        reuse = stage.outputs * stage.depth // footprint(wide, stage.extents)
+        reuse *= 16 if self.is_invariant else 1
+        if not wide.is_contiguous(stage.rank - 1):
+            return reuse > self.choice.rows and stage.extents[stage.rank - 1] > 1
+        scattered = stage.reduced and abs(wide.strides[-1]) > 2 * self.choice.columns
+        span = stage.depth * abs(wide.strides[-1]) * wide.dtype.itemsize
+        # While it spans little more than the second-level cache, a copy repays only much reuse.
+        tiles = 4 if span > 2 * _BLOCK_BYTES else 16
+        return bool(scattered) and span > _FIRST_LEVEL_BYTES and reuse >= tiles * self.choice.rows
+
+    def _with_narrow_packed(self, stage: Stage) -> tuple[list[Stage], Stage]:
+        """Transposes the other factor if its long stride would put it all in a few cache sets."""
+        which = 1 - self.choice.wide
+        narrow = stage.factors[which]
+        stride = abs(narrow.strides[-1]) * narrow.dtype.itemsize if stage.reduced else 0
+        reuse = stage.outputs * stage.depth // footprint(narrow, stage.extents)
+        if not stride or stride % 512 or stride * stage.extents[-1] < _BLOCK_BYTES or reuse < 64:
+            return [], stage
+        copy, stage = _packed(stage, which, range(len(stage.extents)), grid=0)
+        return [copy], stage
+
+
+def _packed(stage: Stage, which: int, order: Sequence[int], grid: int) -> tuple[Stage, Stage]:
+    """A stage that copies a factor into `order`, and the product reading the copy.
+
+    With a grid, each task makes the part that it needs, in its own scratch.
+    """
+    assert isinstance(stage.body, Apply)
+    factors = list(stage.factors)
+    source = factors[which]
+    copied = [
+        n if axis < grid or source.varies(axis) else 1 for axis, n in enumerate(stage.extents)
+    ]
+    held = (1,) * grid + tuple(copied[grid:])
+    buffer = Buffer(
+        math.prod(held), source.dtype, MemorySpace.SCRATCH if grid else MemorySpace.ARENA
+    )
+    factors[which] = Access(buffer, 0, dense_strides(held, order))
+    copy = Stage(tuple(copied), (Store(factors[which], source),))
+    return copy, replace(stage, body=stage.body._replace(operands=tuple(factors)))

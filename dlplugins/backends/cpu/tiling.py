@@ -1,0 +1,176 @@
+"""The moves that schedules are made of, and the schedule of a stage that is not a product."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from dlplugins.backends.cpu.target import Target
+from dlplugins.backends.llvm.costs import FUNCTION_COSTS, arithmetic_cost
+from dlplugins.compiler.loop_ir import (
+    Access,
+    Apply,
+    MemorySpace,
+    Stage,
+    Write,
+    accesses,
+    subexpressions,
+)
+from dlplugins.compiler.memory_plan import Kernel, Nest, Part
+from dlplugins.compiler.reshaping import even_size, simplest
+from dlplugins.graph.arrays import CACHE_LINE
+
+# Costs are in cycles. They only rank schedules, so rough figures do.
+SMALLEST_TASK = 2500
+TASKS_PER_THREAD = 8
+HORIZONTAL_COST = 5
+
+
+def interleaving(stage: Stage) -> int:
+    """How many vectors to compute at once. One alone waits on itself through a long series."""
+    applied = (
+        part
+        for store in stage.stores
+        for part in subexpressions(store.value)
+        if isinstance(part, Apply)
+    )
+    return 2 if any(FUNCTION_COSTS.get(part.function, 0) >= 10 for part in applied) else 1
+
+
+def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> float:
+    """For one vector of `width` along `axis`. What is not contiguous moves a lane at a time."""
+    return sum(
+        width if axis is not None and each.varies(axis) and not each.is_contiguous(axis) else 0.6
+        for each in touched
+    )
+
+
+def stores_cost(stage: Stage, axis: int | None, lanes: int) -> float:
+    """For all of a stage's stores, with vectors along `axis`."""
+    in_body = set(accesses(stage.body)) if stage.body else set()
+    touched = [each for each in stage.in_memory if each not in in_body]
+    extent = 1 if axis is None else stage.extents[axis]
+    each = arithmetic_cost(store.value for store in stage.stores)
+    each += memory_cost(touched, axis, min(lanes, extent))
+    return stage.outputs / extent * math.ceil(extent / lanes) * each
+
+
+def lanes_of(stage: Stage, target: Target) -> int:
+    if stage.body is not None:
+        return target.vector_bytes // max(stage.body.dtype.itemsize, 4)
+    moving = [
+        each
+        for each in stage.in_memory
+        if any(each.strides) and each.buffer.home is not MemorySpace.COUNTER
+    ]
+    narrowest = min((each.dtype.itemsize for each in moving if each.dtype.kind != "b"), default=4)
+    return target.vector_bytes // max(narrowest, 4)
+
+
+def with_last(
+    stage: Stage, rows: int | None, columns: int | None, folded: int | None = None
+) -> Stage:
+    """Moves two axes, or new ones, to the end of those not reduced, and `folded` to the very end."""
+    loops = [axis for axis in range(stage.rank) if axis not in (rows, columns)]
+    reduced = sorted(range(stage.rank, len(stage.extents)), key=lambda axis: axis == folded)
+    return stage.permuted([*loops, rows, columns, *reduced])
+
+
+def tiles(stage: Stage, rows: int, columns: int) -> list[Stage]:
+    """Cuts the last two axes that are not reduced into tiles."""
+    at = stage.rank - 2
+    return [
+        with_last(piece, at + 1, at + 3)
+        for strip in stage.cut(at + 1, columns)
+        for piece in strip.cut(at, rows)
+    ]
+
+
+def task_count(cost: float, target: Target) -> int:
+    if target.threads == 1 or cost < 3 * SMALLEST_TASK:
+        return 1
+    return min(int(cost / SMALLEST_TASK), TASKS_PER_THREAD * target.threads)
+
+
+def distributed(nest: Nest, tasks: float) -> list[Part]:
+    """Makes about `tasks` tasks from a nest's outer loops."""
+    stage = nest.stage
+    for axis in range(stage.rank - 2):
+        extent = stage.extents[axis]
+        if tasks < 2:
+            return [Part(axis, [nest])]
+        if extent >= tasks:
+            pieces = stage.cut(axis, even_size(extent, math.ceil(extent / tasks)))
+            return [Part(axis + 1, [Nest(piece, nest.lanes, nest.folds)]) for piece in pieces]
+        tasks /= extent
+    return [Part(stage.rank - 2, [nest])]
+
+
+def kernel_of(nests: Sequence[Nest], tasks: int) -> Kernel:
+    outputs = sum(nest.stage.outputs for nest in nests)
+    parts = [p for nest in nests for p in distributed(nest, tasks * nest.stage.outputs / outputs)]
+    return Kernel(parts, parallel=tasks > 1)
+
+
+def map_nests(stage: Stage, target: Target, fixed: int = 0) -> tuple[list[Nest], float]:
+    """The nests of a stage that reduces nothing, and their cost."""
+    stage = simplest(stage, fixed)
+    lanes = lanes_of(stage, target)
+    candidates = [*range(stage.rank - 1, fixed - 1, -1)] or [None]
+    axis = min(candidates, key=lambda axis: stores_cost(stage, axis, lanes))
+    cost = stores_cost(stage, axis, lanes)
+    if axis is not None and (turned := _square_axes(stage, fixed, lanes)):
+        rows = min(CACHE_LINE // target.vector_bytes, stage.extents[turned[0]] // lanes) * lanes
+        return [
+            Nest(piece, lanes) for piece in tiles(with_last(stage, *turned), rows, lanes)
+        ], cost / 2
+    extent = 1 if axis is None else stage.extents[axis]
+    lanes *= interleaving(stage) if extent % (2 * lanes) == 0 or extent > 16 * lanes else 1
+    pieces = tiles(with_last(stage, None, axis), 1, 2 * lanes if extent < 2 * lanes else lanes)
+    return [Nest(piece, lanes) for piece in pieces], cost
+
+
+def _square_axes(stage: Stage, fixed: int, lanes: int) -> tuple[int, int] | None:
+    """For light work whose loads and stores run along different axes: that of each, in turn."""
+    axes = [axis for axis in range(fixed, stage.rank) if stage.extents[axis] >= lanes]
+    targets = [store.target for store in stage.stores if store.mode is Write.SET]
+    columns = next(
+        (axis for axis in axes if all(each.is_contiguous(axis) for each in targets)), None
+    )
+    if (
+        columns is None
+        or not targets
+        or stage.scatters
+        or arithmetic_cost(s.value for s in stage.stores) > 4
+    ):
+        return None
+    crossing = [
+        each for each in stage.loads if each.varies(columns) and not each.is_contiguous(columns)
+    ]
+    rows = next(
+        (axis for axis in axes for each in crossing if each.is_contiguous(axis) and not each.via),
+        None,
+    )
+    return None if rows is None else (rows, columns)
+
+
+def reduction_nests(stage: Stage, target: Target) -> tuple[list[Nest], float]:
+    """The nests of a reduction, with vectors across its results or along what it reduces."""
+    assert stage.body is not None
+    lanes, loads = lanes_of(stage, target), set(accesses(stage.body))
+    arithmetic = arithmetic_cost([stage.body]) + 0.5
+
+    def cost(axis: int | None) -> float:
+        extent = 1 if axis is None else stage.extents[axis]
+        vectors = stage.outputs * stage.depth / extent * math.ceil(extent / lanes)
+        inner = vectors * (arithmetic + memory_cost(loads, axis, min(lanes, extent)))
+        if axis is not None and axis >= stage.rank:
+            return inner + stage.outputs * HORIZONTAL_COST + stores_cost(stage, None, lanes)
+        return inner + stores_cost(stage, axis, lanes)
+
+    axis = min(reversed(range(len(stage.extents))), key=cost, default=None)
+    # Several accumulators hide the latency of combining, where the body is too light to.
+    unroll = 4 if arithmetic < 4 else 1
+    if axis is not None and axis >= stage.rank:
+        wide = lanes * unroll if stage.extents[axis] >= 4 * lanes * unroll else lanes
+        return [Nest(with_last(stage, None, None, axis), wide, folds=True)], cost(axis)
+    pieces = tiles(with_last(stage, None, axis), 1, lanes * unroll)
+    return [Nest(piece, lanes) for piece in pieces], cost(axis)

@@ -1,0 +1,157 @@
+"""Each elementwise primitive on vectors, by name, with NumPy's results for NaN and infinity."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dlplugins.backends.llvm import transcendental, trigonometric
+from dlplugins.backends.llvm.builder import Function
+from dlplugins.backends.llvm.vectors import Vector
+from dlplugins.graph.spec import BOOL, DType
+
+
+def _extreme(beats: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
+    def pick(a: Vector, b: Vector) -> Vector:
+        winner = beats(b, a).where(b, a)
+        return b.differs(b).where(b, winner) if a.dtype.kind == "f" else winner
+
+    return pick
+
+
+def _sign(x: Vector) -> Vector:
+    zero = x.equals(0).where(0, x)
+    return (x > 0).where(1, zero if x.dtype.kind == "u" else (x < 0).where(-1, zero))
+
+
+def _power(base: Vector, exponent: Vector) -> Vector:
+    if base.dtype.kind == "f":
+        return transcendental.power(base, exponent)
+    result = base.like(1)
+    for bit in range(8 * base.dtype.itemsize):
+        result = ((exponent >> bit) & 1).differs(0).where(result * base, result)
+        base = base * base
+    return result
+
+
+def _truncated(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """The integer quotient and remainder. Both are 0 for a zero divisor, which must not trap."""
+    sign, by_zero = "s" if a.dtype.kind == "i" else "u", b.equals(0)
+    by_minus_one = b.equals(-1) if sign == "s" else by_zero  # The most negative integer traps too.
+    safe = (by_zero | by_minus_one).where(1, b)
+    quotient = by_zero.where(0, by_minus_one.where(-a, a.binary(f"{sign}div", safe)))
+    return quotient, a.binary(f"{sign}rem", safe)
+
+
+def _fmod(a: Vector, b: Vector) -> Vector:
+    if a.dtype.kind != "f":
+        return _truncated(a, b)[1]
+    if a.dtype.itemsize == 8:
+        return a.library("fmod", b)
+    # In double precision, a quotient of under 2**24 and its product with `b` are exact.
+    x, y = a.astype(float), b.astype(float)
+    quotient = (x / y).intrinsic("trunc")
+    exact = (x - quotient * y).astype(a.dtype).intrinsic("copysign", a)
+    return exact.patched(
+        ~((abs(quotient) < 2.0**24) & (abs(b) < math.inf)), lambda: a.library("fmod", b)
+    )
+
+
+def _divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """Python's: the remainder has the sign of the divisor."""
+    rest = _fmod(a, b)
+    overshot = rest.differs(0) & ((rest < 0) ^ (b < 0))
+    rest_after = overshot.where(rest + b, rest)
+    if a.dtype.kind != "f":
+        return _truncated(a, b)[0] - overshot.astype(a.dtype), rest_after
+    near = (a - rest) / b - overshot.astype(a.dtype)
+    whole = near.intrinsic("floor")
+    whole = near.equals(0).where(
+        a.like(0).intrinsic("copysign", a / b), (near - whole > 0.5).where(whole + 1, whole)
+    )
+    return b.equals(0).where(a / b, whole), rest.equals(0).where(
+        a.like(0).intrinsic("copysign", b), rest_after
+    )
+
+
+def _shift(shift: Callable[[Vector, Any], Vector]) -> Callable[[Vector, Vector], Vector]:
+    """LLVM leaves a shift by the width or more undefined. NumPy shifts everything out."""
+
+    def shifted(a: Vector, by: Vector) -> Vector:
+        last = 8 * a.dtype.itemsize - 1
+        return by.binary("icmp ule", last, BOOL).where(
+            shift(a, by & last), shift(shift(a, last), 1)
+        )
+
+    return shifted
+
+
+def _rounding(name: str) -> Callable[[Vector], Vector]:
+    return lambda x: x.intrinsic(name) if x.dtype.kind == "f" else x
+
+
+def _reciprocal(x: Vector) -> Vector:
+    return 1 / x if x.dtype.kind == "f" else _truncated(x.like(1), x)[0]
+
+
+def _isfinite(x: Vector) -> Vector:
+    return abs(x) < math.inf if x.dtype.kind == "f" else x.equals(x)
+
+
+FUNCTIONS: dict[str, Callable[..., Vector]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "absolute": abs,
+    "sign": _sign,
+    "power": _power,
+    "chain": lambda delta, partial: delta.equals(0).where(0, delta * partial),
+    "maximum": _extreme(operator.gt),
+    "minimum": _extreme(operator.lt),
+    "where": Vector.where,
+    "choose": Vector.where,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": Vector.equals,
+    "not_equal": Vector.differs,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "isfinite": _isfinite,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "reciprocal": _reciprocal,
+    "fmod": _fmod,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "left_shift": _shift(operator.lshift),
+    "right_shift": _shift(operator.rshift),
+    "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
+    "copysign": lambda a, b: a.intrinsic("copysign", b),
+    "nextafter": lambda a, b: a.library("nextafter", b),
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
+    **transcendental.FUNCTIONS,
+    **trigonometric.FUNCTIONS,
+}
+
+
+def combination(code: Function, name: str, dtype: DType) -> tuple[Callable[..., Vector], Vector]:
+    """How a reduction takes in a term, and what it starts from."""
+    combine = Vector.accumulate if name == "add" else FUNCTIONS[name]
+    return combine, Vector.constant(code, _identity(name, dtype), dtype)
+
+
+def _identity(combine: str, dtype: DType) -> Any:
+    if (identity := getattr(np, combine).identity) is not None:
+        return identity
+    if dtype.kind == "f":
+        low, high = -np.inf, np.inf
+    else:
+        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if combine == "maximum" else high

@@ -1,0 +1,104 @@
+"""Values that are not in memory yet: an expression, whose accesses have a stride for each axis."""
+
+import math
+from typing import NamedTuple
+
+from dlplugins.compiler.loop_ir import Access, Apply, Expr, Reindex, accesses, reindexed
+from dlplugins.graph.spec import Shape
+from dlplugins.ops.shapes import Region, Window
+
+_CHEAP = ("astype", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+
+
+class _NotAffineError(Exception):
+    pass
+
+
+class Lazy(NamedTuple):
+    shape: Shape
+    expr: Expr
+
+    @property
+    def is_free(self) -> bool:
+        """Whether using it again costs only a load, or a cast or comparison of loads."""
+        expr = self.expr
+        if isinstance(expr, Apply) and expr.function in _CHEAP:
+            return not any(isinstance(operand, Apply) for operand in expr.operands)
+        return not isinstance(expr, Apply)
+
+    def _viewed(self, shape: Shape, reindex: Reindex) -> "Lazy":
+        def tidy(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+            offset, strides = reindex(offset, old)
+            return offset, tuple(s if n != 1 else 0 for s, n in zip(strides, shape, strict=True))
+
+        return Lazy(shape, reindexed(self.expr, tidy))
+
+    def permuted(self, order: tuple[int | None, ...], shape: Shape | None = None) -> "Lazy":
+        """Takes axes in `order`. None is a new axis, along which the value repeats."""
+        if shape is None:
+            shape = tuple(1 if axis is None else self.shape[axis] for axis in order)
+        return self._viewed(
+            shape, lambda offset, old: (offset, tuple(0 if a is None else old[a] for a in order))
+        )
+
+    def broadcast(self, shape: Shape) -> "Lazy":
+        if shape == self.shape:
+            return self
+        added = len(shape) - len(self.shape)
+        return self.permuted((*[None] * added, *range(len(self.shape))), shape)
+
+    def selected(self, region: Region) -> "Lazy":
+        def reindex(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+            pairs = list(zip(region, old, strict=True))
+            start = sum(span.start * stride for span, stride in pairs)
+            return offset + start, tuple(span.step * stride for span, stride in pairs)
+
+        return self._viewed(tuple(map(len, region)), reindex)
+
+    def windowed(self, windows: tuple[Window, ...], shape: Shape) -> "Lazy":
+        def reindex(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+            steps = {axis: stride for axis, _, stride, _ in windows}
+            between = [stride * steps.get(axis, 1) for axis, stride in enumerate(old)]
+            return offset, (*between, *(old[axis] * dilation for axis, _, _, dilation in windows))
+
+        return self._viewed(shape, reindex)
+
+    def reshaped(self, shape: Shape) -> "Lazy | None":
+        """None if some access has no strides in the new shape, so that a copy is needed."""
+        try:
+            return self._viewed(
+                shape, lambda offset, old: (offset, _restride(self.shape, old, shape))
+            )
+        except _NotAffineError:
+            return None
+
+    def natural_order(self) -> list[int]:
+        """The axes, outermost first, as they lie in the largest thing that this reads."""
+        axes = list(range(len(self.shape)))
+        loads = [load for load in accesses(self.expr) if not load.via]
+        whole = [load for load in loads if footprint(load, self.shape) == math.prod(self.shape)]
+        return sorted(axes, key=lambda axis: -abs(whole[0].strides[axis])) if whole else axes
+
+
+def footprint(access: Access, extents: Shape) -> int:
+    """The number of positions at which an access differs."""
+    return math.prod(extent for axis, extent in enumerate(extents) if access.varies(axis))
+
+
+def _restride(old_shape: Shape, old: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
+    runs: list[tuple[int, int]] = []  # Evenly spaced runs of axes, as extent and stride.
+    for extent, stride in zip(old_shape, old, strict=True):
+        if runs and runs[-1][1] == extent * stride:
+            runs[-1] = (runs[-1][0] * extent, stride)
+        elif extent != 1:
+            runs.append((extent, stride))
+    strides: list[int] = []
+    left, stride = 1, 0
+    for extent in reversed(shape):
+        if left == 1 and extent != 1:
+            left, stride = runs.pop()
+        if left % extent:
+            raise _NotAffineError
+        strides.append(stride)
+        left, stride = left // extent, stride * extent
+    return tuple(strides[::-1])

@@ -1,0 +1,220 @@
+"""How each primitive becomes a lazy value or stages."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.compiler.lazy import Lazy
+from dlplugins.compiler.loop_ir import (
+    Access,
+    Apply,
+    Buffer,
+    Literal,
+    MemorySpace,
+    Write,
+    accesses,
+    converted,
+    dense_strides,
+    literal,
+)
+from dlplugins.compiler.lowering.builder import (
+    Builder,
+    access_of,
+    applied,
+    counted,
+    new_buffer,
+    within,
+    zeros,
+)
+from dlplugins.graph.op import CONSTANT, Op
+from dlplugins.graph.op_types import Elementwise, bundle, pick
+from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec
+from dlplugins.ops import assignment, checks, indexing, products, shapes
+from dlplugins.ops.reductions import Axes, Reduction
+from dlplugins.ops.shapes import Region
+
+_SHORT_SUM = 64
+
+
+def elementwise(
+    build: Builder,
+    op: Elementwise,
+    operands: list[Lazy],
+    specs: list[Spec],
+    spec: Spec,
+    params: Any,
+) -> Lazy:
+    dtypes = op.dtypes(*specs, **params)[:-1]
+    arguments = []
+    for operand, own, dtype in zip(operands, specs, dtypes, strict=True):
+        if own.weak and own.dtype.kind in "iu" and dtype.kind in "iu" and dtype != own.dtype:
+            _require_fit(build, operand, dtype)
+        arguments.append(converted(build.stretched(operand, spec.shape).expr, dtype))
+    if op.name in ("astype", "stop_gradient"):
+        return Lazy(spec.shape, arguments[0])
+    if op.name == "power" and spec.dtype.kind == "i":
+        build.fail_if(spec.shape, applied("less", arguments[1], literal(0, spec.dtype)))
+    return Lazy(spec.shape, Apply(op.name, tuple(arguments), spec.dtype))
+
+
+def _require_fit(build: Builder, number: Lazy, dtype: DType) -> None:
+    """NumPy's ufuncs never wrap a Python integer to fit, so the interpreter takes such a case."""
+    held, wanted = np.iinfo(number.expr.dtype), np.iinfo(dtype)
+    low, high = max(held.min, wanted.min), min(held.max, wanted.max)
+    if not (isinstance(number.expr, Literal) and low <= number.expr.number <= high):
+        build.fail_if((), applied("invert", within(number.expr, low, high)))
+
+
+def reduction(build: Builder, op: Reduction, x: Lazy, spec: Spec, axes: Axes) -> Lazy:
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    order = [kept.index(axis) for axis in x.natural_order() if axis in kept]
+    x = x.permuted((*kept, *axes))
+    is_short = op.combine is np.add and x.expr.dtype.kind == "f" and _is_short_sum(x, len(axes))
+    body = x.expr if is_short else converted(x.expr, op.accumulator(x.expr.dtype))
+    out = build.combined(x.shape, len(axes), op.combine.__name__, body, spec.dtype, order)
+    return reshape(build, spec, out, shape=spec.shape)
+
+
+def constant(build: Builder, spec: Spec, /, data: bytes, stored: Shape, **_: Any) -> Lazy:
+    if math.prod(stored) == 1:
+        return Lazy(spec.shape, Literal(data, spec.dtype))
+    array = np.frombuffer(data, spec.dtype)
+    buffer = Buffer(array.size, spec.dtype, MemorySpace.CONSTANT, array)
+    return Lazy(spec.shape, Access(buffer, 0, dense_strides(stored)))
+
+
+def reshape(build: Builder, spec: Spec, x: Lazy, shape: Shape) -> Lazy:
+    view = x.reshaped(shape) or build.in_memory(x).reshaped(shape)
+    assert view is not None
+    return view
+
+
+def embed(build: Builder, spec: Spec, x: Lazy, shape: Shape, region: Region) -> Lazy:
+    out = new_buffer(spec)
+    is_box = all(abs(span.step) == 1 for span in region) and all(x.shape)
+    for margin in _margins(shape, region) if is_box else [tuple(map(range, shape))]:
+        build.copy(zeros(spec).selected(margin), out.selected(margin))
+    build.copy(x, out.selected(region))
+    return out
+
+
+def concatenate(build: Builder, spec: Spec, *parts: Lazy, axis: int) -> Lazy:
+    out = new_buffer(spec)
+    regions = shapes.part_regions(tuple(part.shape for part in parts), axis)
+    for part, region in zip(parts, regions, strict=True):
+        build.copy(Lazy(part.shape, converted(part.expr, spec.dtype)), out.selected(region))
+    return out
+
+
+def contract(build: Builder, spec: Spec, a: Lazy, b: Lazy, labels: products.Labels) -> Lazy:
+    summed = [label for label in labels[0] if label not in labels[2]]
+    axes = [*labels[2], *summed]
+    extent_of = products.label_extents(a.shape, b.shape, labels)
+    extents = tuple(extent_of[label] for label in axes)
+    factors = tuple(
+        build.addressable(factor)
+        .permuted(tuple(own.index(label) if label in own else None for label in axes), extents)
+        .expr
+        for factor, own in zip((a, b), labels, strict=False)
+    )
+    body = Apply("bitwise_and" if spec.dtype == BOOL else "multiply", factors, spec.dtype)
+    return build.combined(extents, len(summed), "add", body, spec.dtype)
+
+
+def bounded(build: Builder, spec: Spec, index: Lazy, size: int, wraps: bool, noun: str) -> Lazy:
+    given = build.computed(index).expr
+    whole = converted(given, INT64)
+    valid = within(whole, -size if wraps and given.dtype.kind == "i" else 0, size - 1)
+    if given.dtype.kind == "f":
+        exact = applied("equal", converted(whole, FLOAT64), converted(given, FLOAT64))
+        valid = applied("bitwise_and", valid, exact)
+    build.fail_if(spec.shape, applied("invert", valid))
+    zero = literal(0, INT64)
+    wrapped = applied("add", whole, literal(size, INT64), dtype=INT64)
+    counted = applied("where", applied("less", whole, zero), wrapped, whole, dtype=INT64)
+    # The run goes on after a failed check, so a bad index must still point somewhere safe.
+    return Lazy(spec.shape, applied("where", valid, counted, zero, dtype=INT64))
+
+
+def _indexed(build: Builder, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> Lazy:
+    rest = len(x.shape) - len(indices)
+    picked, base = shape[: len(shape) - rest], access_of(x)
+    widen = (*range(len(picked)), *[None] * rest)
+    via = tuple(
+        (access_of(build.addressable(index).broadcast(picked).permuted(widen, shape)), stride)
+        for index, stride in zip(indices, base.strides, strict=False)
+    )
+    strides = (0,) * len(picked) + base.strides[len(indices) :]
+    return Lazy(shape, Access(base.buffer, base.offset, strides, via))
+
+
+def gather(build: Builder, spec: Spec, x: Lazy, *indices: Lazy) -> Lazy:
+    return _indexed(build, build.addressable(x), indices, spec.shape)
+
+
+def scatter(build: Builder, spec: Spec, values: Lazy, *indices: Lazy, shape: Shape) -> Lazy:
+    out = build.in_memory(zeros(spec))
+    build.copy(values, _indexed(build, out, indices, values.shape), Write.ADD)
+    return out
+
+
+def last_writers(build: Builder, spec: Spec, places: Lazy, size: int) -> Lazy:
+    out = build.in_memory(Lazy(spec.shape, literal(-1, INT64)))
+    build.copy(counted(places.shape), _indexed(build, out, [places], places.shape))
+    return out
+
+
+def guarded(build: Builder, spec: Spec, x: Lazy, condition: Lazy, **_: Any) -> Lazy:
+    check(build, spec, condition)
+    return x
+
+
+def check(build: Builder, spec: Spec, *conditions: Lazy) -> Lazy:
+    for condition in conditions:
+        build.fail_if(condition.shape, applied("invert", condition.expr))
+    return zeros(spec)
+
+
+def _is_short_sum(x: Lazy, reduced: int) -> bool:
+    """Whether each lane adds so few terms that it needs no wider accumulator."""
+    depth, axis = math.prod(x.shape[len(x.shape) - reduced :]), len(x.shape) - 1
+    spreads = (
+        all(load.is_contiguous(axis) or not load.varies(axis) for load in accesses(x.expr))
+        if reduced
+        else False
+    )
+    return depth <= _SHORT_SUM * (8 if spreads and x.shape[axis] >= 32 else 1)
+
+
+def _margins(shape: Shape, box: Region) -> list[Region]:
+    """Regions that together cover all of `shape` outside `box`."""
+    inner = [range(min(span), max(span) + 1) for span in box]
+    return [
+        (*inner[:axis], side, *map(range, shape[axis + 1 :]))
+        for axis, span in enumerate(inner)
+        for side in (range(span.start), range(span.stop, shape[axis]))
+    ]
+
+
+RULES: dict[Op, Callable[..., Any]] = {
+    CONSTANT: constant,
+    pick: lambda _, spec, bundle, part: bundle[part],
+    shapes.reshape: reshape,
+    shapes.transpose: lambda _, spec, x, axes: x.permuted(axes),
+    shapes.broadcast: lambda build, spec, x, shape: build.stretched(x, shape),
+    shapes.select: lambda _, spec, x, region: x.selected(region),
+    shapes.windows: lambda build, spec, x, windows: build.computed(x).windowed(windows, spec.shape),
+    shapes.embed: embed,
+    shapes.concatenate: concatenate,
+    products.contract: contract,
+    indexing.gather: gather,
+    indexing.scatter: scatter,
+    checks.bounded: bounded,
+    checks.check: check,
+    checks.guarded: guarded,
+    bundle: lambda _, spec, *parts: parts,
+    shapes.positions: lambda _, spec, anchor, shape: counted(shape),
+    assignment.last_writers: last_writers,
+}

@@ -1,0 +1,92 @@
+"""Other forms of a stage, which compute the same: what every machine's schedules start from."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from dlplugins.compiler.loop_ir import (
+    Access,
+    Apply,
+    Buffer,
+    Expr,
+    Stage,
+    Store,
+    Total,
+    Write,
+    accesses,
+    converted,
+    dense_strides,
+)
+from dlplugins.graph.spec import FLOAT64
+
+
+def simplest(stage: Stage, fixed: int = 0) -> Stage:
+    """Orders the axes after the first `fixed` as they lie in memory, and merges those that it can."""
+    everything = list(dict.fromkeys([*stage.in_memory, *stage.loads]))
+    guides = [store.target for store in stage.stores if store.mode is Write.SET] + everything
+    if stage.body is not None:
+        guides = accesses(stage.body) + guides
+
+    def merged(axes: Iterable[int]) -> list[tuple[int, int]]:
+        axes = [axis for axis in axes if stage.extents[axis] > 1]
+        guide = next((each for each in guides if all(each.strides[axis] for axis in axes)), None)
+        groups: list[tuple[int, int]] = []
+        for axis in sorted(axes, key=lambda axis: -abs(guide.strides[axis]) if guide else 0):
+            extent = stage.extents[axis]
+            if groups and all(
+                a.strides[groups[-1][0]] == a.strides[axis] * extent for a in everything
+            ):
+                extent *= groups.pop()[1]
+            groups.append((axis, extent))
+        return groups
+
+    reduced = merged(range(stage.rank, len(stage.extents)))
+    kept = [*enumerate(stage.extents[:fixed]), *merged(range(fixed, stage.rank)), *reduced]
+    return stage.reindexed(
+        [extent for _, extent in kept],
+        lambda offset, old: (offset, tuple(old[axis] for axis, _ in kept)),
+        len(reduced),
+    )
+
+
+def even_size(extent: int, ideal: int) -> int:
+    """A size for pieces, at most `ideal`, that leaves no remainder if one that is close does."""
+    ideal = max(1, min(ideal, extent))
+    candidates = range(ideal, max(ideal // 2, ideal - 256), -1)
+    return next((size for size in candidates if extent % size == 0), ideal)
+
+
+def in_pieces(stage: Stage, size: int) -> list[Stage]:
+    """Stages that reduce pieces of `size` along the first reduced axis, then one that joins them."""
+    assert stage.body is not None
+    axis, dtype = stage.rank, stage.body.dtype
+    extent = stage.extents[axis]
+    count, outputs = math.ceil(extent / size), stage.outputs
+    partials = Buffer(count * outputs, dtype)
+    within = dense_strides(stage.extents[:axis])
+
+    stages, done = [], 0
+    for piece in stage.cut(axis, size):
+        order = [axis, *range(axis), *range(axis + 1, len(piece.extents))]
+        piece = piece.permuted(order, stage.reduced)
+        target = Access(partials, done * outputs, (outputs, *within, *[0] * stage.reduced))
+        done += piece.extents[0]
+        stages.append(simplest(piece.with_stores([Store(target, Total(dtype))])))
+
+    wide = FLOAT64 if dtype.kind == "f" else dtype
+    last = stage.permuted([*range(axis), None], reduced=1)
+    stores = stores_from(last, Total(wide))
+    body = converted(Access(partials, 0, (*within, outputs)), wide)
+    extents = (*stage.extents[:axis], count)
+    return [*stages, replace(last, extents=extents, body=body, stores=stores)]
+
+
+def stores_from(stage: Stage, total: Expr) -> tuple[Store, ...]:
+    """Its stores, reading `total` in place of its own accumulator."""
+
+    def redirected(expr: Expr) -> Expr:
+        if isinstance(expr, Apply):
+            return expr._replace(operands=tuple(map(redirected, expr.operands)))
+        return converted(total, expr.dtype) if isinstance(expr, Total) else expr
+
+    return tuple(store._replace(value=redirected(store.value)) for store in stage.stores)

@@ -1,0 +1,241 @@
+"""Rewrites a program into primitives alone, with nothing computed twice or for no one."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import DLPluginsError
+from dlplugins.graph.node import Node, Params
+from dlplugins.graph.op import CONSTANT, INPUT, Op, constant_node, input_node
+from dlplugins.graph.op_types import (
+    Composite,
+    Elementwise,
+    Hosted,
+    Primitive,
+    bundle,
+    identity,
+    pick,
+)
+from dlplugins.graph.program import Program, execute, flatten
+from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.ops import elementwise, shapes
+from dlplugins.ops.branches import cond_op
+from dlplugins.ops.checks import check
+from dlplugins.ops.modes import moving
+from dlplugins.ops.products import contract
+
+_LARGEST_FOLDED = 4096
+_LARGEST_UNROLLED_POWER = 4
+_MOST_JOINED = 32
+_ANCHOR = constant_node(0)
+
+
+def simplify(program: Program, substitutes: Mapping[Op, Op] | None = None) -> Program:
+    """`substitutes` has composites that suit the machine better than those that they stand for."""
+    inputs = [input_node(spec) for spec in program.input_specs]
+    with np.errstate(all="ignore"):
+        outputs = _Simplifier(substitutes or {}).inline(program, inputs)
+    return flatten(_with_products_narrowed(outputs, inputs), inputs).program
+
+
+def _with_products_narrowed(outputs: list[Node], inputs: list[Node]) -> list[Node]:
+    """A product of which only a part is used, as in a padded convolution's delta, computes only that."""
+    nodes = flatten(outputs, inputs).nodes
+    uses = Counter([*outputs, *(operand for node in nodes for operand in node.operands)])
+    for node in nodes:
+        whole = node.operands[0] if node.op is shapes.select else node
+        if whole is not node and whole.op is contract and uses[whole] == 1:
+            labels = dict(whole.params)["labels"]
+            spans = dict(zip(labels[2], dict(node.params)["region"], strict=True))
+            factors = [
+                shapes.select(
+                    x,
+                    region=tuple(
+                        spans.get(label, range(n)) for label, n in zip(own, x.shape, strict=True)
+                    ),
+                )
+                for x, own in zip(whole.operands, labels, strict=False)
+            ]
+            node.op, node.operands, node.params = contract, tuple(factors), whole.params
+    return outputs
+
+
+def constant_value(node: Node) -> Value:
+    return CONSTANT.evaluate(**dict(node.params))
+
+
+def _repeated_number(node: Node) -> Any:
+    """The one number that a constant holds throughout, if there is one."""
+    if node.op is CONSTANT and all(extent == 1 for extent in dict(node.params)["stored"]):
+        return np.asarray(constant_value(node)).flat[0] if node.size else None
+    return None
+
+
+class _Simplifier:
+    def __init__(self, substitutes: Mapping[Op, Op]) -> None:
+        self._substitutes = substitutes
+        self._made: dict[Any, Node] = {}
+
+    def inline(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
+        given = iter(inputs)
+        nodes: list[Node] = []
+        for op, slots, params, spec in program.instructions:
+            operands = tuple(nodes[slot] for slot in slots)
+            nodes.append(next(given) if op is INPUT else self._node(op, operands, params, spec))
+        return [nodes[slot] for slot in program.outputs]
+
+    def _node(self, op: Op, operands: tuple[Node, ...], params: Params, spec: Spec) -> Node:
+        key = (op, tuple(map(id, operands)), params)
+        if key not in self._made:
+            self._made[key] = self._simplest(Node(op, operands, params, spec))
+        return self._made[key]
+
+    def _simplest(self, node: Node) -> Node:
+        op, operands = self._substitutes.get(node.op, node.op), node.operands
+        if isinstance(op, Composite):
+            body = op.body(tuple(operand.spec for operand in operands), node.params)
+            return self.inline(body, operands)[0]
+        if op is CONSTANT:
+            return node
+        if op is pick and operands[0].op is bundle:
+            return operands[0].operands[int(dict(node.params)["part"])]
+        if op is cond_op and operands[0].op is CONSTANT:
+            taken = dict(node.params)["then" if constant_value(operands[0]) else "otherwise"]
+            return Node(bundle, tuple(self.inline(taken, operands[1:])), (), node.spec)
+        if op is shapes.positions and operands[0].op is not CONSTANT:
+            return self._node(
+                op,
+                (self._node(CONSTANT, (), _ANCHOR.params, _ANCHOR.spec),),
+                node.params,
+                node.spec,
+            )
+        rewrite = _REWRITES.get(op)
+        better = _folded(node)
+        if better is None and rewrite:
+            better = rewrite(node, *operands)
+        if better is not None and better.spec == node.spec:
+            program, _, made_before = flatten(
+                [better], is_known=lambda each: each.birth < node.birth and each.op is not CONSTANT
+            )
+            return self.inline(program, made_before)[0]
+        node.params = tuple(
+            (name, simplify(value, self._substitutes) if isinstance(value, Program) else value)
+            for name, value in node.params
+        )
+        return node
+
+
+def _folded(node: Node) -> Node | None:
+    if (
+        not isinstance(node.op, Primitive)
+        or isinstance(node.op, Hosted)
+        or node.op in (check, shapes.positions)
+    ):
+        return None
+    if any(operand.op is not CONSTANT for operand in node.operands):
+        return None
+    values = [constant_value(operand) for operand in node.operands]
+    numbers = [_repeated_number(operand) for operand in node.operands]
+    try:
+        if isinstance(node.op, Elementwise) and node.shape and all(n is not None for n in numbers):
+            scalars = [v if np.ndim(v) == 0 else n for v, n in zip(values, numbers, strict=True)]
+            return constant_node(
+                np.broadcast_to(node.op(*scalars, **dict(node.params)), node.shape)
+            )
+        if node.size <= _LARGEST_FOLDED or node.op is shapes.broadcast:
+            value = execute(node.op, values, node.params, node.spec)
+            return constant_node(value) if spec_of(value) == node.spec else None
+    except (DLPluginsError, ArithmeticError, ValueError):
+        pass  # It fails again when it runs, and is reported then.
+    return None
+
+
+def _first_operand(node: Node, x: Node) -> Node:
+    """Taken only where it has the node's spec."""
+    return x
+
+
+def _unguarded(node: Node, delta: Node, partial: Node) -> Node | None:
+    """`chain` needs no guard if the delta is never zero, or the partial is always finite."""
+    known_delta = _repeated_number(delta)
+    finite = partial.op is CONSTANT and np.isfinite(constant_value(partial)).all()
+    if finite or (known_delta is not None and known_delta != 0):
+        product: Node = elementwise.multiply(delta, partial)
+        return product
+    return None
+
+
+def _known_side(node: Node, test: Node, then: Node, otherwise: Node) -> Node | None:
+    truth = _repeated_number(test)
+    return None if truth is None else then if truth else otherwise
+
+
+def _joined(node: Node, *_: Node) -> Node | None:
+    """A sum of pieces among zeros that together fill an axis, as the delta of a split is."""
+    terms: list[Node] = []
+    pending = [node]
+    while pending and len(terms) + len(pending) <= _MOST_JOINED:
+        term = pending.pop()
+        if term.spec != node.spec or term.op not in (elementwise.add, shapes.embed):
+            return None
+        pending += term.operands if term.op is elementwise.add else ()
+        terms += [term] * (term.op is shapes.embed)
+    terms.sort(key=lambda term: [span.start for span in dict(term.params)["region"]])
+    pieces, regions = (
+        [term.operands[0] for term in terms],
+        [dict(term.params)["region"] for term in terms],
+    )
+    for axis, extent in enumerate(() if pending else node.shape):
+        fills = sum(piece.shape[axis] for piece in pieces) == extent
+        others = {piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}
+        if (
+            fills
+            and len(others) == 1
+            and regions == shapes.part_regions(tuple(x.shape for x in pieces), axis)
+        ):
+            joined: Node = shapes.concatenate(*pieces, axis=axis)
+            return joined
+    return None
+
+
+def _without_unit(node: Node, left: Node, right: Node) -> Node | None:
+    for factor, other in ((left, right), (right, left)):
+        if _repeated_number(factor) == 1 and other.spec == node.spec:
+            return other
+    return None
+
+
+def _power_by_products(node: Node, base: Node, exponent: Node) -> Node | None:
+    number = _repeated_number(exponent)
+    if number is None or base.spec != node.spec:
+        return None
+    is_float = node.dtype.kind == "f"
+    result: Node | None = None
+    if number == 0:
+        result = constant_node(np.broadcast_to(node.dtype.type(1), node.shape))
+    elif number == 0.5:
+        result = elementwise.sqrt(base)
+    elif number == -1 and is_float:
+        result = 1 / base
+    elif number in range(1, _LARGEST_UNROLLED_POWER + 1):
+        result = base
+        for _ in range(int(number) - 1):
+            result = result * base
+    return result
+
+
+_REWRITES: dict[Op, Callable[..., Node | None]] = {
+    identity: _first_operand,
+    elementwise.stop_gradient: _first_operand,
+    elementwise.astype: _first_operand,
+    shapes.reshape: _first_operand,
+    shapes.broadcast: _first_operand,
+    elementwise.add: _joined,
+    elementwise.chain: _unguarded,
+    elementwise.where: _known_side,
+    moving: lambda node, out, *_: out,
+    elementwise.multiply: _without_unit,
+    elementwise.power: _power_by_products,
+}

@@ -1,1 +1,0 @@
-"""What runs programs: the NumPy interpreter, and a compiler from programs to native code."""

@@ -1,0 +1,1 @@
+"""The Executor: steps, evaluation, when to compile, the JIT cache and diagnosis."""

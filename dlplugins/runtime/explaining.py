@@ -1,0 +1,54 @@
+"""`explain`: how a layer would be trained, as text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dlplugins.core.errors import ArgumentError
+from dlplugins.graph.cell import LOCK
+from dlplugins.graph.node import Node
+from dlplugins.runtime.executor import WARM_UP_RUNS
+from dlplugins.runtime.gradients import Gradient
+from dlplugins.runtime.step import Step
+
+
+def explain(layer: Any, *, profile: bool = False) -> str:
+    """Which machine trains `layer`, its kernels and memory, and what keeps any of it in Python.
+
+    With `profile`, it also times each kernel; within parallel blocks, over all threads together.
+    It takes no step, and changes nothing.
+    """
+    if not isinstance(layer, Node) or layer.hp is None:
+        raise ArgumentError(f"`explain` takes a layer, not {layer!r}.")
+    with LOCK:
+        step = Step(layer.hp, layer)
+        step.plan()
+        heading = f"{layer!r}: {len(step.computation.program)} nodes, {len(step.weights)} trainable weights"
+        return "\n".join([heading, *_lines(step, profile)])
+
+
+def _lines(step: Step, profile: bool) -> Iterator[str]:
+    if step.is_taped:
+        yield "machine: numpy, since a plugin's own `DeepLearning` instance takes part"
+        return
+    obstacles = list(dict.fromkeys(step.obstacles()))
+    if obstacles:
+        yield f"update: in Python, since these are not `@fusible`: {', '.join(obstacles)}"
+    elif any("after_deltas" in hp.hooks.implemented for hp in step.contexts):
+        yield "update: a second native call, after the `after_deltas` hooks"
+        obstacles = ["after_deltas"]
+    else:
+        yield "update: fused into the step"
+    gradient = Gradient(step.hp, step.computation, len(step.roots), step.weights)
+    job, body = (
+        (gradient.job(), gradient.body) if obstacles or not step.job else (step.job, step.body)
+    )
+    if step.hp.machine == "numpy" or job.obstacle:
+        yield "machine: numpy" + (f", since {job.obstacle}" if job.obstacle else "")
+        return
+    routine = job.trace(body, step.computation.arguments)
+    machine, lines = routine.describe(step.arguments({}) if profile else None)
+    if step.hp.executor.compiles_at_once() or job.compiled():
+        yield f"machine: {machine}"
+    else:
+        yield f"machine: numpy for now; it compiles once it repeats, usually after {WARM_UP_RUNS} runs"
+    yield from lines

@@ -1,0 +1,35 @@
+"""How a plugin spreads one update over several steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from dlplugins.core.errors import NonFiniteError
+from dlplugins.graph.spec import Value
+from dlplugins.runtime.computation import Run
+
+
+class UpdatePlan(ABC):
+    """What a context does with one step's deltas, if that is not simply to update by them."""
+
+    updates: bool
+    """Whether this step ends in an update."""
+    waiting: Sequence[Any]
+    """The weights that such an update includes, whether or not the step's loss does."""
+
+    @property
+    @abstractmethod
+    def key(self) -> Hashable:
+        """Plans with equal ones compile alike."""
+
+    @abstractmethod
+    def losses(self) -> list[Any] | None:
+        """Parts that add up to the loss, if it needs the deltas of each apart."""
+
+    @abstractmethod
+    def receive(self, by_loss: Sequence[Mapping[Any, Value]], run: Run) -> None:
+        """Takes the deltas in the place of `hp.update`."""
+
+    @abstractmethod
+    def fail(self, error: NonFiniteError) -> None:
+        """Hears that the step was undone, though its own deltas were finite."""

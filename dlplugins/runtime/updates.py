@@ -1,0 +1,262 @@
+"""The second half of a step: checking deltas, updating weights, and telling observers."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dlplugins.core.errors import ArgumentError, NonFiniteError, ShapeError
+from dlplugins.core.merging import is_builtin
+from dlplugins.core.origins import warn
+from dlplugins.core.trees import children, flatten_tree
+from dlplugins.core.typeclass import Tape
+from dlplugins.graph.arrays import copy_out, read_only
+from dlplugins.graph.cell import LOCK, assigned, atomically, is_tracing, within
+from dlplugins.graph.node import Node, is_weight
+from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.state import storable
+from dlplugins.ops.checks import is_plainly_finite, require
+from dlplugins.ops.elementwise import cast
+from dlplugins.runtime.computation import Run, active
+from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
+from dlplugins.runtime.finiteness import require_finite_writes
+from dlplugins.runtime.planning import UpdatePlan
+
+T = TypeVar("T")
+Deltas = Mapping[Any, Value]
+
+# About what an optimizer adds to a step for each weight.
+OPERATIONS_PER_UPDATE = 10
+
+
+def weights_in(holder: Any) -> list[Any]:
+    """The weights of a weight, a model, or any container or iterable of those."""
+    if isinstance(holder, Node) and is_weight(holder):
+        return [holder]
+    if not isinstance(holder, Node | str | np.ndarray):
+        if callable(getattr(holder, "weights", None)):
+            return list(holder.weights().values())
+        parts = children(holder)
+        if parts is not None or isinstance(holder, Iterable):
+            found = [
+                w
+                for part in (holder if parts is None else parts.values())
+                for w in weights_in(part)
+            ]
+            return list(dict.fromkeys(found))
+    raise ArgumentError(f"Expected weights or models, not {holder!r}.")
+
+
+def is_within(model: Any, holder: Any) -> bool:
+    """Whether `holder`, a model or a container of them, holds `model`. None holds everything."""
+    return holder is None or any(
+        each is model
+        or (hasattr(each, "models") and any(part is model for part in each.models().values()))
+        for each in flatten_tree(holder)[0]
+    )
+
+
+def fitted(value: Any, spec: Spec, what: str) -> Value:
+    """`value` in the shape and dtype of `spec`. Only a scalar is broadcast."""
+    value = storable(value, what.lower())
+    shape = spec_of(value).shape
+    if shape not in (spec.shape, ()):
+        raise ShapeError(f"{what} must have the shape {spec.shape}, not {shape}.")
+    value = cast(value, spec.dtype)
+    return value if shape == spec.shape else np.broadcast_to(value, spec.shape)
+
+
+def fitted_delta(weight: Any, delta: Any, what: str = "The delta of") -> Value:
+    if type(delta) is np.ndarray and (delta.shape, delta.dtype) == weight.spec[:2]:
+        return delta
+    return fitted(delta, weight.spec, f"{what} `{weight.name}`")
+
+
+def python_overrides(contexts: Iterable[Any], weights: Iterable[Any]) -> list[str]:
+    """The methods that keep an update of `weights` in Python."""
+    found = [name for hp in contexts for name in hp._python_overrides_cache["update"]]
+    return found + [name for weight in weights for name in weight._python_overrides()]
+
+
+def contexts_of(leader: Any, weights: Iterable[Any]) -> list[Any]:
+    """Each context counts the step, and tells its observers."""
+    contexts = dict.fromkeys([leader, *(weight.hp for weight in weights)])
+    return [hp for hp in contexts if hp is leader or hasattr(type(hp), "update")]
+
+
+def observed(contexts: Sequence[Any], act: Callable[[], T], value_of: Callable[[T], Any]) -> T:
+    """Takes a step between the hooks."""
+    contexts = [hp for hp in contexts if hp.hooks.implemented]
+    steps = [hp.step for hp in contexts]
+    for hp, step in zip(contexts, steps, strict=True):
+        if "before_train" in hp.hooks.implemented:
+            hp.hooks.hook.before_train(step=step)
+    result = act()
+    for hp, step in zip(contexts, steps, strict=True):
+        if "after_train" in hp.hooks.implemented:
+            hp.hooks.hook.after_train(step=step, value=value_of(result))
+    return result
+
+
+def finish(
+    contexts: Sequence[Any],
+    value: Any,
+    deltas: Deltas,
+    diagnose: Callable[[Any], NonFiniteError | None] = lambda weight: None,
+    update: Callable[[Deltas], None] | None = None,
+) -> None:
+    """Checks, updates and counts. `diagnose` explains a weight's delta, or, given None, the value."""
+    deltas = {w: fitted_delta(w, delta) for w, delta in deltas.items()}
+
+    def require_finite(checked: Value, weight: Any) -> None:
+        def failure() -> NonFiniteError:
+            subject = "The value" if weight is None else f"The delta of {weight.describe()}"
+            return diagnose(weight) or NonFiniteError(
+                f"{subject} holds {kind_of_fault(checked)}. {UNCHANGED}"
+            )
+
+        if not is_plainly_finite(checked):
+            require(np.isfinite(checked), failure)
+
+    for leaf in flatten_tree(value)[0]:
+        if isinstance(leaf, Node | np.ndarray | np.number | float):
+            require_finite(leaf, None)
+    for weight, delta in deltas.items():
+        require_finite(delta, weight)
+
+    for hp in contexts:
+        if "after_deltas" in hp.hooks.implemented and not is_tracing():
+            own = {w: read_only(copy_out(d)) for w, d in deltas.items() if w.hp is hp}
+            hp.hooks.hook.after_deltas(step=hp.step, deltas=own)
+    run = active.get()
+    assert run is not None
+    run.has_deltas = True
+    if update:
+        update(deltas)
+    else:
+        update_contexts(deltas, plans_of(contexts, None, deltas), [deltas])
+    for hp in contexts:
+        hp.step += 1
+
+
+def plans_of(contexts: Sequence[Any], step: Any, weights: Iterable[Any]) -> dict[Any, UpdatePlan]:
+    """For each context that does not simply update its weights."""
+    plans = {hp: hp._plan_update(step, [w for w in weights if w.hp is hp]) for hp in contexts}
+    return {hp: plan for hp, plan in plans.items() if plan is not None}
+
+
+def update_contexts(
+    deltas: Deltas, plans: Mapping[Any, UpdatePlan], by_loss: Sequence[Deltas]
+) -> None:
+    """`by_loss` are the deltas of each part of the loss, which add up to `deltas`."""
+    run = active.get()
+    assert run is not None
+    for hp in dict.fromkeys(weight.hp for weight in deltas):
+        if hp in plans:
+            own = [
+                {w: fitted_delta(w, d) for w, d in each.items() if w.hp is hp} for each in by_loss
+            ]
+            plans[hp].receive(own, run)
+        else:
+            update_context(
+                hp, {weight: delta for weight, delta in deltas.items() if weight.hp is hp}
+            )
+
+
+def update_context(hp: Any, deltas: Deltas) -> None:
+    if hp._python_overrides_cache["update"]:
+        hp.update({weight: copy_out(delta) for weight, delta in deltas.items()})
+    elif python_overrides([hp], deltas):
+        hp.update(deltas)
+    else:
+        run_fusible(hp, "update", hp.update, deltas)
+
+
+def update_outside_a_step(update: Callable[[], None]) -> None:
+    """Runs what changes weights as a step would: whole or not at all, and leaving all finite."""
+
+    def act() -> None:
+        with (
+            assigned(active, Run(training=True, step=update, has_deltas=True)),
+            np.errstate(all="ignore"),
+        ):
+            update()
+            require_finite_writes()
+
+    atomically(act)
+
+
+def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas: Deltas) -> None:
+    """Runs an update that is fusible throughout, natively once it has repeated."""
+    run = active.get()
+    assert run is not None
+    if is_tracing() or run.is_updating:
+        update(deltas)
+        return
+
+    def body(*given: Value) -> list[Value]:
+        with assigned(active, replace(run, is_updating=True)):
+            update(
+                {
+                    w: d if isinstance(d, Node) else copy_out(d)
+                    for w, d in zip(deltas, given, strict=True)
+                }
+            )
+        require_finite_writes()
+        return []
+
+    cells = tuple(weight.source for weight in deltas)
+    operations = OPERATIONS_PER_UPDATE * len(cells)
+    job = hp.executor.job(
+        purpose,
+        cells,
+        operations,
+        lambda: (operations, OPERATIONS_PER_UPDATE * sum(w.size for w in deltas)),
+    )
+    arguments = list(deltas.values())
+    # A broken promise is reported at the first update, on any machine, and not when it compiles.
+    if not all(purpose in weight._traced_for for weight in deltas):
+        job.trace(body, arguments)
+        for weight in deltas:
+            weight._traced_for.add(purpose)
+    job.run(body, arguments)
+
+
+def step_with(
+    hp: Any, value: Any, deltas: Deltas, update: Callable[[Deltas], None] | None = None
+) -> None:
+    """One whole step, from deltas that were found outside any."""
+    contexts = contexts_of(hp, deltas)
+
+    warn_if_no_optimizer(deltas)
+    whole = partial(finish, contexts, value, deltas, update=update)
+    observed(contexts, lambda: update_outside_a_step(whole), lambda _: value)
+
+
+def apply_collected(hp: Any, tape: Tape, delta: Any) -> None:
+    """Runs a tape backward as a step of its own."""
+    collected: dict[Any, Value] = {}
+    with LOCK:
+        within(active, Run(training=True, collected=collected), tape.backward, delta)
+    step_with(hp, tape.data, {weight: own for weight, own in collected.items() if weight.trainable})
+
+
+def warn_if_no_optimizer(weights: Iterable[Any]) -> None:
+    for weight in weights:
+        hp = weight.hp
+        if type(weight) not in hp._checked_cache:
+            chains = (
+                (weight._optimizer_class(), "delta"),
+                (type(weight), "backward"),
+                (type(hp), "update"),
+            )
+            owners = (owner for cls, name in chains for owner in cls.__mro__ if name in vars(owner))
+            if all(map(is_builtin, owners)) and "optimizer" not in hp._checked_cache:
+                hp._checked_cache.add("optimizer")
+                warn(
+                    "No plugin optimizes these weights, so each step subtracts the whole gradient. "
+                    "Add one to the Factory, such as `LearningRate` or `Adam` from plugins_contrib."
+                )
+            hp._checked_cache.add(type(weight))

@@ -1,0 +1,1 @@
+"""Functions from layers to layers: derivatives and substitution."""

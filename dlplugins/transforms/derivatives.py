@@ -1,0 +1,242 @@
+"""Derivatives as layers, in both modes and to any order."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dlplugins.core.errors import DerivativeError, DTypeError, ShapeError
+from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
+from dlplugins.graph.differentiation import Sweep, push_forward
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import as_input, as_node
+from dlplugins.graph.op_types import bare, identity
+from dlplugins.graph.program import flatten, rebuilt
+from dlplugins.graph.spec import Value, filled
+from dlplugins.ops import elementwise
+from dlplugins.ops.bodies import enclosing_bodies, first_layer, or_zeros, values_like, values_of
+from dlplugins.ops.scanning import scan
+from dlplugins.ops.shapes import positions
+from dlplugins.runtime.computation import Foreign
+
+
+def _nodes(tree: Any, role: str) -> tuple[list[Node], Structure]:
+    """A model stands for the dict of its weights."""
+    opened = map_tree(
+        lambda leaf: leaf.weights() if callable(getattr(leaf, "weights", None)) else leaf, tree
+    )
+    leaves, structure = flatten_tree(opened)
+    for leaf in leaves:
+        if not isinstance(leaf, Node):
+            raise DerivativeError(
+                f"{role} must be made of weights and layers, not {type(leaf).__name__}. "
+                "Wrap an array in `hp.constant`, and build with that layer."
+            )
+    return leaves, structure
+
+
+def _as_written(roots: list[Node], targets: list[Node]) -> tuple[list[Node], list[Node]]:
+    """Undoes each stabilising rewrite that skipped one of `targets`."""
+    while True:
+        wanted = set(targets)
+        rewrites = [
+            (node, node.written_as[0])
+            for node in flatten(roots).nodes
+            if node.written_as and not wanted.isdisjoint(node.written_as[1])
+        ]
+        if not rewrites:
+            return roots, targets
+        # The latest first: what lies above it is copied, and a copy forgets how it was written.
+        stable, naive = rewrites[-1]
+        if stable.hp is not None:
+            naive = stable.hp.make_layer(naive.op, naive.operands, naive.params, naive.spec)
+        copies = rebuilt(roots + targets, {stable: naive})
+        roots, targets = ([copies.get(node, node) for node in nodes] for nodes in (roots, targets))
+
+
+def _require_used(roots: Sequence[Node], targets: Iterable[Node], verb: str) -> None:
+    """A derivative's result counts as built from whatever was differentiated."""
+    missing, seen, pending = dict.fromkeys(targets), set(), list(roots)
+    while pending and missing:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            missing.pop(node, None)
+            pending += [*node.operands, *node.derived_from]
+    if missing:
+        node = next(iter(missing))
+        raise DerivativeError(
+            f"The layer was not built from {node.describe() or repr(node)}. {verb}"
+        )
+
+
+class _Problem:
+    """Some outputs, and the nodes to differentiate them by."""
+
+    def __init__(self, out: Any, wrt: Any, allow_unused: bool) -> None:
+        self.given, self.out_structure = _nodes(out, "What is differentiated")
+        targets, self.structure = _nodes(wrt, "`wrt`")
+        for node in self.given + targets:
+            if node.dtype.kind != "f":
+                raise DTypeError(
+                    f"Only floating-point layers have derivatives, and {node!r} is not one."
+                )
+        self._like = first_layer(self.given + targets)
+        self.roots, self.targets = _as_written(self.given, targets)
+        for body in enclosing_bodies.get():
+            body.derivatives.append((self.roots, self.targets))
+        self.program, self._graph, inputs = flatten(self.roots)
+        slot_of = {node: slot for slot, node in enumerate(self._graph)}
+        self.slots = [slot_of.get(target) for target in self.targets]
+        for leaf in inputs:
+            if type(leaf.source) is Foreign and set(self.targets) != {leaf}:
+                raise DerivativeError(
+                    f"No derivative passes through a {type(leaf.source.differentiable).__name__}: "
+                    "an instance serves `train` alone. Write it as an `@operation`."
+                )
+        if not allow_unused and None in self.slots:
+            _require_used(self.roots, self.targets, "If zero is meant, pass `allow_unused=True`.")
+
+    def _existing(self, slot: int) -> Node:
+        return bare(self._graph[slot])
+
+    def pullback(self) -> Callable[[Sequence[Value]], list[Value]]:
+        sweep = Sweep(
+            self.program, (), {slot for slot in self.slots if slot is not None}, self._existing
+        )
+
+        def pull(deltas: Sequence[Value]) -> list[Value]:
+            found: dict[Any, Value] = sweep.backward(deltas)
+            return [
+                or_zeros(found.get(slot), x.spec)
+                for slot, x in zip(self.slots, self.targets, strict=True)
+            ]
+
+        return pull
+
+    def push(self, tangents: Sequence[Value]) -> list[Value]:
+        seeds: dict[int, Value] = {}
+        for slot, tangent in zip(self.slots, tangents, strict=True):
+            if slot is not None and tangent is not None:
+                seeds[slot] = seeds[slot] + tangent if slot in seeds else tangent
+        _, found = push_forward(self.program, (), seeds, self._existing)
+        return [
+            or_zeros(tangent, root.spec) for tangent, root in zip(found, self.roots, strict=True)
+        ]
+
+    def layers(
+        self, structure: Structure, values: Iterable[Value], also: Sequence[Node] = ()
+    ) -> Any:
+        def layer(value: Value) -> Node:
+            node = as_node(value)
+            make = Node if self._like is None else self._like.hp.make_layer
+            result: Node = make(identity, (node,), (), node.spec)
+            result.derived_from = (*self.given, *also)
+            return result
+
+        return unflatten_tree(structure, map(layer, values))
+
+
+def _seeds(given: Any, structure: Structure, like: Sequence[Node], role: str) -> list[Node]:
+    """A delta or a tangent for each of `like`. A single number stands for an array of it."""
+    leaves = [given] if structure is None else values_like(given, structure)
+    if leaves is None:
+        raise ShapeError(f"`{role}` must have the same structure as what it belongs to.")
+    seeds = [bare(as_input(leaf)) for leaf in leaves]
+    for seed, node in zip(seeds, like, strict=True):
+        if seed.shape not in (node.shape, ()):
+            raise ShapeError(f"`{role}` must have the shape {node.shape}, not {seed.shape}.")
+    pairs = zip(seeds, like, strict=True)
+    return [np.broadcast_to(seed.astype(node.dtype), node.shape) for seed, node in pairs]  # type: ignore[misc]
+
+
+def vjp(out: Any, wrt: Any, delta: Any, *, allow_unused: bool = False) -> Any:
+    """Reverse mode: `delta`, shaped like `out`, times the Jacobian. It has the structure of `wrt`."""
+    problem = _Problem(out, wrt, allow_unused)
+    seeds = _seeds(delta, problem.out_structure, problem.roots, "delta")
+    return problem.layers(problem.structure, problem.pullback()(seeds), seeds)
+
+
+def jvp(out: Any, wrt: Any, tangent: Any, *, allow_unused: bool = False) -> Any:
+    """Forward mode: the Jacobian times `tangent`, shaped like `wrt`. It has the structure of `out`."""
+    problem = _Problem(out, wrt, allow_unused)
+    seeds = _seeds(tangent, problem.structure, problem.targets, "tangent")
+    return problem.layers(problem.out_structure, problem.push(seeds), seeds)
+
+
+def grad(cost: Any, wrt: Any, *, allow_unused: bool = False) -> Any:
+    """The derivative of a scalar by `wrt`: a weight or a layer, or a tree or a model of them."""
+    problem = _Problem(cost, wrt, allow_unused)
+    if problem.out_structure is not None or cost.shape:
+        raise ShapeError(
+            f"`grad` needs a scalar, not {cost!r}. Take its `.sum()`, or use `vjp` or `jacobian`."
+        )
+    return problem.layers(problem.structure, problem.pullback()([filled(cost.spec, 1)]))
+
+
+def _for_each_unit(like: Node, linear: Callable[[Value], list[Value]]) -> list[Value]:
+    """Applies `linear` to each array like `like` that holds a single 1, and stacks the results."""
+    place = positions(bare(like), shape=like.shape)
+    _, stacks = scan(
+        lambda _, at: (None, tuple(linear((place == at).astype(like.dtype)))), None, place.ravel()
+    )
+    return [stack.reshape(like.shape + stack.shape[1:]) for stack in stacks]
+
+
+def jacobian(out: Any, wrt: Any, *, allow_unused: bool = False, mode: str = "reverse") -> Any:
+    """Each output's derivative by each input, shaped `out.shape + wrt.shape`.
+
+    It has the structure of `wrt`, within that of `out`. "reverse" mode takes a pass for each
+    element of `out`, and "forward" one for each element of `wrt`.
+    """
+    if mode not in ("forward", "reverse"):
+        raise DerivativeError(f'`mode` must be "forward" or "reverse", not {mode!r}.')
+    problem = _Problem(out, wrt, allow_unused)
+    starts = problem.roots if mode == "reverse" else problem.targets
+    linear = problem.pullback() if mode == "reverse" else problem.push
+
+    def from_one(at: int) -> Callable[[Value], list[Value]]:
+        return lambda unit: linear([unit if other == at else None for other in range(len(starts))])
+
+    blocks = [_for_each_unit(start, from_one(at)) for at, start in enumerate(starts)]
+    if mode == "forward":
+        blocks = [
+            [
+                np.moveaxis(column[row], range(x.ndim), range(-x.ndim, 0))
+                for column, x in zip(blocks, starts, strict=True)
+            ]
+            for row in range(len(problem.roots))
+        ]
+    return unflatten_tree(
+        problem.out_structure, [problem.layers(problem.structure, row) for row in blocks]
+    )
+
+
+def hessian(cost: Any, wrt: Any, *, allow_unused: bool = False) -> Any:
+    """The second derivatives of a scalar: the Jacobian of its gradient."""
+    return jacobian(grad(cost, wrt, allow_unused=allow_unused), wrt, allow_unused=True)
+
+
+def stop_gradient(x: Any) -> Any:
+    """The value of `x`, which may be a tree, with no derivative."""
+    leaves, structure = values_of(x)
+    return unflatten_tree(structure, map(elementwise.stop_gradient, leaves))
+
+
+def substitute(layer: Any, replacements: dict[Any, Any]) -> Any:
+    """A copy of `layer`, which may be a tree, with some of its weights or layers replaced."""
+    roots, structure = _nodes(layer, "What is substituted into")
+    roots, targets = _as_written(roots, _nodes(list(replacements), "What is replaced")[0])
+    _require_used(roots, targets, "There is nothing to replace.")
+    swaps = {}
+    for target, value in zip(targets, replacements.values(), strict=True):
+        new = as_input(value)
+        if new.shape != target.shape:
+            raise ShapeError(f"{target!r} cannot be replaced by a value of shape {new.shape}.")
+        if new.spec != target.spec:
+            new = bare(new).astype(target.dtype)
+        swaps[target] = (
+            new if target.hp is None else target.hp.make_layer(identity, (new,), (), new.spec)
+        )
+    copies = rebuilt(roots, swaps)
+    return unflatten_tree(structure, [copies.get(root, root) for root in roots])

@@ -1,0 +1,93 @@
+"""Runs native code with each buffer against a page that faults, and its temporaries poisoned."""
+
+import ctypes
+import mmap
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from dlplugins.backends.cpu import executable as machine
+from dlplugins.compiler.memory_plan import Memory
+from dlplugins.runtime import native_call as routine
+
+PAGE = mmap.PAGESIZE
+POISON = 0xFF  # NaN in any floating-point type.
+LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+def whole_pages(nbytes):
+    return -(-nbytes // PAGE) * PAGE
+
+
+def pages(nbytes, guards):
+    memory = np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+    memory[:] = POISON
+    for offset in guards:
+        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), PAGE, 0) == 0
+    return memory
+
+
+def guarded_copy(array, at_end):
+    room = whole_pages(array.nbytes)
+    start = PAGE + (room - array.nbytes) * at_end
+    memory = pages(room + 2 * PAGE, [0, PAGE + room])
+    copy = np.ndarray(array.shape, array.dtype, memory, start)
+    copy[...] = array
+    return copy
+
+
+class SpacedMemory(Memory):
+    """No two buffers share room, and a guard page lies between each and the next."""
+
+    at_end = False
+
+    def __init__(self, steps):
+        self.guards = []
+        super().__init__(steps)
+
+    def _place(self, buffers, base):
+        end, guards = whole_pages(base), []
+        for buffer in buffers:
+            room = whole_pages(buffer.nbytes)
+            guards.append(end)
+            self.offsets[buffer] = end + PAGE + (room - buffer.nbytes) * self.at_end
+            end += PAGE + room
+        self.guards.append([*guards, end])
+        return end + PAGE
+
+
+def guarded_executable(program, at_end):
+    with mock.patch.object(machine, "Memory", type("Spaced", (SpacedMemory,), {"at_end": at_end})):
+        plan = machine.Plan(program)
+    plan.constants = {buffer: guarded_copy(data, at_end) for buffer, data in plan.constants.items()}
+    memory, (shared, private) = plan.memory, plan.memory.guards
+    starts = [memory.arena_bytes + n * memory.scratch_bytes for n in range(plan.target.threads)]
+    arena = pages(plan.nbytes, shared + [start + guard for start in starts for guard in private])
+    with mock.patch.multiple(machine, _arenas={}, _new_arena=lambda size: arena):
+        executable = machine.Executable(plan)
+    run, inputs = executable.run, len(program.input_specs)
+
+    def run_guarded(arrays):
+        copies = [guarded_copy(np.asarray(array), at_end) for array in arrays]
+        for output in copies[inputs:]:
+            output.reshape(-1).view(np.uint8)[:] = POISON
+        with mock.patch.object(machine, "_new_arena", lambda size: arena):
+            status = run(tuple(copies))
+        for given, copy in zip(arrays[:inputs], copies, strict=False):
+            assert np.asarray(given).tobytes() == copy.tobytes(), "an input was written to"
+        for given, copy in zip(arrays[inputs:], copies[inputs:], strict=True):
+            given[...] = copy
+        return status
+
+    executable.run = run_guarded
+    return executable
+
+
+@contextmanager
+def guard_pages(at_end):
+    def compile_guarded(self):
+        self.executable = guarded_executable(self.program, at_end)
+
+    with mock.patch.object(routine.NativeCall, "compile", compile_guarded):
+        yield
