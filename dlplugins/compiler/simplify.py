@@ -1,8 +1,10 @@
-"""Rewrites a program into primitives alone, with nothing computed twice or for no one."""
+"""Rewrites a Program into primitives alone, with nothing computed twice or for no one.
+
+An algebraic rewrite of one operation is a function in `_REWRITES`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +35,7 @@ _ANCHOR = constant_node(0)
 
 
 def simplify(program: Program, substitutes: Mapping[Op, Op] | None = None) -> Program:
-    """`substitutes` has composites that suit the machine better than those that they stand for."""
+    """`substitutes` has composites that suit the backend better than those that they stand for."""
     inputs = [input_node(spec) for spec in program.input_specs]
     with np.errstate(all="ignore"):
         outputs = _Simplifier(substitutes or {}).inline(program, inputs)
@@ -41,32 +43,33 @@ def simplify(program: Program, substitutes: Mapping[Op, Op] | None = None) -> Pr
 
 
 def _with_products_narrowed(outputs: list[Node], inputs: list[Node]) -> list[Node]:
-    """A product of which only a part is used, as in a padded convolution's delta, computes only that."""
+    """Where only part of a product is used, as in a padded convolution's delta, computes that."""
     nodes = flatten(outputs, inputs).nodes
     uses = Counter([*outputs, *(operand for node in nodes for operand in node.operands)])
+    new: dict[Node, Node] = {}
     for node in nodes:
-        whole = node.operands[0] if node.op is shapes.select else node
-        if whole is not node and whole.op is contract and uses[whole] == 1:
-            labels = dict(whole.params)["labels"]
-            spans = dict(zip(labels[2], dict(node.params)["region"], strict=True))
-            factors = [
-                shapes.select(
-                    x,
-                    region=tuple(
-                        spans.get(label, range(n)) for label, n in zip(own, x.shape, strict=True)
-                    ),
-                )
-                for x, own in zip(whole.operands, labels, strict=False)
-            ]
-            node.op, node.operands, node.params = contract, tuple(factors), whole.params
-    return outputs
+        operands = tuple([new.get(operand, operand) for operand in node.operands])
+        if node.op is shapes.select and operands[0].op is contract and uses[node.operands[0]] == 1:
+            new[node] = _narrowed(operands[0], dict(node.params)["region"], node.spec)
+        elif not new.keys().isdisjoint(node.operands):
+            new[node] = Node(node.op, operands, node.params, node.spec)
+    return [new.get(output, output) for output in outputs]
+
+
+def _narrowed(product: Node, region: shapes.Region, spec: Spec) -> Node:
+    labels, factors = dict(product.params)["labels"], []
+    spans = dict(zip(labels[2], region, strict=True))
+    for factor, own in zip(product.operands, labels, strict=False):
+        part = tuple(map(spans.get, own, map(range, factor.shape)))
+        factors.append(shapes.select(factor, region=part))
+    return Node(contract, tuple(factors), product.params, spec)
 
 
 def constant_value(node: Node) -> Value:
     return CONSTANT.evaluate(**dict(node.params))
 
 
-def _repeated_number(node: Node) -> Any:
+def _repeated_number(node: Node) -> np.number | np.bool | None:
     """The one number that a constant holds throughout, if there is one."""
     if node.op is CONSTANT and all(extent == 1 for extent in dict(node.params)["stored"]):
         return np.asarray(constant_value(node)).flat[0] if node.size else None
@@ -76,7 +79,7 @@ def _repeated_number(node: Node) -> Any:
 class _Simplifier:
     def __init__(self, substitutes: Mapping[Op, Op]) -> None:
         self._substitutes = substitutes
-        self._made: dict[Any, Node] = {}
+        self._made: dict[tuple[Op, tuple[int, ...], Params], Node] = {}
 
     def inline(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
         given = iter(inputs)
@@ -89,10 +92,10 @@ class _Simplifier:
     def _node(self, op: Op, operands: tuple[Node, ...], params: Params, spec: Spec) -> Node:
         key = (op, tuple(map(id, operands)), params)
         if key not in self._made:
-            self._made[key] = self._simplest(Node(op, operands, params, spec))
+            self._made[key] = self._simplified(Node(op, operands, params, spec))
         return self._made[key]
 
-    def _simplest(self, node: Node) -> Node:
+    def _simplified(self, node: Node) -> Node:
         op, operands = self._substitutes.get(node.op, node.op), node.operands
         if isinstance(op, Composite):
             body = op.body(tuple(operand.spec for operand in operands), node.params)
@@ -105,12 +108,8 @@ class _Simplifier:
             taken = dict(node.params)["then" if constant_value(operands[0]) else "otherwise"]
             return Node(bundle, tuple(self.inline(taken, operands[1:])), (), node.spec)
         if op is shapes.positions and operands[0].op is not CONSTANT:
-            return self._node(
-                op,
-                (self._node(CONSTANT, (), _ANCHOR.params, _ANCHOR.spec),),
-                node.params,
-                node.spec,
-            )
+            anchor = self._node(CONSTANT, (), _ANCHOR.params, _ANCHOR.spec)
+            return self._node(op, (anchor,), node.params, node.spec)
         rewrite = _REWRITES.get(op)
         better = _folded(node)
         if better is None and rewrite:
@@ -120,30 +119,25 @@ class _Simplifier:
                 [better], is_known=lambda each: each.birth < node.birth and each.op is not CONSTANT
             )
             return self.inline(program, made_before)[0]
-        node.params = tuple(
+        params = tuple(
             (name, simplify(value, self._substitutes) if isinstance(value, Program) else value)
             for name, value in node.params
         )
-        return node
+        return Node(node.op, operands, params, node.spec) if params else node
 
 
 def _folded(node: Node) -> Node | None:
-    if (
-        not isinstance(node.op, Primitive)
-        or isinstance(node.op, Hosted)
-        or node.op in (check, shapes.positions)
-    ):
-        return None
-    if any(operand.op is not CONSTANT for operand in node.operands):
+    is_pure = isinstance(node.op, Primitive) and not isinstance(node.op, Hosted)
+    is_foldable = is_pure and node.op not in (check, shapes.positions)
+    if not is_foldable or any(operand.op is not CONSTANT for operand in node.operands):
         return None
     values = [constant_value(operand) for operand in node.operands]
     numbers = [_repeated_number(operand) for operand in node.operands]
     try:
         if isinstance(node.op, Elementwise) and node.shape and all(n is not None for n in numbers):
             scalars = [v if np.ndim(v) == 0 else n for v, n in zip(values, numbers, strict=True)]
-            return constant_node(
-                np.broadcast_to(node.op(*scalars, **dict(node.params)), node.shape)
-            )
+            number = node.op(*scalars, **dict(node.params))
+            return constant_node(np.broadcast_to(number, node.shape))
         if node.size <= _LARGEST_FOLDED or node.op is shapes.broadcast:
             value = execute(node.op, values, node.params, node.spec)
             return constant_node(value) if spec_of(value) == node.spec else None
@@ -183,18 +177,13 @@ def _joined(node: Node, *_: Node) -> Node | None:
         pending += term.operands if term.op is elementwise.add else ()
         terms += [term] * (term.op is shapes.embed)
     terms.sort(key=lambda term: [span.start for span in dict(term.params)["region"]])
-    pieces, regions = (
-        [term.operands[0] for term in terms],
-        [dict(term.params)["region"] for term in terms],
-    )
+    pieces = [term.operands[0] for term in terms]
+    regions = [dict(term.params)["region"] for term in terms]
+    sizes = tuple(piece.shape for piece in pieces)
     for axis, extent in enumerate(() if pending else node.shape):
         fills = sum(piece.shape[axis] for piece in pieces) == extent
         others = {piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}
-        if (
-            fills
-            and len(others) == 1
-            and regions == shapes.part_regions(tuple(x.shape for x in pieces), axis)
-        ):
+        if fills and len(others) == 1 and regions == shapes.part_regions(sizes, axis):
             joined: Node = shapes.concatenate(*pieces, axis=axis)
             return joined
     return None
