@@ -1,18 +1,19 @@
-"""What a step uses, for the passes that move steps past one another."""
+"""What statements read and write, for the passes that move them past one another."""
 
 import math
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
 
-from dlplugins.compiler.loop_ir import STATUS, Access, Buffer, Loop, Stage, all_steps
+from dlplugins.compiler.loop_ir import STATUS, Access, Buffer, Loop, Stage, Statement, walk
 from dlplugins.graph.spec import Shape
 
 
 class Unit:
-    """A step, with what it reads and writes. A slice counts as the buffer that it is cut from."""
+    """A scheduling unit: a statement, and what it touches. A slice counts as its parent buffer."""
 
-    def __init__(self, step: Any) -> None:
-        self.step = step
-        inner = list(all_steps([step]))
+    def __init__(self, statement: Statement) -> None:
+        self.statement = statement
+        inner = list(walk([statement]))
         self.stages = [each for each in inner if isinstance(each, Stage)]
         loops = [each for each in inner if isinstance(each, Loop)]
         self.slices = {piece.buffer: piece for loop in loops for piece in loop.slices}
@@ -34,8 +35,13 @@ class Unit:
         return not (self.touched.isdisjoint(written) and self.written.isdisjoint(touched))
 
 
+def user_counts(statements: Iterable[Statement]) -> Counter[Buffer]:
+    """How many statements, at any depth, use each buffer."""
+    return Counter(buffer for each in walk(statements) for buffer in set(each.buffers()))
+
+
 def work(stage: Stage) -> int:
-    """In multiply-adds, of which a product does about eight for each element of anything else."""
+    """A stage's cost in multiply-adds. An element of anything but a product counts as eight."""
     return stage.outputs * (stage.depth * (1 if stage.factors else 8) + 8 * len(stage.stores))
 
 
@@ -44,6 +50,5 @@ def span_within(extents: Shape, access: Access, period: int) -> range:
     pairs = zip(access.strides, extents, strict=True)
     reaches = [stride * (extent - 1) for stride, extent in pairs if stride % period]
     start = access.offset % period
-    return range(
-        start + sum(min(n, 0) for n in reaches), start + sum(max(n, 0) for n in reaches) + 1
-    )
+    low, high = sum(min(n, 0) for n in reaches), sum(max(n, 0) for n in reaches)
+    return range(start + low, start + high + 1)

@@ -7,117 +7,112 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 from dlplugins.compiler.loop_ir import (
     STATUS,
     Access,
     Buffer,
-    Callback,
     Loop,
     MemorySpace,
     Stage,
+    Statement,
     Write,
-    all_steps,
+    walk,
 )
 
 _MOST_STORES = 48
 
 
-def fuse(steps: Sequence[Any], joins_scalars: bool = True) -> list[Any]:
-    """If it `joins_scalars`, a stage may wait for work that it does not need, to spare a call."""
-    fused = _fuse_block(steps, joins_scalars)
+def fuse(statements: Sequence[Statement], joins_scalars: bool = True) -> list[Statement]:
+    """With `joins_scalars`, a stage may wait for work that it does not need, to spare a call."""
+    fused = _fuse_block(statements, joins_scalars)
     readers: Counter[Buffer] = Counter()
-    for step in all_steps(fused):
-        readers.update(
-            {load.buffer for load in step.loads} if isinstance(step, Stage) else step.buffers()
-        )
-    return _localised(fused, readers)
+    for statement in walk(fused):
+        is_stage = isinstance(statement, Stage)
+        readers.update({x.buffer for x in _loads(statement)} if is_stage else statement.buffers())
+    return [_localised(statement, readers) for statement in fused]
 
 
-def _written(step: Any) -> set[Buffer]:
-    if isinstance(step, Loop):
-        return set(step.buffers()).union(*map(_written, step.body))
-    return set(step.written())
+def _loads(statement: Statement) -> list[Access]:
+    return statement.loads if isinstance(statement, Stage) else []
 
 
-def _fuse_block(steps: Sequence[Any], joins_scalars: bool) -> list[Any]:
+def _written(statement: Statement) -> set[Buffer]:
+    if isinstance(statement, Loop):
+        return set(statement.buffers()).union(*map(_written, statement.body))
+    return set(statement.written())
+
+
+def _fuse_block(statements: Sequence[Statement], joins_scalars: bool) -> list[Statement]:
     # Scalars that need only the inputs go first, so that they never hold a consumer back.
-    fused: list[Any] = [Stage((), ())]
+    empty = Stage((), ())
+    fused: list[Statement] = [empty]
     last_writer: dict[Buffer, int] = {}
     last_reader: dict[Access, int] = {}
-    for step in steps if joins_scalars else _early_scalars_first(steps):
+    for statement in statements if joins_scalars else _early_scalars_first(statements):
         position = None
-        if isinstance(step, Loop):
-            step = replace(step, body=_fuse_block(step.body, joins_scalars))
-        elif isinstance(step, Stage) and step.body is None and not step.scatters:
-            needed = {load.buffer for load in step.loads} | _written(step)
-            needed = {buffer for buffer in needed if buffer.home is not MemorySpace.STATUS}
+        if isinstance(statement, Loop):
+            statement = statement.with_body(_fuse_block(statement.body, joins_scalars))
+        elif isinstance(statement, Stage) and statement.body is None and not statement.scatters:
+            needed = {load.buffer for load in statement.loads} | _written(statement)
+            needed = {buffer for buffer in needed if buffer.space is not MemorySpace.STATUS}
             latest = max((last_writer.get(buffer, 0) for buffer in needed), default=0)
             writers = {last_writer[buffer] for buffer in needed if buffer in last_writer}
-            stays_apart = not joins_scalars and step.outputs == 1 and len(writers) != 1
-            if not stays_apart and (merged := _attached(fused[latest], step)):
+            stays_apart = not joins_scalars and statement.outputs == 1 and len(writers) != 1
+            if not stays_apart and (merged := _attached(fused[latest], statement)):
                 fused[latest], position = merged, latest
-            elif (beside := _reader_of_same(fused, latest, step, last_reader)) is not None:
-                fused[beside], position = (
-                    fused[beside].with_stores(fused[beside].stores + step.stores),
-                    beside,
-                )
+            elif check := _checked_by_reader(fused, latest, statement, last_reader):
+                position, fused[position] = check
         if position is None:
             position = len(fused)
-            fused.append(step)
-        last_reader.update(dict.fromkeys(step.loads if isinstance(step, Stage) else (), position))
-        last_writer.update(dict.fromkeys(_written(step), position))
-    return fused if fused[0].stores else fused[1:]
+            fused.append(statement)
+        last_reader.update(dict.fromkeys(_loads(statement), position))
+        last_writer.update(dict.fromkeys(_written(statement), position))
+    return fused[1:] if fused[0] is empty else fused
 
 
-def _early_scalars_first(steps: Sequence[Any]) -> list[Any]:
+def _early_scalars_first(statements: Sequence[Statement]) -> list[Statement]:
     early, rest, written = [], [], set[Buffer]()
-    for step in steps:
-        is_scalar = isinstance(step, Stage) and math.prod(step.extents) == 1 and not step.scatters
-        if is_scalar and written.isdisjoint(step.buffers()):
-            early.append(step)
+    for statement in statements:
+        stage = statement if isinstance(statement, Stage) else None
+        is_scalar = stage and math.prod(stage.extents) == 1 and not stage.scatters
+        if is_scalar and written.isdisjoint(statement.buffers()):
+            early.append(statement)
         else:
-            rest.append(step)
-            written |= _written(step) - {STATUS}
+            rest.append(statement)
+            written |= _written(statement) - {STATUS}
     return early + rest
 
 
-def _reader_of_same(
-    fused: list[Any], latest: int, check: Stage, readers: dict[Access, int]
-) -> int | None:
-    """For a check, a later stage that walks the same values, so that they are fetched once."""
+def _checked_by_reader(
+    fused: list[Statement], latest: int, check: Stage, readers: dict[Access, int]
+) -> tuple[int, Stage] | None:
+    """Adds a check to a later stage that reads the same values, so that they are fetched once."""
     if any(store.mode is not Write.FLAG for store in check.stores) or not check.loads:
         return None
     position = readers.get(check.loads[0], 0)
     other = fused[position]
-    fits = (
-        position > latest and other.extents == check.extents and not (other.body or other.scatters)
-    )
-    return position if fits and check.loads[0] in other.loads else None
+    if position <= latest or not isinstance(other, Stage) or other.body or other.scatters:
+        return None
+    fits = other.extents == check.extents and check.loads[0] in other.loads
+    return (position, other.with_stores(other.stores + check.stores)) if fits else None
 
 
-def _attached(producer: object, consumer: Stage) -> Stage | None:
+def _attached(producer: Statement, consumer: Stage) -> Stage | None:
     if not isinstance(producer, Stage) or producer.outputs != consumer.outputs:
         return None
     if len(producer.stores) >= _MOST_STORES and producer.extents:
         return None
-    written = {
-        store.target.buffer: store for store in producer.stores if store.mode is not Write.FLAG
-    }
+    written = {to.buffer: to for to, _, mode in producer.stores if mode is not Write.FLAG}
     if producer.scatters or _written(consumer) & set(written):
         return None
     link = next((load for load in consumer.loads if load.buffer in written), None)
     if consumer.outputs == 1:
-        aligned = producer, consumer.permuted([None] * len(producer.extents))
-    elif link is None or not (
-        pair := _aligned(producer, written[link.buffer].target, consumer, link)
-    ):
-        return None
+        consumer = consumer.permuted([None] * len(producer.extents))
+    elif link and (pair := _aligned(producer, written[link.buffer], consumer, link)):
+        producer, consumer = pair
     else:
-        aligned = pair
-    producer, consumer = aligned
+        return None
     targets = {store.target for store in producer.stores}
     if any(load.buffer in written and load not in targets for load in consumer.loads):
         return None
@@ -129,7 +124,7 @@ def _aligned(
 ) -> tuple[Stage, Stage] | None:
     """Both stages over the same axes, if `load` visits each element of `store` exactly once."""
     ours, theirs = _dense_axes(producer, store), _dense_axes(consumer, load)
-    if ours is None or theirs is None or load.via or load.offset != store.offset:
+    if ours is None or theirs is None or load.indices or load.offset != store.offset:
         return None
     strides = sorted({*ours, *theirs, producer.outputs})
     if any(outer % inner for inner, outer in itertools.pairwise(strides)):
@@ -142,11 +137,8 @@ def _aligned(
 
 def _dense_axes(stage: Stage, access: Access) -> list[int] | None:
     """The access's strides, smallest first, if they leave no gap and no overlap."""
-    axes = sorted(
-        (access.strides[axis], extent)
-        for axis, extent in enumerate(stage.extents[: stage.rank])
-        if extent > 1
-    )
+    pairs = zip(access.strides, stage.extents[: stage.rank], strict=False)
+    axes = sorted((stride, extent) for stride, extent in pairs if extent > 1)
     expected = 1
     for stride, extent in axes:
         if stride != expected:
@@ -168,22 +160,16 @@ def _refined(stage: Stage, access: Access, boundaries: list[int]) -> tuple[Stage
     return stage, strides
 
 
-def _localised(steps: Sequence[Any], readers: Counter[Buffer]) -> list[Any]:
+def _localised(statement: Statement, readers: Counter[Buffer]) -> Statement:
     """Keeps out of memory whatever no other stage reads."""
-    result: list[Any] = []
-    for step in steps:
-        if isinstance(step, Loop):
-            result.append(replace(step, body=_localised(step.body, readers)))
-            continue
-        if isinstance(step, Callback):
-            result.append(step)
-            continue
-        own = {load.buffer for load in step.loads}
-        stores = []
-        for store in step.stores:
-            buffer = store.target.buffer
-            private = buffer.home is MemorySpace.ARENA
-            is_local = private and store.mode is Write.SET and readers[buffer] == (buffer in own)
-            stores.append(store._replace(mode=Write.LOCAL) if is_local else store)
-        result.append(step.with_stores(stores))
-    return result
+    if isinstance(statement, Loop):
+        return statement.with_body([_localised(each, readers) for each in statement.body])
+    if not isinstance(statement, Stage):
+        return statement
+    own, stores = {load.buffer for load in statement.loads}, []
+    for store in statement.stores:
+        buffer = store.target.buffer
+        is_temporary = buffer.space is MemorySpace.ARENA and store.mode is Write.SET
+        is_local = is_temporary and readers[buffer] == (buffer in own)
+        stores.append(store._replace(mode=Write.LOCAL) if is_local else store)
+    return statement.with_stores(stores)

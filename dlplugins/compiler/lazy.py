@@ -1,9 +1,10 @@
 """Values that are not in memory yet: an expression, whose accesses have a stride for each axis."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from dlplugins.compiler.loop_ir import Access, Apply, Expr, Reindex, accesses, reindexed
+from dlplugins.compiler.loop_ir import Access, Apply, Expr, Rewriter, accesses
 from dlplugins.graph.spec import Shape
 from dlplugins.ops.shapes import Region, Window
 
@@ -15,6 +16,8 @@ class _NotAffineError(Exception):
 
 
 class Lazy(NamedTuple):
+    """An array as an expression for its elements. A view of it only changes strides."""
+
     shape: Shape
     expr: Expr
 
@@ -26,20 +29,18 @@ class Lazy(NamedTuple):
             return not any(isinstance(operand, Apply) for operand in expr.operands)
         return not isinstance(expr, Apply)
 
-    def _viewed(self, shape: Shape, reindex: Reindex) -> "Lazy":
-        def tidy(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-            offset, strides = reindex(offset, old)
-            return offset, tuple(s if n != 1 else 0 for s, n in zip(strides, shape, strict=True))
+    def _viewed(self, shape: Shape, rule: Callable[[Access], Access]) -> "Lazy":
+        def tidy(access: Access) -> Access:
+            new = rule(access)
+            return new.restrided([s * (n != 1) for s, n in zip(new.strides, shape, strict=True)])
 
-        return Lazy(shape, reindexed(self.expr, tidy))
+        return Lazy(shape, Rewriter(tidy).expr(self.expr))
 
     def permuted(self, order: tuple[int | None, ...], shape: Shape | None = None) -> "Lazy":
         """Takes axes in `order`. None is a new axis, along which the value repeats."""
         if shape is None:
             shape = tuple(1 if axis is None else self.shape[axis] for axis in order)
-        return self._viewed(
-            shape, lambda offset, old: (offset, tuple(0 if a is None else old[a] for a in order))
-        )
+        return self._viewed(shape, lambda access: access.permuted(order))
 
     def broadcast(self, shape: Shape) -> "Lazy":
         if shape == self.shape:
@@ -48,34 +49,32 @@ class Lazy(NamedTuple):
         return self.permuted((*[None] * added, *range(len(self.shape))), shape)
 
     def selected(self, region: Region) -> "Lazy":
-        def reindex(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-            pairs = list(zip(region, old, strict=True))
+        def rule(access: Access) -> Access:
+            pairs = list(zip(region, access.strides, strict=True))
             start = sum(span.start * stride for span, stride in pairs)
-            return offset + start, tuple(span.step * stride for span, stride in pairs)
+            return access.restrided([span.step * stride for span, stride in pairs], start)
 
-        return self._viewed(tuple(map(len, region)), reindex)
+        return self._viewed(tuple(map(len, region)), rule)
 
     def windowed(self, windows: tuple[Window, ...], shape: Shape) -> "Lazy":
-        def reindex(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-            steps = {axis: stride for axis, _, stride, _ in windows}
-            between = [stride * steps.get(axis, 1) for axis, stride in enumerate(old)]
-            return offset, (*between, *(old[axis] * dilation for axis, _, _, dilation in windows))
+        def rule(access: Access) -> Access:
+            old, hops = access.strides, {axis: stride for axis, _, stride, _ in windows}
+            between = [stride * hops.get(axis, 1) for axis, stride in enumerate(old)]
+            return access.restrided(between + [old[axis] * gap for axis, _, _, gap in windows])
 
-        return self._viewed(shape, reindex)
+        return self._viewed(shape, rule)
 
     def reshaped(self, shape: Shape) -> "Lazy | None":
         """None if some access has no strides in the new shape, so that a copy is needed."""
         try:
-            return self._viewed(
-                shape, lambda offset, old: (offset, _restride(self.shape, old, shape))
-            )
+            return self._viewed(shape, lambda access: _reshaped(access, self.shape, shape))
         except _NotAffineError:
             return None
 
     def natural_order(self) -> list[int]:
         """The axes, outermost first, as they lie in the largest thing that this reads."""
         axes = list(range(len(self.shape)))
-        loads = [load for load in accesses(self.expr) if not load.via]
+        loads = [load for load in accesses(self.expr) if not load.indices]
         whole = [load for load in loads if footprint(load, self.shape) == math.prod(self.shape)]
         return sorted(axes, key=lambda axis: -abs(whole[0].strides[axis])) if whole else axes
 
@@ -85,9 +84,9 @@ def footprint(access: Access, extents: Shape) -> int:
     return math.prod(extent for axis, extent in enumerate(extents) if access.varies(axis))
 
 
-def _restride(old_shape: Shape, old: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
+def _reshaped(access: Access, old_shape: Shape, shape: Shape) -> Access:
     runs: list[tuple[int, int]] = []  # Evenly spaced runs of axes, as extent and stride.
-    for extent, stride in zip(old_shape, old, strict=True):
+    for extent, stride in zip(old_shape, access.strides, strict=True):
         if runs and runs[-1][1] == extent * stride:
             runs[-1] = (runs[-1][0] * extent, stride)
         elif extent != 1:
@@ -101,4 +100,4 @@ def _restride(old_shape: Shape, old: tuple[int, ...], shape: Shape) -> tuple[int
             raise _NotAffineError
         strides.append(stride)
         left, stride = left // extent, stride * extent
-    return tuple(strides[::-1])
+    return access.restrided(strides[::-1])

@@ -1,16 +1,22 @@
-"""The form that all native work takes: affine loop nests, with no schedule yet."""
+"""The loop IR: statements, which are affine loop nests with no schedule yet, and expressions."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import INT64, DType, Shape, Spec
+
+# What a loop holds: statements at first, and later whatever a backend schedules them as.
+Item = TypeVar("Item")
+_Other = TypeVar("_Other")
 
 
 class MemorySpace(Enum):
@@ -27,9 +33,11 @@ class MemorySpace(Enum):
 
 @dataclass(eq=False)
 class Buffer:
+    """A flat run of `size` elements. Only a constant has `data`."""
+
     size: int
     dtype: DType
-    home: MemorySpace = MemorySpace.ARENA
+    space: MemorySpace = MemorySpace.ARENA
     data: Array | None = None
 
     @property
@@ -43,22 +51,33 @@ COUNTER = Buffer(0, INT64, MemorySpace.COUNTER)
 
 
 class Access(NamedTuple):
-    """The element at `offset + strides · position`, plus each index in `via` times its stride."""
+    """The element at `offset + strides · position`, plus each of `indices` times its stride."""
 
     buffer: Buffer
     offset: int
     strides: tuple[int, ...]
-    via: tuple[tuple["Access", int], ...] = ()
+    indices: tuple[tuple["Access", int], ...] = ()
 
     @property
     def dtype(self) -> DType:
         return self.buffer.dtype
 
+    @property
+    def is_counter(self) -> bool:
+        return self.buffer.space is MemorySpace.COUNTER
+
     def varies(self, axis: int) -> bool:
-        return self.strides[axis] != 0 or any(index.varies(axis) for index, _ in self.via)
+        return self.strides[axis] != 0 or any(index.varies(axis) for index, _ in self.indices)
 
     def is_contiguous(self, axis: int) -> bool:
-        return self.strides[axis] == 1 and not any(index.varies(axis) for index, _ in self.via)
+        return self.strides[axis] == 1 and not any(index.varies(axis) for index, _ in self.indices)
+
+    def restrided(self, strides: Iterable[int], shift: int = 0) -> "Access":
+        return Access(self.buffer, self.offset + shift, tuple(strides), self.indices)
+
+    def permuted(self, order: Sequence[int | None]) -> "Access":
+        """Takes axes in `order`. None is a new axis, along which the element stays the same."""
+        return self.restrided([0 if axis is None else self.strides[axis] for axis in order])
 
 
 class Literal(NamedTuple):
@@ -68,44 +87,70 @@ class Literal(NamedTuple):
     dtype: DType
 
     @property
-    def number(self) -> Any:
-        return np.frombuffer(self.bits, self.dtype)[0]
+    def number(self) -> float:
+        number: float = np.frombuffer(self.bits, self.dtype)[0]
+        return number
 
 
 class Apply(NamedTuple):
+    """An elementwise primitive, by its name."""
+
     function: str
     operands: tuple["Expr", ...]
     dtype: DType
 
 
-class Total(NamedTuple):
-    """The finished accumulator of the stage."""
+class Accumulator(NamedTuple):
+    """The result of the stage's reduction, as its stores read it."""
 
     dtype: DType
 
 
-Expr = Access | Literal | Apply | Total
-# Gives an access's new offset and strides, from its old ones.
-Reindex = Callable[[int, tuple[int, ...]], tuple[int, tuple[int, ...]]]
+Expr = Access | Literal | Apply | Accumulator
+
+
+class Rewriter(NamedTuple):
+    """Rebuilds expressions and stages, by a rule for each kind of leaf. Every pass uses this one."""
+
+    on_access: Callable[[Access], Access] = lambda access: access
+    on_accumulator: Callable[[Accumulator], Expr] = lambda accumulator: accumulator
+
+    def expr(self, expr: Expr) -> Expr:
+        if isinstance(expr, Access):
+            return self.access(expr)
+        if isinstance(expr, Apply):
+            return Apply(expr.function, tuple(map(self.expr, expr.operands)), expr.dtype)
+        return self.on_accumulator(expr) if isinstance(expr, Accumulator) else expr
+
+    def access(self, access: Access) -> Access:
+        new = self.on_access(access)
+        if not new.indices:
+            return new
+        return new._replace(indices=tuple((self.access(index), n) for index, n in new.indices))
+
+    def stage(
+        self, old: "Stage", extents: Shape | None = None, reduced: int | None = None
+    ) -> "Stage":
+        """Rewrites a stage. Rules that change its axes need the new `extents` and `reduced`."""
+        stores = [Store(self.access(to), self.expr(value), mode) for to, value, mode in old.stores]
+        extents = old.extents if extents is None else extents
+        reduced = old.reduced if reduced is None else reduced
+        return Stage(extents, tuple(stores), reduced, old.combine, old.body and self.expr(old.body))
 
 
 def is_native(dtype: DType) -> bool:
-    """Whether native code can compute with it, and not just move it."""
+    """Whether native code can compute in a dtype, and not just move it."""
     return dtype.kind != "f" or dtype.itemsize in (4, 8)
 
 
-def literal(number: Any, dtype: DType) -> Literal:
+def literal(number: float, dtype: DType) -> Literal:
     return Literal(np.asarray(number).astype(dtype).tobytes(), dtype)
 
 
 def converted(expr: Expr, dtype: DType) -> Expr:
-    if expr.dtype == dtype:
-        return expr
-    return (
-        literal(expr.number, dtype)
-        if isinstance(expr, Literal)
-        else Apply("astype", (expr,), dtype)
-    )
+    if expr.dtype != dtype and isinstance(expr, Literal):
+        return literal(expr.number, dtype)
+    return expr if expr.dtype == dtype else Apply("astype", (expr,), dtype)
 
 
 def subexpressions(expr: Expr) -> Iterator[Expr]:
@@ -115,31 +160,25 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
         yield expr
         if isinstance(expr, Apply):
             pending.extend(expr.operands[::-1])
-        elif isinstance(expr, Access) and expr.via:
-            pending.extend(index for index, _ in expr.via)
+        elif isinstance(expr, Access) and expr.indices:
+            pending.extend(index for index, _ in expr.indices)
 
 
 def accesses(expr: Expr) -> list[Access]:
     return [part for part in subexpressions(expr) if isinstance(part, Access)]
 
 
-def reindexed(expr: Any, reindex: Reindex) -> Any:
-    if isinstance(expr, Apply):
-        return Apply(
-            expr.function, tuple([reindexed(e, reindex) for e in expr.operands]), expr.dtype
-        )
-    if isinstance(expr, Access):
-        via = expr.via and tuple((reindexed(index, reindex), stride) for index, stride in expr.via)
-        return Access(expr.buffer, *reindex(expr.offset, expr.strides), via)
-    return expr
+def functions(exprs: Iterable[Expr]) -> list[str]:
+    """The name of the function in each `Apply`."""
+    return [part.function for e in exprs for part in subexpressions(e) if isinstance(part, Apply)]
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> tuple[int, ...]:
     """Strides that pack `shape` with its axes in `order`, outermost first."""
-    strides, step = [0] * len(shape), 1
+    strides, stride = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis] = step if shape[axis] != 1 else 0
-        step *= shape[axis]
+        strides[axis] = stride if shape[axis] != 1 else 0
+        stride *= shape[axis]
     return tuple(strides)
 
 
@@ -174,6 +213,10 @@ class Stage:
         return len(self.extents) - self.reduced
 
     @property
+    def reduced_axes(self) -> range:
+        return range(self.rank, len(self.extents))
+
+    @property
     def outputs(self) -> int:
         return math.prod(self.extents[: self.rank])
 
@@ -184,7 +227,7 @@ class Stage:
     @property
     def scatters(self) -> bool:
         """Whether two positions may store to one element, so that their order matters."""
-        return any(store.target.via or store.mode is Write.ADD for store in self.stores)
+        return any(store.target.indices or store.mode is Write.ADD for store in self.stores)
 
     @property
     def factors(self) -> tuple[Access, ...]:
@@ -192,8 +235,20 @@ class Stage:
         body = self.body
         if self.combine != "add" or not isinstance(body, Apply) or body.function != "multiply":
             return ()
-        loads = tuple(e for e in body.operands if isinstance(e, Access) and not e.via)
+        loads = tuple(e for e in body.operands if isinstance(e, Access) and not e.indices)
         return loads if len(loads) == 2 else ()
+
+    @property
+    def values(self) -> list[Expr]:
+        return [store.value for store in self.stores]
+
+    def targets(self, mode: Write) -> list[Access]:
+        return [store.target for store in self.stores if store.mode is mode]
+
+    @property
+    def result(self) -> Access:
+        """The target whose layout a schedule should follow."""
+        return (self.targets(Write.SET) or [self.stores[0].target])[0]
 
     def buffers(self) -> list[Buffer]:
         return [access.buffer for access in self.in_memory]
@@ -201,60 +256,35 @@ class Stage:
     def written(self) -> list[Buffer]:
         return [store.target.buffer for store in self.stores]
 
-    def with_accesses(self, change: Callable[[Access], Access]) -> "Stage":
-        def moved(expr: Any) -> Any:
-            if isinstance(expr, Apply):
-                return expr._replace(operands=tuple(map(moved, expr.operands)))
-            if isinstance(expr, Access):
-                return change(expr)._replace(via=tuple((moved(index), n) for index, n in expr.via))
-            return expr
-
-        stores = tuple(
-            Store(moved(target), moved(value), mode) for target, value, mode in self.stores
-        )
-        return replace(self, stores=stores, body=moved(self.body))
-
     @cached_property
     def loads(self) -> list[Access]:
         read = [self.body] if self.body else []
         for store in self.stores:
-            read += [store.value, *(index for index, _ in store.target.via)]
+            read += [store.value, *(index for index, _ in store.target.indices)]
         return [access for expr in read for access in accesses(expr)]
 
     @cached_property
     def in_memory(self) -> list[Access]:
         """The distinct accesses that touch memory."""
-        local = {store.target for store in self.stores if store.mode is Write.LOCAL}
+        local = set(self.targets(Write.LOCAL))
         touched = dict.fromkeys([*self.loads, *(store.target for store in self.stores)])
         return [access for access in touched if access not in local]
 
-    def reindexed(
-        self, extents: Sequence[int], reindex: Reindex, reduced: int | None = None
-    ) -> "Stage":
-        stores = tuple(
-            Store(reindexed(store.target, reindex), reindexed(store.value, reindex), store.mode)
-            for store in self.stores
-        )
-        reduced = self.reduced if reduced is None else reduced
-        return Stage(tuple(extents), stores, reduced, self.combine, reindexed(self.body, reindex))
-
     def permuted(self, order: Sequence[int | None], reduced: int | None = None) -> "Stage":
         """Takes axes in `order`, where None is a new one. Any that is left out has length 1."""
-        return self.reindexed(
-            [1 if axis is None else self.extents[axis] for axis in order],
-            lambda offset, old: (offset, tuple(0 if a is None else old[a] for a in order)),
-            reduced,
-        )
+        extents = tuple([1 if axis is None else self.extents[axis] for axis in order])
+        return Rewriter(lambda access: access.permuted(order)).stage(self, extents, reduced)
 
     def split(self, axis: int, count: int, size: int, start: int = 0) -> "Stage":
         """Replaces an axis by two, which cover `count * size` positions from `start`."""
 
-        def reindex(offset: int, old: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        def rule(access: Access) -> Access:
+            old = access.strides
             pair = (old[axis] * size * (count > 1), old[axis] * (size > 1))
-            return offset + start * old[axis], (*old[:axis], *pair, *old[axis + 1 :])
+            return access.restrided((*old[:axis], *pair, *old[axis + 1 :]), start * old[axis])
 
         extents = (*self.extents[:axis], count, size, *self.extents[axis + 1 :])
-        return self.reindexed(extents, reindex, self.reduced + (axis >= self.rank))
+        return Rewriter(rule).stage(self, extents, self.reduced + (axis >= self.rank))
 
     def cut(self, axis: int, size: int) -> list["Stage"]:
         """Splits an axis into pieces of `size`: a stage for the whole ones, and one for the rest."""
@@ -267,41 +297,54 @@ class Stage:
 
 
 class Slice(NamedTuple):
-    """At step `t`, `buffer` starts `(first + t * direction) % slots * step` elements into `parent`."""
+    """At turn `t`, `buffer` starts at `(first + t * direction) % slots * stride` in `parent`."""
 
     buffer: Buffer
     parent: Buffer
-    step: int
+    stride: int
     first: int
     direction: int
     slots: int
 
 
 @dataclass
-class Loop:
-    """Steps that run `length` times. With a `guard`, they run only if that boolean is true."""
+class Loop(Generic[Item]):
+    """Statements that run `length` times. With a `guard`, they run only if that boolean is true."""
 
     length: int
     slices: list[Slice] = field(default_factory=list)
-    body: list[Any] = field(default_factory=list)
+    body: list[Item] = field(default_factory=list)
     guard: Buffer | None = None
     parallel: bool = False
     """Whether its turns may run at once, on several threads."""
+
+    def with_body(self, body: list[_Other]) -> "Loop[_Other]":
+        return Loop(self.length, self.slices, body, self.guard, self.parallel)
 
     def written(self) -> list[Buffer]:
         return []
 
     def buffers(self) -> list[Buffer]:
-        """Those that the loop itself uses, apart from its steps."""
+        """The buffers that the loop itself uses, apart from its body."""
         return [each for each in (self.guard, *(piece.parent for piece in self.slices)) if each]
 
 
+class CustomCall(ABC):
+    """A call that passes order by the buffers that it uses, but do not look into."""
+
+    @abstractmethod
+    def buffers(self) -> list[Buffer]: ...
+
+    @abstractmethod
+    def written(self) -> list[Buffer]: ...
+
+
 @dataclass
-class Callback:
+class Callback(CustomCall):
     """A call into Python, from and to buffers in C order."""
 
     name: str
-    function: Callable[..., Sequence[Any]]
+    function: Callable[..., Sequence[ArrayLike]]
     inputs: list[tuple[Buffer, Spec]]
     outputs: list[tuple[Buffer, Spec]]
     is_users: bool
@@ -314,9 +357,12 @@ class Callback:
         return [buffer for buffer, _ in self.outputs]
 
 
-def all_steps(steps: Sequence[Any]) -> Iterator[Any]:
-    """In order, with each loop before the steps in it."""
-    for step in steps:
-        yield step
-        if isinstance(step, Loop):
-            yield from all_steps(step.body)
+Statement = Stage | CustomCall | Loop["Statement"]
+
+
+def walk(statements: Iterable[Item]) -> Iterator[Item]:
+    """Statements at every depth, in order, with each loop before its body."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from walk(statement.body)

@@ -1,10 +1,10 @@
-"""Scheduled work, and where its buffers lie."""
+"""Kernels, which are stages after scheduling, and the offsets of the temporaries that they use."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-from dlplugins.compiler.loop_ir import Buffer, Loop, MemorySpace, Stage
+from dlplugins.compiler.loop_ir import Buffer, Callback, Loop, MemorySpace, Stage
 from dlplugins.graph.arrays import CACHE_LINE
 
 # Large buffers are shifted by this against one another, so that they use different cache sets.
@@ -53,6 +53,13 @@ class Kernel(NamedTuple):
         return list(dict.fromkeys(each.buffer for stage in stages for each in stage.in_memory))
 
 
+Scheduled = Kernel | Callback | Loop["Scheduled"]
+
+
+class UsesBuffers(Protocol):
+    def buffers(self) -> list[Buffer]: ...
+
+
 def padded(nbytes: int) -> int:
     return -(-nbytes // CACHE_LINE) * CACHE_LINE + _STAGGER * (nbytes >= _STAGGERED_FROM)
 
@@ -64,31 +71,29 @@ class Memory:
     is made and used up within one turn of a parallel loop.
     """
 
-    def __init__(self, steps: Sequence[Any]) -> None:
+    def __init__(self, statements: Sequence[UsesBuffers]) -> None:
         self.offsets: dict[Buffer, int] = {}
         self.private: set[Buffer] = set()
         self._lives: dict[Buffer, list[int]] = {}
         self._now = 0
-        self._walk(steps, is_parallel=False)
-        self.arena_bytes = self._place(
-            [b for b in self._lives if b not in self.private], CACHE_LINE
-        )
+        self._walk(statements, is_parallel=False)
+        shared = [b for b in self._lives if b not in self.private]
+        self.arena_bytes = self._place(shared, CACHE_LINE)
         self.scratch_bytes = self._place([b for b in self._lives if b in self.private], 0)
 
-    def _walk(self, steps: Sequence[Any], is_parallel: bool) -> None:
-        for step in steps:
+    def _walk(self, statements: Sequence[UsesBuffers], is_parallel: bool) -> None:
+        for statement in statements:
             self._now += 1
             start = self._now
-            for buffer in step.buffers():
-                if buffer.home in (MemorySpace.ARENA, MemorySpace.SCRATCH):
+            for buffer in statement.buffers():
+                if buffer.space in (MemorySpace.ARENA, MemorySpace.SCRATCH):
                     # Shared buffers reach a parallel loop as slices, or were made before it.
-                    if buffer.home is MemorySpace.SCRATCH or (
-                        is_parallel and buffer not in self._lives
-                    ):
+                    is_new_in_turn = is_parallel and buffer not in self._lives
+                    if is_new_in_turn or buffer.space is MemorySpace.SCRATCH:
                         self.private.add(buffer)
                     self._lives.setdefault(buffer, [start, start])[1] = start
-            if isinstance(step, Loop):
-                self._walk(step.body, is_parallel or step.parallel)
+            if isinstance(statement, Loop):
+                self._walk(statement.body, is_parallel or statement.parallel)
                 # What was made before the loop and is used in it is needed again at the next turn.
                 for life in self._lives.values():
                     if life[0] <= start <= life[1]:
@@ -112,6 +117,6 @@ class Memory:
 
 
 def size_class(nbytes: int) -> int:
-    """Rounds up by at most a quarter."""
-    step = max(1 << 16, 1 << max(nbytes.bit_length() - 3, 0))
-    return -(-nbytes // step) * step
+    """A size, rounded up by at most a quarter, so that like sizes can share an arena."""
+    grain = max(1 << 16, 1 << max(nbytes.bit_length() - 3, 0))
+    return -(-nbytes // grain) * grain

@@ -2,25 +2,26 @@
 
 A block then passes through all of them while it is in one core's cache, or one GPU block's
 shared memory, with no barrier between blocks.
-A scan whose rows never meet joins whole, so that threads do not wait for each other at each step.
+A scan whose rows never meet joins whole, so that threads do not wait for each other at each turn.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
-from dlplugins.compiler.dependences import Unit, span_within, work
+from dlplugins.compiler.dependences import Unit, span_within, user_counts, work
 from dlplugins.compiler.loop_ir import (
     Access,
     Buffer,
     Loop,
     MemorySpace,
+    Rewriter,
     Slice,
     Stage,
+    Statement,
     Write,
-    all_steps,
 )
 
 _MOST_ATTEMPTS = 24
@@ -28,7 +29,7 @@ _LARGEST_HASTENED = 1 << 20
 
 
 class Blocking(Protocol):
-    """What suits a machine."""
+    """A backend's choice of how to cut rows into blocks."""
 
     def count(self, stage: Stage, axis: int, in_loop: bool) -> int | None:
         """The best number of blocks along a stage's outermost axis."""
@@ -39,66 +40,56 @@ class Blocking(Protocol):
     def allows_stripes(self, nbytes: int) -> bool:
         """Whether blocks may take turns through a buffer, with this much each."""
 
-    def repays(self, members: Sequence[Unit], count: int) -> bool: ...
+    def repays(self, members: Sequence[Unit], count: int) -> bool:
+        """Whether merging these into that many blocks is worth it."""
 
 
-def merge_rows(steps: Sequence[Any], blocking: Blocking) -> list[Any]:
+def merge_rows(statements: Sequence[Statement], blocking: Blocking) -> list[Statement]:
     """Blocks follow from shapes alone, so that no result depends on the number of threads."""
-    users: Counter[Buffer] = Counter()
-    for step in all_steps(steps):
-        users.update(set(step.buffers()))
-    return _merged(steps, users, blocking)
+    return _merged(statements, user_counts(statements), blocking)
 
 
-def _merged(steps: Sequence[Any], users: Counter[Buffer], blocking: Blocking) -> list[Any]:
-    units = [Unit(step) for step in steps]
-    done: list[Any] = []
-    pending = [units]
+def _merged(
+    statements: Sequence[Statement], users: Counter[Buffer], blocking: Blocking
+) -> list[Statement]:
+    done: list[Statement] = []
+    pending = [list(map(Unit, statements))]
     tried: set[Unit] = set()
     while pending:
         run = pending.pop()
-        split = _first_group(run, users, blocking, tried)
-        if split:
+        if split := _first_group(run, users, blocking, tried):
             pending += split[::-1]
-        else:
-            for unit in run:
-                is_open = isinstance(unit.step, Loop) and not unit.step.parallel
-                done.append(
-                    replace(unit.step, body=_merged(unit.step.body, users, blocking))
-                    if is_open
-                    else unit.step
-                )
+            continue
+        for statement in (unit.statement for unit in run):
+            if isinstance(statement, Loop) and not statement.parallel:
+                statement = statement.with_body(_merged(statement.body, users, blocking))
+            done.append(statement)
     return done
 
 
 def _first_group(
     run: list[Unit], users: Counter[Buffer], blocking: Blocking, tried: set[Unit]
 ) -> list[list[Unit]] | None:
-    """The steps before a new group, the group, and those after it. It grows from a costly step."""
-    seeds = sorted(
-        (u for u in run if u.is_divisible and u.stages and u not in tried), key=lambda u: -u.work
-    )
-    for seed in seeds[:_MOST_ATTEMPTS]:
+    """Grows a group from a costly unit. Gives the units before it, the group, and those after."""
+    seeds = [unit for unit in run if unit.is_divisible and unit.stages and unit not in tried]
+    for seed in sorted(seeds, key=lambda unit: -unit.work)[:_MOST_ATTEMPTS]:
         stage = max(seed.stages, key=work)
-        for axis, count in _divisions(stage, blocking, bool(seed.slices)):
+        axis = _outermost_axis(stage)
+        if axis is not None and (count := blocking.count(stage, axis, bool(seed.slices))):
             division = _Division(run, count, blocking)
-            if not division.grow_from(seed, stage, axis):
-                continue
-            before, members, after = division.ordered()
-            stages = sum(len(member.stages) for member in members)
-            if stages > 1 and blocking.repays(members, count):
-                return [before, [Unit(division.loop(members, users))], after]
+            if division.grow_from(seed, stage, axis):
+                before, members, after = division.ordered()
+                stages = sum(len(member.stages) for member in members)
+                if stages > 1 and blocking.repays(members, count):
+                    return [before, [Unit(division.loop(members, users))], after]
         tried.add(seed)
     return None
 
 
-def _divisions(stage: Stage, blocking: Blocking, in_loop: bool) -> Iterator[tuple[int, int]]:
-    """The stage's outermost axis, and the best number of blocks along it."""
-    target = stage.stores[0].target
-    axes = [axis for axis in range(stage.rank) if stage.extents[axis] > 1 and target.strides[axis]]
-    for axis in sorted(axes, key=lambda axis: -abs(target.strides[axis]))[:1]:
-        if count := blocking.count(stage, axis, in_loop):
-            yield axis, count
+def _outermost_axis(stage: Stage) -> int | None:
+    strides = stage.stores[0].target.strides
+    axes = [axis for axis in range(stage.rank) if stage.extents[axis] > 1 and strides[axis]]
+    return max(axes, key=lambda axis: abs(strides[axis]), default=None)
 
 
 def first_block(stage: Stage, axis: int, count: int) -> Stage:
@@ -136,9 +127,7 @@ class _Division:
     def _admit(self, unit: Unit, axes: dict[int, int]) -> bool:
         spans, waiting = dict(self._spans), list(unit.stages)
         while waiting:
-            found = [
-                (stage, axes.get(id(stage), self._axis(stage, unit, spans))) for stage in waiting
-            ]
+            found = [(each, axes.get(id(each), self._axis(each, unit, spans))) for each in waiting]
             waiting = [stage for stage, axis in found if axis is None]
             if len(waiting) == len(found):
                 return False
@@ -147,7 +136,7 @@ class _Division:
                     return False
                 axes |= {} if axis is None else {id(stage): axis}
         for piece in unit.slices.values():
-            if (span := spans.get(unit.root(piece.buffer))) and piece.step % (span * self._count):
+            if (span := spans.get(unit.root(piece.buffer))) and piece.stride % (span * self._count):
                 return False
         self._spans, self._members[unit] = spans, None
         self._axes |= axes
@@ -159,11 +148,8 @@ class _Division:
     def _axis(self, stage: Stage, unit: Unit, spans: dict[Buffer, int]) -> int | None:
         for access in stage.in_memory:
             if span := spans.get(unit.root(access.buffer)):
-                for axis in range(stage.rank):
-                    if (
-                        stage.extents[axis] % self._count == 0
-                        and self._span(stage, access, axis) == span
-                    ):
+                for axis, extent in enumerate(stage.extents[: stage.rank]):
+                    if extent % self._count == 0 and self._span(stage, access, axis) == span:
                         return axis
         return None
 
@@ -175,7 +161,7 @@ class _Division:
             is_written = root in unit.written
             if root not in self._written and access.buffer not in unit.slices:
                 continue
-            if span > 0 and not access.via and self._stays_in_block(stage, access, axis, span):
+            if span > 0 and not access.indices and self._stays_in_block(stage, access, axis, span):
                 if spans.setdefault(root, span) != span:
                     return False
             elif is_written or (span and access.buffer in unit.slices) or spans.setdefault(root, 0):
@@ -184,21 +170,16 @@ class _Division:
 
     def _stays_in_block(self, stage: Stage, access: Access, axis: int, span: int) -> bool:
         """Whole rounds of all the blocks, such as the time axis of a stack, do not count."""
-        period = span * self._count
-        if access.buffer.size > period and not self._blocking.allows_stripes(
-            span * access.dtype.itemsize
-        ):
+        period, nbytes = span * self._count, span * access.dtype.itemsize
+        if access.buffer.size > period and not self._blocking.allows_stripes(nbytes):
             return False
-        extents = (
-            *stage.extents[:axis],
-            stage.extents[axis] // self._count,
-            *stage.extents[axis + 1 :],
-        )
-        reached = span_within(extents, access, period)
+        extents = list(stage.extents)
+        extents[axis] //= self._count
+        reached = span_within(tuple(extents), access, period)
         return reached.start >= 0 and reached.stop <= span
 
     def ordered(self) -> tuple[list[Unit], list[Unit], list[Unit]]:
-        """Each step goes before the group, in it, or, if it must follow something in it, after."""
+        """Each unit goes before the group, in it, or, if it must follow something in it, after."""
         lists: tuple[list[Unit], list[Unit], list[Unit]] = [], [], []
         uses: list[tuple[set[Buffer], set[Buffer]]] = [(set(), set()) for _ in lists]
         waiting = len(self._members)
@@ -207,57 +188,48 @@ class _Division:
             stays_late = not waiting and any(b.nbytes > _LARGEST_HASTENED for b in unit.written)
             waiting -= unit in self._members
             if stays_late or unit.conflicts(*uses[2]):
-                place = 2
+                side = 2
             else:
-                place = 1 if unit in self._members else 2 if unit.conflicts(*uses[1]) else 0
-            lists[place].append(unit)
-            uses[place][0].update(unit.touched)
-            uses[place][1].update(unit.written)
+                side = 1 if unit in self._members else 2 if unit.conflicts(*uses[1]) else 0
+            lists[side].append(unit)
+            uses[side][0].update(unit.touched)
+            uses[side][1].update(unit.written)
         return lists
 
-    def loop(self, members: Sequence[Unit], users: Counter[Buffer]) -> Loop:
+    def loop(self, members: Sequence[Unit], users: Counter[Buffer]) -> Statement:
         blocks = _Blocks(members, users, self._count)
 
-        def block_of(step: Any, unit: Unit) -> Any:
-            if isinstance(step, Loop):
-                slices = [
-                    piece
-                    if piece.parent in unit.slices
-                    else blocks.slice(piece, self._spans.get(piece.parent, 0))
-                    for piece in step.slices
-                ]
-                return replace(
-                    step, slices=slices, body=[block_of(each, unit) for each in step.body]
-                )
-            axis = self._axes[id(step)]
-            kept = {
-                *unit.slices,
-                *(store.target.buffer for store in step.stores if store.mode is Write.LOCAL),
-            }
-            moved = step.with_accesses(
-                lambda each: (
-                    each
-                    if each.buffer in kept
-                    else blocks.access(each, self._span(step, each, axis))
-                )
-            )
-            return first_block(moved, axis, self._count)
+        def block_of(statement: Statement, unit: Unit) -> Statement:
+            if isinstance(statement, Stage):
+                return block_of_stage(statement, unit)
+            assert isinstance(statement, Loop), "a unit that holds a call is not divisible"
+            slices = [
+                piece if piece.parent in unit.slices else blocks.slice(piece, self._spans)
+                for piece in statement.slices
+            ]
+            body = [block_of(each, unit) for each in statement.body]
+            return replace(statement, slices=slices, body=body)
 
-        body = [block_of(unit.step, unit) for unit in members]
+        def block_of_stage(stage: Stage, unit: Unit) -> Stage:
+            axis = self._axes[id(stage)]
+            kept = {*unit.slices, *(target.buffer for target in stage.targets(Write.LOCAL))}
+            rewriter = Rewriter(
+                lambda x: x if x.buffer in kept else blocks.access(x, self._span(stage, x, axis))
+            )
+            return first_block(rewriter.stage(stage), axis, self._count)
+
+        body = [block_of(unit.statement, unit) for unit in members]
         return Loop(self._count, blocks.slices, body, parallel=True)
 
 
 class _Blocks:
-    """Each block's part of every buffer: a slice, or scratch if no step outside them uses it."""
+    """Each block's part of every buffer: a slice, or scratch if nothing outside the loop uses it."""
 
     def __init__(self, members: Sequence[Unit], users: Counter[Buffer], count: int) -> None:
-        inside = Counter(
-            b for unit in members for step in all_steps([unit.step]) for b in set(step.buffers())
-        )
+        inside = user_counts(unit.statement for unit in members)
         written = set().union(*(unit.written for unit in members))
-        self._private = {
-            b for b in written if b.home is MemorySpace.ARENA and inside[b] == users[b]
-        }
+        temporaries = (buffer for buffer in written if buffer.space is MemorySpace.ARENA)
+        self._private = {buffer for buffer in temporaries if inside[buffer] == users[buffer]}
         self._cuts = [piece for unit in members for piece in unit.slices.values()]
         self._count = count
         self._parts: dict[tuple[Buffer, int], Buffer] = {}
@@ -266,15 +238,13 @@ class _Blocks:
     def _part(self, buffer: Buffer, span: int) -> Buffer:
         if span and (buffer, span) not in self._parts:
             period = span * self._count
-            steps = {piece.step for piece in self._cuts if piece.parent is buffer}
-            is_carry = buffer.size == 2 * period and steps == {period}
+            strides = {piece.stride for piece in self._cuts if piece.parent is buffer}
+            is_carry = buffer.size == 2 * period and strides == {period}
             if buffer in self._private and (buffer.size == period or is_carry):
                 part = Buffer(buffer.size // self._count, buffer.dtype, MemorySpace.SCRATCH)
             else:
-                home = (
-                    MemorySpace.COUNTER if buffer.home is MemorySpace.COUNTER else MemorySpace.SLICE
-                )
-                part = Buffer(buffer.size, buffer.dtype, home)
+                space = buffer.space if buffer.space is MemorySpace.COUNTER else MemorySpace.SLICE
+                part = Buffer(buffer.size, buffer.dtype, space)
                 self.slices.append(Slice(part, buffer, span, 0, 1, self._count))
             self._parts[buffer, span] = part
         return self._parts.get((buffer, span), buffer)
@@ -286,11 +256,11 @@ class _Blocks:
 
     def access(self, access: Access, span: int) -> Access:
         part = self._part(access.buffer, span)
-        if part is access.buffer or part.home is not MemorySpace.SCRATCH:
+        if part is access.buffer or part.space is not MemorySpace.SCRATCH:
             return access._replace(buffer=part)
         strides = tuple(self._closed_up(stride, span) for stride in access.strides)
-        return Access(part, self._closed_up(access.offset, span), strides, access.via)
+        return Access(part, self._closed_up(access.offset, span), strides, access.indices)
 
-    def slice(self, piece: Slice, span: int) -> Slice:
-        moved = self.access(Access(piece.parent, piece.step, ()), span)
-        return piece._replace(parent=moved.buffer, step=moved.offset)
+    def slice(self, piece: Slice, spans: dict[Buffer, int]) -> Slice:
+        moved = self.access(Access(piece.parent, piece.stride, ()), spans.get(piece.parent, 0))
+        return piece._replace(parent=moved.buffer, stride=moved.offset)

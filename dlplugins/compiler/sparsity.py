@@ -25,6 +25,7 @@ from dlplugins.ops.indexing import gather, scatter
 _SMALLEST_TABLE = 1 << 16
 _ROWS_PER_LOOKUP = 8
 """With fewer, walking the whole table in order is as quick."""
+_KEEP_ZERO = (ops.divide, ops.negative, ops.astype, ops.sign)
 
 _Fact = Enum("_Fact", "ZERO TRUE")
 # What a node is in the rows that were not looked up: a fact, or the node that it equals there.
@@ -87,26 +88,24 @@ def _region(root: Node) -> Graph | None:
     """The elementwise work that leads to `root`, if it starts from the deltas of a few rows."""
     if root.size < _SMALLEST_TABLE:
         return None
-    region = flatten(
-        [root],
-        is_known=lambda node: (
-            node.shape != root.shape
-            or not (isinstance(node.op, Elementwise) or node.op is identity)
-        ),
-    )
+
+    def is_leaf(node: Node) -> bool:
+        is_elementwise = isinstance(node.op, Elementwise) or node.op is identity
+        return node.shape != root.shape or not is_elementwise
+
+    region = flatten([root], is_known=is_leaf)
     lookups = sum(delta.operands[1].size for delta in _deltas(region))
     return region if 0 < lookups * _ROWS_PER_LOOKUP <= len(root) else None
 
 
 def _deltas(region: Graph) -> list[Node]:
     shape = region.nodes[-1].shape
-    return [
-        x for x in region.inputs if x.op is scatter and len(x.operands) == 2 and x.shape == shape
-    ]
+    scatters = (leaf for leaf in region.inputs if leaf.op is scatter)
+    return [each for each in scatters if len(each.operands) == 2 and each.shape == shape]
 
 
 def _elsewhere(region: Graph, zeros: Collection[Node]) -> _Elsewhere:
-    """It takes 0 * x and 0 / x for 0, which `_holds_on_zeros` checks."""
+    """The region's result in the other rows. `_holds_on_zeros` checks that 0 * x and 0 / x are 0."""
     deltas = set(_deltas(region))
     known: list[_Elsewhere] = []
     for node, (op, slots, *_) in zip(region.nodes, region.program.instructions, strict=True):
@@ -122,14 +121,10 @@ def _deduced(node: Node, first: _Elsewhere, *others: _Elsewhere) -> _Elsewhere:
     op, zero, last = node.op, _Fact.ZERO, (first, *others)[-1]
     if op is ops.multiply and zero in {first, last}:
         return zero
-    if first is zero and (
-        op in (ops.divide, ops.negative, ops.astype, ops.sign) or _is_power(node)
-    ):
+    if first is zero and (op in _KEEP_ZERO or _is_power(node)):
         return zero
-    is_unchanged = isinstance(first, Node) and type(first.source) is Cell
-    if (op is ops.isfinite and (first is zero or is_unchanged)) or (
-        op is ops.equal and first is last
-    ):
+    is_finite = first is zero or (isinstance(first, Node) and type(first.source) is Cell)
+    if (op is ops.isfinite and is_finite) or (op is ops.equal and first is last):
         return _Fact.TRUE
     if op is ops.bitwise_or and _Fact.TRUE in {first, last} and node.dtype.kind == "b":
         return _Fact.TRUE
@@ -141,7 +136,7 @@ def _deduced(node: Node, first: _Elsewhere, *others: _Elsewhere) -> _Elsewhere:
 
 
 def _is_power(node: Node) -> bool:
-    """Whether it raises to a positive constant."""
+    """Whether a node raises to a positive constant."""
     exponent = node.operands[-1]
     return node.op is ops.power and exponent.op is CONSTANT and np.min(constant_value(exponent)) > 0
 
@@ -171,14 +166,14 @@ def _varies_by_row(leaf: Node, region: Graph) -> bool:
 def _patch(region: Graph) -> Patch:
     shape, deltas = region.nodes[-1].shape, _deltas(region)
     indices: Value = np.concatenate([delta.operands[1].ravel() for delta in deltas])
-    # The deltas of a row that was looked up several times add up in the place of its last lookup.
-    places = last_writers(indices, size=shape[0])
+    # The deltas of a row that was looked up several times add up in the slot of its last lookup.
+    slots = last_writers(indices, size=shape[0])
 
     def rows(leaf: Node) -> Value:
         if leaf in set(deltas):
             values, own = leaf.operands
-            totals = scatter(values, gather(places, own), shape=(indices.size, *shape[1:]))
-            return gather(totals, gather(places, indices))
+            totals = scatter(values, gather(slots, own), shape=(indices.size, *shape[1:]))
+            return gather(totals, gather(slots, indices))
         return gather(leaf, indices) if _varies_by_row(leaf, region) else leaf
 
     return Patch(indices, *region.program(*map(rows, region.inputs)))

@@ -42,9 +42,9 @@ class SpacedMemory(Memory):
 
     at_end = False
 
-    def __init__(self, steps):
+    def __init__(self, statements):
         self.guards = []
-        super().__init__(steps)
+        super().__init__(statements)
 
     def _place(self, buffers, base):
         end, guards = whole_pages(base), []

@@ -6,8 +6,7 @@ from functools import cache
 from unittest import mock
 
 from dlplugins import DeviceError, MissingExtraError
-from dlplugins.backends.cuda import levels as waves
-from dlplugins.backends.cuda import pieces, schedule, transfers
+from dlplugins.backends.cuda import levels, schedule, split_reductions, transfers
 from dlplugins.backends.cuda.gpu import Gpu, gpu
 from dlplugins.backends.cuda.workspace import Workspace
 from dlplugins.plugins.runtime import Runtime
@@ -76,10 +75,10 @@ def varied_target(target, rng):
 
 def lowered_limits():
     return [
-        mock.patch.multiple(pieces, _LONGEST_UNSPLIT=16, _SHORTEST_PIECE=4),
+        mock.patch.multiple(split_reductions, _LONGEST_UNSPLIT=16, _SHORTEST_PIECE=4),
         mock.patch.multiple(schedule, SCRATCH_BYTES=0, _FULL_KERNEL=3, _MOST_SHARED_FILLS=1),
         mock.patch.multiple(transfers, _LARGEST_FETCHED=200, _LARGEST_POSTED=200),
-        mock.patch.multiple(waves, _SLIGHT=0, _MOST_WAVE_BYTES=2000),
+        mock.patch.multiple(levels, _SLIGHT=0, _MOST_LEVEL_BYTES=2000),
         mock.patch.multiple(transfers, _FETCHED_BY_A_BLOCK=50),
     ]
 

@@ -13,7 +13,7 @@ import pytest
 from dlplugins import Builtins, Cuda, DeviceError, Factory, MissingExtraError, nn
 from dlplugins.backends.cuda import gpu
 from dlplugins.backends.cuda.plan import Plan
-from dlplugins.backends.cuda.products import Product
+from dlplugins.backends.cuda.products import Gemm
 from dlplugins.backends.cuda.ptx import to_ptx
 from dlplugins.backends.cuda.target import Target
 from dlplugins.graph.op import as_node
@@ -66,8 +66,8 @@ def test_a_small_step_takes_few_launches(sizes, launches):
 
 
 def test_only_large_products_go_to_cublas():
-    steps = plan_of_step(perceptron_loss(256, 1024, 2048, 10)).steps
-    products = [(s.columns, s.rows, s.depth) for s in steps if isinstance(s, Product)]
+    statements = plan_of_step(perceptron_loss(256, 1024, 2048, 10)).statements
+    products = [(s.columns, s.rows, s.depth) for s in statements if isinstance(s, Gemm)]
     assert products == [(256, 2048, 1024), (1024, 2048, 256)]
 
 

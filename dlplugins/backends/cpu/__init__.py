@@ -1,1 +1,3 @@
-"""The native machine for processors: schedules, LLVM IR, and a pool of threads."""
+"""The CPU backend: `schedule` tiles stages, `emitter` and `launcher` write their LLVM IR, `jit`
+compiles it, and `executable` runs it on the thread `pool`.
+"""

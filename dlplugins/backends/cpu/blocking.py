@@ -24,11 +24,8 @@ class CacheBlocking:
             for each in moving
         )
         extent, rows = stage.extents[axis], _rows(stage, axis)
-        counts = [
-            n
-            for n in range(2, min(extent, 256) + 1)
-            if extent % n == 0 and rows // n >= _FEWEST_ROWS
-        ]
+        divisors = (n for n in range(2, min(extent, 256) + 1) if extent % n == 0)
+        counts = [n for n in divisors if rows // n >= _FEWEST_ROWS]
         # An even number shares out evenly, and a few more than needed let a fast thread help.
         enough = [n for n in counts if nbytes <= n * _BLOCK_BYTES and (n % 2 == 0 or n > 6)]
         if enough:

@@ -1,7 +1,7 @@
-"""The one emitter: a nest becomes a function, with one axis in vectors and its tile unrolled."""
+"""Writes a nest as an LLVM function for the CPU, with one axis in vectors and its tile unrolled."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from functools import cache
 
 from dlplugins.backends.cpu.streaming import stream, streamed_targets
 from dlplugins.backends.cpu.tiling import interleaving
@@ -9,14 +9,14 @@ from dlplugins.backends.llvm.builder import Function, Module
 from dlplugins.backends.llvm.codegen import Known, Position, read, write
 from dlplugins.backends.llvm.costs import arithmetic_cost
 from dlplugins.backends.llvm.functions import combination
-from dlplugins.backends.llvm.vectors import Vector
+from dlplugins.backends.llvm.vectors import Variable, Vector
 from dlplugins.compiler.loop_ir import (
     Access,
-    Apply,
+    Accumulator,
+    Buffer,
     Expr,
-    MemorySpace,
+    Rewriter,
     Stage,
-    Total,
     Write,
     accesses,
 )
@@ -39,25 +39,22 @@ def emit_nest(module: Module, nest: Nest, grid: int) -> str:
     return module.known[key]
 
 
-def _form(stage: Stage, grid: int) -> Hashable:
+def _form(stage: Stage, grid: int) -> Stage:
     """All that a stage's code depends on, so that repeated layers are written once."""
     numbers: dict[Access, int] = {}
 
-    def form(expr: Any) -> Hashable:
-        if isinstance(expr, Apply):
-            return expr.function, expr.dtype, *map(form, expr.operands)
-        if not isinstance(expr, Access):
-            return expr  # type: ignore[no-any-return]
-        kind = (
-            expr.dtype,
-            expr.buffer.home is MemorySpace.COUNTER,
-            expr.buffer.nbytes >= _PREFETCHED_FROM,
-        )
-        via = ((form(index), stride) for index, stride in expr.via)
-        return numbers.setdefault(expr, len(numbers)), kind, expr.strides[grid:], *via
+    def anonymous(access: Access) -> Access:
+        buffer, number = access.buffer, numbers.setdefault(access, len(numbers))
+        kind = buffer.dtype, access.is_counter, buffer.nbytes >= _PREFETCHED_FROM
+        return Access(_stand_in(*kind), number, access.strides[grid:], access.indices)
 
-    stores = [(form(target), form(value), mode) for target, value, mode in stage.stores]
-    return stage.extents[grid:], stage.reduced, stage.combine, form(stage.body), *stores
+    return Rewriter(anonymous).stage(stage, stage.extents[grid:])
+
+
+@cache
+def _stand_in(dtype: DType, is_counter: bool, is_prefetched: bool) -> Buffer:
+    """One buffer for all those whose accesses have the same code."""
+    return Buffer(0, dtype)
 
 
 class _Emitter:
@@ -87,30 +84,24 @@ class _Emitter:
         code, stage = self.code, self.stage
         code.do(f"store i64 0, ptr {self.failures}")
         if stage.outputs > 1:
-            values, written = [s.value for s in stage.stores], {s.target for s in stage.stores}
-            self.start.hoist(values, range(grid, len(stage.extents)), written)
+            written = {store.target for store in stage.stores}
+            self.start.hoist(stage.values, range(grid, len(stage.extents)), written)
         with self.start.loops(stage.extents, range(grid, self.rows_axis)) as corner:
             if stage.body is None:
                 for row, column, width in self.cells:
                     is_square = width == self.nest.lanes and self.rows % width == 0
-                    place = self._cell(corner, row, column, width)
-                    self._store(
-                        place._replace(across=(self.rows_axis, row) if is_square else None), {}
-                    )
-            elif (
-                not stage.factors
-                and len(self.cells) <= 4
-                and arithmetic_cost(s.value for s in stage.stores) < 2
-            ):
+                    across = (self.rows_axis, row) if is_square else None
+                    self._store(self._cell(corner, row, column, width)._replace(across=across), {})
+            elif not stage.factors and len(self.cells) <= 4 and arithmetic_cost(stage.values) < 2:
                 for cell, total in zip(self.cells, self._totals(corner, stage.body), strict=True):
-                    self._store(self._cell(corner, *cell), {Total(total.dtype): total})
+                    self._store(self._cell(corner, *cell), {Accumulator(total.dtype): total})
             elif len(self.cells) == 1:
                 (total,) = self._totals(corner, stage.body)
-                self._store(corner.wide(self.columns), {Total(total.dtype): total})
+                self._store(corner.wide(self.columns), {Accumulator(total.dtype): total})
             else:
                 self._prefetch(corner, stage.body)
                 self._store_tile(corner, self._spilled_tile(corner, stage.body), stage.body.dtype)
-        for status in {store.target for store in stage.stores if store.mode is Write.FLAG}:
+        for status in set(stage.targets(Write.FLAG)):
             failures = code.effect(f"load i64, ptr {self.failures}")
             with code.when(code.effect(f"icmp ne i64 {failures}, 0")):
                 code.do(f"store atomic i64 1, ptr {self.start.pointers[status]} monotonic, align 8")
@@ -121,44 +112,33 @@ class _Emitter:
         """Runs the reduced axes, with an accumulator in a register for each cell of the tile."""
         code, stage, (_, lanes, folds) = corner.code, self.stage, self.nest
         combine, identity = combination(code, stage.combine, body.dtype)
-        starts = [identity.widened(lanes if folds else width) for *_, width in self.cells]
-        sums = [code.variable(start.type) for start in starts]
-        for start, variable in zip(starts, sums, strict=True):
-            code.do(f"store {start}, ptr {variable}")
+        sums = [Variable(identity.widened(lanes if folds else width)) for *_, width in self.cells]
 
-        def current(at: int) -> Vector:
-            name = code.effect(f"load {starts[at].type}, ptr {sums[at]}")
-            return Vector(code, name, body.dtype, starts[at].width)
-
-        def accumulate(place: Position, folded: int = 0) -> None:
-            for at, (row, column, width) in enumerate(self.cells):
-                term = self._cell(place, row, column, folded or width).value(body, {})
+        def accumulate(position: Position, folded: int = 0) -> None:
+            for total, (row, column, width) in zip(sums, self.cells, strict=True):
+                term = self._cell(position, row, column, folded or width).value(body, {})
                 term = term.widened(folded or width)
                 if 0 < folded < lanes:
                     picks = [min(lane, folded) for lane in range(lanes)]
                     term = term.shuffled(picks, identity.widened(folded))
-                code.do(f"store {combine(current(at), term)}, ptr {sums[at]}")
+                total.set(combine(total.get(), term))
 
         last = len(stage.extents) - 1
-        corner = corner._replace(pointers={each: corner.pointers[each] for each in accesses(body)})
-        unrolls = (
-            not folds and stage.reduced and stage.extents[last] * len(self.cells) <= _MOST_UNROLLED
-        )
-        with corner.loops(
-            stage.extents, range(stage.rank, last + (not (folds or unrolls)))
-        ) as place:
+        is_short = stage.reduced and stage.extents[last] * len(self.cells) <= _MOST_UNROLLED
+        looped = stage.reduced_axes[:-1] if folds or is_short else stage.reduced_axes
+        with corner.only(accesses(body)).loops(stage.extents, looped) as position:
             if folds:
-                place = place._replace(axis=last)
+                position = position._replace(axis=last)
                 whole, rest = divmod(stage.extents[last], lanes)
                 if whole:
                     with code.loop(whole) as counter:
-                        accumulate(place.advanced(last, counter, lanes), lanes)
+                        accumulate(position.advanced(last, counter, lanes), lanes)
                 if rest:
-                    accumulate(place.shifted({last: whole * lanes}), rest)
+                    accumulate(position.shifted({last: whole * lanes}), rest)
             else:
-                for at in range(stage.extents[last] if unrolls else 1):
-                    accumulate(place.shifted({last: at}))
-        totals = [current(at) for at in range(len(sums))]
+                for at in range(stage.extents[last] if is_short else 1):
+                    accumulate(position.shifted({last: at}))
+        totals = [total.get() for total in sums]
         return [_folded(total, combine) for total in totals] if folds else totals
 
     def _spilled_tile(self, corner: Position, body: Expr) -> str:
@@ -168,62 +148,52 @@ class _Emitter:
         """
         loads, size = list(dict.fromkeys(accesses(body))), body.dtype.itemsize
         inner = self._function(loads, extra_pointers=1)
+        out = inner.code.parameters[-1]
         for (row, column, _), total in zip(self.cells, self._totals(inner, body), strict=True):
-            write(
-                total,
-                inner.code.offset(inner.code.parameters[-1], (row * self.columns + column) * size),
-            )
+            write(total, inner.code.offset(out, (row * self.columns + column) * size))
         inner.code.do("ret void")
         tile = self.code.variable(f"[{self.rows * self.columns * size} x i8]")
-        self.code.call(
-            self.module.define(inner.code), [*(corner.pointers[each] for each in loads), tile]
-        )
+        pointers = [corner.pointers[each] for each in loads]
+        self.code.call(self.module.define(inner.code), [*pointers, tile])
         return tile
 
     def _prefetch(self, corner: Position, body: Expr) -> None:
         """Asks for what the stores will touch, so that it arrives while the tile is reduced."""
         needless = [*accesses(body), *self.streamed]
-        far = {
-            each: pointer
-            for each, pointer in corner.pointers.items()
-            if each not in needless and each.buffer.nbytes >= _PREFETCHED_FROM
-            if each.is_contiguous(self.columns_axis)
-            and not each.via
-            and each.varies(self.rows_axis)
-        }
+        far = [
+            each
+            for each in corner.pointers
+            if each not in needless and each.buffer.nbytes >= _PREFETCHED_FROM and not each.indices
+            if each.is_contiguous(self.columns_axis) and each.varies(self.rows_axis)
+        ]
         if far:
             self.module.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-            with corner._replace(pointers=far).loops(self.stage.extents, [self.rows_axis]) as row:
+            with corner.only(far).loops(self.stage.extents, [self.rows_axis]) as row:
                 for each, pointer in row.pointers.items():
                     for nbytes in range(0, self.columns * each.dtype.itemsize, CACHE_LINE):
-                        line = self.code.offset(pointer, nbytes)
-                        self.code.do(
-                            f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 3, i32 1)"
-                        )
+                        line = row.code.offset(pointer, nbytes)
+                        row.code.do(f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 3, i32 1)")
 
     def _store_tile(self, corner: Position, tile: str, dtype: DType) -> None:
         """Loops over the tile, so that the stores are compiled once and not for each cell."""
-        code, size = self.code, dtype.itemsize
-        lanes = self.nest.lanes * (
-            interleaving(self.stage) if self.columns >= 2 * self.nest.lanes else 1
-        )
+        code, size, lanes = self.code, dtype.itemsize, self.nest.lanes
+        lanes *= interleaving(self.stage) if self.columns >= 2 * lanes else 1
         whole, rest = divmod(self.columns, lanes)
         with code.loop(self.rows) as row:
-            place = corner.advanced(self.rows_axis, row)
+            position = corner.advanced(self.rows_axis, row)
             spilled = code.advance(tile, row, self.columns * size)
             for first, count, width in ((0, whole, lanes), (whole * lanes, 1, rest)):
                 if count and width:
                     with code.loop(count) as vector:
                         at = code.advance(code.offset(spilled, first * size), vector, lanes * size)
-                        here = place.shifted({self.columns_axis: first})
+                        here = position.shifted({self.columns_axis: first})
                         here = here.advanced(self.columns_axis, vector, lanes).wide(width)
-                        self._store(
-                            here, {Total(dtype): read(code, at, dtype, width, changes=True)}
-                        )
+                        total = read(code, at, dtype, width, changes=True)
+                        self._store(here, {Accumulator(dtype): total})
 
-    def _store(self, place: Position, known: Known) -> None:
+    def _store(self, position: Position, known: Known) -> None:
         writers = dict.fromkeys(self.streamed, stream)
-        code, failed = self.code, place.store(self.stage.stores, known, writers)
+        code, failed = self.code, position.store(self.stage.stores, known, writers)
         if failed is not None:
             bits = code.effect(f"bitcast {failed} to i{failed.width}")
             bits = code.effect(f"zext i{failed.width} {bits} to i64")

@@ -18,7 +18,7 @@ from dlplugins.backends.cpu.schedule import schedule
 from dlplugins.backends.cpu.target import Target, host
 from dlplugins.compiler.fusion import fuse
 from dlplugins.compiler.listing import listing
-from dlplugins.compiler.loop_ir import Callback, all_steps
+from dlplugins.compiler.loop_ir import Callback, Loop, walk
 from dlplugins.compiler.lowering.program import lower
 from dlplugins.compiler.memory_plan import Kernel, Memory, size_class
 from dlplugins.compiler.row_blocks import merge_rows
@@ -41,24 +41,24 @@ class Plan:
     ) -> None:
         self.target, self.takes_pointers = target or host(), takes_pointers
         self.arguments, stages = lower(simplify(program))
-        self.steps = schedule(merge_rows(fuse(stages), CacheBlocking()), self.target)
-        self.kernels = [step for step in all_steps(self.steps) if isinstance(step, Kernel)]
+        self.statements = schedule(merge_rows(fuse(stages), CacheBlocking()), self.target)
+        self.kernels = [step for step in walk(self.statements) if isinstance(step, Kernel)]
         self.timed = [
             step
-            for step in all_steps(self.steps)
-            if isinstance(step, Kernel) or getattr(step, "parallel", False)
+            for step in walk(self.statements)
+            if isinstance(step, Kernel) or (isinstance(step, Loop) and step.parallel)
         ]
-        self.callbacks = [step for step in all_steps(self.steps) if isinstance(step, Callback)]
-        self.memory = Memory(self.steps)
+        self.callbacks = [step for step in walk(self.statements) if isinstance(step, Callback)]
+        self.memory = Memory(self.statements)
         self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * self.target.threads
-        buffers = (buffer for step in all_steps(self.steps) for buffer in step.buffers())
+        buffers = (buffer for step in walk(self.statements) for buffer in step.buffers())
         self.constants = {buffer: buffer.data for buffer in buffers if buffer.data is not None}
 
     def ir(self, timers: int = 0) -> str:
         constants = {buffer: data.ctypes.data for buffer, data in self.constants.items()}
         return emit_plan(
             self.arguments,
-            self.steps,
+            self.statements,
             self.memory,
             Addresses(constants, timers),
             self.takes_pointers,
@@ -111,7 +111,7 @@ def describe(plan: Plan, turns: list[tuple[Array, ...]] | None) -> Iterator[str]
     seconds = profile_kernels(plan, turns) if turns else None
     total = f", {seconds.pop() * 1e6:,.1f} us in all" if seconds else ""
     yield f"kernels: {len(plan.kernels)}{total}"
-    yield from listing(plan.steps, iter(seconds) if seconds else None)
+    yield from listing(plan.statements, iter(seconds) if seconds else None)
 
 
 def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 0.3) -> list[float]:

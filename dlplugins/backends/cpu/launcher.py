@@ -5,21 +5,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from toolz import unique
 
 from dlplugins.backends.cpu.emitter import emit_nest
 from dlplugins.backends.llvm.builder import Function, Module
-from dlplugins.backends.llvm.codegen import moved_slices
-from dlplugins.compiler.loop_ir import (
-    COUNTER,
-    STATUS,
-    Buffer,
-    Callback,
-    Loop,
-    MemorySpace,
-    all_steps,
-)
-from dlplugins.compiler.memory_plan import Kernel, Memory, Part
+from dlplugins.backends.llvm.codegen import moved_slices, turns
+from dlplugins.compiler.loop_ir import COUNTER, STATUS, Buffer, Callback, Loop, MemorySpace, walk
+from dlplugins.compiler.memory_plan import Kernel, Memory, Part, Scheduled
 
 ENTRY = "run"
 CALLBACK_AT = 8
@@ -30,7 +24,7 @@ _LARGEST_INLINED = 16
 
 
 class Addresses(NamedTuple):
-    """Of what a plan's code refers to outside itself."""
+    """The addresses of what a plan's code refers to outside itself."""
 
     constants: dict[Buffer, int]
     timers: int = 0
@@ -39,7 +33,7 @@ class Addresses(NamedTuple):
 
 def emit_plan(
     arguments: Sequence[Buffer],
-    steps: Sequence[Any],
+    statements: Sequence[Scheduled],
     memory: Memory,
     addresses: Addresses,
     takes_pointers: bool,
@@ -47,7 +41,7 @@ def emit_plan(
     """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless something failed.
 
     `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
-    for one in Python costs more than a small step does. If it `takes_pointers`, it is those themselves.
+    for one in Python costs more than a small step does. With `takes_pointers`, it is a table of them.
     """
     code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
     arena, _, arrays = code.parameters
@@ -59,7 +53,7 @@ def emit_plan(
         for position, buffer in enumerate(arguments)
     }
     code.do(f"store i64 0, ptr {arena}")
-    launcher.steps(steps)
+    launcher.emit(statements)
     if addresses.timers:
         code.do(f"store i64 {launcher.ticks()}, ptr {launcher.next_timer()}")
     code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
@@ -78,21 +72,19 @@ def _constant_pointer(address: int) -> str:
     return f"inttoptr (i64 {address} to ptr)"
 
 
-def _is_tiny(step: Any) -> bool:
-    stage = step.stage if isinstance(step, Kernel) else None
+def _is_tiny(statement: Scheduled) -> bool:
+    stage = statement.stage if isinstance(statement, Kernel) else None
     return stage is not None and math.prod(stage.extents) <= _LARGEST_INLINED
 
 
-def _numbers_in_loops(steps: Sequence[Any]) -> set[Buffer]:
-    loops = [
-        each for each in steps if isinstance(each, Loop) and each.length > 1 and not each.parallel
-    ]
-    used = (buffer for step in filter(_is_tiny, all_steps(loops)) for buffer in step.buffers())
-    return {buffer for buffer in used if buffer.home is MemorySpace.ARENA and buffer.size == 1}
+def _numbers_in_loops(statements: Sequence[Scheduled]) -> set[Buffer]:
+    loops = [s for s in statements if isinstance(s, Loop) and s.length > 1 and not s.parallel]
+    used = (buffer for statement in filter(_is_tiny, walk(loops)) for buffer in statement.buffers())
+    return {buffer for buffer in used if buffer.space is MemorySpace.ARENA and buffer.size == 1}
 
 
 class _Launcher:
-    """Writes steps into the entry point, or into the function for one turn of a parallel loop."""
+    """Writes statements into the entry point, or into the function for one turn of a parallel loop."""
 
     def __init__(
         self,
@@ -103,24 +95,24 @@ class _Launcher:
         scratch: str,
     ) -> None:
         self.code, self.memory, self.addresses = code, memory, addresses
-        self._timers, self._callbacks = counters
+        self._timers, self._callbacks = self._counters = counters
         self._scratch = scratch
         self.pointers: dict[Buffer, str] = {COUNTER: "null"}
         self.arguments: dict[Buffer, Callable[[], str]] = {}
-        """Each is loaded by the step that uses it."""
+        """Each argument's pointer is loaded by the statement that uses it."""
         self._repeats = False
         self._in_registers: set[Buffer] = set()
         """One call that is given a number's address, even outside its loop, keeps it in memory."""
         code.is_glue = True
 
-    def _pointer(self, buffer: Buffer) -> str:
+    def pointer(self, buffer: Buffer) -> str:
         if buffer in self.pointers:
             return self.pointers[buffer]
         if buffer in self.arguments:
             return self.arguments[buffer]()
-        if buffer.home is MemorySpace.CONSTANT:
+        if buffer.space is MemorySpace.CONSTANT:
             return _constant_pointer(self.addresses.constants[buffer])
-        if buffer.home is MemorySpace.ARENA and buffer.size == 1:
+        if buffer.space is MemorySpace.ARENA and buffer.size == 1:
             # On the stack, LLVM can keep it in a register once its kernels are inlined.
             return self.pointers.setdefault(buffer, self.code.variable(f"[{buffer.nbytes} x i8]"))
         base = self._scratch if buffer in self.memory.private else self.pointers[STATUS]
@@ -132,26 +124,26 @@ class _Launcher:
             self.code.do(f"store ptr {pointer}, ptr {self.code.offset(table, 8 * slot)}")
         return table
 
-    def steps(self, steps: Sequence[Any]) -> None:
-        self._in_registers |= _numbers_in_loops(steps)
-        for step in steps:
+    def emit(self, statements: Sequence[Scheduled]) -> None:
+        self._in_registers |= _numbers_in_loops(statements)
+        for statement in statements:
             with self.code.apart():
-                self._step(step)
+                self._emit_one(statement)
 
-    def _step(self, step: Any) -> None:
-        if isinstance(step, Loop) and step.parallel:
+    def _emit_one(self, statement: Scheduled) -> None:
+        if isinstance(statement, Loop) and statement.parallel:
             with self._timed():
-                self._launch_loop(step)
-        elif isinstance(step, Loop):
-            self._loop(step)
-        elif isinstance(step, Callback):
-            self._call_back(step)
+                self._launch_loop(statement)
+        elif isinstance(statement, Loop):
+            self._loop(statement)
+        elif isinstance(statement, Callback):
+            self._call_back(statement)
         else:
             with self._timed():
-                if step.parallel and step.tasks > 1:
-                    self._launch(step)
+                if statement.parallel and statement.tasks > 1:
+                    self._launch(statement)
                 else:
-                    self._run_here(step)
+                    self._run_here(statement)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -174,32 +166,28 @@ class _Launcher:
         code = self.code
         status = code.effect(f"load i64, ptr {self.pointers[STATUS]}")
         code.return_if(code.effect(f"icmp ne i64 {status}, 0"), "i64 1")
-        table = self._table(
-            [_constant_pointer(next(self._callbacks)), *map(self._pointer, callback.buffers())]
-        )
+        number = _constant_pointer(next(self._callbacks))
+        table = self._table([number, *map(self.pointer, callback.buffers())])
         function = code.effect(f"load ptr, ptr {code.offset(self.pointers[STATUS], CALLBACK_AT)}")
         succeeded = code.effect(f"call i64 {function}(ptr {table})")
         code.return_if(code.effect(f"icmp ne i64 {succeeded}, 1"), "i64 1")
 
-    def _loop(self, loop: Loop) -> None:
-        code, repeats = self.code, self._repeats
+    def _loop(self, loop: Loop[Scheduled]) -> None:
+        repeats = self._repeats
         self._repeats = repeats or loop.length > 1
-        for each in all_steps([loop]) if loop.length > 1 and not repeats else ():
+        for each in walk([loop]) if loop.length > 1 and not repeats else ():
             for buffer in filter(self.arguments.__contains__, each.buffers()):
-                self._pointer(buffer)  # Loaded once, before the loop.
-        with ExitStack() as blocks:
-            if loop.guard:
-                truth = code.effect(f"load i8, ptr {self._pointer(loop.guard)}")
-                blocks.enter_context(code.when(code.effect(f"icmp ne i8 {truth}, 0")))
-            self._turn(loop, blocks.enter_context(code.loop(loop.length)))
+                self.pointer(buffer)  # Loaded once, before the loop.
+        with turns(self.code, loop, self.pointer) as counter:
+            self.turn(loop, counter)
         self._repeats = repeats
 
-    def _turn(self, loop: Loop, counter: str) -> None:
-        self.pointers.update(moved_slices(self.code, loop, counter, self._pointer))
-        self.steps(loop.body)
+    def turn(self, loop: Loop[Scheduled], counter: str) -> None:
+        self.pointers.update(moved_slices(self.code, loop, counter, self.pointer))
+        self.emit(loop.body)
 
     def _run_here(self, kernel: Kernel) -> None:
-        pointers = {buffer: self._pointer(buffer) for buffer in kernel.buffers()}
+        pointers = {buffer: self.pointer(buffer) for buffer in kernel.buffers()}
         inline = _is_tiny(kernel) and (self._repeats or not self._in_registers.isdisjoint(pointers))
         self.code.is_glue &= not inline
         for part in kernel.parts:
@@ -211,42 +199,32 @@ class _Launcher:
     @contextmanager
     def _tasks(self, buffers: Iterable[Buffer], count: int) -> Iterator[tuple["_Launcher", str]]:
         """Launches the function that the block writes. Yields its launcher, and the task's number."""
-        private = self.memory.private
-        shared = [each for each in dict.fromkeys([STATUS, *buffers]) if each not in private]
-        shared = [
-            each
-            for each in shared
-            if each.home not in (MemorySpace.CONSTANT, MemorySpace.SLICE, MemorySpace.COUNTER)
-            or each in self.pointers
-        ]
+        unplaced = (MemorySpace.CONSTANT, MemorySpace.SLICE, MemorySpace.COUNTER)
+        shared = [each for each in unique([STATUS, *buffers]) if each not in self.memory.private]
+        shared = [each for each in shared if each.space not in unplaced or each in self.pointers]
         code = Function(self.code.module, ["ptr", "i64", "i64"])
         table, task, thread = code.parameters
-        loaded = [
-            code.effect(f"load ptr, ptr {code.offset(table, 8 * slot)}")
-            for slot in range(len(shared))
-        ]
-        scratch = code.advance(
-            code.offset(loaded[0], self.memory.arena_bytes), thread, self.memory.scratch_bytes
-        )
-        inner = _Launcher(
-            code, self.memory, self.addresses, (self._timers, self._callbacks), scratch
-        )
+        slots = (code.offset(table, 8 * slot) for slot in range(len(shared)))
+        loaded = [code.effect(f"load ptr, ptr {slot}") for slot in slots]
+        arena_end = code.offset(loaded[0], self.memory.arena_bytes)
+        scratch = code.advance(arena_end, thread, self.memory.scratch_bytes)
+        inner = _Launcher(code, self.memory, self.addresses, self._counters, scratch)
         inner.pointers |= dict(zip(shared, loaded, strict=True))
         yield inner, task
         code.do("ret void")
-        pointers = self._table(list(map(self._pointer, shared)))
+        pointers = self._table(list(map(self.pointer, shared)))
         arguments = f"ptr @{code.module.define(code)}, ptr {pointers}, i64 {count}"
         self.code.do(f"call void {self.code.parameters[1]}({arguments})")
 
-    def _launch_loop(self, loop: Loop) -> None:
-        buffers = [buffer for step in all_steps([loop]) for buffer in step.buffers()]
-        with self._tasks(buffers, loop.length) as (inner, turn):
-            inner._turn(loop, turn)
+    def _launch_loop(self, loop: Loop[Scheduled]) -> None:
+        buffers = [buffer for statement in walk([loop]) for buffer in statement.buffers()]
+        with self._tasks(buffers, loop.length) as (inner, counter):
+            inner.turn(loop, counter)
 
     def _launch(self, kernel: Kernel) -> None:
         with self._tasks(kernel.buffers(), kernel.tasks) as (inner, task):
             code, first = inner.code, 0
-            pointers = {buffer: inner._pointer(buffer) for buffer in kernel.buffers()}
+            pointers = {buffer: inner.pointer(buffer) for buffer in kernel.buffers()}
             for part in kernel.parts:
                 index = code.pure(f"sub i64 {task}, {first}")
                 with code.when(code.pure(f"icmp ult i64 {index}, {part.tasks}")):

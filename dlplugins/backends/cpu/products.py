@@ -27,8 +27,8 @@ from dlplugins.compiler.loop_ir import (
     Store,
     dense_strides,
 )
+from dlplugins.compiler.loop_transforms import even_size
 from dlplugins.compiler.memory_plan import Kernel, Nest, Part
-from dlplugins.compiler.reshaping import even_size
 
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
 _FIRST_LEVEL_BYTES = 32 * 1024
@@ -46,29 +46,26 @@ class _Choice(NamedTuple):
     folded: int | None = None
 
 
-def product_kernels(
+def product_kernel(
     stage: Stage, target: Target, is_invariant: Callable[[Buffer], bool]
-) -> list[Kernel | Stage] | None:
-    """The product's kernel, after any stages that pack for it. None where no value is used twice.
+) -> tuple[list[Stage], Kernel] | None:
+    """The stages that pack for a product, and its kernel. None where no value is used twice.
 
     `is_invariant` tells the factors that can be packed once, outside the loop around the stage.
     """
     lanes = lanes_of(stage, target)
-    choices = [
-        *_broadcast_choices(stage, lanes, target, is_invariant),
-        *_folding_choices(stage, lanes, target),
-    ]
+    choices = list(_broadcast_choices(stage, lanes, target, is_invariant))
+    choices += _folding_choices(stage, lanes, target)
     if not choices:
         return None
     best = min(choices, key=lambda choice: choice.cost)
     tasks = task_count(best.cost, target)
     if best.folded is None:
-        return _Blocking(
-            best, lanes, tasks, target, is_invariant(stage.factors[best.wide].buffer)
-        ).kernels(stage)
+        packs_once = is_invariant(stage.factors[best.wide].buffer)
+        return _Blocking(best, lanes, tasks, target, packs_once).kernel(stage)
     stage = with_last(stage, best.rows_axis, best.columns_axis, best.folded)
     nests = [Nest(piece, lanes, folds=True) for piece in tiles(stage, best.rows, best.columns)]
-    return [kernel_of(nests, tasks)]
+    return [], kernel_of(nests, tasks)
 
 
 def _free_axis(stage: Stage, constant: Access) -> int | None:
@@ -83,7 +80,7 @@ def _extent(stage: Stage, axis: int | None) -> int:
 
 @lru_cache(maxsize=1024)
 def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int]:
-    """Cycles for one step of depth over `height` by `width` accumulators, and the tile for it."""
+    """Cycles for one term of depth over `height` by `width` accumulators, and the tile for it."""
 
     def pieces(extent: int, size: int) -> list[tuple[int, int]]:
         return [(n, s) for n, s in ((extent // size, size), (1, extent % size)) if n and s]
@@ -122,11 +119,8 @@ def _broadcast_choices(
             cost = cycles * stage.depth * stage.outputs / (height * width)
             cost += stores_cost(stage, axis, lanes)
             if not factor.is_contiguous(axis):
-                cost += (
-                    _TRANSPOSE_COST
-                    / (8 if is_invariant(factor.buffer) else 1)
-                    * footprint(factor, stage.extents)
-                )
+                each = _TRANSPOSE_COST / (8 if is_invariant(factor.buffer) else 1)
+                cost += each * footprint(factor, stage.extents)
             yield _Choice(cost, rows_axis, axis, rows, vectors * lanes, wide)
 
 
@@ -137,13 +131,13 @@ def _folding_choices(stage: Stage, lanes: int, target: Target) -> Iterator[_Choi
     if rows_axis == columns_axis:
         return
     height, width = _extent(stage, rows_axis), _extent(stage, columns_axis)
-    for axis in range(stage.rank, len(stage.extents)):
+    for axis in stage.reduced_axes:
         if left.is_contiguous(axis) and right.is_contiguous(axis):
             cycles, rows, columns = _best_tile(height, width, target.registers)
-            steps = stage.depth / stage.extents[axis] * math.ceil(stage.extents[axis] / lanes)
+            turns = stage.depth / stage.extents[axis] * math.ceil(stage.extents[axis] / lanes)
             # Every operand is a whole vector, so a tile that outgrows the cache runs at its rate.
             streams = (rows + columns) * stage.depth * left.dtype.itemsize > _FIRST_LEVEL_BYTES / 2
-            cost = cycles * steps * stage.outputs / (height * width) * (1.5 if streams else 1.1)
+            cost = cycles * turns * stage.outputs / (height * width) * (1.5 if streams else 1.1)
             cost += stage.outputs * HORIZONTAL_COST + stores_cost(stage, None, lanes)
             yield _Choice(cost, rows_axis, columns_axis, rows, columns, folded=axis)
 
@@ -157,15 +151,14 @@ class _Blocking(NamedTuple):
     target: Target
     is_invariant: bool
 
-    def kernels(self, stage: Stage) -> list[Kernel | Stage]:
+    def kernel(self, stage: Stage) -> tuple[list[Stage], Kernel]:
         choice = self.choice
         wide = stage.factors[choice.wide]
         tile = (choice.rows_axis, choice.columns_axis)
         others = [axis for axis in range(stage.rank) if axis not in tile]
         own = [axis for axis in others if wide.varies(axis)]
         shared = [axis for axis in others if axis not in own]
-        reduced = range(stage.rank, len(stage.extents))
-        stage = stage.permuted([*own, *shared, *tile, *reduced])
+        stage = stage.permuted([*own, *shared, *tile, *stage.reduced_axes])
         before, stage = self._with_narrow_packed(stage)
         wide = stage.factors[choice.wide]
 
@@ -189,8 +182,7 @@ class _Blocking(NamedTuple):
             grid = len(own) + 1 if by_block else 0
             packing: list[Nest] = []
             if packs:
-                columns, depth = block.rank - 1, range(block.rank, len(block.extents))
-                order = [*range(columns), *depth, columns]
+                order = [*range(block.rank - 1), *block.reduced_axes, block.rank - 1]
                 copy, block = _packed(block, choice.wide, order, grid * packs_per_task)
                 if packs_per_task:
                     packing, _ = map_nests(copy, self.target, grid)
@@ -201,10 +193,7 @@ class _Blocking(NamedTuple):
             products = [Nest(piece, self.lanes) for piece in rows]
             parts.append(Part(grid, packing + products))
             nests += products
-        return [
-            *before,
-            Kernel(parts, self.tasks > 1) if by_block else kernel_of(nests, self.tasks),
-        ]
+        return before, Kernel(parts, self.tasks > 1) if by_block else kernel_of(nests, self.tasks)
 
     def _blocks(self, stage: Stage, own: int, per_block: int) -> Iterator[Stage]:
         """Stages whose axes are: own, block, shared, rows, panel, columns, reduced."""
@@ -246,13 +235,10 @@ def _packed(stage: Stage, which: int, order: Sequence[int], grid: int) -> tuple[
     assert isinstance(stage.body, Apply)
     factors = list(stage.factors)
     source = factors[which]
-    copied = [
-        n if axis < grid or source.varies(axis) else 1 for axis, n in enumerate(stage.extents)
-    ]
+    copied = [n if a < grid or source.varies(a) else 1 for a, n in enumerate(stage.extents)]
     held = (1,) * grid + tuple(copied[grid:])
-    buffer = Buffer(
-        math.prod(held), source.dtype, MemorySpace.SCRATCH if grid else MemorySpace.ARENA
-    )
+    space = MemorySpace.SCRATCH if grid else MemorySpace.ARENA
+    buffer = Buffer(math.prod(held), source.dtype, space)
     factors[which] = Access(buffer, 0, dense_strides(held, order))
     copy = Stage(tuple(copied), (Store(factors[which], source),))
     return copy, replace(stage, body=stage.body._replace(operands=tuple(factors)))

@@ -1,30 +1,17 @@
-"""Gives each stage a schedule: a pure function of the stage and the target."""
+"""Turns each stage into a CPU kernel, as a pure function of the stage and the target."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
-from typing import Any
 
-from dlplugins.backends.cpu.products import product_kernels
+from dlplugins.backends.cpu.products import product_kernel
 from dlplugins.backends.cpu.target import Target
-from dlplugins.backends.cpu.tiling import (
-    kernel_of,
-    map_nests,
-    reduction_nests,
-    task_count,
-)
+from dlplugins.backends.cpu.tiling import kernel_of, map_nests, reduction_nests, task_count
+from dlplugins.compiler.dependences import Unit
 from dlplugins.compiler.lazy import footprint
-from dlplugins.compiler.loop_ir import (
-    Buffer,
-    Callback,
-    Loop,
-    MemorySpace,
-    Stage,
-    all_steps,
-)
-from dlplugins.compiler.memory_plan import Kernel
-from dlplugins.compiler.reshaping import even_size, in_pieces, simplest
+from dlplugins.compiler.loop_ir import Buffer, Callback, Loop, MemorySpace, Stage, Statement
+from dlplugins.compiler.loop_transforms import canonical, even_size, split_reduction
+from dlplugins.compiler.memory_plan import Kernel, Scheduled
 
 # A longer reduction is made in pieces: they fit in cache, share out, and keep rounding small.
 _LONGEST_PRODUCT = 4096
@@ -34,16 +21,15 @@ _SHARED_WEIGHT_BYTES = 512 * 1024
 _PAGE = 4096
 
 
-def schedule(steps: Sequence[Any], target: Target) -> list[Any]:
-    scheduled, _ = _scheduled(steps, target, changing=None)
-    return scheduled
+def schedule(statements: Sequence[Statement], target: Target) -> list[Scheduled]:
+    return _scheduled(statements, target, changing=None)[0]
 
 
 def _scheduled(
-    steps: Sequence[Any], target: Target, changing: set[Buffer] | None
-) -> tuple[list[Any], list[Stage]]:
-    """The steps, and the packing that can go before their loop, in which `changing` change."""
-    scheduled: list[Any] = []
+    statements: Sequence[Statement], target: Target, changing: set[Buffer] | None
+) -> tuple[list[Scheduled], list[Stage]]:
+    """The kernels, and the packing to hoist out of their loop, in which `changing` change."""
+    scheduled: list[Scheduled] = []
     hoisted: list[Stage] = []
 
     def is_invariant(buffer: Buffer) -> bool:
@@ -54,33 +40,31 @@ def _scheduled(
             if all(is_invariant(load.buffer) for load in copy.loads):
                 hoisted.append(copy)
             else:
-                scheduled.append(_kernel(simplest(copy), target))
+                scheduled.append(_kernel(canonical(copy), target))
 
-    for step in steps:
-        if isinstance(step, Loop):
-            inner = target._replace(threads=1) if step.parallel else target
-            body, copies = _scheduled(
-                step.body, inner, _changing_in(step) if step.length > 1 else None
-            )
+    for statement in statements:
+        if isinstance(statement, Loop):
+            inner = target._replace(threads=1) if statement.parallel else target
+            varying = _changing_in(statement) if statement.length > 1 else None
+            body, copies = _scheduled(statement.body, inner, varying)
             add_packing(copies)
-            scheduled.append(replace(step, body=body))
-        elif isinstance(step, Callback):
-            scheduled.append(step)
-        else:
-            for stage in map(simplest, _shortened(simplest(step))):
-                product: Any = stage.factors and product_kernels(stage, target, is_invariant)
-                *copies, kernel = product or [_kernel(stage, target)]
+            scheduled.append(statement.with_body(body))
+        elif isinstance(statement, Stage):
+            for stage in map(canonical, _shortened(canonical(statement))):
+                product = product_kernel(stage, target, is_invariant) if stage.factors else None
+                copies, kernel = product or ([], _kernel(stage, target))
                 add_packing(copies)
                 scheduled.append(kernel._replace(stage=stage))
+        else:
+            assert isinstance(statement, Callback), "the CPU calls no library"
+            scheduled.append(statement)
     return scheduled, hoisted
 
 
-def _changing_in(loop: Loop) -> set[Buffer]:
-    """Slices, what is written, and so too whatever a written slice is cut from."""
-    steps = list(all_steps([loop]))
-    slices = [piece for step in steps if isinstance(step, Loop) for piece in step.slices]
-    changing = {buffer for step in steps for buffer in step.written()}
-    return changing | {buffer for piece in slices for buffer in (piece.buffer, piece.parent)}
+def _changing_in(loop: Statement) -> set[Buffer]:
+    """The buffers that may differ between turns: those written, slices, and slices' parents."""
+    unit = Unit(loop)
+    return unit.written | {*unit.slices, *map(unit.root, unit.slices)}
 
 
 def _kernel(stage: Stage, target: Target) -> Kernel:
@@ -105,17 +89,15 @@ def _piece_size(stage: Stage) -> int | None:
     # lines. Halving the rows instead leaves each thread the half that it also updates.
     for factor in factors:
         row, size = factor.strides[stage.rank], footprint(factor, stage.extents)
-        is_large = (
-            size * factor.dtype.itemsize >= _SHARED_WEIGHT_BYTES and size >= 8 * stage.outputs
-        )
+        is_large = size >= max(_SHARED_WEIGHT_BYTES / factor.dtype.itemsize, 8 * stage.outputs)
         if is_large and row * extent == size and row * factor.dtype.itemsize <= _PAGE:
-            return math.ceil(extent / 2) if factor.buffer.home is MemorySpace.ARGUMENT else None
+            return math.ceil(extent / 2) if factor.buffer.space is MemorySpace.ARGUMENT else None
     return None
 
 
 def _shortened(stage: Stage) -> list[Stage]:
     if (size := _piece_size(stage)) is None:
         return [stage]
-    *pieces, joining = in_pieces(stage, size)
+    *pieces, joining = split_reduction(stage, size)
     shortened = (_shortened(each) if each.depth > _LONGEST_PRODUCT else [each] for each in pieces)
     return [*chain.from_iterable(shortened), joining]

@@ -12,35 +12,28 @@ _STREAMED_FROM = 40 * 1024 * 1024
 
 
 def streamed_targets(stage: Stage) -> list[Access]:
-    """Of a nest's stage: the large results, such as an updated weight, that it writes in whole lines."""
-    walked = {
-        e.buffer for e in stage.in_memory if e.buffer.home is MemorySpace.ARGUMENT and not e.via
-    }
+    """The large results, such as an updated weight, that a nest's stage writes in whole lines."""
+    direct = (each.buffer for each in stage.in_memory if not each.indices)
+    walked = {buffer for buffer in direct if buffer.space is MemorySpace.ARGUMENT}
     if sum(buffer.nbytes for buffer in walked) < _STREAMED_FROM:
         return []
-    return [
-        target
-        for target, _, mode in stage.stores
-        if mode is Write.SET and target.dtype.kind == "f" and _fills_lines(stage, target)
-        if target.buffer in walked and target.buffer.nbytes >= _STREAMED_FROM // 10
-    ]
+    large = {b for b in walked if b.dtype.kind == "f" and b.nbytes >= _STREAMED_FROM // 10}
+    return [to for to in stage.targets(Write.SET) if to.buffer in large and _fills_lines(stage, to)]
 
 
 def _fills_lines(stage: Stage, target: Access) -> bool:
-    """Memory is slow to take part of a line."""
+    """Whether a target is written in whole lines: memory is slow to take part of one."""
     *outer, columns = range(stage.rank)
     strides = [target.strides[axis] for axis in outer if stage.extents[axis] > 1]
     run = stage.extents[columns]
     if stage.body is None and strides[-1:] == [run]:  # Each vector follows the last.
         run = strides.pop() * next(n for n in stage.extents[:columns][::-1] if n > 1)
-    steps = (target.offset, run, *strides)
-    return target.is_contiguous(columns) and not any(
-        step * target.dtype.itemsize % CACHE_LINE for step in steps
-    )
+    excess = (n * target.dtype.itemsize % CACHE_LINE for n in (target.offset, run, *strides))
+    return target.is_contiguous(columns) and not any(excess)
 
 
 def stream(value: Vector, pointer: str) -> None:
-    """The instruction faults unless it is aligned, which a caller's array need not be."""
+    """A non-temporal store. That faults unless aligned, which a caller's array need not be."""
     code, nbytes = value.code, value.width * value.dtype.itemsize
     alignment = min(nbytes & -nbytes, CACHE_LINE)
     excess = code.pure(f"and i64 {code.pure(f'ptrtoint ptr {pointer} to i64')}, {alignment - 1}")

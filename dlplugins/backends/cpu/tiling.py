@@ -1,21 +1,13 @@
-"""The moves that schedules are made of, and the schedule of a stage that is not a product."""
+"""Tiling and its costs on a CPU, and the schedule of a stage that is not a product."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.llvm.costs import FUNCTION_COSTS, arithmetic_cost
-from dlplugins.compiler.loop_ir import (
-    Access,
-    Apply,
-    MemorySpace,
-    Stage,
-    Write,
-    accesses,
-    subexpressions,
-)
+from dlplugins.compiler.loop_ir import Access, Stage, Write, accesses, functions
+from dlplugins.compiler.loop_transforms import canonical, even_size
 from dlplugins.compiler.memory_plan import Kernel, Nest, Part
-from dlplugins.compiler.reshaping import even_size, simplest
 from dlplugins.graph.arrays import CACHE_LINE
 
 # Costs are in cycles. They only rank schedules, so rough figures do.
@@ -26,17 +18,11 @@ HORIZONTAL_COST = 5
 
 def interleaving(stage: Stage) -> int:
     """How many vectors to compute at once. One alone waits on itself through a long series."""
-    applied = (
-        part
-        for store in stage.stores
-        for part in subexpressions(store.value)
-        if isinstance(part, Apply)
-    )
-    return 2 if any(FUNCTION_COSTS.get(part.function, 0) >= 10 for part in applied) else 1
+    return 2 if any(FUNCTION_COSTS.get(name, 0) >= 10 for name in functions(stage.values)) else 1
 
 
 def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> float:
-    """For one vector of `width` along `axis`. What is not contiguous moves a lane at a time."""
+    """The cost of moving a vector along `axis`. What is not contiguous moves a lane at a time."""
     return sum(
         width if axis is not None and each.varies(axis) and not each.is_contiguous(axis) else 0.6
         for each in touched
@@ -44,11 +30,11 @@ def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> floa
 
 
 def stores_cost(stage: Stage, axis: int | None, lanes: int) -> float:
-    """For all of a stage's stores, with vectors along `axis`."""
+    """The cost of all of a stage's stores, with vectors along `axis`."""
     in_body = set(accesses(stage.body)) if stage.body else set()
     touched = [each for each in stage.in_memory if each not in in_body]
     extent = 1 if axis is None else stage.extents[axis]
-    each = arithmetic_cost(store.value for store in stage.stores)
+    each = arithmetic_cost(stage.values)
     each += memory_cost(touched, axis, min(lanes, extent))
     return stage.outputs / extent * math.ceil(extent / lanes) * each
 
@@ -56,11 +42,7 @@ def stores_cost(stage: Stage, axis: int | None, lanes: int) -> float:
 def lanes_of(stage: Stage, target: Target) -> int:
     if stage.body is not None:
         return target.vector_bytes // max(stage.body.dtype.itemsize, 4)
-    moving = [
-        each
-        for each in stage.in_memory
-        if any(each.strides) and each.buffer.home is not MemorySpace.COUNTER
-    ]
+    moving = [each for each in stage.in_memory if any(each.strides) and not each.is_counter]
     narrowest = min((each.dtype.itemsize for each in moving if each.dtype.kind != "b"), default=4)
     return target.vector_bytes // max(narrowest, 4)
 
@@ -70,7 +52,7 @@ def with_last(
 ) -> Stage:
     """Moves two axes, or new ones, to the end of those not reduced, and `folded` to the very end."""
     loops = [axis for axis in range(stage.rank) if axis not in (rows, columns)]
-    reduced = sorted(range(stage.rank, len(stage.extents)), key=lambda axis: axis == folded)
+    reduced = sorted(stage.reduced_axes, key=lambda axis: axis == folded)
     return stage.permuted([*loops, rows, columns, *reduced])
 
 
@@ -112,16 +94,15 @@ def kernel_of(nests: Sequence[Nest], tasks: int) -> Kernel:
 
 def map_nests(stage: Stage, target: Target, fixed: int = 0) -> tuple[list[Nest], float]:
     """The nests of a stage that reduces nothing, and their cost."""
-    stage = simplest(stage, fixed)
+    stage = canonical(stage, fixed)
     lanes = lanes_of(stage, target)
     candidates = [*range(stage.rank - 1, fixed - 1, -1)] or [None]
     axis = min(candidates, key=lambda axis: stores_cost(stage, axis, lanes))
     cost = stores_cost(stage, axis, lanes)
     if axis is not None and (turned := _square_axes(stage, fixed, lanes)):
         rows = min(CACHE_LINE // target.vector_bytes, stage.extents[turned[0]] // lanes) * lanes
-        return [
-            Nest(piece, lanes) for piece in tiles(with_last(stage, *turned), rows, lanes)
-        ], cost / 2
+        squares = tiles(with_last(stage, *turned), rows, lanes)
+        return [Nest(piece, lanes) for piece in squares], cost / 2
     extent = 1 if axis is None else stage.extents[axis]
     lanes *= interleaving(stage) if extent % (2 * lanes) == 0 or extent > 16 * lanes else 1
     pieces = tiles(with_last(stage, None, axis), 1, 2 * lanes if extent < 2 * lanes else lanes)
@@ -131,25 +112,13 @@ def map_nests(stage: Stage, target: Target, fixed: int = 0) -> tuple[list[Nest],
 def _square_axes(stage: Stage, fixed: int, lanes: int) -> tuple[int, int] | None:
     """For light work whose loads and stores run along different axes: that of each, in turn."""
     axes = [axis for axis in range(fixed, stage.rank) if stage.extents[axis] >= lanes]
-    targets = [store.target for store in stage.stores if store.mode is Write.SET]
-    columns = next(
-        (axis for axis in axes if all(each.is_contiguous(axis) for each in targets)), None
-    )
-    if (
-        columns is None
-        or not targets
-        or stage.scatters
-        or arithmetic_cost(s.value for s in stage.stores) > 4
-    ):
+    targets = stage.targets(Write.SET)
+    columns = next((a for a in axes if all(each.is_contiguous(a) for each in targets)), None)
+    if columns is None or not targets or stage.scatters or arithmetic_cost(stage.values) > 4:
         return None
-    crossing = [
-        each for each in stage.loads if each.varies(columns) and not each.is_contiguous(columns)
-    ]
-    rows = next(
-        (axis for axis in axes for each in crossing if each.is_contiguous(axis) and not each.via),
-        None,
-    )
-    return None if rows is None else (rows, columns)
+    direct = [each for each in stage.loads if not each.indices]
+    crossing = [each for each in direct if each.varies(columns) and not each.is_contiguous(columns)]
+    return next(((a, columns) for a in axes for each in crossing if each.is_contiguous(a)), None)
 
 
 def reduction_nests(stage: Stage, target: Target) -> tuple[list[Nest], float]:

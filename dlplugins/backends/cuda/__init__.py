@@ -1,1 +1,3 @@
-"""The machine for NVIDIA GPUs. Only `gpu.py` imports CuPy, so PTX can be made without one."""
+"""The backend for NVIDIA GPUs: `schedule` makes launches, `kernels` and `ptx` compile them, and
+`executable` replays them as a graph. Only `gpu` imports CuPy, so PTX can be made with no GPU.
+"""

@@ -8,7 +8,7 @@ from dlplugins.backends.cuda.mapping import nest_of, one_block
 from dlplugins.backends.cuda.target import Target
 from dlplugins.compiler.dependences import Unit
 from dlplugins.compiler.loop_ir import Stage
-from dlplugins.compiler.reshaping import simplest
+from dlplugins.compiler.loop_transforms import canonical
 from dlplugins.compiler.row_blocks import first_block
 
 _MOST_BLOCKS = 1 << 16
@@ -36,7 +36,7 @@ class LaunchBlocking:
 
     def admits(self, stage: Stage, axis: int, count: int, in_loop: bool) -> bool:
         target = self._target
-        block = nest_of(simplest(first_block(stage, axis, count)), one_block(target))
+        block = nest_of(canonical(first_block(stage, axis, count)), one_block(target))
         rounds = -(-count // (target.processors * target.resident))
         spared = target.launch * (_LAUNCHES_IN_LOOP if in_loop else 1)
         return rounds * block.cycles <= nest_of(stage, target).cycles + spared
@@ -46,9 +46,7 @@ class LaunchBlocking:
 
     def repays(self, members: Sequence[Unit], count: int) -> bool:
         """Where every stage is small, one block does better with them all."""
-        stages, alone = (
-            [stage for member in members for stage in member.stages],
-            one_block(self._target),
-        )
+        stages = [stage for member in members for stage in member.stages]
+        alone = one_block(self._target)
         is_large = any(nest_of(stage, alone).cycles > alone.small for stage in stages)
         return is_large and len(stages) <= _MOST_STAGES

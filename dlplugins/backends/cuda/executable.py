@@ -1,17 +1,17 @@
-"""The CUDA machine, from a plan to an executable that replays it as a graph."""
+"""Runs a CUDA plan: its kernels are loaded once, and replayed as a graph."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from toolz import partitionby
 
 from dlplugins.backends.cuda.gpu import Action, DeviceArray, Gpu
-from dlplugins.backends.cuda.launches import Launch
+from dlplugins.backends.cuda.launches import Guards, Launch, Scheduled
 from dlplugins.backends.cuda.plan import Plan
-from dlplugins.backends.cuda.products import Product
+from dlplugins.backends.cuda.products import Gemm
 from dlplugins.backends.cuda.ptx import to_ptx
 from dlplugins.backends.cuda.workspace import Workspace
 from dlplugins.compiler.loop_ir import Buffer, Callback, Loop
@@ -28,21 +28,24 @@ class _Call(NamedTuple):
 
     callback: Callback
     addresses: dict[Buffer, int]
-    guards: tuple[Buffer, ...]
+    guards: Guards
 
 
 @dataclass
-class _Script:
+class _Binding:
     """What to do when everything lies at these addresses."""
 
     arena: int
     addresses: dict[Buffer, int]
-    graphs: list[Any] | None = None
+    graphs: list[Action | _Call] | None = None
     """One, unless callbacks cut it up. They are captured when the addresses come a second time."""
 
 
+_Bindings = dict[Workspace, _Binding]
+
+
 class Executable:
-    """The caller holds the lock on cells."""
+    """A plan, loaded on a GPU. The caller holds the lock on cells."""
 
     def __init__(self, plan: Plan, gpu: Gpu, tf32: bool) -> None:
         self.plan, self.gpu, self._tf32 = plan, gpu, tf32
@@ -54,90 +57,84 @@ class Executable:
             kernels = gpu.load(to_ptx(ir, plan.target, gpu.libdevice), names) if names else []
         self._kernels = dict(zip(plan.launches, kernels, strict=True))
         self._constants = {buffer: gpu.holding(data) for buffer, data in plan.constants.items()}
-        self._scripts: RecentlyUsed[dict[Workspace, _Script]] = RecentlyUsed(_BINDINGS_KEPT)
+        self._bindings: RecentlyUsed[_Bindings] = RecentlyUsed(_BINDINGS_KEPT)
 
     def bind(self, cells: Sequence[DeviceArray]) -> Callable[[Sequence[Value]], int]:
         """Gives a function of the arguments and the results, which returns 0 unless a check failed."""
-        scripts = self._scripts.get(tuple([each.address for each in cells]), dict)
-        return partial(self._run, cells, scripts)
+        bindings = self._bindings.get(tuple([each.address for each in cells]), dict)
+        return partial(self._run, cells, bindings)
 
     def _run(
-        self,
-        cells: Sequence[DeviceArray],
-        scripts: dict[Workspace, _Script],
-        arrays: Sequence[Value],
+        self, cells: Sequence[DeviceArray], bindings: _Bindings, arrays: Sequence[Value]
     ) -> int:
         gpu = self.gpu
         with gpu:
             stream = gpu.stream()
-            space = self._idle.pop() if self._idle else Workspace(self.plan, gpu)
-            arena, script = gpu.take_arena(self.plan.memory.arena_bytes), scripts.get(space)
+            workspace = self._idle.pop() if self._idle else Workspace(self.plan, gpu)
+            arena, binding = gpu.take_arena(self.plan.memory.arena_bytes), bindings.get(workspace)
             try:
-                if script is None or script.arena != arena.address:
-                    addresses = self.addresses(cells, space, arena.address)
-                    script = scripts[space] = _Script(arena.address, addresses)
-                elif script.graphs is None and self.plan.actions <= _MOST_CAPTURED:
-                    script.graphs = self._captured(script.addresses)
-                _borrowed = space.take(arrays, script.addresses)
-                actions: Any = script.graphs or self.actions(self.plan.steps, script.addresses)
+                if binding is None or binding.arena != arena.address:
+                    addresses = self.addresses(cells, workspace, arena.address)
+                    binding = bindings[workspace] = _Binding(arena.address, addresses)
+                elif binding.graphs is None and self.plan.actions <= _MOST_CAPTURED:
+                    binding.graphs = self._captured(binding.addresses)
+                _borrowed = workspace.take(arrays, binding.addresses)
+                actions = binding.graphs or self.actions(self.plan.statements, binding.addresses)
                 for action in actions:
-                    if type(action) is not _Call:
+                    if not isinstance(action, _Call):
                         action(stream)
-                    elif not self._call_back(action, space):
+                    elif not self._call_back(action, workspace):
                         break
             finally:
                 stream.synchronize()
                 gpu.runs += 1
                 gpu.spare_arena = arena
-                self._idle.append(space)
-            failed: int = space.status[0]
+                self._idle.append(workspace)
+            failed: int = workspace.status[0]
             if not failed:
-                space.give(arrays, script.addresses)
+                workspace.give(arrays, binding.addresses)
         return failed
 
-    def _captured(self, addresses: dict[Buffer, int]) -> list[Any]:
-        graphs: list[Any] = []
-        actions = self.actions(self.plan.steps, addresses)
-        for is_call, run in groupby(actions, lambda action: type(action) is _Call):
-            together: list[Any] = list(run)
-            graphs += together if is_call else [self.gpu.captured(together)]
+    def _captured(self, addresses: dict[Buffer, int]) -> list[Action | _Call]:
+        graphs: list[Action | _Call] = []
+        for run in partitionby(callable, self.actions(self.plan.statements, addresses)):
+            graphs += [self.gpu.captured(run)] if callable(run[0]) else run
         return graphs
 
     def addresses(
-        self, cells: Sequence[DeviceArray], space: Workspace, arena: int
+        self, cells: Sequence[DeviceArray], workspace: Workspace, arena: int
     ) -> dict[Buffer, int]:
         held = self._constants | dict(zip(self.plan.cells, cells, strict=True))
-        return space.addresses(arena) | {buffer: each.address for buffer, each in held.items()}
+        return workspace.addresses(arena) | {buffer: each.address for buffer, each in held.items()}
 
     def actions(
-        self, steps: Sequence[Any], addresses: dict[Buffer, int], guards: tuple[Buffer, ...] = ()
+        self, body: Sequence[Scheduled], addresses: dict[Buffer, int], guards: Guards = ()
     ) -> Iterator[Action | _Call]:
-        for step in steps:
-            if isinstance(step, Loop):
-                inner = (*guards, step.guard) if step.guard else guards
-                for turn in range(step.length):
-                    for buffer, parent, size, first, direction, slots in step.slices:
+        for statement in body:
+            if isinstance(statement, Loop):
+                inner = (*guards, statement.guard) if statement.guard else guards
+                for turn in range(statement.length):
+                    for buffer, parent, size, first, direction, slots in statement.slices:
                         start = (first + turn * direction) % slots * size * buffer.dtype.itemsize
                         addresses[buffer] = addresses[parent] + start
-                    yield from self.actions(step.body, addresses, inner)
+                    yield from self.actions(statement.body, addresses, inner)
                 continue
-            own = [addresses[buffer] for buffer in step.buffers()]
-            if isinstance(step, Launch):
-                sizes = (step.blocks,), (self.plan.target.threads,)
+            own = [addresses[buffer] for buffer in statement.buffers()]
+            if isinstance(statement, Launch):
+                sizes = (statement.blocks,), (self.plan.target.threads,)
                 pointers = tuple(map(np.uint64, own))
-                yield partial(self._kernels[step], *sizes, pointers, step.shared_bytes)
-            elif isinstance(step, Product):
-                yield partial(self.gpu.blas.multiply, step, own, self._tf32)
+                yield partial(self._kernels[statement], *sizes, pointers, statement.shared_bytes)
+            elif isinstance(statement, Gemm):
+                yield partial(self.gpu.blas.multiply, statement, own, self._tf32)
             else:
-                yield _Call(
-                    step, {each: addresses[each] for each in (*step.buffers(), *guards)}, guards
-                )
+                used = (*statement.buffers(), *guards)
+                yield _Call(statement, {each: addresses[each] for each in used}, guards)
 
-    def _call_back(self, call: _Call, space: Workspace) -> bool:
+    def _call_back(self, call: _Call, workspace: Workspace) -> bool:
         """Python never sees values that follow a failed check."""
         gpu, (callback, addresses, guards) = self.gpu, call
         gpu.stream().synchronize()
-        if space.status[0]:
+        if workspace.status[0]:
             return False
         if all(gpu.download(addresses[guard], (), BOOL) for guard in guards):
             inputs = [(gpu.download(addresses[b], *spec[:2]), spec) for b, spec in callback.inputs]

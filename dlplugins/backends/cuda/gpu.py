@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from types import EllipsisType
-from typing import Any
+from typing import Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from dlplugins.backends.cuda.blas import Blas
+from dlplugins.backends.cuda.blas import Blas, Handle
 from dlplugins.backends.cuda.ptx import OLDEST_CAPABILITY
 from dlplugins.backends.cuda.target import Target
 from dlplugins.compiler.memory_plan import size_class
@@ -18,13 +19,19 @@ from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec, Value, spec
 
 _ON_HOST = frozenset([np.ndarray, *PYTHON_NUMBERS])
 _PACKAGES = '"cupy-cuda13x[ctk]" nvidia-nvvm'
+_Found = TypeVar("_Found")
+
+
+class Stream(Handle, Protocol):
+    def synchronize(self) -> None: ...
+
 
 # Puts work in a stream.
-Action = Callable[[Any], object]
+Action = Callable[[Stream], object]
 
 
 class Gpu:
-    """The first that CUDA shows. Use it in a `with` block, which selects it and names its errors.
+    """The first GPU that CUDA shows. A `with` block selects it, and names its errors.
 
     Work goes in CuPy's current stream, and has ended by the time that it returns to its caller.
     """
@@ -46,7 +53,7 @@ class Gpu:
                 f"{OLDEST_CAPABILITY / 10} or more."
             )
         self._device = cuda.Device(0)
-        self.stream: Callable[[], Any] = cuda.get_current_stream
+        self.stream: Callable[[], Stream] = cuda.get_current_stream
         self.spare_arena: DeviceArray | None = None
         self.runs = 0
         """Until it changes, what was downloaded stays true."""
@@ -73,7 +80,7 @@ class Gpu:
     def libdevice(self) -> str:
         return str(self._found("libdevice", self._paths.find_bitcode_lib, "device"))
 
-    def _found(self, what: str, find: Callable[[str], Any], name: str) -> Any:
+    def _found(self, what: str, find: Callable[[str], _Found], name: str) -> _Found:
         try:
             return find(name)
         except RuntimeError as error:
@@ -81,10 +88,9 @@ class Gpu:
                 f"`Cuda` needs NVIDIA's {what}: `pip install {_PACKAGES}`."
             ) from error
 
-    def allocate(self, nbytes: int) -> Any:
-        """Its address is `ptr`, for as long as it lives."""
+    def allocate(self, nbytes: int) -> Handle:
         try:
-            return self._cuda.alloc(nbytes)
+            memory: Handle = self._cuda.alloc(nbytes)
         except self._cuda.memory.OutOfMemoryError:
             if self.spare_arena:  # It may be sized for a model that has gone.
                 self.spare_arena = None
@@ -94,6 +100,7 @@ class Gpu:
                 f"The GPU has too little memory: {nbytes:,} more bytes are needed, and {free:,} of "
                 f"{total:,} are free. Nothing was changed."
             ) from None
+        return memory
 
     def take_arena(self, nbytes: int) -> "DeviceArray":
         """Room for temporaries. A run leaves it as `spare_arena`, for the next to take."""
@@ -108,7 +115,7 @@ class Gpu:
         return np.frombuffer(self._cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Between any two kinds of memory."""
+        """Copies between any two kinds of memory."""
         runtime, stream = self._cuda.runtime, self.stream()
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
         stream.synchronize()
@@ -122,7 +129,7 @@ class Gpu:
         self.copy(array.ctypes.data, address, array.nbytes)
         return array
 
-    def borrowed(self, data: Any) -> tuple[int | None, Any]:
+    def borrowed(self, data: Value) -> tuple[int | None, Value]:
         """An array's address on this GPU, in C order, and what keeps that alive.
 
         For an array that lies anywhere else, None and its values.
@@ -143,7 +150,7 @@ class Gpu:
             return None, snapshot(data)
         return (memory.ptr, data) if data.flags.c_contiguous else self.borrowed(data.copy())
 
-    def copy_of(self, data: Any) -> Value:
+    def copy_of(self, data: Value) -> Value:
         with self:
             address, array = self.borrowed(data)
             if address is None or not (array.ndim and array.size):
@@ -157,7 +164,7 @@ class Gpu:
         array[...] = value
         return array
 
-    def load(self, ptx: str, names: Iterable[str]) -> list[Any]:
+    def load(self, ptx: str, names: Iterable[str]) -> list[Callable[..., None]]:
         module = self._cuda.Module()
         module.load(ptx.encode())
         return list(map(module.get_function, names))
@@ -193,18 +200,19 @@ class DeviceArray(GpuArray):
         self.address: int = self._memory.ptr
         self._seen: tuple[int, Array] | None = None
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         seen, runs = self._seen, self._gpu.runs
         if seen is None or seen[0] != runs:
             with self._gpu:
                 seen = self._seen = runs, self._gpu.download(self.address, *self.spec[:2])
         return np.array(seen[1], dtype, copy=copy)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., Array], tuple[Array]]:
         return np.array, (np.asarray(self),)
 
-    def item(self) -> Any:
-        return np.asarray(self).item()
+    def item(self) -> float:
+        number: float = np.asarray(self).item()
+        return number
 
     def __setitem__(self, everything: EllipsisType, value: Value) -> None:
         self._seen = None

@@ -1,7 +1,6 @@
 """Writes a kernel for each launch: which blocks run which part, and the rounds within a block."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from dlplugins.backends.cuda.emitter import Emitter
@@ -10,8 +9,8 @@ from dlplugins.backends.cuda.mapping import Nest
 from dlplugins.backends.cuda.target import WARP, Target
 from dlplugins.backends.cuda.threads import Index, barrier, counting, special_register
 from dlplugins.backends.llvm.builder import Function, Module
-from dlplugins.backends.llvm.codegen import Position, moved_slices
-from dlplugins.compiler.loop_ir import COUNTER, Buffer, Loop
+from dlplugins.backends.llvm.codegen import Position, is_true, moved_slices, turns
+from dlplugins.compiler.loop_ir import COUNTER, Loop
 
 LIBRARY = "__nv_"
 
@@ -19,7 +18,7 @@ LIBRARY = "__nv_"
 class Kernels(NamedTuple):
     ir: str
     names: list[str]
-    """For each launch. Those that differ only in their buffers have one kernel."""
+    """The kernel of each launch. Launches that differ only in their buffers have one kernel."""
 
 
 def emit_kernels(launches: Sequence[Launch], target: Target) -> Kernels:
@@ -38,14 +37,14 @@ def emit_kernels(launches: Sequence[Launch], target: Target) -> Kernels:
 class _Writer:
     def __init__(self, module: Module, launch: Launch, target: Target) -> None:
         self.code = code = Function(module, ["ptr"] * len(launch.parameters), "ptx_kernel void")
-        self._pointers = {COUNTER: "null"} | dict(
-            zip(launch.parameters, code.parameters, strict=True)
-        )
+        self._pointers = dict(zip(launch.parameters, code.parameters, strict=True))
+        self._pointers[COUNTER] = "null"
         self._thread = special_register(code, "tid", target.threads)
         self._exchange = code.pure("addrspacecast ptr addrspace(3) @shared to ptr")
         self._scratch = code.offset(self._exchange, launch.exchange_bytes)
         for guard in launch.guards:
-            code.return_if(code.effect(f"xor i1 {self._is_true(guard)}, true"), "void")
+            truth = is_true(code, self._pointers[guard])
+            code.return_if(code.effect(f"xor i1 {truth}, true"), "void")
         block, first = special_register(code, "ctaid", launch.blocks), 0
         for part in launch.parts:
             task = Index(code, code.pure(f"sub i32 {block.name}, {first}"), part.tasks)
@@ -58,10 +57,6 @@ class _Writer:
                 code.return_if("true", "void")
             first += part.tasks
         code.do("ret void")
-
-    def _is_true(self, guard: Buffer) -> str:
-        truth = self.code.effect(f"load i8, ptr {self._pointers[guard]}")
-        return self.code.effect(f"icmp ne i8 {truth}, 0")
 
     def _emitter(self, nest: Nest, thread: Index) -> Emitter:
         pointers = {
@@ -78,7 +73,7 @@ class _Writer:
         self._pointers |= {buffer: offsets[offset] for buffer, offset in part.scratch.items()}
         self._turn(part.loop, task.in_bits(64))
 
-    def _turn(self, loop: Loop, counter: str) -> None:
+    def _turn(self, loop: Loop[Round], counter: str) -> None:
         self._pointers.update(moved_slices(self.code, loop, counter, self._pointers.__getitem__))
         for each in loop.body:
             self._round(each)
@@ -91,7 +86,8 @@ class _Writer:
         for member in round_.members:
             with self.code.apart():
                 if isinstance(member, Loop):
-                    self._loop(member)
+                    with turns(self.code, member, self._pointers.__getitem__) as counter:
+                        self._turn(member, counter)
                     continue
                 needed = -(-member.threads // WARP) * WARP
                 first = taken if taken + needed <= threads else 0
@@ -99,9 +95,3 @@ class _Writer:
                 with self.code.loop(member.tasks) as counter:
                     self._emitter(member, thread).emit(counting(self.code, counter, member.tasks))
                 taken = first + needed
-
-    def _loop(self, loop: Loop) -> None:
-        with ExitStack() as blocks:
-            if loop.guard:
-                blocks.enter_context(self.code.when(self._is_true(loop.guard)))
-            self._turn(loop, blocks.enter_context(self.code.loop(loop.length)))

@@ -1,22 +1,23 @@
-"""Sorts steps into levels, within which none needs another, so that one barrier serves them all."""
+"""Level scheduling: no statement of a level needs another, so one barrier serves them all."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from toolz import groupby
 
 from dlplugins.compiler.dependences import Unit, span_within
-from dlplugins.compiler.loop_ir import Buffer, Callback, MemorySpace, Stage, all_steps
+from dlplugins.compiler.loop_ir import Buffer, Callback, MemorySpace, Stage, Statement, walk
 
 # A chain runs in one block. These bound its longest path and all of its work, in cycles.
 _LONGEST_CHAIN, _HEAVIEST_CHAIN = 20_000, 60_000
-# Large steps gain nothing by starting early, and their results would all be alive at once.
-_SLIGHT, _MOST_WAVE_BYTES = 1 << 18, 64 << 20
+# Large statements gain nothing by starting early, and their results would all be alive at once.
+_SLIGHT, _MOST_LEVEL_BYTES = 1 << 18, 64 << 20
 
 
 @dataclass(eq=False)
 class _Chain:
-    """Steps of one level that do need one another, but are so small that one block runs them all."""
+    """Statements of one level that do need one another, but are so small that one block runs all."""
 
     level: int
     units: list[Unit] = field(default_factory=list)
@@ -24,23 +25,23 @@ class _Chain:
 
 
 def levels(
-    steps: Sequence[Any], if_small: Callable[[Any], float | None] = lambda step: None
-) -> list[list[list[Any]]]:
-    """For each level its chains, and for each chain its steps. `if_small` gives a step's cycles."""
-    units = [Unit(step) for step in steps]
+    statements: Sequence[Statement], if_small: Callable[[Statement], float | None] = lambda _: None
+) -> list[list[list[Statement]]]:
+    """For each level its chains of statements. `if_small` gives the cycles of a small statement."""
+    units = [Unit(statement) for statement in statements]
     chain_of: dict[Unit, _Chain] = {}
-    ends: dict[Unit, float] = {}  # For each small step, when its chain has done it.
+    ends: dict[Unit, float] = {}  # For each small statement, when its chain has done it.
     first = count = 0
     held: Counter[int] = Counter()  # The bytes of the large temporaries that each level begins.
     begun: set[Buffer] = set()
     for unit, needs in zip(units, _needs(units), strict=True):
         latest = max((chain_of[each].level for each in needs), default=-1)
         chain = _Chain(max(latest + 1, first))
-        nbytes = sum(each.nbytes for each in unit.written - begun if each.home is MemorySpace.ARENA)
-        if any(isinstance(each, Callback) for each in all_steps([unit.step])):
+        nbytes = sum(b.nbytes for b in unit.written - begun if b.space is MemorySpace.ARENA)
+        if any(isinstance(each, Callback) for each in walk([unit.statement])):
             # Python sees its calls in order, and none that follows a failed check.
             chain.level, first = count, count + 1
-        elif (cycles := if_small(unit.step)) is not None:
+        elif (cycles := if_small(unit.statement)) is not None:
             ends[unit] = chain.cycles = cycles
             last = [each for each in needs if chain_of[each].level == latest]
             if latest >= first and all(each in ends for each in last):
@@ -51,17 +52,16 @@ def levels(
                     chain = _Chain(latest, [u for each in joined for u in each.units], total)
                     ends[unit] = end
         elif nbytes > _SLIGHT:
-            while chain.level < count and held[chain.level] + nbytes > _MOST_WAVE_BYTES:
+            while chain.level < count and held[chain.level] + nbytes > _MOST_LEVEL_BYTES:
                 chain.level += 1
             held[chain.level] += nbytes
         begun |= unit.written
         chain.units.append(unit)
         chain_of.update(dict.fromkeys(chain.units, chain))
         count = max(count, chain.level + 1)
-    found: list[dict[_Chain, list[Any]]] = [defaultdict(list) for _ in range(count)]
-    for unit in units:
-        found[chain_of[unit].level][chain_of[unit]].append(unit.step)
-    return [list(level.values()) for level in found]
+    chains: dict[_Chain, list[Unit]] = groupby(chain_of.__getitem__, units)
+    by_level: dict[int, list[_Chain]] = groupby(lambda chain: chain.level, chains)
+    return [[[u.statement for u in chains[c]] for c in by_level.get(at, [])] for at in range(count)]
 
 
 def _needs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
@@ -73,7 +73,7 @@ def _needs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
             earlier
             for buffer in unit.touched
             for earlier in (users if buffer in unit.written else writers)[buffer]
-            if not _write_apart(earlier.step, unit.step, buffer)
+            if not _write_apart(earlier.statement, unit.statement, buffer)
         ]
         for buffer in unit.touched:
             users[buffer].append(unit)
@@ -81,23 +81,18 @@ def _needs(units: Sequence[Unit]) -> Iterator[list[Unit]]:
             writers[buffer].append(unit)
 
 
-def _write_apart(first: Any, second: Any, buffer: Buffer) -> bool:
+def _write_apart(first: Statement, second: Statement, buffer: Buffer) -> bool:
     """Whether both only write to it, in different parts, as the margins and middle of a pad do."""
-    for step in (first, second):
-        if (
-            not isinstance(step, Stage)
-            or step.scatters
-            or any(e.buffer is buffer for e in step.loads)
-        ):
-            return False
-    ours, theirs = ([e for e in step.in_memory if e.buffer is buffer] for step in (first, second))
+    if not (isinstance(first, Stage) and isinstance(second, Stage)):
+        return False
+    if any(s.scatters or any(e.buffer is buffer for e in s.loads) for s in (first, second)):
+        return False
+    ours, theirs = ([e for e in s.in_memory if e.buffer is buffer] for s in (first, second))
     if len(ours) != 1 or len(theirs) != 1:
         return False
     for period in {buffer.size, *map(abs, ours[0].strides + theirs[0].strides)} - {0}:
-        a, b = (
-            span_within(first.extents, ours[0], period),
-            span_within(second.extents, theirs[0], period),
-        )
+        a = span_within(first.extents, ours[0], period)
+        b = span_within(second.extents, theirs[0], period)
         fit = min(a.start, b.start) >= 0 and max(a.stop, b.stop) <= period
         if fit and (a.stop <= b.start or b.stop <= a.start):
             return True

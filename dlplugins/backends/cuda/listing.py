@@ -1,17 +1,16 @@
-"""A plan as text, a line for each launch and each of its parts."""
+"""A CUDA plan as text, a line for each launch and each of its parts."""
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from dlplugins.backends.cuda.executable import Executable
 from dlplugins.backends.cuda.gpu import DeviceArray
-from dlplugins.backends.cuda.launches import Blocks, within
+from dlplugins.backends.cuda.launches import Blocks, Scheduled, within
 from dlplugins.backends.cuda.mapping import Nest
 from dlplugins.backends.cuda.plan import Plan
-from dlplugins.backends.cuda.products import Product
+from dlplugins.backends.cuda.products import Gemm
 from dlplugins.backends.cuda.workspace import Workspace
-from dlplugins.compiler.listing import describe_stage, time_column
+from dlplugins.compiler.listing import describe_loop, describe_stage, time_column
 from dlplugins.compiler.loop_ir import Callback, Loop
 from dlplugins.graph.spec import Value
 
@@ -25,22 +24,22 @@ def describe(plan: Plan, rehearsal: Rehearsal | None) -> Iterator[str]:
     seconds = _profile(*rehearsal) if rehearsal and not plan.calls_python else None
     total = f", {sum(seconds) * 1e6:,.1f} us in all" if seconds else ""
     yield f"kernels: {plan.actions}{total}"
-    yield from _lines(plan.steps, iter(seconds) if seconds else None, "  ")
+    yield from _lines(plan.statements, iter(seconds) if seconds else None, "  ")
 
 
 def _profile(
     executable: Executable, cells: Sequence[DeviceArray], arguments: Sequence[Value]
 ) -> list[float]:
-    """The seconds of each outermost step, when a graph repeats it."""
+    """The seconds of each outermost statement, when a graph repeats it."""
     gpu, plan, seconds = executable.gpu, executable.plan, []
     with gpu:
-        space, stream = Workspace(plan, gpu), gpu.stream()
+        workspace, stream = Workspace(plan, gpu), gpu.stream()
         arena = gpu.take_arena(plan.memory.arena_bytes)
-        addresses = executable.addresses(cells, space, arena.address)
-        _borrowed = space.take(arguments, addresses)
-        for step in plan.steps:
-            repeats = 1 if isinstance(step, Loop) else _REPEATS
-            actions: list[Any] = list(executable.actions([step], addresses))
+        addresses = executable.addresses(cells, workspace, arena.address)
+        _borrowed = workspace.take(arguments, addresses)
+        for statement in plan.statements:
+            repeats = 1 if isinstance(statement, Loop) else _REPEATS
+            actions = [a for a in executable.actions([statement], addresses) if callable(a)]
             for action in actions:  # cuBLAS sets itself up at its first call.
                 action(stream)
             graph, times = gpu.captured(actions * repeats), []
@@ -53,26 +52,22 @@ def _profile(
     return seconds
 
 
-def _lines(steps: Sequence[Any], seconds: Iterator[float] | None, indent: str) -> Iterator[str]:
-    for step in steps:
+def _lines(body: list[Scheduled], seconds: Iterator[float] | None, indent: str) -> Iterator[str]:
+    for statement in body:
         start = indent + time_column(seconds)
         below = " " * (len(start) + 2)
-        if isinstance(step, Loop):
-            yield start + _kind_of(step)
-            yield from _lines(step.body, None, below)
-        elif isinstance(step, Callback):
-            yield f"{start}{step.name}, in Python"
-        elif isinstance(step, Product):
-            shape = [step.batch] * (step.batch > 1) + [step.columns, step.rows]
-            yield f"{start}{shape} add over [{step.depth}] of multiply, by cuBLAS"
+        if isinstance(statement, Loop):
+            yield start + describe_loop(statement)
+            yield from _lines(statement.body, None, below)
+        elif isinstance(statement, Callback):
+            yield f"{start}{statement.name}, in Python"
+        elif isinstance(statement, Gemm):
+            shape = [statement.batch] * (statement.batch > 1) + [statement.columns, statement.rows]
+            yield f"{start}{shape} add over [{statement.depth}] of multiply, by cuBLAS"
         else:
-            yield f"{start}kernel of {step.blocks} blocks"
-            for part in step.parts:
+            yield f"{start}kernel of {statement.blocks} blocks"
+            for part in statement.parts:
                 yield from (below + line for line in _part_lines(part))
-
-
-def _kind_of(loop: Loop) -> str:
-    return "branch" if loop.guard else f"loop of {loop.length} steps"
 
 
 def _part_lines(part: Nest | Blocks) -> Iterator[str]:
@@ -80,9 +75,10 @@ def _part_lines(part: Nest | Blocks) -> Iterator[str]:
         yield f"{part.tasks} for {describe_stage(part.stage)}"
         return
     yield f"{part.tasks} that each run"
-    for step in within(part.loop.body):
-        if isinstance(step, Nest):
-            yield "  " + describe_stage(step.stage)
+    _, *members = within([part.loop])
+    for member in members:
+        if isinstance(member, Nest):
+            yield "  " + describe_stage(member.stage)
         else:
-            count = sum(isinstance(each, Nest) for each in within(step.body))
-            yield f"  {_kind_of(step)}, over the next {count}"
+            count = sum(isinstance(each, Nest) for each in within([member]))
+            yield f"  {describe_loop(member)}, over the next {count}"

@@ -4,16 +4,18 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from dlplugins.backends.cuda.search import Load, Problem, best_split
+from toolz import groupby
+
+from dlplugins.backends.cuda.cost_model import Load, Problem, best_split
 from dlplugins.backends.cuda.target import MEMORY_LATENCY, VECTOR_BYTES, WARP, Target
 from dlplugins.backends.llvm.costs import arithmetic_cost
-from dlplugins.compiler.loop_ir import Access, Buffer, Expr, MemorySpace, Stage, Write, accesses
+from dlplugins.compiler.loop_ir import Access, Buffer, Expr, Stage, accesses
 
 # One thread takes about this many cycles for each that a CPU's vector does.
 _SERIAL = 16
 _PICKS_PER_OWNER = 8
 _ANYWHERE = 1 << 20
-"""The step, in bytes, of what an index picks."""
+"""The stride, in bytes, of what an index picks."""
 
 
 class Group(NamedTuple):
@@ -39,7 +41,7 @@ class Nest(NamedTuple):
     """A stage with its schedule. A block does one task at a time.
 
     Threads are numbered through `slices`, the groups, and `lanes`. The first and last of those
-    share the reduced `axis`, and each takes `vector` neighbours from it at a step. Lanes join
+    share the reduced `axis`, and each takes `vector` neighbours from it at a turn. Lanes join
     their totals within a warp, and slices through shared memory.
     """
 
@@ -71,14 +73,12 @@ class Nest(NamedTuple):
 
 
 def nest_of(stage: Stage, target: Target, unaligned: Collection[Buffer] = ()) -> Nest:
-    """For one block alone, give a target that has one processor, and one block resident."""
+    """The best schedule of a stage. To keep it within one block, give `one_block(target)`."""
     if stage.scatters:
         return _scatter_nest(stage, target)
-    return (
-        _map_nest(stage, target)
-        if stage.body is None
-        else _Reduction(stage, stage.body, unaligned).best_nest(target)
-    )
+    if stage.body is None:
+        return _map_nest(stage, target)
+    return _Reduction(stage, stage.body, unaligned).best_nest(target)
 
 
 def one_block(target: Target) -> Target:
@@ -86,8 +86,8 @@ def one_block(target: Target) -> Target:
 
 
 def _map_nest(stage: Stage, target: Target) -> Nest:
-    arithmetic = arithmetic_cost(store.value for store in stage.stores)
-    touched = sum(any(each.strides) or bool(each.via) for each in stage.in_memory)
+    arithmetic = arithmetic_cost(stage.values)
+    touched = sum(any(each.strides) or bool(each.indices) for each in stage.in_memory)
     threads, at_once = min(stage.outputs, target.threads), target.processors * target.resident
     # Light work waits on memory, so a thread that has several elements loads them together.
     tile = min(-(-stage.outputs // (threads * at_once)), 4 if arithmetic < 12 else 1)
@@ -98,11 +98,11 @@ def _map_nest(stage: Stage, target: Target) -> Nest:
 
 
 def scatter_groups(stage: Stage) -> tuple[Group, Group, Group]:
-    """Its pieces, each of which has a result of its own; the picks of a piece; and the columns."""
+    """A scatter's pieces, each with a result of its own; the picks of a piece; and the columns."""
     ((target, *_),) = stage.stores
     roles: tuple[list[int], ...] = [], [], []
     for axis in range(stage.rank):
-        is_indexed = any(index.varies(axis) for index, _ in target.via)
+        is_indexed = any(index.varies(axis) for index, _ in target.indices)
         roles[1 if not target.strides[axis] else 0 if is_indexed else 2].append(axis)
     pieces, picks, columns = (
         Group(tuple(axes), math.prod(stage.extents[axis] for axis in axes), threads)
@@ -127,16 +127,15 @@ def _grouped_axes(stage: Stage) -> list[tuple[tuple[int, ...], bool]]:
     """Each group, and whether a tile along it reuses loads. The last runs along the stores."""
     if not stage.factors:
         return [(tuple(range(stage.rank)), False)]
-    by_factors: dict[tuple[bool, ...], list[int]] = {}
-    for axis in range(stage.rank):
-        by_factors.setdefault(tuple(each.varies(axis) for each in stage.factors), []).append(axis)
-    stored = next((s.target for s in stage.stores if s.mode is Write.SET), stage.stores[0].target)
+    by_factors: dict[tuple[bool, ...], list[int]]
+    by_factors = groupby(lambda a: tuple(x.varies(a) for x in stage.factors), range(stage.rank))
     groups = []
     for varying, axes in by_factors.items():
         guide = stage.factors[varying.index(True) if any(varying) else 0]
         axes.sort(key=lambda axis: -abs(guide.strides[axis]))
         groups.append((tuple(axes), sum(varying) == 1))
-    return sorted(groups, key=lambda group: -min(abs(stored.strides[axis]) for axis in group[0]))
+    strides = stage.result.strides
+    return sorted(groups, key=lambda group: -min(abs(strides[axis]) for axis in group[0]))
 
 
 def vector_width(load: Access) -> int:
@@ -144,7 +143,7 @@ def vector_width(load: Access) -> int:
 
 
 class _Reduction:
-    """Puts a reduction to the search, once for each reduced axis that threads might share."""
+    """Puts a reduction to the cost model, once for each reduced axis that threads might share."""
 
     def __init__(self, stage: Stage, body: Expr, unaligned: Collection[Buffer]) -> None:
         self._stage, self._body, self._unaligned = stage, body, unaligned
@@ -153,27 +152,21 @@ class _Reduction:
     def best_nest(self, target: Target) -> Nest:
         stage, width = self._stage, min([4, *map(vector_width, self._loads)])
         nests = []
-        for axis in range(stage.rank, len(stage.extents)):
+        for axis in stage.reduced_axes:
             wide = [e for e in self._loads if vector_width(e) == width and self._is_vector(e, axis)]
             nests += [self._nest(target, axis, each) for each in ([[], wide] if wide else [[]])]
         return min(nests or [self._nest(target, None, [])], key=lambda nest: nest.cycles)
 
     def _is_vector(self, load: Access, axis: int) -> bool:
         others = [stride for each, stride in enumerate(load.strides) if each != axis]
-        steps = (load.offset, self._stage.extents[axis], *others)
-        return (
-            load.strides[axis] == 1
-            and not (
-                load.via
-                or load.buffer.home is MemorySpace.COUNTER
-                or load.buffer in self._unaligned
-            )
-            and not any(step % vector_width(load) for step in steps)
-        )
+        if load.indices or load.is_counter or load.buffer in self._unaligned:
+            return False
+        multiples = (load.offset, self._stage.extents[axis], *others)
+        return load.strides[axis] == 1 and not any(n % vector_width(load) for n in multiples)
 
     def _described(self, access: Access, axis: int | None, is_vector: bool) -> Load:
-        def step_along(axes: Sequence[int]) -> int:
-            if any(index.varies(each) for index, _ in access.via for each in axes):
+        def stride_along(axes: Sequence[int]) -> int:
+            if any(index.varies(each) for index, _ in access.indices for each in axes):
                 return _ANYWHERE
             strides = (abs(access.strides[each]) for each in reversed(axes))
             return next(filter(None, strides), 0) * access.dtype.itemsize
@@ -186,8 +179,8 @@ class _Reduction:
         return Load(
             itemsize=access.dtype.itemsize,
             nbytes=access.buffer.nbytes,
-            steps=tuple(step_along(axes) for axes, _ in self._grouped),
-            reduced_step=step_along([] if axis is None else [axis]),
+            strides=tuple(stride_along(axes) for axes, _ in self._grouped),
+            reduced_stride=stride_along([] if axis is None else [axis]),
             is_vector=is_vector,
             vector_group=next(vector_groups, None),
         )
@@ -206,7 +199,7 @@ class _Reduction:
             loads=tuple(self._described(each, axis, each in wide) for each in loads),
             stores=tuple(self._described(each, axis, False) for each in after),
             term=1 if stage.factors else 1 + 2.5 * arithmetic_cost([self._body]),
-            ending=_SERIAL * arithmetic_cost(store.value for store in stage.stores),
+            ending=_SERIAL * arithmetic_cost(stage.values),
         )
         cycles, lanes, slices, threads, tiles, unroll = best_split(problem, target)
         by_group = {

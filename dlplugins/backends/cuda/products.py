@@ -2,13 +2,23 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dlplugins.backends.cuda.target import Target
 from dlplugins.compiler.lazy import footprint
-from dlplugins.compiler.loop_ir import Access, Buffer, Stage, Store, Total, Write, dense_strides
-from dlplugins.compiler.reshaping import simplest, stores_from
+from dlplugins.compiler.loop_ir import (
+    Access,
+    Accumulator,
+    Buffer,
+    CustomCall,
+    Stage,
+    Statement,
+    Store,
+    dense_strides,
+)
+from dlplugins.compiler.loop_transforms import canonical, stores_from
 from dlplugins.graph.spec import DType
 
 _LARGEST_INT = 2**31 - 1
@@ -19,7 +29,7 @@ _LIBRARY_RATE, _OWN_RATE, _COPY_RATE = 88, 34, 4
 
 
 class Matrix(NamedTuple):
-    """As cuBLAS has it: by columns, which lie `lead` elements apart."""
+    """A matrix as cuBLAS has it: by columns, which lie `lead` elements apart."""
 
     buffer: Buffer
     offset: int
@@ -28,8 +38,9 @@ class Matrix(NamedTuple):
     batch_stride: int
 
 
-class Product(NamedTuple):
-    """`out = left @ right`, `batch` times."""
+@dataclass(frozen=True)
+class Gemm(CustomCall):
+    """A call of cuBLAS: `out = left @ right`, `batch` times."""
 
     left: Matrix
     right: Matrix
@@ -49,7 +60,7 @@ class Product(NamedTuple):
 Axes = list[int]
 
 
-def by_library(stage: Stage, target: Target) -> list[Any]:
+def by_library(stage: Stage, target: Target) -> list[Statement]:
     """Copies of the factors that cuBLAS cannot read, the product, and a stage for its stores.
 
     Or nothing, where a kernel of our own is quicker.
@@ -57,8 +68,8 @@ def by_library(stage: Stage, target: Target) -> list[Any]:
     work = stage.outputs * stage.depth
     if not stage.factors or work < target.library_from or stage.factors[0].dtype.kind != "f":
         return []
-    stage = simplest(stage)
-    stored = next((s.target for s in stage.stores if s.mode is Write.SET), stage.stores[0].target)
+    stage = canonical(stage)
+    stored = stage.result
     innermost = min(range(stage.rank), key=lambda axis: abs(stored.strides[axis]), default=None)
     if innermost is None:
         return []
@@ -70,17 +81,16 @@ def by_library(stage: Stage, target: Target) -> list[Any]:
     first, packs = roles.readable(left, roles.rows, roles.depth)
     second, more = roles.readable(right, roles.depth, roles.columns)
     out, endings = roles.matrix(stored, roles.rows, roles.columns), []
-    if not out or out.is_transposed or stage.stores != (Store(stored, Total(left.dtype)),):
+    if not out or out.is_transposed or stage.stores != (Store(stored, Accumulator(left.dtype)),):
         totals = roles.dense(left.dtype, roles.columns, roles.rows)
         out = roles.matrix(totals, roles.rows, roles.columns)
-        endings = [
-            simplest(Stage(stage.extents, stores_from(stage, totals)).permuted(range(stage.rank)))
-        ]
+        ending = Stage(stage.extents, stores_from(stage, totals))
+        endings = [canonical(ending.permuted(range(stage.rank)))]
     assert out is not None
     copied = [each.outputs * left.dtype.itemsize for each in (*packs, *more, *endings)]
     if target.library_from and not _repays(sizes, copied, len(packs + more), target):
         return []
-    return [*packs, *more, Product(first, second, out, *sizes), *endings]
+    return [*packs, *more, Gemm(first, second, out, *sizes), *endings]
 
 
 def _repays(sizes: list[int], copied: list[int], packs: int, target: Target) -> bool:
@@ -106,13 +116,13 @@ class _Roles:
         self.rows = ordered((a for a in kept if left.varies(a) and not right.varies(a)), left)
         self.columns = ordered((a for a in kept if right.varies(a) and not left.varies(a)), right)
         self.batch = ordered((a for a in kept if left.varies(a) == right.varies(a)), larger)
-        self.depth = ordered(range(stage.rank, len(stage.extents)), larger)
+        self.depth = ordered(stage.reduced_axes, larger)
 
     def size(self, axes: Axes) -> int:
         return math.prod(self._extents[axis] for axis in axes)
 
     def _stride(self, access: Access, axes: Axes) -> int:
-        """Along the axes taken as one. Negative if they cannot be."""
+        """The stride along the axes taken as one. Negative if they cannot be."""
         strides = access.strides
         is_even = all(strides[a] == strides[b] * self._extents[b] for a, b in pairwise(axes))
         return (strides[axes[-1]] if axes else 0) if is_even else -1
@@ -120,8 +130,8 @@ class _Roles:
     def matrix(self, access: Access, down: Axes, across: Axes) -> Matrix | None:
         is_transposed = self._stride(access, down) != 1
         inner, outer = (across, down) if is_transposed else (down, across)
-        step, lead, apart = (self._stride(access, axes) for axes in (inner, outer, self.batch))
-        fits = step == 1 and self.size(inner) <= lead <= _LARGEST_INT and apart >= 0
+        stride, lead, apart = (self._stride(access, axes) for axes in (inner, outer, self.batch))
+        fits = stride == 1 and self.size(inner) <= lead <= _LARGEST_INT and apart >= 0
         return Matrix(access.buffer, access.offset, is_transposed, lead, apart) if fits else None
 
     def dense(self, dtype: DType, outer: Axes, inner: Axes) -> Access:
@@ -134,7 +144,6 @@ class _Roles:
             return matrix, []
         outer, inner = sorted((down, across), key=lambda axes: -abs(factor.strides[axes[-1]]))
         packed = self.dense(factor.dtype, outer, inner)
-        copy = Stage(self._extents, (Store(packed, factor),)).permuted(
-            [*self.batch, *outer, *inner]
-        )
-        return self.readable(packed, down, across)[0], [simplest(copy)]
+        order = [*self.batch, *outer, *inner]
+        copy = Stage(self._extents, (Store(packed, factor),)).permuted(order)
+        return self.readable(packed, down, across)[0], [canonical(copy)]

@@ -11,8 +11,8 @@ from dlplugins.backends.cuda.target import WARP
 from dlplugins.backends.cuda.threads import Index, ballot, counting, located, only_if, prefetch
 from dlplugins.backends.llvm.builder import Function
 from dlplugins.backends.llvm.codegen import Position, read, write
-from dlplugins.backends.llvm.vectors import Vector
-from dlplugins.compiler.loop_ir import Access, MemorySpace, Write, accesses
+from dlplugins.backends.llvm.vectors import Variable, Vector
+from dlplugins.compiler.loop_ir import Access, Write, accesses
 from dlplugins.graph.spec import INT64
 
 _PICKS_AHEAD = 8 * WARP
@@ -30,51 +30,49 @@ def emit_scatter(nest: Nest, start: Position, thread: Index, first_warp: Index) 
     start = located(start, stage.extents, pieces.axes, piece)
 
     def at(pick: Index, column: Index) -> Position:
-        place = located(start, stage.extents, picked.axes, pick.clamped(picks))
-        return located(place, stage.extents, across.axes, column.clamped(columns))
+        position = located(start, stage.extents, picked.axes, pick.clamped(picks))
+        return located(position, stage.extents, across.axes, column.clamped(columns))
 
-    corner, total = run.times(WARP), _Total(code, target)
+    corner, total = run.times(WARP), _RunningSum(code, target)
     with (
         only_if(code, [thread.is_under(nest.threads), warp.is_under(warps.size)]),
         code.loop(looks) as look,
     ):
         first = counting(code, look, looks).times(WARP)
         pick = first.plus(lane)
-        for index, _ in target.via:
+        for index, _ in target.indices:
             prefetch(code, at(pick.plus(_PICKS_AHEAD), corner).address(index, {}))
         seen = at(pick, corner)
         is_owned = code.pure(f"icmp eq i32 {_owner(seen, target, owners)}, {owner.in_bits(32)}")
         is_owned = code.pure(f"and i1 {is_owned}, {pick.is_under(picks)}")
         with code.when(is_owned):
             for load in (target, *accesses(value)):
-                if load.buffer.home is not MemorySpace.COUNTER:
+                if not load.is_counter:
                     prefetch(code, seen.address(load, {}))
         with (
             _each_bit(code, ballot(code, is_owned)) as bit,
             only_if(code, [corner.plus(lane).is_under(columns)]),
         ):
-            place = at(first.plus(bit), corner.plus(lane))
-            address, term = place.address(target, {}), place.value(value, {})
+            position = at(first.plus(bit), corner.plus(lane))
+            address, term = position.address(target, {}), position.value(value, {})
             write(total.after(address, term) if mode is Write.ADD else term, address)
 
 
-class _Total:
+class _RunningSum:
     """The element that a thread last added to, kept so that a row picked often waits for no load."""
 
     def __init__(self, code: Function, target: Access) -> None:
-        self._zero = Vector.constant(code, 0, target.dtype)
-        self._address, self._value = code.variable("ptr"), code.variable(self._zero.type)
+        self._address = code.variable("ptr")
         code.do(f"store ptr null, ptr {self._address}")
-        code.do(f"store {self._zero}, ptr {self._value}")
+        self._value = Variable(Vector.constant(code, 0, target.dtype))
 
     def after(self, address: str, term: Vector) -> Vector:
         code, dtype = term.code, term.dtype
         last = code.effect(f"load ptr, ptr {self._address}")
         with code.when(code.effect(f"icmp ne ptr {last}, {address}")):
-            code.do(f"store {read(code, address, dtype, 1, changes=True)}, ptr {self._value}")
-        before = code.effect(f"load {self._zero.type}, ptr {self._value}")
-        total: Vector = Vector(code, before, dtype, 1) + term
-        code.do(f"store {total}, ptr {self._value}")
+            self._value.set(read(code, address, dtype, 1, changes=True))
+        total = self._value.get() + term
+        self._value.set(total)
         code.do(f"store ptr {address}, ptr {self._address}")
         return total
 
@@ -96,10 +94,10 @@ def _each_bit(code: Function, bits: str) -> Iterator[Index]:
         yield Index(code, code.effect(f"call i32 @llvm.cttz.i32(i32 {bits}, i1 true)"), WARP)
 
 
-def _owner(place: Position, target: Access, owners: int) -> str:
+def _owner(position: Position, target: Access, owners: int) -> str:
     """Any function of the indices would do. Counting rows in order spreads them evenly."""
-    smallest = min((abs(stride) for _, stride in target.via if stride), default=1)
-    row = Vector.constant(place.code, 0, INT64)
-    for index, stride in target.via:
-        row = row + place.value(index, {}) * (abs(stride) // smallest)
+    smallest = min((abs(stride) for _, stride in target.indices if stride), default=1)
+    row = Vector.constant(position.code, 0, INT64)
+    for index, stride in target.indices:
+        row = row + position.value(index, {}) * (abs(stride) // smallest)
     return row.astype("u4").binary("urem", owners).lane(0)

@@ -1,23 +1,21 @@
 """From fused stages to launches, as few as the order of the work allows."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from dlplugins.backends.cuda.blocking import LaunchBlocking
-from dlplugins.backends.cuda.launches import Blocks, Launch, Round
+from dlplugins.backends.cuda.launches import Blocks, Guards, Launch, Member, Round, Scheduled
 from dlplugins.backends.cuda.levels import levels
 from dlplugins.backends.cuda.mapping import Nest, nest_of, one_block
-from dlplugins.backends.cuda.pieces import shortened
-from dlplugins.backends.cuda.products import by_library
+from dlplugins.backends.cuda.products import Gemm, by_library
+from dlplugins.backends.cuda.split_reductions import shortened
 from dlplugins.backends.cuda.target import SCRATCH_BYTES, VECTOR_BYTES, Target
-from dlplugins.compiler.loop_ir import Buffer, Loop, MemorySpace, Stage, all_steps
+from dlplugins.compiler.dependences import user_counts
+from dlplugins.compiler.loop_ir import Buffer, Callback, Loop, MemorySpace, Stage, Statement, walk
+from dlplugins.compiler.loop_transforms import canonical
 from dlplugins.compiler.memory_plan import Memory
-from dlplugins.compiler.reshaping import simplest
 from dlplugins.compiler.row_blocks import merge_rows
 
 _FULL_KERNEL = 64
@@ -26,98 +24,96 @@ _FULL_KERNEL = 64
 _MOST_SHARED_FILLS = 8
 
 
-def schedule(steps: Sequence[Any], target: Target, before: Sequence[Any]) -> list[Any]:
+def schedule(fused: list[Statement], target: Target, before: list[Statement]) -> list[Scheduled]:
     """Gives launches, products for cuBLAS, callbacks, and loops over those.
 
-    The steps `before` are in their blocks already.
+    The statements `before` are in their blocks already.
     """
-    prepared = list(_prepared(steps, target, is_guarded=False))
-    steps = [*before, *merge_rows(prepared, LaunchBlocking(target))]
-    return _Scheduler(steps, target).launches(steps, ())
+    prepared = list(_prepared(fused, target, is_guarded=False))
+    statements = [*before, *merge_rows(prepared, LaunchBlocking(target))]
+    return _Scheduler(statements, target).launches(statements, ())
 
 
-def _prepared(steps: Sequence[Any], target: Target, is_guarded: bool) -> Iterator[Any]:
-    for step in steps:
-        if isinstance(step, Loop):
-            body = list(_prepared(step.body, target, is_guarded or bool(step.guard)))
-            is_block = step.length == 1 and not (step.guard or step.slices)
-            yield from body if is_block else [replace(step, body=body)] if body else []
-        elif not isinstance(step, Stage):
-            yield step
+def _prepared(statements: list[Statement], target: Target, is_guarded: bool) -> Iterator[Statement]:
+    for statement in statements:
+        if isinstance(statement, Loop):
+            body = list(_prepared(statement.body, target, is_guarded or bool(statement.guard)))
+            is_block = statement.length == 1 and not (statement.guard or statement.slices)
+            yield from body if is_block else [statement.with_body(body)] if body else []
+        elif not isinstance(statement, Stage):
+            yield statement
         # A call of cuBLAS cannot look at a guard.
-        elif not is_guarded and (parts := by_library(step, target)):
+        elif not is_guarded and (parts := by_library(statement, target)):
             yield from parts
         else:
-            yield from shortened(simplest(step), target)
+            yield from shortened(canonical(statement), target)
 
 
 class _Scheduler:
-    def __init__(self, steps: Sequence[Any], target: Target) -> None:
+    def __init__(self, statements: Sequence[Statement], target: Target) -> None:
         self._target, self._alone = target, one_block(target)
-        self._users = _users(steps)
+        self._users = user_counts(statements)
         self._unaligned: set[Buffer] = set()
-        for step in all_steps(steps):
-            for buffer, parent, stride, *_ in step.slices if isinstance(step, Loop) else ():
+        for each in walk(statements):
+            for buffer, parent, stride, *_ in each.slices if isinstance(each, Loop) else ():
                 if parent in self._unaligned or stride * buffer.dtype.itemsize % VECTOR_BYTES:
                     self._unaligned.add(buffer)
 
-    def launches(self, steps: Sequence[Any], guards: tuple[Buffer, ...]) -> list[Any]:
-        scheduled: list[Any] = []
-        for level in levels(steps, self._cycles_if_small):
+    def launches(self, statements: Sequence[Statement], guards: Guards) -> list[Scheduled]:
+        scheduled: list[Scheduled] = []
+        for level in levels(statements, self._cycles_if_small):
             parts: list[Nest | Blocks] = []
             for chain in level:
-                step = chain[0]
-                if len(chain) == 1 and isinstance(step, Stage):
-                    parts.append(nest_of(step, self._target, self._unaligned))
-                elif isinstance(step, Loop) and step.parallel:
-                    parts.append(self._blocks(step))
-                elif self._cycles_if_small(step) is not None:
+                statement = chain[0]
+                if len(chain) == 1 and isinstance(statement, Stage):
+                    parts.append(nest_of(statement, self._target, self._unaligned))
+                elif isinstance(statement, Loop) and statement.parallel:
+                    parts.append(self._blocks(statement))
+                elif self._cycles_if_small(statement) is not None:
                     parts.append(self._blocks(self._with_scratch(chain)))
-                elif isinstance(step, Loop):
-                    inner = (*guards, step.guard) if step.guard else guards
-                    scheduled.append(replace(step, body=self.launches(step.body, inner)))
+                elif isinstance(statement, Loop):
+                    inner = (*guards, statement.guard) if statement.guard else guards
+                    scheduled.append(statement.with_body(self.launches(statement.body, inner)))
                 else:
-                    scheduled.append(step)
+                    assert isinstance(statement, Gemm | Callback)
+                    scheduled.append(statement)
             scheduled += self._side_by_side(parts, guards)
         return scheduled
 
-    def _cycles_if_small(self, step: Any) -> float | None:
-        if isinstance(step, Stage):
-            nest = nest_of(step, self._alone)
+    def _cycles_if_small(self, statement: Statement) -> float | None:
+        if isinstance(statement, Stage):
+            cycles = nest_of(statement, self._alone).cycles
             # More blocks are no help to a number that takes long to compute.
-            return nest.cycles if nest.cycles <= self._alone.small or step.extents == () else None
-        if not isinstance(step, Loop) or step.parallel:
+            return cycles if cycles <= self._alone.small or not statement.extents else None
+        if not isinstance(statement, Loop) or statement.parallel:
             return None
-        times = list(map(self._cycles_if_small, step.body))
-        return None if None in times else step.length * sum(filter(None, times))
+        times = list(map(self._cycles_if_small, statement.body))
+        return None if None in times else statement.length * sum(filter(None, times))
 
-    def _with_scratch(self, chain: list[Any]) -> Loop:
-        """One block's steps. What no others use becomes its scratch."""
-        for buffer, count in _users(chain).items():
-            if buffer.home is MemorySpace.ARENA and count == self._users[buffer]:
-                buffer.home = MemorySpace.SCRATCH
+    def _with_scratch(self, chain: list[Statement]) -> Loop[Statement]:
+        """A chain as the work of one block. What nothing else uses becomes its scratch."""
+        for buffer, count in user_counts(chain).items():
+            if buffer.space is MemorySpace.ARENA and count == self._users[buffer]:
+                buffer.space = MemorySpace.SCRATCH
         return Loop(1, body=chain, parallel=True)
 
-    def _blocks(self, loop: Loop) -> Blocks:
-        loop = self._in_rounds(loop)
+    def _blocks(self, statements: Loop[Statement]) -> Blocks:
+        loop = self._in_rounds(statements)
         memory = Memory(loop.body)
-        scratch, size = (
-            {each: memory.offsets[each] for each in memory.private},
-            memory.scratch_bytes,
-        )
+        size = memory.scratch_bytes
         spill = Buffer(loop.length * size, np.dtype(np.uint8)) if size > SCRATCH_BYTES else None
-        return Blocks(loop, scratch, size, spill)
+        return Blocks(loop, {each: memory.offsets[each] for each in memory.private}, size, spill)
 
-    def _in_rounds(self, loop: Loop) -> Loop:
-        def member(step: Any) -> Any:
-            if isinstance(step, Loop):
-                return self._in_rounds(step)
-            return nest_of(simplest(step), self._alone, self._unaligned)
+    def _in_rounds(self, loop: Loop[Statement]) -> Loop[Round]:
+        def member(statement: Statement) -> Member:
+            if isinstance(statement, Stage):
+                return nest_of(canonical(statement), self._alone, self._unaligned)
+            assert isinstance(statement, Loop), "a block makes no calls"
+            return self._in_rounds(statement)
 
-        rounds = [Round([member(step) for (step,) in level]) for level in levels(loop.body)]
-        return replace(loop, body=rounds)
+        return loop.with_body([Round([member(s) for (s,) in level]) for level in levels(loop.body)])
 
-    def _side_by_side(self, parts: list[Nest | Blocks], guards: tuple[Buffer, ...]) -> list[Launch]:
+    def _side_by_side(self, parts: list[Nest | Blocks], guards: Guards) -> list[Launch]:
         """Blocks start in order, so those that run long come first."""
         fill = self._target.processors * self._target.resident
         launches, shared, stages = [], list[Nest | Blocks](), 0
@@ -126,13 +122,9 @@ class _Scheduler:
             if part.tasks > _MOST_SHARED_FILLS * fill:
                 launches.append(alone)
                 continue
-            if shared and stages + len(alone.steps) > _FULL_KERNEL:
+            if shared and stages + len(alone.members) > _FULL_KERNEL:
                 launches.append(Launch(shared, guards))
                 shared, stages = [], 0
             shared.append(part)
-            stages += len(alone.steps)
+            stages += len(alone.members)
         return launches + [Launch(shared, guards)] * bool(shared)
-
-
-def _users(steps: Sequence[Any]) -> Counter[Buffer]:
-    return Counter(buffer for step in all_steps(steps) for buffer in set(step.buffers()))

@@ -67,9 +67,9 @@ class Index(NamedTuple):
         return found[::-1]
 
     def is_under(self, n: int) -> str:
-        return (
-            "true" if self.bound <= n else self.code.pure(f"icmp ult i{self.bits} {self.name}, {n}")
-        )
+        if self.bound <= n:
+            return "true"
+        return self.code.pure(f"icmp ult i{self.bits} {self.name}, {n}")
 
     def clamped(self, n: int) -> "Index":
         """Itself if it is under `n`, and else 0: a position that is safe to load from."""
@@ -85,7 +85,7 @@ def constant(code: Function, number: int) -> Index:
 
 
 def counting(code: Function, counter: str, count: int) -> Index:
-    """For the counter of a loop."""
+    """The counter of a loop, as an index."""
     return Index(code, counter, 2 * _NARROW).known_under(count)
 
 
@@ -96,12 +96,12 @@ def only_if(code: Function, conditions: Iterable[str]) -> AbstractContextManager
     return nullcontext() if combined == "true" else code.when(combined)
 
 
-def located(place: Position, extents: Shape, axes: Sequence[int], position: Index) -> Position:
-    """Moves to a position that counts through `axes` in C order. It must lie within them."""
+def located(position: Position, extents: Shape, axes: Sequence[int], index: Index) -> Position:
+    """Moves a position by an index that counts through `axes` in C order. It must lie within them."""
     radices = [extents[axis] for axis in axes]
-    for axis, digit in zip(axes, position.digits(radices), strict=True):
-        place = place.advanced(axis, digit.in_bits(64))
-    return place
+    for axis, digit in zip(axes, index.digits(radices), strict=True):
+        position = position.advanced(axis, digit.in_bits(64))
+    return position
 
 
 def _call(code: Function, result: str, name: str, *arguments: str) -> str:
@@ -130,7 +130,7 @@ def ballot(code: Function, condition: str) -> str:
 
 
 def from_other_lane(value: Vector, flipped: int) -> Vector:
-    """Its value in the lane whose number differs in the bits `flipped`. The whole warp must ask."""
+    """A value in the lane whose number differs in the bits `flipped`. The whole warp must ask."""
     code, size = value.code, value.dtype.itemsize
     if size == 8:
         bits = value.view(np.uint64)
@@ -138,8 +138,7 @@ def from_other_lane(value: Vector, flipped: int) -> Vector:
             from_other_lane(half.astype(np.uint32), flipped).astype(np.uint64)
             for half in (bits, bits >> 32)
         )
-        joined: Vector = (low | (high << 32)).view(value.dtype)
-        return joined
+        return (low | (high << 32)).view(value.dtype)
     word = value.view(np.int32) if size == 4 else value.astype(np.int32)
     arguments = "i32 -1", f"i32 {word.lane(0)}", f"i32 {flipped}", "i32 31"
     other = code.effect(_call(code, "i32", "shfl.sync.bfly.i32", *arguments))

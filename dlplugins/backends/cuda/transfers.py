@@ -5,8 +5,9 @@ table in the host's memory points, and small results are stored straight into th
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dlplugins.compiler.dependences import user_counts
 from dlplugins.compiler.loop_ir import (
     Access,
     Buffer,
@@ -14,15 +15,14 @@ from dlplugins.compiler.loop_ir import (
     MemorySpace,
     Slice,
     Stage,
+    Statement,
     Store,
-    all_steps,
 )
 from dlplugins.graph.spec import INT64
 
 _LARGEST_FETCHED = 2 << 20
 _LARGEST_POSTED = 64 << 10
-_FETCHED_BY_A_BLOCK = 1024
-"""In elements."""
+_FETCHED_BY_A_BLOCK = 1024  # In elements.
 
 
 class Transfers(NamedTuple):
@@ -36,23 +36,23 @@ class Transfers(NamedTuple):
     uploaded: dict[int, Buffer]
     posted: dict[int, Buffer]
     downloaded: dict[int, Buffer]
-    fetches: list[Any]
+    fetches: list[Statement]
 
 
 def transfers_for(
-    steps: list[Any], arguments: Sequence[Buffer], results: Sequence[Buffer]
+    statements: list[Statement], arguments: Sequence[Buffer], results: Sequence[Buffer]
 ) -> Transfers:
-    used = {buffer for step in all_steps(steps) for buffer in step.buffers()}
+    used = set(user_counts(statements))
     for buffer in (*arguments, *results):
-        if not buffer.size:  # There is nothing to move, but a step may still ask where it is.
-            buffer.home = MemorySpace.ARENA
+        if not buffer.size:  # There is nothing to move, but a statement may still ask where it is.
+            buffer.space = MemorySpace.ARENA
     fetched, uploaded = _by_size(arguments, used, _LARGEST_FETCHED)
     posted, downloaded = _by_size(results, used, _LARGEST_POSTED)
     table = Buffer(len(fetched), INT64, MemorySpace.ARGUMENT)
     origins = [Buffer(each.size, each.dtype, MemorySpace.ARGUMENT) for each in fetched.values()]
     fetches = []
     for slot, (origin, buffer) in enumerate(zip(origins, fetched.values(), strict=True)):
-        buffer.home = MemorySpace.ARENA
+        buffer.space = MemorySpace.ARENA
         fetches += _fetch(Access(table, slot, ()), origin, buffer)
     return Transfers(table, fetched, origins, uploaded, posted, downloaded, fetches)
 
@@ -65,11 +65,11 @@ def _by_size(
     return small, {at: buffer for at, buffer in needed.items() if at not in small}
 
 
-def _fetch(entry: Access, origin: Buffer, target: Buffer) -> list[Any]:
+def _fetch(entry: Access, origin: Buffer, target: Buffer) -> list[Statement]:
     """The host's memory is far, so one thread of each block reads the table for the rest."""
 
-    def stages(source: Buffer, copy: Buffer, size: int, home: MemorySpace) -> list[Stage]:
-        held = Buffer(1, INT64, home)
+    def stages(source: Buffer, copy: Buffer, size: int, space: MemorySpace) -> list[Statement]:
+        held = Buffer(1, INT64, space)
         value = Access(source, 0, (1,), ((Access(held, 0, (0,)), 1),))
         return [
             Stage((), (Store(Access(held, 0, ()), entry),)),
@@ -81,10 +81,7 @@ def _fetch(entry: Access, origin: Buffer, target: Buffer) -> list[Any]:
         return stages(origin, target, target.size, MemorySpace.ARENA)
     source, copy = (Buffer(each.size, each.dtype, MemorySpace.SLICE) for each in (origin, target))
     # Blocks are of one size, so unless they divide the whole, each copies a little of the next too.
-    step, extra = divmod(target.size, blocks)
-    slices = [
-        Slice(part, whole, step, 0, 1, blocks) for part, whole in ((source, origin), (copy, target))
-    ]
-    return [
-        Loop(blocks, slices, stages(source, copy, step + extra, MemorySpace.SCRATCH), parallel=True)
-    ]
+    stride, extra = divmod(target.size, blocks)
+    slices = [Slice(*pair, stride, 0, 1, blocks) for pair in ((source, origin), (copy, target))]
+    body = stages(source, copy, stride + extra, MemorySpace.SCRATCH)
+    return [Loop(blocks, slices, body, parallel=True)]

@@ -1,7 +1,7 @@
 """The memory of one run in progress, and the moving of its arguments and results."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dlplugins.backends.cuda.gpu import Gpu
 from dlplugins.backends.cuda.plan import Plan
@@ -25,9 +25,8 @@ class Workspace:
         self._gpu, self._plan, transfers = gpu, plan, plan.transfers
         mapped = [STATUS, transfers.table, *transfers.posted.values()]
         pinned = _pinned(gpu, mapped + transfers.origins)
-        self._fixed = dict.fromkeys(transfers.origins, 0) | {
-            b: pinned[b].ctypes.data for b in mapped
-        }
+        self._fixed = {buffer: pinned[buffer].ctypes.data for buffer in mapped}
+        self._fixed |= dict.fromkeys(transfers.origins, 0)
         self.status, self._table = pinned[STATUS].data, pinned[transfers.table].data
         self._fetches = []
         for slot, (at, origin) in enumerate(zip(transfers.fetched, transfers.origins, strict=True)):
@@ -45,7 +44,7 @@ class Workspace:
         offsets = self._plan.memory.offsets
         return self._fixed | {buffer: arena + offset for buffer, offset in offsets.items()}
 
-    def take(self, arrays: Sequence[Value], addresses: dict[Buffer, int]) -> list[Any]:
+    def take(self, arrays: Sequence[Value], addresses: dict[Buffer, int]) -> list[Value]:
         """Readies the arguments. Keep what it gives until the run has ended."""
         gpu, table, borrowed = self._gpu, self._table, []
         self.status[0] = 0

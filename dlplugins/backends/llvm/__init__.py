@@ -1,1 +1,1 @@
-"""LLVM IR as text, and the arithmetic of stages in it. Nothing here knows the processor."""
+"""LLVM IR as text, for any device. An elementwise primitive's code goes in `functions`."""

@@ -1,7 +1,7 @@
 """A position in a nest, and the evaluation of expressions and stores there, a vector at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +11,14 @@ from dlplugins.backends.llvm.functions import FUNCTIONS
 from dlplugins.backends.llvm.vectors import Vector, element_type
 from dlplugins.compiler.loop_ir import (
     Access,
+    Accumulator,
     Apply,
     Buffer,
     Expr,
+    Item,
     Literal,
     Loop,
-    MemorySpace,
     Store,
-    Total,
     Write,
 )
 from dlplugins.graph.spec import BOOL, DType, Shape
@@ -37,9 +37,8 @@ def _align(code: Function, nbytes: int) -> str:
 def read(code: Function, pointer: str, dtype: DType, width: int, changes: bool = False) -> Vector:
     stored, align = _BYTE if dtype == BOOL else dtype, _align(code, width * dtype.itemsize)
     load = f"load <{width} x {element_type(stored)}>, ptr {pointer}, {align}"
-    return Vector(code, code.effect(load) if changes else code.pure(load), stored, width).astype(
-        dtype
-    )
+    name = code.effect(load) if changes else code.pure(load)
+    return Vector(code, name, stored, width).astype(dtype)
 
 
 def write(value: Vector, pointer: str, mode: Write = Write.SET) -> None:
@@ -50,15 +49,28 @@ def write(value: Vector, pointer: str, mode: Write = Write.SET) -> None:
     value.code.do(f"store {stored}, ptr {pointer}, {align}")
 
 
+def is_true(code: Function, pointer: str) -> str:
+    """Tests a boolean in memory."""
+    return code.effect(f"icmp ne i8 {code.effect(f'load i8, ptr {pointer}')}, 0")
+
+
+@contextmanager
+def turns(code: Function, loop: Loop[Item], pointer_to: Callable[[Buffer], str]) -> Iterator[str]:
+    """Runs its block at each turn of a loop, if the loop's guard is true. Yields the counter."""
+    guard = code.when(is_true(code, pointer_to(loop.guard))) if loop.guard else nullcontext()
+    with guard, code.loop(loop.length) as counter:
+        yield counter
+
+
 def moved_slices(
-    code: Function, loop: Loop, counter: str, pointer_to: Callable[[Buffer], str]
+    code: Function, loop: Loop[Item], counter: str, pointer_to: Callable[[Buffer], str]
 ) -> Iterator[tuple[Buffer, str]]:
     """Each of a loop's slices, and where it starts at this turn."""
-    for buffer, parent, step, first, direction, slots in loop.slices:
+    for buffer, parent, stride, first, direction, slots in loop.slices:
         slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
         if first + (loop.length - 1) * direction >= slots:
             slot = code.pure(f"urem i64 {slot}, {slots}")
-        yield buffer, code.advance(pointer_to(parent), slot, step * buffer.dtype.itemsize)
+        yield buffer, code.advance(pointer_to(parent), slot, stride * buffer.dtype.itemsize)
 
 
 class Position(NamedTuple):
@@ -71,32 +83,35 @@ class Position(NamedTuple):
     across: tuple[int, int] | None = None
     """In a square tile: its other axis, and the row that this is."""
 
+    def only(self, kept: Iterable[Access]) -> "Position":
+        """With no other pointers, so that moving it writes no needless code."""
+        return self._replace(pointers={each: self.pointers[each] for each in kept})
+
     def wide(self, width: int) -> "Position":
         return self._replace(width=width)
 
-    def advanced(self, axis: int, counter: str, step: int = 1) -> "Position":
+    def advanced(self, axis: int, counter: str, scale: int = 1) -> "Position":
         pointers = {
-            each: self.code.advance(at, counter, step * each.strides[axis] * each.dtype.itemsize)
+            each: self.code.advance(at, counter, scale * each.strides[axis] * each.dtype.itemsize)
             for each, at in self.pointers.items()
         }
         return self._replace(pointers=pointers)
 
-    def shifted(self, steps: dict[int, int]) -> "Position":
+    def shifted(self, shifts: dict[int, int]) -> "Position":
         def nbytes(access: Access) -> int:
-            return (
-                sum(n * access.strides[axis] for axis, n in steps.items()) * access.dtype.itemsize
-            )
+            return access.dtype.itemsize * sum(n * access.strides[a] for a, n in shifts.items())
 
         pointers = {each: self.code.offset(at, nbytes(each)) for each, at in self.pointers.items()}
         return self._replace(pointers=pointers)
 
     @contextmanager
     def loops(self, extents: Shape, axes: Iterable[int]) -> Iterator["Position"]:
-        place = self
+        position = self
         with ExitStack() as loops:
             for axis in axes:
-                place = place.advanced(axis, loops.enter_context(self.code.loop(extents[axis])))
-            yield place
+                counter = loops.enter_context(self.code.loop(extents[axis]))
+                position = position.advanced(axis, counter)
+            yield position
 
     def value(self, expr: Expr, known: Known) -> Vector:
         if isinstance(expr, Apply):
@@ -106,14 +121,14 @@ class Position(NamedTuple):
             return FUNCTIONS[expr.function](*operands)
         if isinstance(expr, Literal):
             return Vector.constant(self.code, expr.number, expr.dtype)
-        if isinstance(expr, Total) or expr in known:
+        if isinstance(expr, Accumulator) or expr in known:
             return known[expr]
         width = self.width if self.width > 1 and expr.varies(self.axis) else 1
-        if expr.buffer.home is MemorySpace.COUNTER:
+        if expr.is_counter:
             return self._counted(expr, width)
         if width == 1 or expr.is_contiguous(self.axis):
             return read(self.code, self.address(expr, known), expr.dtype, width)
-        if self.across and expr.is_contiguous(self.across[0]) and not expr.via:
+        if self.across and expr.is_contiguous(self.across[0]) and not expr.indices:
             return self._transposed(expr, *self.across)
         stored = _BYTE if expr.dtype == BOOL else expr.dtype
         element, vector = element_type(stored), Vector(self.code, "poison", stored, width)
@@ -128,7 +143,7 @@ class Position(NamedTuple):
         The other rows ask for the same loads and shuffles, and so find them made.
         """
         width, row = self.width, row % self.width
-        corner = self._replace(pointers={access: self.pointers[access]}).shifted({axis: -row})
+        corner = self.only([access]).shifted({axis: -row})
         lines = [
             read(self.code, corner.address(access, {}, lane), access.dtype, width)
             for lane in range(width)
@@ -147,15 +162,14 @@ class Position(NamedTuple):
         code, stride = self.code, access.strides[self.axis] if width > 1 else 0
         address = code.pure(f"ptrtoint ptr {self.pointers[access]} to i64")
         first = Vector(code, code.pure(f"bitcast i64 {address} to <1 x i64>"), access.dtype, 1) >> 3
-        steps = ", ".join(f"i64 {lane * stride}" for lane in range(width))
-        return first + Vector(code, f"<{steps}>", access.dtype, width)
+        lanes = ", ".join(f"i64 {lane * stride}" for lane in range(width))
+        return first + Vector(code, f"<{lanes}>", access.dtype, width)
 
     def address(self, access: Access, known: Known, lane: int = 0) -> str:
         code, size = self.code, access.dtype.itemsize
-        pointer = code.offset(
-            self.pointers[access], lane and lane * access.strides[self.axis] * size
-        )
-        for index, stride in access.via:
+        shift = lane and lane * access.strides[self.axis] * size
+        pointer = code.offset(self.pointers[access], shift)
+        for index, stride in access.indices:
             if index in known:
                 position = known[index].lane(lane)
             else:
@@ -171,7 +185,7 @@ class Position(NamedTuple):
             if isinstance(expr, Apply):
                 invariant = sum(map(visit, expr.operands)) == len(expr.operands)
             elif isinstance(expr, Access):
-                invariant = not (expr in written or expr.via or any(map(expr.varies, looped)))
+                invariant = not (expr in written or expr.indices or any(map(expr.varies, looped)))
             else:
                 invariant = isinstance(expr, Literal)
             if invariant and (value := self.value(expr, {})).dtype == BOOL:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dlplugins.compiler.loop_ir import Apply, Expr, subexpressions
+from dlplugins.compiler.loop_ir import Expr, functions
 
 FUNCTION_COSTS = {
     "divide": 4,
@@ -14,12 +14,10 @@ FUNCTION_COSTS = {
     "log1p": 22,
     **dict.fromkeys(("sin", "cos", "tan", "erf", "arctan", "arcsin", "arccos", "arctan2"), 25),
     **dict.fromkeys(("sinh", "cosh", "arcsinh", "arccosh", "arctanh", "exp2", "log2", "log10"), 25),
-    **dict.fromkeys(
-        ("power", "cbrt", "hypot", "logaddexp", "remainder", "floor_divide", "fmod"), 60
-    ),
+    **dict.fromkeys(("power", "cbrt", "hypot", "logaddexp"), 60),
+    **dict.fromkeys(("remainder", "floor_divide", "fmod"), 60),
 }
 
 
 def arithmetic_cost(exprs: Iterable[Expr]) -> float:
-    applied = (part for expr in exprs for part in subexpressions(expr) if isinstance(part, Apply))
-    return sum(FUNCTION_COSTS.get(part.function, 0.4) for part in applied)
+    return sum(FUNCTION_COSTS.get(name, 0.4) for name in functions(exprs))

@@ -3,13 +3,12 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from dlplugins.backends.llvm import transcendental, trigonometric
 from dlplugins.backends.llvm.builder import Function
-from dlplugins.backends.llvm.vectors import Vector
+from dlplugins.backends.llvm.vectors import Operand, Vector
 from dlplugins.graph.spec import BOOL, DType
 
 
@@ -54,13 +53,12 @@ def _fmod(a: Vector, b: Vector) -> Vector:
     x, y = a.astype(float), b.astype(float)
     quotient = (x / y).intrinsic("trunc")
     exact = (x - quotient * y).astype(a.dtype).intrinsic("copysign", a)
-    return exact.patched(
-        ~((abs(quotient) < 2.0**24) & (abs(b) < math.inf)), lambda: a.library("fmod", b)
-    )
+    is_exact = (abs(quotient) < 2.0**24) & (abs(b) < math.inf)
+    return exact.patched(~is_exact, lambda: a.library("fmod", b))
 
 
 def _divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """Python's: the remainder has the sign of the divisor."""
+    """As Python divides: the remainder has the sign of the divisor."""
     rest = _fmod(a, b)
     overshot = rest.differs(0) & ((rest < 0) ^ (b < 0))
     rest_after = overshot.where(rest + b, rest)
@@ -68,22 +66,19 @@ def _divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
         return _truncated(a, b)[0] - overshot.astype(a.dtype), rest_after
     near = (a - rest) / b - overshot.astype(a.dtype)
     whole = near.intrinsic("floor")
-    whole = near.equals(0).where(
-        a.like(0).intrinsic("copysign", a / b), (near - whole > 0.5).where(whole + 1, whole)
-    )
-    return b.equals(0).where(a / b, whole), rest.equals(0).where(
-        a.like(0).intrinsic("copysign", b), rest_after
-    )
+    is_zero, zero = near.equals(0), a.like(0).intrinsic("copysign", a / b)
+    whole = is_zero.where(zero, (near - whole > 0.5).where(whole + 1, whole))
+    quotient = b.equals(0).where(a / b, whole)
+    return quotient, rest.equals(0).where(a.like(0).intrinsic("copysign", b), rest_after)
 
 
-def _shift(shift: Callable[[Vector, Any], Vector]) -> Callable[[Vector, Vector], Vector]:
+def _shift(shift: Callable[[Vector, Operand], Vector]) -> Callable[[Vector, Vector], Vector]:
     """LLVM leaves a shift by the width or more undefined. NumPy shifts everything out."""
 
     def shifted(a: Vector, by: Vector) -> Vector:
         last = 8 * a.dtype.itemsize - 1
-        return by.binary("icmp ule", last, BOOL).where(
-            shift(a, by & last), shift(shift(a, last), 1)
-        )
+        in_range = by.binary("icmp ule", last, BOOL)
+        return in_range.where(shift(a, by & last), shift(shift(a, last), 1))
 
     return shifted
 
@@ -147,8 +142,9 @@ def combination(code: Function, name: str, dtype: DType) -> tuple[Callable[..., 
     return combine, Vector.constant(code, _identity(name, dtype), dtype)
 
 
-def _identity(combine: str, dtype: DType) -> Any:
-    if (identity := getattr(np, combine).identity) is not None:
+def _identity(combine: str, dtype: DType) -> float:
+    identity: float | None = getattr(np, combine).identity
+    if identity is not None:
         return identity
     if dtype.kind == "f":
         low, high = -np.inf, np.inf

@@ -34,7 +34,7 @@ def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 
 def at_most(x: Vector, limit: float) -> Vector:
-    """NaN stays NaN."""
+    """The lesser of `x` and `limit`. NaN stays NaN."""
     return (x > limit).where(limit, x)
 
 
@@ -47,15 +47,13 @@ def _reduced(x: Vector) -> tuple[Vector, Vector]:
     n = shifted - rounder
     r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, x))
     series = polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    return shifted.view(form.bits) - rounder.view(form.bits), (r * r).intrinsic(
-        "fmuladd", series, r
-    )
+    integer = shifted.view(form.bits) - rounder.view(form.bits)
+    return integer, (r * r).intrinsic("fmuladd", series, r)
 
 
 def _power_of_two(n: Vector, like: Vector) -> Vector:
     form = _FORMATS[like.dtype.itemsize]
-    power: Vector = ((n + form.bias) << form.mantissa).view(like.dtype)
-    return power
+    return ((n + form.bias) << form.mantissa).view(like.dtype)
 
 
 def _overflow(x: Vector) -> float:
@@ -70,16 +68,14 @@ def exp(x: Vector) -> Vector:
     # Two factors, since 2**n itself may be out of range when the result is not.
     half = n >> 1
     first = _power_of_two(half, x)
-    return vanishes.where(
-        0, fraction.intrinsic("fmuladd", first, first) * _power_of_two(n - half, x)
-    )
+    result = fraction.intrinsic("fmuladd", first, first) * _power_of_two(n - half, x)
+    return vanishes.where(0, result)
 
 
 def _expm1_in_range(x: Vector) -> Vector:
     n, fraction = _reduced(x)
     half = _power_of_two(n - 1, x)
-    result: Vector = half.intrinsic("fmuladd", fraction, half - 0.5) * 2
-    return result
+    return half.intrinsic("fmuladd", fraction, half - 0.5) * 2
 
 
 def _unless_tiny(x: Vector, result: Vector) -> Vector:
@@ -93,8 +89,7 @@ def expm1(x: Vector) -> Vector:
 
 def tanh(x: Vector) -> Vector:
     grown = _expm1_in_range(at_most(abs(x), 20) * 2)
-    result: Vector = (grown / (grown + 2)).intrinsic("copysign", x)
-    return result
+    return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
 def log(x: Vector) -> Vector:
@@ -111,13 +106,13 @@ def log(x: Vector) -> Vector:
     small = s.intrinsic("fmuladd", tail - f, exponent * _LN2_LOW)
     result = exponent.intrinsic("fmuladd", _LN2_HIGH, f + small)
     special = x.equals(0).where(-math.inf, (x < 0).where(math.nan, x))
-    ordinary: Vector = (x > 0) & (x < math.inf)
+    ordinary = (x > 0) & (x < math.inf)
     return ordinary.where(result, special)
 
 
 def log1p(x: Vector) -> Vector:
     rounded = x + 1
-    ordinary: Vector = (rounded > 0) & (rounded < math.inf)
+    ordinary = (rounded > 0) & (rounded < math.inf)
     # The correction restores what rounding the sum lost.
     return _unless_tiny(x, log(rounded) + ordinary.where((x - (rounded - 1)) / rounded, 0))
 
@@ -200,9 +195,8 @@ def _with_huge(x: Vector, ordinary: Vector, library: str) -> Vector:
 
 def sinh(x: Vector) -> Vector:
     grown = _expm1_in_range(at_most(abs(x), 80))
-    return _with_huge(
-        x, _unless_tiny(x, ((grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)), "sinh"
-    )
+    result = ((grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)
+    return _with_huge(x, _unless_tiny(x, result), "sinh")
 
 
 def cosh(x: Vector) -> Vector:

@@ -64,9 +64,8 @@ def arctan2(y: Vector, x: Vector) -> Vector:
     steep = rise > run
     ratio = steep.where(run, rise) / steep.where(rise, run)
     ratio = rise.equals(run).where(rise.differs(0).astype(x.dtype), ratio)  # For 0/0 and inf/inf.
-    angle = ratio + ratio * ratio * ratio * polynomial(
-        ratio * ratio, fitted(_arctan_excess, 0, 1, 8)
-    )
+    square = ratio * ratio
+    angle = ratio + square * ratio * polynomial(square, fitted(_arctan_excess, 0, 1, 8))
     angle = steep.where(math.pi / 2 - angle, angle)
     return (x.view(np.int32) < 0).where(math.pi - angle, angle).intrinsic("copysign", y)
 

@@ -4,13 +4,17 @@ import struct
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.backends.llvm.builder import Function
 from dlplugins.compiler.loop_ir import is_native
 from dlplugins.graph.spec import BOOL, DType
+
+Operand: TypeAlias = "Vector | float"
+_Operator = Callable[["Vector", Operand], "Vector"]
 
 
 @cache
@@ -20,22 +24,16 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
-def _arithmetic(
-    for_float: str, for_integer: str, for_bool: str = "", flip: bool = False
-) -> Callable[["Vector", Any], "Vector"]:
-    def method(self: "Vector", other: Any) -> "Vector":
-        instruction = {"f": for_float, "b": for_bool or for_integer}.get(
-            self.dtype.kind, for_integer
-        )
-        return (
-            self.like(other).binary(instruction, self) if flip else self.binary(instruction, other)
-        )
+def _arithmetic(on_float: str, on_integer: str, on_bool: str = "", flip: bool = False) -> _Operator:
+    def method(self: "Vector", other: Operand) -> "Vector":
+        name = {"f": on_float, "b": on_bool or on_integer}.get(self.dtype.kind, on_integer)
+        return self.like(other).binary(name, self) if flip else self.binary(name, other)
 
     return method
 
 
-def _comparison(ordered: str, integer: str) -> Callable[["Vector", Any], "Vector"]:
-    def method(self: "Vector", other: Any) -> "Vector":
+def _comparison(ordered: str, integer: str) -> _Operator:
+    def method(self: "Vector", other: Operand) -> "Vector":
         if self.dtype.kind == "f":
             return self.binary(f"fcmp {ordered}", other, BOOL)
         sign = "" if integer in ("eq", "ne") else "s" if self.dtype.kind == "i" else "u"
@@ -45,7 +43,7 @@ def _comparison(ordered: str, integer: str) -> Callable[["Vector", Any], "Vector
 
 
 class Vector:
-    """One of width 1 stands for the same value in every lane."""
+    """An SSA value of `width` lanes. One of width 1 stands for the same value in every lane."""
 
     __slots__ = ("code", "dtype", "name", "type", "width")
 
@@ -57,7 +55,7 @@ class Vector:
         self.type = f"<{width} x {element_type(dtype)}>"
 
     @classmethod
-    def constant(cls, code: Function, number: Any, dtype: DType) -> "Vector":
+    def constant(cls, code: Function, number: float, dtype: DType) -> "Vector":
         if not is_native(dtype):
             text = str(int.from_bytes(dtype.type(number).tobytes(), sys.byteorder))
         elif dtype.kind == "f":
@@ -69,7 +67,7 @@ class Vector:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def like(self, other: Any) -> "Vector":
+    def like(self, other: Operand) -> "Vector":
         return other if isinstance(other, Vector) else Vector.constant(self.code, other, self.dtype)
 
     def made(self, instruction: str, dtype: DType | None = None, width: int = 0) -> "Vector":
@@ -99,11 +97,11 @@ class Vector:
     def lane(self, index: int) -> str:
         return self.code.pure(f"extractelement {self}, i32 {index if self.width > 1 else 0}")
 
-    def binary(self, instruction: str, other: Any, dtype: DType | None = None) -> "Vector":
+    def binary(self, instruction: str, other: Operand, dtype: DType | None = None) -> "Vector":
         left, right = matched(self, self.like(other))
         return left.made(f"{instruction} {left}, {right.name}", dtype)
 
-    def intrinsic(self, name: str, *others: Any) -> "Vector":
+    def intrinsic(self, name: str, *others: Operand) -> "Vector":
         operands = matched(self, *map(self.like, others))
         first = operands[0]
         suffix = f"v{first.width}{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
@@ -114,14 +112,11 @@ class Vector:
     def patched(self, lanes: "Vector", compute: Callable[[], "Vector"]) -> "Vector":
         """Takes `lanes` from `compute()`, which runs only if there are any: for rare, slow cases."""
         code, (ordinary, lanes) = self.code, matched(self, lanes)
-        result = code.variable(ordinary.type)
-        code.do(f"store {ordinary}, ptr {result}")
+        result = Variable(ordinary)
         bits = code.pure(f"bitcast {lanes} to i{lanes.width}")
         with code.when(code.pure(f"icmp ne i{lanes.width} {bits}, 0")):
-            code.do(f"store {lanes.where(compute(), ordinary)}, ptr {result}")
-        return Vector(
-            code, code.effect(f"load {ordinary.type}, ptr {result}"), self.dtype, ordinary.width
-        )
+            result.set(lanes.where(compute(), ordinary))
+        return result.get()
 
     def library(self, name: str, *others: "Vector") -> "Vector":
         """A function of the C library, a lane at a time."""
@@ -137,19 +132,19 @@ class Vector:
             result = result.made(f"insertelement {result}, {element} {value}, i32 {lane}")
         return result
 
-    def where(self, then: Any, otherwise: Any) -> "Vector":
-        model: Vector = then if isinstance(then, Vector) else otherwise
+    def where(self, then: Operand, otherwise: Operand) -> "Vector":
+        model = next(side for side in (then, otherwise) if isinstance(side, Vector))
         test, yes, no = matched(self, model.like(then), model.like(otherwise))
         return yes.made(f"select {test}, {yes}, {no}")
 
     def _converted(self, instruction: str, dtype: DType) -> "Vector":
         return self.made(f"{instruction} {self} to <{self.width} x {element_type(dtype)}>", dtype)
 
-    def view(self, dtype: Any) -> "Vector":
+    def view(self, dtype: DTypeLike) -> "Vector":
         """The same bits as another type."""
         return self._converted("bitcast", np.dtype(dtype))
 
-    def astype(self, dtype: Any) -> "Vector":
+    def astype(self, dtype: DTypeLike) -> "Vector":
         old, new = self.dtype, np.dtype(dtype)
         if element_type(old) == element_type(new):
             return Vector(self.code, self.name, new, self.width)
@@ -179,12 +174,11 @@ class Vector:
     __gt__, __ge__ = _comparison("ogt", "gt"), _comparison("oge", "ge")
     equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
 
-    def __rshift__(self, other: Any) -> "Vector":
+    def __rshift__(self, other: Operand) -> "Vector":
         return self.binary("ashr" if self.dtype.kind == "i" else "lshr", other)
 
     def __neg__(self) -> "Vector":
-        negated: Vector = self.made(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
-        return negated
+        return self.made(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> "Vector":
         return self.binary("xor", 1 if self.dtype.kind == "b" else -1)
@@ -193,6 +187,22 @@ class Vector:
         if self.dtype.kind == "f":
             return self.intrinsic("fabs")
         return (self < 0).where(-self, self) if self.dtype.kind == "i" else self
+
+
+class Variable:
+    """A vector on the stack, which LLVM promotes to a register, so that no phi need be written."""
+
+    def __init__(self, first: Vector) -> None:
+        self._like, self._slot = first, first.code.variable(first.type)
+        self.set(first)
+
+    def set(self, value: Vector) -> None:
+        value.code.do(f"store {value}, ptr {self._slot}")
+
+    def get(self) -> Vector:
+        like = self._like
+        name = like.code.effect(f"load {like.type}, ptr {self._slot}")
+        return Vector(like.code, name, like.dtype, like.width)
 
 
 def matched(*vectors: Vector) -> list[Vector]:

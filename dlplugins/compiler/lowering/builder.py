@@ -1,8 +1,7 @@
-"""Collects stages, and decides when a lazy value goes to memory."""
+"""Collects the statements of a lowering, and decides when a lazy value goes to memory."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,14 +10,15 @@ from dlplugins.compiler.loop_ir import (
     COUNTER,
     STATUS,
     Access,
+    Accumulator,
     Apply,
     Buffer,
     Expr,
     Loop,
     MemorySpace,
     Stage,
+    Statement,
     Store,
-    Total,
     Write,
     converted,
     dense_strides,
@@ -28,10 +28,10 @@ from dlplugins.graph.spec import BOOL, DType, Shape, Spec
 
 
 def new_buffer(
-    spec: Spec, home: MemorySpace = MemorySpace.ARENA, order: Sequence[int] | None = None
+    spec: Spec, space: MemorySpace = MemorySpace.ARENA, order: Sequence[int] | None = None
 ) -> Lazy:
     """A new buffer, as a value."""
-    buffer = Buffer(spec.size, spec.dtype, home)
+    buffer = Buffer(spec.size, spec.dtype, space)
     return Lazy(spec.shape, Access(buffer, 0, dense_strides(spec.shape, order)))
 
 
@@ -53,24 +53,22 @@ def applied(function: str, *operands: Expr, dtype: DType = BOOL) -> Apply:
 
 
 def within(number: Expr, low: int, high: int) -> Apply:
-    return applied(
-        "bitwise_and",
-        applied("greater_equal", number, literal(low, number.dtype)),
-        applied("less_equal", number, literal(high, number.dtype)),
-    )
+    above = applied("greater_equal", number, literal(low, number.dtype))
+    below = applied("less_equal", number, literal(high, number.dtype))
+    return applied("bitwise_and", above, below)
 
 
 class Builder:
     def __init__(self) -> None:
-        self.steps: list[Any] = []
+        self.statements: list[Statement] = []
 
     def emit(self, stage: Stage) -> None:
         if stage.outputs:
-            self.steps.append(stage)
+            self.statements.append(stage)
 
-    def as_block(self) -> list[Loop]:
-        """Its steps as a unit, which nothing outside fuses with."""
-        return [Loop(1, body=self.steps)] if self.steps else []
+    def as_block(self) -> list[Statement]:
+        """The statements so far as one block, which nothing outside fuses with."""
+        return [Loop(1, body=self.statements)] if self.statements else []
 
     def copy(self, value: Lazy, target: Lazy, mode: Write = Write.SET) -> None:
         self.emit(Stage(value.shape, (Store(access_of(target), value.expr, mode),)))
@@ -81,15 +79,13 @@ class Builder:
         return target
 
     def computed(self, value: Lazy) -> Lazy:
+        """The value in a form that is cheap to use again."""
         return value if value.is_free else self.in_memory(value, value.natural_order())
 
     def addressable(self, value: Lazy) -> Lazy:
         """The value as a plain strided access."""
-        if (
-            isinstance(value.expr, Access)
-            and not value.expr.via
-            and value.expr.buffer is not COUNTER
-        ):
+        expr = value.expr
+        if isinstance(expr, Access) and not expr.indices and expr.buffer is not COUNTER:
             return value
         return self.in_memory(value, value.natural_order())
 
@@ -104,9 +100,8 @@ class Builder:
         return (self.computed(value) if repeats else value).broadcast(shape)
 
     def fail_if(self, shape: Shape, condition: Expr) -> None:
-        self.copy(
-            Lazy(shape, condition), Lazy(shape, Access(STATUS, 0, (0,) * len(shape))), Write.FLAG
-        )
+        status = Access(STATUS, 0, (0,) * len(shape))
+        self.copy(Lazy(shape, condition), Lazy(shape, status), Write.FLAG)
 
     def combined(
         self,
@@ -122,6 +117,6 @@ class Builder:
             return Lazy(spec.shape, literal(getattr(np, combine).identity, dtype))
         out = new_buffer(spec, order=order)
         target = access_of(out.permuted((*range(len(spec.shape)), *[None] * reduced)))
-        store = Store(target, converted(Total(body.dtype), dtype))
+        store = Store(target, converted(Accumulator(body.dtype), dtype))
         self.emit(Stage(extents, (store,), reduced, combine, body))
         return out

@@ -1,24 +1,27 @@
-"""Walks a program, and the bodies of its loops and branches."""
+"""Lowers a whole Program, with the bodies of its loops and branches, and its calls into Python."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dlplugins.compiler.lazy import Lazy
 from dlplugins.compiler.loop_ir import (
     Buffer,
     Callback,
-    Expr,
     Loop,
     MemorySpace,
     Slice,
+    Statement,
     is_native,
     subexpressions,
 )
 from dlplugins.compiler.lowering import rules
 from dlplugins.compiler.lowering.builder import Builder, access_of, applied, new_buffer, zeros
+from dlplugins.compiler.lowering.rules import Result
+from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op
 from dlplugins.graph.op_types import Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Program
@@ -36,7 +39,7 @@ class Lowered(NamedTuple):
     """`arguments` are the buffers of the program's inputs, then of its outputs."""
 
     arguments: list[Buffer]
-    steps: list[Any]
+    statements: list[Statement]
 
 
 def lower(program: Program) -> Lowered:
@@ -45,7 +48,7 @@ def lower(program: Program) -> Lowered:
     outputs = [new_buffer(spec, MemorySpace.ARGUMENT) for spec in program.output_specs]
     with np.errstate(all="ignore"):
         lowering.run(program, inputs, outputs)
-    return Lowered([access_of(each).buffer for each in inputs + outputs], lowering.steps)
+    return Lowered([access_of(each).buffer for each in inputs + outputs], lowering.statements)
 
 
 class _Lowering(Builder):
@@ -59,51 +62,44 @@ class _Lowering(Builder):
         for slot, (op, slots, params, spec) in enumerate(program.instructions):
             specs = [program.instructions[each][3] for each in slots]
             operands = [values[each] for each in slots]
-            value = (
-                next(given) if op is INPUT else self._lower(op, operands, specs, spec, dict(params))
-            )
-            if isinstance(value, Lazy) and (uses[slot] > 1 or _is_large(value.expr)):
+            value = next(given) if op is INPUT else self._lower(op, operands, specs, spec, params)
+            if isinstance(value, Lazy) and (uses[slot] > 1 or _is_large(value)):
                 value = self.computed(value)
             values.append(value)
         for slot, target in zip(program.outputs, outputs, strict=True):
             self.copy(values[slot], target)
 
-    def _lower(self, op: Op, operands: list[Any], specs: list[Any], spec: Any, params: Any) -> Any:
-        is_exotic = any(
-            isinstance(each, Spec) and not is_native(each.dtype) for each in (spec, *specs)
-        )
+    def _lower(
+        self, op: Op, operands: list[Result], specs: list[Spec], spec: Spec | Bundle, params: Params
+    ) -> Result:
+        arrays, keywords = [each for each in operands if isinstance(each, Lazy)], dict(params)
+        is_exotic = any(isinstance(s, Spec) and not is_native(s.dtype) for s in (spec, *specs))
         if isinstance(op, Hosted) or (is_exotic and op not in _ANY_DTYPE):
-            return self._callback(op, operands, specs, spec, params)
-        if isinstance(spec, Spec) and not spec.size and op is not checks.check:
-            return zeros(spec)
-        if isinstance(op, Elementwise):
-            return rules.elementwise(self, op, operands, specs, spec, params)
-        if isinstance(op, Reduction):
-            return rules.reduction(self, op, operands[0], spec, params["axes"])
-        if op in (loops.scan_op, branches.cond_op):
-            return (self.scan if op is loops.scan_op else self.cond)(spec, *operands, **params)
-        return rules.RULES[op](self, spec, *operands, **params)
+            return self._callback(op, arrays, specs, spec, params)
+        if isinstance(spec, Spec):
+            if not spec.size and op is not checks.check:
+                return zeros(spec)
+            if isinstance(op, Elementwise):
+                return rules.elementwise(self, op, arrays, specs, spec, params)
+            if isinstance(op, Reduction):
+                return rules.reduction(self, op, arrays[0], spec, keywords["axes"])
+        return (_CONTROL_FLOW.get(op) or rules.RULES[op])(self, spec, *operands, **keywords)
 
     def _callback(
-        self, op: Op, operands: list[Lazy], specs: list[Spec], spec: Any, params: Any
-    ) -> Any:
-        several = isinstance(spec, Bundle)
-        parts = spec.parts if several else [spec]
+        self, op: Op, operands: list[Lazy], specs: list[Spec], spec: Spec | Bundle, params: Params
+    ) -> Result:
+        several, keywords = isinstance(spec, Bundle), dict(params)
+        parts = spec.parts if isinstance(spec, Bundle) else (spec,)
         outputs = [new_buffer(part) for part in parts]
 
-        def call(*arrays: Any) -> Any:
-            result = op.evaluate(*arrays, **params)
-            return result if several else [result]
+        def call(*arrays: ArrayLike) -> Sequence[ArrayLike]:
+            result = op.evaluate(*arrays, **keywords)
+            return list(result) if several else [result]
 
-        inputs = [access_of(self.dense(operand)).buffer for operand in operands]
-        written = [
-            (access_of(output).buffer, part) for output, part in zip(outputs, parts, strict=True)
-        ]
-        read, is_users = (
-            list(zip(inputs, specs, strict=True)),
-            isinstance(op, Hosted) and op.is_users,
-        )
-        self.steps.append(Callback(op.name, call, read, written, is_users))
+        read = [(access_of(self.dense(x)).buffer, s) for x, s in zip(operands, specs, strict=True)]
+        written = [(access_of(x).buffer, s) for x, s in zip(outputs, parts, strict=True)]
+        is_users = isinstance(op, Hosted) and op.is_users
+        self.statements.append(Callback(op.name, call, read, written, is_users))
         return tuple(outputs) if several else outputs[0]
 
     def cond(self, spec: Bundle, test: Lazy, *operands: Lazy, **sides: Program) -> tuple[Lazy, ...]:
@@ -113,12 +109,12 @@ class _Lowering(Builder):
         for guard, side in zip(guards, (sides["then"], sides["otherwise"]), strict=True):
             inner = _Lowering()
             inner.run(side, inputs, outputs)
-            self.steps.append(Loop(1, body=inner.steps, guard=access_of(guard).buffer))
+            self.statements.append(Loop(1, body=inner.statements, guard=access_of(guard).buffer))
         return tuple(outputs)
 
     def scan(
         self,
-        spec: Any,
+        spec: Bundle,
         *operands: Lazy,
         body: Program,
         carries: int,
@@ -126,24 +122,22 @@ class _Lowering(Builder):
         length: int,
         reverse: bool,
     ) -> tuple[Lazy, ...]:
-        loop = Loop(length)
-        walk = (length - 1, -1, length) if reverse else (0, 1, length)
+        loop: Loop[Statement] = Loop(length)
+        order = (length - 1, -1, length) if reverse else (0, 1, length)
 
         def moving(stack: Lazy, first: int, direction: int, slots: int) -> Lazy:
-            step = new_buffer(Spec(stack.shape[1:], stack.expr.dtype), MemorySpace.SLICE)
-            buffer = access_of(step).buffer
-            loop.slices.append(
-                Slice(buffer, access_of(stack).buffer, buffer.size, first, direction, slots)
-            )
-            return step
+            row = new_buffer(Spec(stack.shape[1:], stack.expr.dtype), MemorySpace.SLICE)
+            buffer, parent = access_of(row).buffer, access_of(stack).buffer
+            loop.slices.append(Slice(buffer, parent, buffer.size, first, direction, slots))
+            return row
 
         def slot(pair: Lazy, at: int) -> Lazy:
             one = pair.selected(shapes.along(pair.shape, 0, range(at, at + 1)))
             return one.permuted(tuple(range(1, len(pair.shape))))
 
-        # Each carry has two slots that swap roles, so a step never writes what it reads.
+        # Each carry has two slots that swap roles, so a turn never writes what it reads.
         # A single number is copied instead, which lets it stay in a register.
-        held: list[tuple[Lazy, Lazy, Lazy]] = []  # As a step reads it, writes it, and leaves it.
+        held: list[tuple[Lazy, Lazy, Lazy]] = []  # As a turn reads it, writes it, and leaves it.
         starting, ending, leaving = _Lowering(), _Lowering(), _Lowering()
         for start, part in zip(operands, spec.parts[:carries], strict=False):
             if part.size == 1:
@@ -159,18 +153,24 @@ class _Lowering(Builder):
         stacks = [new_buffer(each) for each in spec.parts[carries:]]
         inputs = [
             *(now for now, _, _ in held),
-            *(moving(self.dense(x), *walk) for x in operands[carries : carries + sequences]),
+            *(moving(self.dense(x), *order) for x in operands[carries : carries + sequences]),
             *map(self.computed, operands[carries + sequences :]),
         ]
-        outputs = [following for _, following, _ in held] + [moving(s, *walk) for s in stacks]
-        self.steps += starting.as_block()
+        outputs = [following for _, following, _ in held] + [moving(s, *order) for s in stacks]
+        self.statements += starting.as_block()
         if length:
             inner = _Lowering()
             inner.run(body, inputs, outputs)
-            loop.body = inner.steps + ending.as_block()
-            self.steps.append(loop)
-        self.steps += leaving.as_block()
+            loop.body = inner.statements + ending.as_block()
+            self.statements.append(loop)
+        self.statements += leaving.as_block()
         return (*(last for _, _, last in held), *stacks)
+
+
+_CONTROL_FLOW: dict[Op, Callable[..., Result]] = {
+    loops.scan_op: _Lowering.scan,
+    branches.cond_op: _Lowering.cond,
+}
 
 
 def _counted_once(op: Op, slots: Sequence[int]) -> Iterable[int]:
@@ -178,5 +178,5 @@ def _counted_once(op: Op, slots: Sequence[int]) -> Iterable[int]:
     return set(slots) if isinstance(op, Elementwise) else slots
 
 
-def _is_large(expr: Expr) -> bool:
-    return sum(1 for _ in subexpressions(expr)) > _LARGEST_EXPRESSION
+def _is_large(value: Lazy) -> bool:
+    return sum(1 for _ in subexpressions(value.expr)) > _LARGEST_EXPRESSION

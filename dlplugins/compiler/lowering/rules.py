@@ -1,8 +1,9 @@
-"""How each primitive becomes a lazy value or stages."""
+"""The lowering rule of each primitive: from the builder, the result's spec, the operands and
+the parameters, to a lazy value.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from dlplugins.compiler.lowering.builder import (
     within,
     zeros,
 )
+from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, Op
 from dlplugins.graph.op_types import Elementwise, bundle, pick
 from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec
@@ -37,18 +39,16 @@ from dlplugins.ops.shapes import Region
 
 _SHORT_SUM = 64
 
+# An operation with several results lowers to a tuple.
+Result = Lazy | tuple[Lazy, ...]
+
 
 def elementwise(
-    build: Builder,
-    op: Elementwise,
-    operands: list[Lazy],
-    specs: list[Spec],
-    spec: Spec,
-    params: Any,
+    build: Builder, op: Elementwise, xs: list[Lazy], specs: list[Spec], spec: Spec, params: Params
 ) -> Lazy:
-    dtypes = op.dtypes(*specs, **params)[:-1]
+    dtypes = op.dtypes(*specs, **dict(params))[:-1]
     arguments = []
-    for operand, own, dtype in zip(operands, specs, dtypes, strict=True):
+    for operand, own, dtype in zip(xs, specs, dtypes, strict=True):
         if own.weak and own.dtype.kind in "iu" and dtype.kind in "iu" and dtype != own.dtype:
             _require_fit(build, operand, dtype)
         arguments.append(converted(build.stretched(operand, spec.shape).expr, dtype))
@@ -77,7 +77,7 @@ def reduction(build: Builder, op: Reduction, x: Lazy, spec: Spec, axes: Axes) ->
     return reshape(build, spec, out, shape=spec.shape)
 
 
-def constant(build: Builder, spec: Spec, /, data: bytes, stored: Shape, **_: Any) -> Lazy:
+def constant(build: Builder, spec: Spec, /, data: bytes, stored: Shape, **_: object) -> Lazy:
     if math.prod(stored) == 1:
         return Lazy(spec.shape, Literal(data, spec.dtype))
     array = np.frombuffer(data, spec.dtype)
@@ -142,12 +142,12 @@ def _indexed(build: Builder, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> 
     rest = len(x.shape) - len(indices)
     picked, base = shape[: len(shape) - rest], access_of(x)
     widen = (*range(len(picked)), *[None] * rest)
-    via = tuple(
+    picks = tuple(
         (access_of(build.addressable(index).broadcast(picked).permuted(widen, shape)), stride)
         for index, stride in zip(indices, base.strides, strict=False)
     )
     strides = (0,) * len(picked) + base.strides[len(indices) :]
-    return Lazy(shape, Access(base.buffer, base.offset, strides, via))
+    return Lazy(shape, Access(base.buffer, base.offset, strides, picks))
 
 
 def gather(build: Builder, spec: Spec, x: Lazy, *indices: Lazy) -> Lazy:
@@ -160,13 +160,13 @@ def scatter(build: Builder, spec: Spec, values: Lazy, *indices: Lazy, shape: Sha
     return out
 
 
-def last_writers(build: Builder, spec: Spec, places: Lazy, size: int) -> Lazy:
+def last_writers(build: Builder, spec: Spec, indices: Lazy, size: int) -> Lazy:
     out = build.in_memory(Lazy(spec.shape, literal(-1, INT64)))
-    build.copy(counted(places.shape), _indexed(build, out, [places], places.shape))
+    build.copy(counted(indices.shape), _indexed(build, out, [indices], indices.shape))
     return out
 
 
-def guarded(build: Builder, spec: Spec, x: Lazy, condition: Lazy, **_: Any) -> Lazy:
+def guarded(build: Builder, spec: Spec, x: Lazy, condition: Lazy, **_: object) -> Lazy:
     check(build, spec, condition)
     return x
 
@@ -180,11 +180,8 @@ def check(build: Builder, spec: Spec, *conditions: Lazy) -> Lazy:
 def _is_short_sum(x: Lazy, reduced: int) -> bool:
     """Whether each lane adds so few terms that it needs no wider accumulator."""
     depth, axis = math.prod(x.shape[len(x.shape) - reduced :]), len(x.shape) - 1
-    spreads = (
-        all(load.is_contiguous(axis) or not load.varies(axis) for load in accesses(x.expr))
-        if reduced
-        else False
-    )
+    loads = accesses(x.expr)
+    spreads = reduced and all(load.is_contiguous(axis) or not load.varies(axis) for load in loads)
     return depth <= _SHORT_SUM * (8 if spreads and x.shape[axis] >= 32 else 1)
 
 
@@ -198,7 +195,7 @@ def _margins(shape: Shape, box: Region) -> list[Region]:
     ]
 
 
-RULES: dict[Op, Callable[..., Any]] = {
+RULES: dict[Op, Callable[..., Result]] = {
     CONSTANT: constant,
     pick: lambda _, spec, bundle, part: bundle[part],
     shapes.reshape: reshape,

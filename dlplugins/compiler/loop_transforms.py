@@ -1,4 +1,4 @@
-"""Other forms of a stage, which compute the same: what every machine's schedules start from."""
+"""Loop transformations that every backend's schedule starts from. Each keeps a stage's result."""
 
 import math
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from dlplugins.compiler.loop_ir import (
     Access,
-    Apply,
+    Accumulator,
     Buffer,
     Expr,
+    Rewriter,
     Stage,
     Store,
-    Total,
     Write,
     accesses,
     converted,
@@ -20,10 +20,10 @@ from dlplugins.compiler.loop_ir import (
 from dlplugins.graph.spec import FLOAT64
 
 
-def simplest(stage: Stage, fixed: int = 0) -> Stage:
+def canonical(stage: Stage, fixed: int = 0) -> Stage:
     """Orders the axes after the first `fixed` as they lie in memory, and merges those that it can."""
-    everything = list(dict.fromkeys([*stage.in_memory, *stage.loads]))
-    guides = [store.target for store in stage.stores if store.mode is Write.SET] + everything
+    used = list(dict.fromkeys([*stage.in_memory, *stage.loads]))
+    guides = stage.targets(Write.SET) + used
     if stage.body is not None:
         guides = accesses(stage.body) + guides
 
@@ -33,20 +33,16 @@ def simplest(stage: Stage, fixed: int = 0) -> Stage:
         groups: list[tuple[int, int]] = []
         for axis in sorted(axes, key=lambda axis: -abs(guide.strides[axis]) if guide else 0):
             extent = stage.extents[axis]
-            if groups and all(
-                a.strides[groups[-1][0]] == a.strides[axis] * extent for a in everything
-            ):
+            if groups and all(x.strides[groups[-1][0]] == x.strides[axis] * extent for x in used):
                 extent *= groups.pop()[1]
             groups.append((axis, extent))
         return groups
 
-    reduced = merged(range(stage.rank, len(stage.extents)))
+    reduced = merged(stage.reduced_axes)
     kept = [*enumerate(stage.extents[:fixed]), *merged(range(fixed, stage.rank)), *reduced]
-    return stage.reindexed(
-        [extent for _, extent in kept],
-        lambda offset, old: (offset, tuple(old[axis] for axis, _ in kept)),
-        len(reduced),
-    )
+    order = [axis for axis, _ in kept]
+    rewriter = Rewriter(lambda access: access.permuted(order))
+    return rewriter.stage(stage, tuple(extent for _, extent in kept), len(reduced))
 
 
 def even_size(extent: int, ideal: int) -> int:
@@ -56,7 +52,7 @@ def even_size(extent: int, ideal: int) -> int:
     return next((size for size in candidates if extent % size == 0), ideal)
 
 
-def in_pieces(stage: Stage, size: int) -> list[Stage]:
+def split_reduction(stage: Stage, size: int) -> list[Stage]:
     """Stages that reduce pieces of `size` along the first reduced axis, then one that joins them."""
     assert stage.body is not None
     axis, dtype = stage.rank, stage.body.dtype
@@ -71,22 +67,17 @@ def in_pieces(stage: Stage, size: int) -> list[Stage]:
         piece = piece.permuted(order, stage.reduced)
         target = Access(partials, done * outputs, (outputs, *within, *[0] * stage.reduced))
         done += piece.extents[0]
-        stages.append(simplest(piece.with_stores([Store(target, Total(dtype))])))
+        stages.append(canonical(piece.with_stores([Store(target, Accumulator(dtype))])))
 
     wide = FLOAT64 if dtype.kind == "f" else dtype
     last = stage.permuted([*range(axis), None], reduced=1)
-    stores = stores_from(last, Total(wide))
+    stores = stores_from(last, Accumulator(wide))
     body = converted(Access(partials, 0, (*within, outputs)), wide)
     extents = (*stage.extents[:axis], count)
     return [*stages, replace(last, extents=extents, body=body, stores=stores)]
 
 
 def stores_from(stage: Stage, total: Expr) -> tuple[Store, ...]:
-    """Its stores, reading `total` in place of its own accumulator."""
-
-    def redirected(expr: Expr) -> Expr:
-        if isinstance(expr, Apply):
-            return expr._replace(operands=tuple(map(redirected, expr.operands)))
-        return converted(total, expr.dtype) if isinstance(expr, Total) else expr
-
-    return tuple(store._replace(value=redirected(store.value)) for store in stage.stores)
+    """A stage's stores, reading `total` in place of its own accumulator."""
+    rewriter = Rewriter(on_accumulator=lambda accumulator: converted(total, accumulator.dtype))
+    return rewriter.stage(stage).stores

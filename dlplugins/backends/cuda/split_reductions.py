@@ -1,11 +1,20 @@
-"""Makes long sums in pieces, so that those with few results fill the GPU too."""
+"""Splits long reductions and scatters into pieces, so that those with few results fill the GPU."""
 
 import math
 
 from dlplugins.backends.cuda.mapping import scatter_groups
 from dlplugins.backends.cuda.target import Target
-from dlplugins.compiler.loop_ir import Access, Apply, Buffer, Stage, Store, Total, Write, literal
-from dlplugins.compiler.reshaping import even_size, in_pieces, simplest
+from dlplugins.compiler.loop_ir import (
+    Access,
+    Accumulator,
+    Apply,
+    Buffer,
+    Stage,
+    Store,
+    Write,
+    literal,
+)
+from dlplugins.compiler.loop_transforms import canonical, even_size, split_reduction
 
 _LONGEST_UNSPLIT = 2048
 _SHORTEST_PIECE = 512
@@ -28,12 +37,11 @@ def _short_reductions(stage: Stage, target: Target) -> list[Stage]:
         return [stage]
     extent = stage.extents[stage.rank]
     size = math.ceil(extent / count)
-    *pieces, joining = in_pieces(
-        stage, even_size(extent, size) if size < 64 else -(-size // 64) * 64
-    )
+    size = even_size(extent, size) if size < 64 else -(-size // 64) * 64
+    *pieces, joining = split_reduction(stage, size)
     if extent < count:  # The next reduced axis may give the rest.
         pieces = [each for piece in pieces for each in _short_reductions(piece, target)]
-    return [*pieces, simplest(joining)]
+    return [*pieces, canonical(joining)]
 
 
 def _short_scatters(stage: Stage, target: Target) -> list[Stage]:
@@ -49,7 +57,7 @@ def _short_scatters(stage: Stage, target: Target) -> list[Stage]:
         math.isqrt(picks.size * _PARTIALS_PER_PICK // size),
         stage.extents[axis],
     )
-    if count < 2 or not any(index.varies(axis) for index, _ in into.via):
+    if count < 2 or not any(index.varies(axis) for index, _ in into.indices):
         return [stage]
     pieces = stage.cut(axis, math.ceil(stage.extents[axis] / count))
     count = sum(piece.extents[axis] for piece in pieces)
@@ -58,9 +66,9 @@ def _short_scatters(stage: Stage, target: Target) -> list[Stage]:
     for piece in pieces:
         ((into, value, mode),) = piece.stores
         strides = (*into.strides[:axis], size, *into.strides[axis + 1 :])
-        into = Access(copies, into.offset + done * size, strides, into.via)
+        into = Access(copies, into.offset + done * size, strides, into.indices)
         stages.append(piece.with_stores([Store(into, value, mode)]))
         done += piece.extents[axis]
-    total = Store(whole, Apply("add", (whole, Total(dtype)), dtype))
+    total = Store(whole, Apply("add", (whole, Accumulator(dtype)), dtype))
     stages.append(Stage((size, count), (total,), 1, "add", Access(copies, 0, (1, size))))
-    return list(map(simplest, stages))
+    return list(map(canonical, stages))
