@@ -77,7 +77,8 @@ class Access(NamedTuple):
 
     def permuted(self, order: Sequence[int | None]) -> "Access":
         """Takes axes in `order`. None is a new axis, along which the element stays the same."""
-        return self.restrided([0 if axis is None else self.strides[axis] for axis in order])
+        strides = [0 if axis is None else self.strides[axis] for axis in order]
+        return Access(self.buffer, self.offset, tuple(strides), self.indices)
 
 
 class Literal(NamedTuple):
@@ -119,7 +120,7 @@ class Rewriter(NamedTuple):
         if isinstance(expr, Access):
             return self.access(expr)
         if isinstance(expr, Apply):
-            return Apply(expr.function, tuple(map(self.expr, expr.operands)), expr.dtype)
+            return Apply(expr.function, tuple([self.expr(e) for e in expr.operands]), expr.dtype)
         return self.on_accumulator(expr) if isinstance(expr, Accumulator) else expr
 
     def access(self, access: Access) -> Access:

@@ -41,6 +41,8 @@ def canonical(stage: Stage, fixed: int = 0) -> Stage:
     reduced = merged(stage.reduced_axes)
     kept = [*enumerate(stage.extents[:fixed]), *merged(range(fixed, stage.rank)), *reduced]
     order = [axis for axis, _ in kept]
+    if order == list(range(len(stage.extents))):
+        return stage  # Often so, and then its cached accesses serve again.
     rewriter = Rewriter(lambda access: access.permuted(order))
     return rewriter.stage(stage, tuple(extent for _, extent in kept), len(reduced))
 

@@ -30,7 +30,7 @@ H100 = Target("H100", 90, 132)
 
 def plan_of_step(loss, target=H100):
     step = Step(loss.hp, loss)
-    arguments = step.formula.arguments
+    arguments = step.computation.arguments
     return Plan(step.job.trace(step.body, arguments).program, target, len(arguments), 1)
 
 
