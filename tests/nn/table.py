@@ -1,30 +1,29 @@
 """The table of operations, with a row added for each operation of `nn`."""
 
-import math
-
 import numpy as np
 
 from dlplugins import nn
 from tests.helpers import context
-from tests.ops.table import ROWS, between, flags, row, whole
+from tests.nn import formulas
+from tests.nn.formulas import softmax
+from tests.ops import table
+from tests.ops.table import ROWS, between, flags, whole
 
-__all__ = ["ROWS"]
+__all__ = ["NN_ROWS", "ROWS"]
+
+NN_ROWS = []
 
 
-def softmax(x, axis):
-    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
-
-
-def windowed(x, w):
-    padded = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)))
-    patches = np.lib.stride_tricks.sliding_window_view(padded, w.shape[2:], (2, 3))[:, :, ::2, ::2]
-    return np.einsum("nchwrq,ocrq->nohw", patches, w)
+def row(name, function, *operands, reference, **options):
+    """The reference is required, since on arrays an `nn` function would only agree with itself."""
+    table.row(name, function, *operands, reference=reference, **options)
+    NN_ROWS.append(ROWS[-1])
 
 
 row("relu", nn.relu, (3, 5), reference=lambda x: np.maximum(x, 0))
-row("sigmoid", nn.sigmoid, (3, 5), reference=lambda x: 1 / (1 + np.exp(-x)))
+row("sigmoid", nn.sigmoid, (3, 5), reference=formulas.sigmoid)
 row("softplus", nn.softplus, (3, 5), reference=lambda x: np.log1p(np.exp(x)))
-row("erf", nn.erf, (3, 5), reference=lambda x: np.vectorize(math.erf)(x).astype(x.dtype))
+row("erf", nn.erf, (3, 5), reference=formulas.erf)
 row("softmax", lambda x: nn.softmax(x, 0), (3, 5), reference=lambda x: softmax(x, 0))
 row("log_softmax", nn.log_softmax, (3, 5), reference=lambda x: np.log(softmax(x, -1)))
 row("logsumexp", lambda x: nn.logsumexp(x, 1), (3, 5), reference=lambda x: np.log(np.exp(x).sum(1)))
@@ -41,7 +40,7 @@ row(
     lambda x, w: nn.conv2d(x, w, None, 2, 1),
     (2, 3, 5, 6),
     (4, 3, 3, 2),
-    reference=windowed,
+    reference=lambda x, w: formulas.conv2d(x, w, 2, 1),
 )
 
 
@@ -54,23 +53,61 @@ def holding(model, weights):
     return model
 
 
-row("gelu", lambda x: (nn.gelu(x), nn.gelu(x, "tanh")), (3, 5))
-row("sparsemax", lambda x: nn.sparsemax(x, 0), (4, 3))
-row("nll_loss", nn.nll_loss, (3, 5), whole(0, 5, 3), between(1, 2, 5))
+row("gelu", lambda x: (nn.gelu(x), nn.gelu(x, "tanh")), (3, 5), reference=formulas.gelus)
+row("sparsemax", lambda x: nn.sparsemax(x, 0), (4, 3), reference=formulas.sparsemax)
+row("nll_loss", nn.nll_loss, (3, 5), whole(0, 5, 3), between(1, 2, 5), reference=formulas.nll_loss)
 row(
     "cross_entropy of shares",
     lambda x, y, gains: nn.cross_entropy(x, y, gains, label_smoothing=0.1),
     (3, 4),
     between(0, 1, (3, 4)),
     between(1, 2, 4),
+    reference=lambda *operands: formulas.smoothed_cross_entropy(*operands, 0.1),
 )
-row("accuracy", nn.accuracy, (9, 2), whole(0, 2, 9), smooth=False)
-row("binary_cross_entropy", nn.binary_cross_entropy, between(0.1, 0.9), between(0.1, 0.9))
-row("ctc_loss", lambda x: nn.ctc_loss(x, [[1, 1], [2, 0]], [4, 2], [2, 1]), (2, 4, 3))
-row("conv_transpose2d", lambda x, w: nn.conv_transpose2d(x, w, None, 2), (1, 2, 2, 3), (2, 1, 3, 2))
-row("pooling", lambda x: (nn.max_pool2d(x, 2), nn.avg_pool2d(x, 3, 2, 1, True)), (1, 2, 4, 5))
-row("interpolate", lambda x: nn.interpolate(x, 5, mode="linear"), (1, 2, 3))
-row("layer_norm", nn.layer_norm, (3, 5), (5,), (5,))
+row(
+    "accuracy",
+    nn.accuracy,
+    (9, 2),
+    whole(0, 2, 9),
+    smooth=False,
+    reference=lambda x, y: np.mean(x.argmax(1) == y),
+)
+row(
+    "binary_cross_entropy",
+    nn.binary_cross_entropy,
+    between(0.1, 0.9),
+    between(0.1, 0.9),
+    reference=lambda p, y: -np.mean(y * np.log(p) + (1 - y) * np.log(1 - p)),
+)
+row(
+    "ctc_loss",
+    lambda x: nn.ctc_loss(x, [[1, 1], [2, 0]], [4, 2], [2, 1]),
+    (2, 4, 3),
+    reference=lambda x: formulas.ctc_loss(x, [[1, 1], [2]], [4, 2]),
+)
+row(
+    "conv_transpose2d",
+    lambda x, w: nn.conv_transpose2d(x, w, None, 2),
+    (1, 2, 2, 3),
+    (2, 1, 3, 2),
+    reference=lambda x, w: formulas.conv_transpose2d(x, w, 2),
+)
+row(
+    "pooling",
+    lambda x: (nn.max_pool2d(x, 2), nn.avg_pool2d(x, 3, 2, 1, True)),
+    (1, 2, 4, 5),
+    reference=lambda x: (
+        formulas.windows(x, (2, 2), 2).max((4, 5)),
+        formulas.avg_pool2d_rounding_up(x, 3, 2, 1),
+    ),
+)
+row(
+    "interpolate",
+    lambda x: nn.interpolate(x, 5, mode="linear"),
+    (1, 2, 3),
+    reference=lambda x: formulas.resized_linearly(x, 5),
+)
+row("layer_norm", nn.layer_norm, (3, 5), (5,), (5,), reference=formulas.layer_norm)
 row(
     "batch_norm",
     lambda *operands: (
@@ -86,7 +123,7 @@ row(
     ),
 )
 row("dropout in inference", nn.dropout, (3, 5), reference=lambda x: x)
-row("attention", nn.attention, (3, 2), (4, 2), (4, 2), flags((3, 4)))
+row("attention", nn.attention, (3, 2), (4, 2), (4, 2), flags((3, 4)), reference=formulas.attention)
 row(
     "Embedding",
     lambda table, tokens: holding(context().Embedding(4, 2), [table])(tokens),
@@ -98,10 +135,12 @@ row(
     "GRU",
     lambda x, *weights: holding(context().GRU(2, 2, bias=False), weights)(x, lengths=[3, 1]),
     *((2, 3, 2), (2, 6), (2, 6)),
+    reference=lambda *operands: formulas.gru(*operands, [3, 1]),
 )
 row(
     "MultiHeadAttention",
     lambda x, w: holding(context().MultiHeadAttention(4, 2, bias=False), [w / 2] * 4)(x),
     (1, 3, 4),
     (4, 4),
+    reference=lambda x, w: formulas.self_attention(x, *[w / 2] * 4, heads=2),
 )
