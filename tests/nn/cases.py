@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlplugins import nn
+from tests.references.inputs import Numbers
 
 
 class Case(NamedTuple):
@@ -17,12 +18,12 @@ class Case(NamedTuple):
 
 
 FAMILIES = {}
-rng = np.random.default_rng(0)
+numbers = Numbers()
 
 
 def case(family, label, ours, theirs, *operands):
     """An operand is an array, or the shape of some normal numbers."""
-    arrays = [rng.normal(size=x) if isinstance(x, tuple) else np.asarray(x) for x in operands]
+    arrays = [numbers.normal(x) if isinstance(x, tuple) else np.asarray(x) for x in operands]
     FAMILIES.setdefault(family, []).append(Case(f"{family} {label}", ours, theirs, arrays))
 
 
@@ -39,11 +40,13 @@ def alike(name, *operands, family=None, **options):
     def ours(*layers):
         return getattr(nn, name)(*layers, **options)
 
-    case(family or name, f"{name} {options}", ours, theirs, *operands)
+    shown = {key: x.tolist() if isinstance(x, np.ndarray) else x for key, x in options.items()}
+    case(family or name, f"{name} {shown}", ours, theirs, *operands)
 
 
 def shares(*shape):
-    return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
+    amounts = 0.05 + numbers.uniform(shape)  # Finite differences must not step below 0.
+    return amounts / amounts.sum(-1, keepdims=True)
 
 
 WIDE = np.array([-40, -5, -1, -0.1, 0.3, 2, 7, 40.0])
@@ -55,6 +58,8 @@ alike("gelu", WIDE, approximate="tanh", family="activations")
 alike("softplus", WIDE, beta=3.0, family="activations")
 alike("softmax", (3, 4), axis=0, family="activations")
 alike("log_softmax", (3, 4), axis=1, family="activations")
+case("activations", "erf", nn.erf, lambda torch, x: x.erf(), WIDE)
+case("activations", "logsumexp", nn.logsumexp, lambda torch, x: x.logsumexp((0, 1)), (3, 4))
 
 for options in ({}, {"stride": 2, "padding": 3}, {"padding": "same", "dilation": 2}):
     alike("conv1d", (2, 3, 7), (4, 3, 2), (4,), **options)
