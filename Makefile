@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4
 
-.PHONY: demo test soak graphs-0 graphs-1 sanitize bench
+.PHONY: demo test test-peers soak graphs-0 graphs-1 sanitize bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -16,6 +16,10 @@ test: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(PYTEST) --dist loadfile --no-loadscope-reorder
+
+# Each test that runs PyTorch has "torch" in its name.
+test-peers: $(VENV)/.peers
+	$(BIN)/python -m pytest -p tests.references.no_skips -k torch -m "not cuda"
 
 soak: $(VENV)/.test
 	DLPLUGINS_SOAK=1 DLPLUGINS_KILLS=200 $(PYTEST) --dist worksteal tests/robustness \
