@@ -40,11 +40,8 @@ sanitize: $(VENV)/.test $(VENV)/.cuda
 	for tool in memcheck racecheck synccheck; do DLPLUGINS_SANITIZED=1 compute-sanitizer --tool $$tool \
 		--error-exitcode 1 $(BIN)/python -m pytest -m cuda $(SANITIZED) || exit; done
 
-BENCHMARKS := wide predict dynamic scaling operations calls modes digits estimators memory processes
-
 bench: $(VENV)/.bench
-	@status=0; for module in benchmarks $(BENCHMARKS:%=benchmarks.%); do \
-		$(BIN)/python -m $$module || status=1; done; exit $$status
+	$(BIN)/python -m benchmarks all
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,1 +1,1 @@
-"""Benchmarks of one whole training step, against PyTorch, JAX and PyTensor."""
+"""dlplugins beside its peers. `python -m benchmarks --help` lists what can be measured."""

@@ -1,43 +1,43 @@
-"""Time one whole training step in each framework, and print a Markdown report."""
+"""Measure dlplugins beside its peers. Each sub-command prints a Markdown report."""
 
+import subprocess
 import sys
-from pathlib import Path
+from argparse import ArgumentParser, Namespace
+from importlib import import_module
 
-from benchmarks.command import Command, exit_status
-from benchmarks.comparison import Comparison, compare
-from benchmarks.contenders import FIT, PLAIN
-from benchmarks.markdown import show
-from benchmarks.report import excess, report
-from benchmarks.sgemm import measure_rate, share_of_rate
-from benchmarks.workloads import CONTENDERS, WORKLOADS
-
-FIT_EXCESS_SECONDS = 15e-6
+ON_THE_CPU = (
+    *("steps", "wide", "predict", "dynamic", "scaling", "operations"),
+    *("calls", "modes", "digits", "estimators", "memory", "processes"),
+)
+ON_A_GPU = ("gpu", "gpu-wide")
 
 
-def describe(comparison: Comparison, sgemm_rate: float) -> list[str]:
-    return [
-        report(comparison),
-        *share_of_rate(comparison, sgemm_rate),
-        *excess(comparison, FIT, PLAIN, FIT_EXCESS_SECONDS),
-    ]
+def run_all(arguments: Namespace) -> int:
+    # Each in a new process, since on Linux a worker's peak memory starts from its parent's.
+    statuses = [subprocess.call([sys.executable, "-m", "benchmarks", name]) for name in ON_THE_CPU]
+    return 1 if any(statuses) else 0
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(title="sub-commands", metavar="sub-command")
+    for name in (*ON_THE_CPU, *ON_A_GPU):
+        suite = import_module(f"benchmarks.suites.{name.replace('-', '_')}")
+        command = commands.add_parser(name, help=suite.__doc__, description=suite.__doc__)
+        suite.add_arguments(command)
+        command.set_defaults(run=suite.run)
+    summary = "Run all that need no GPU, each with its defaults."
+    commands.add_parser("all", help=summary, description=summary).set_defaults(run=run_all)
+    return parser
 
 
 def main() -> int:
-    command = Command("benchmarks", __doc__, WORKLOADS)
-    command.add_argument("--contenders", nargs="+", choices=CONTENDERS)
-    command.add_argument(
-        "--chart", type=Path, metavar="FILE.svg", help="draw the compiled step's ratios"
-    )
-    arguments = command.begin("Training step")
-    sgemm_rate, comparisons = measure_rate(arguments.rounds), []
-    for name in arguments.cases:
-        comparisons.append(compare(WORKLOADS[name], arguments.rounds, arguments.contenders))
-        show(*describe(comparisons[-1], sgemm_rate))
-    if arguments.chart:
-        from benchmarks.chart import draw_chart  # Nothing else here needs matplotlib.
-
-        draw_chart(comparisons, arguments.chart)
-    return exit_status(comparisons)
+    parser = make_parser()
+    arguments = parser.parse_args()
+    if "run" not in arguments:
+        parser.print_help()
+        return 0
+    return arguments.run(arguments)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Our contenders, which use dlplugins' public names alone."""

@@ -1,0 +1,69 @@
+"""A context, and dlplugins' layers with given weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks.tasks.workloads import (
+    LEARNING_RATE,
+    Affine,
+)
+from dlplugins import Builtins, Factory, nn
+from plugins_contrib import Adam
+
+
+def make_context(optimizer: type = Adam, *plugins: type, **settings: Any) -> Any:
+    return Factory(Builtins, optimizer, *plugins).new(
+        learning_rate=LEARNING_RATE, seed=0, **settings
+    )
+
+
+def filled(model: Any, layer: Affine) -> Any:
+    model.weight.data, model.bias.data = layer
+    return model
+
+
+def filled_norm(model: Any, layer: Affine) -> Any:
+    model.gain.data, model.bias.data = layer
+    return model
+
+
+def filled_recurrence(model: Any, of_input: Affine, of_hidden: Affine) -> Any:
+    cell = model.cells[0]
+    cell.input_weight.data, cell.input_bias.data = of_input
+    cell.hidden_weight.data, cell.hidden_bias.data = of_hidden
+    return model
+
+
+def flatten(x: Any) -> Any:
+    return x.reshape(x.shape[0], -1)
+
+
+def dense(hp: Any, layer: Affine) -> nn.Model:
+    return filled(hp.Dense(*layer[0].shape), layer)
+
+
+def perceptron(hp: Any, layers: Sequence[Affine]) -> nn.Model:
+    parts = [part for layer in layers for part in (dense(hp, layer), nn.relu)]
+    return nn.Sequential(*parts[:-1])
+
+
+def embedding(hp: Any, table: np.ndarray) -> nn.Model:
+    model = hp.Embedding(*table.shape)
+    model.weight.data = table
+    return model
+
+
+def transformer_block(hp: Any, width: int, heads: int, weights: dict[str, Affine]) -> nn.Model:
+    block = hp.TransformerBlock(width, heads, causal=True)
+    attention = block.attention
+    thirds = zip(*(np.split(each, 3, axis=-1) for each in weights["projections"]), strict=True)
+    for part, layer in zip((attention.query, attention.key, attention.value), thirds, strict=True):
+        filled(part, layer)
+    filled(attention.output, weights["output"])
+    filled(block.expand, weights["expand"])
+    filled(block.contract, weights["contract"])
+    filled_norm(block.attention_norm, weights["attention_norm"])
+    filled_norm(block.feed_norm, weights["feed_norm"])
+    return block

@@ -1,8 +1,0 @@
-"""How JAX is set up for all of its contenders."""
-
-import jax
-
-
-def dispatch_synchronously() -> None:
-    """Every result is waited for, so handing the work to another thread only adds a wake-up."""
-    jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -1,0 +1,103 @@
+"""Eager PyTorch on a random configuration, with stock layers and fused optimizers."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+
+from benchmarks.contenders.torch import steps
+from benchmarks.contenders.torch.parts import Block, dense, filled, filled_recurrence, norm
+from benchmarks.tasks import layers
+from benchmarks.tasks.configurations import LARGE_TABLE, MOMENTUM, WEIGHT_DECAY, Configuration
+from benchmarks.tasks.workloads import LEARNING_RATE, Initialiser
+
+OPTIMIZERS = {
+    "SGD": partial(optim.SGD, fused=True),
+    "Momentum": partial(optim.SGD, momentum=MOMENTUM, fused=True),
+    "Adam": partial(optim.Adam, fused=True),
+    "AdamW": partial(optim.AdamW, weight_decay=WEIGHT_DECAY, fused=True),
+    "AdaMax": partial(optim.Adamax, foreach=True),
+    "Adagrad": partial(optim.Adagrad, fused=True),
+    "RMSProp": partial(optim.RMSprop, foreach=True),
+}
+# These leave a row with no gradient alone, so a sparse gradient gives the same step.
+SPARSE_OPTIMIZERS = ("SGD", "Adagrad")
+ACTIVATIONS = {
+    "relu": partial(nn.ReLU, inplace=True),
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "leaky_relu": partial(nn.LeakyReLU, inplace=True),
+}
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class Outputs(nn.Sequential):
+    """A recurrent layer, without its last state."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+
+class Eager(steps.Eager):
+    workload: Configuration
+
+    def make_model(self, workload: Configuration) -> nn.Module:
+        torch.set_default_dtype(getattr(torch, workload.dtype))
+        self.draw = Initialiser(workload.dtype)
+        model = nn.Sequential(*map(self.build, workload.layers))
+        return model.to(memory_format=torch.channels_last)
+
+    def make_optimizer(self) -> optim.Optimizer:
+        weights = list(self.model.parameters())
+        groups = [{"params": weights}]
+        if getattr(self.model[0], "sparse", False):
+            groups = [{"params": weights[:1], "fused": False}, {"params": weights[1:]}]
+        return OPTIMIZERS[self.workload.optimizer](groups, LEARNING_RATE)
+
+    def convert(self, array: np.ndarray) -> Tensor:
+        tensor = super().convert(array)
+        return tensor.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else tensor
+
+    def labels_every_position(self) -> bool:
+        return len(self.workload.output_shape) > 1
+
+    def build(self, layer: layers.Layer) -> nn.Module:
+        weights = layer.weights(self.draw)
+        match layer:
+            case layers.FlatDense():
+                return nn.Sequential(nn.Flatten(), dense(weights))
+            case layers.Dense():
+                return dense(weights)
+            case layers.Activation(name):
+                return ACTIVATIONS[name]()
+            case layers.Dropout():
+                return nn.Dropout(self.workload.dropout)
+            case layers.Norm("layer"):
+                return norm(weights)
+            case layers.Norm("batch", width, on_images):
+                # These start with the same gain and bias as the others'.
+                return nn.BatchNorm2d(width) if on_images else nn.BatchNorm1d(width)
+            case layers.Residual(inner):
+                return Residual(*map(self.build, inner))
+            case layers.Convolution(inputs, outputs, size, stride):
+                return filled(nn.Conv2d(inputs, outputs, size, stride, size // 2), *weights)
+            case layers.Pool(kind):
+                return nn.MaxPool2d(2) if kind == "max" else nn.AvgPool2d(2)
+            case layers.Embedding(count):
+                sparse = count == LARGE_TABLE and self.workload.optimizer in SPARSE_OPTIMIZERS
+                table = nn.EmbeddingBag if isinstance(layer, layers.Bag) else nn.Embedding
+                return filled(table(*weights.shape, sparse=sparse), weights)
+            case layers.Recurrence(kind, inputs, hidden):
+                module = getattr(nn, kind)(inputs, hidden, batch_first=True)
+                return Outputs(filled_recurrence(module, *weights))
+            case layers.TransformerBlock(_, heads):
+                return Block(weights, heads)
+        raise NotImplementedError(f"no PyTorch layer for {layer!r}")

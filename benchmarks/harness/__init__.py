@@ -1,0 +1,1 @@
+"""How contenders are run, timed, checked and reported, whatever the task."""

@@ -1,0 +1,1 @@
+"""The sub-commands. Each has `add_arguments(parser)` and `run(arguments)`, which gives a status."""

@@ -1,0 +1,1 @@
+"""Models, data and functions, described without any framework."""
