@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from importlib import import_module
 
 ON_THE_CPU = (
-    *("steps", "wide", "predict", "dynamic", "scaling", "operations"),
+    *("steps", "jobs", "wide", "predict", "dynamic", "scaling", "operations"),
     *("calls", "modes", "digits", "estimators", "memory", "processes"),
 )
 ON_A_GPU = ("gpu", "gpu-wide")

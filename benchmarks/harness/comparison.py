@@ -70,6 +70,10 @@ class Comparison:
         for arrays in checked.values():
             arrays.clear()
 
+    def checked_by(self, check: "Comparison") -> "Comparison":
+        """These times, with the verdict of a run without dropout, whose masks would differ."""
+        return Comparison(self.task, self.results, check.differences, check.errors | self.errors)
+
     def agrees(self, name: str) -> bool:
         """A contender that failed, or that computes something else, has no speed to compare."""
         return name in self.results and self.differences[name] <= self.task.tolerance

@@ -45,15 +45,19 @@ def problems(*comparisons: Comparison) -> Iterator[str]:
 
 def measurement_rows(comparison: Comparison) -> Iterator[Row]:
     for name, result in comparison.results.items():
-        verdict = "agree" if comparison.agrees(name) else "**differ**"
         yield (
             name,
             duration(result.seconds),
             f"{duration(min(result.round_seconds))} to {duration(max(result.round_seconds))}",
             duration(result.opening.first_seconds),
             mebibytes(result.peak_resident_bytes),
-            f"{verdict} ({comparison.differences[name]:.0e})",
+            agreement(comparison, name),
         )
+
+
+def agreement(comparison: Comparison, name: str) -> str:
+    verdict = "agree" if comparison.agrees(name) else "**differ**"
+    return f"{verdict} ({comparison.differences[name]:.0e})"
 
 
 def ratio_rows(comparison: Comparison) -> Iterator[Row]:
@@ -94,10 +98,14 @@ def medians(comparison: Comparison, names: Iterable[str]) -> list[str]:
 
 def summary(comparisons: Sequence[Comparison], peers: Collection[str]) -> str:
     ratios = [ratio for each in comparisons if (ratio := each.lead(COMPILED, peers))]
+    return f"Against the faster peer: {mean_and_minimum(ratios, len(comparisons))}"
+
+
+def mean_and_minimum(ratios: Sequence[float], attempted: int) -> str:
     figures = "unknown"
     if ratios:
         figures = f"geometric mean {geometric_mean(ratios):.2f}x, minimum {min(ratios):.2f}x"
-    return f"Against the faster peer: {figures}, over {len(ratios)} of {len(comparisons)}."
+    return f"{figures}, over {len(ratios)} of {attempted}."
 
 
 def excess(comparison: Comparison, ours: str, baseline: str, limit: float) -> Iterator[str]:

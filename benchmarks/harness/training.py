@@ -1,15 +1,16 @@
-"""One contender training one workload."""
+"""One contender training: step after step of a workload, or the whole of a job."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, SupportsFloat
 
 import numpy as np
 
-from benchmarks.harness.trial import Trial
+from benchmarks.harness.trial import Opening, Trial
 
 Batch = tuple[Any, Any]
 Step = Callable[[Any, Any], SupportsFloat]
@@ -22,7 +23,8 @@ class Contender(ABC):
     def make_step(self) -> Step:
         """Return a function that trains on one batch, and returns the loss before the update."""
 
-    def convert(self, array: np.ndarray) -> Any:
+    @staticmethod
+    def convert(array: np.ndarray) -> Any:
         """Turn part of a batch into the framework's own array, ahead of the timing."""
         return array
 
@@ -45,7 +47,45 @@ class Training(Trial):
         self.contender, self.batches, self.warm_up_repetitions = contender, batches, warm_up
 
     def repeat(self, count: int) -> float:
-        loss = self.contender.train(islice(self.batches, count))
-        if not math.isfinite(loss):
-            raise FloatingPointError(f"the loss is {loss}")
-        return loss
+        return finite(self.contender.train(islice(self.batches, count)))
+
+
+class WholeJob(Trial):
+    """It can be done once. A job's contender is made from the job and one model's weights."""
+
+    checked_steps = 3
+
+    def __init__(self, contender: type[Contender], job: Any) -> None:
+        self.imported_bytes = self.peak_resident_bytes()
+        self.make = partial(contender, job)
+        self.runs = job.draw_runs()
+        for _, batches in self.runs:
+            # In place, so that a framework that copies never holds all the data twice.
+            for index, batch in enumerate(batches):
+                batches[index] = map_arrays(contender.convert, batch)
+
+    def start(self) -> Opening:
+        return replace(super().start(), earlier_peak_bytes=self.imported_bytes)
+
+    def repeat(self, count: int) -> tuple[float, ...]:
+        """Return the first losses of each model."""
+        first_losses: list[float] = []
+        while self.runs:
+            weights, batches = self.runs.pop(0)
+            trainee = self.make(weights)
+            del weights  # The model has its own.
+            losses = [finite(float(trainee.step(x, y))) for x, y in batches]
+            first_losses += losses[: self.checked_steps]
+        return tuple(first_losses)
+
+
+def map_arrays(function: Callable[[np.ndarray], Any], tree: Any) -> Any:
+    if isinstance(tree, tuple):
+        return tuple(map_arrays(function, part) for part in tree)
+    return function(tree)
+
+
+def finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise FloatingPointError(f"the loss is {loss}")
+    return loss

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -24,12 +24,12 @@ class ContenderError(Exception):
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         for variable in UNSET_VARIABLES:
             os.environ.pop(variable, None)
         context = multiprocessing.get_context("spawn")
         self.connection, far_end = context.Pipe()
-        self.process = context.Process(target=serve, args=(far_end,))
+        self.process = context.Process(target=serve, args=(far_end, environment or {}))
         self.process.start()
         far_end.close()
 
@@ -65,7 +65,8 @@ class Worker:
         self.process.join()
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)  # No framework has been imported yet.
     # Standard output carries the report, so whatever a framework prints goes elsewhere.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     trial = None

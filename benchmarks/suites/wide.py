@@ -1,9 +1,7 @@
 """Time a training step on seeded random configurations, beside PyTorch and `jax.jit`."""
 
-import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 from benchmarks.contenders import COMPILED
 from benchmarks.harness.command import (
@@ -27,10 +25,8 @@ NOTES = (
 def measure(arena: Arena, configuration: Configuration, rounds: int) -> Comparison:
     if not configuration.dropout:
         return arena.compare(configuration, rounds)
-    # Each framework draws masks of its own, so the losses can agree only without them.
     check = arena.compare(configuration.without_dropout(), rounds=0)
-    timed = arena.compare(replace(configuration, tolerance=math.inf), rounds, check.results)
-    return Comparison(configuration, timed.results, check.differences, check.errors | timed.errors)
+    return arena.compare(configuration, rounds, check.results).checked_by(check)
 
 
 def row(number: int, comparison: Comparison, peers: Collection[str]) -> Row:

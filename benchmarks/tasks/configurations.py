@@ -31,7 +31,7 @@ PEERS = {TORCH_EAGER: "torch.wide:Eager", JAX: "jax.wide:Jitted"}
 CONTENDERS = PEERS | {COMPILED: "dlplugins.wide:Compiled"}
 
 OPTIMIZERS = ("SGD", "Momentum", "Adam", "AdamW", "AdaMax", "Adagrad", "RMSProp", "Lion")
-MOMENTUM, WEIGHT_DECAY = 0.9, 1e-2
+MOMENTUM = 0.9
 ACTIVATIONS = ("relu", "relu", "tanh", "sigmoid", "gelu", "silu", "elu", "leaky_relu")
 LARGE_TABLE = 50_000
 # Adaptive optimizers turn the rounding of a gradient near zero into a whole step.

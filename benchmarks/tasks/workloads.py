@@ -12,7 +12,7 @@ from benchmarks.contenders import COMPILED, FIT, JAX, PLAIN, PYTENSOR, TORCH_COM
 from benchmarks.harness.training import Batch, Training
 from benchmarks.harness.trial import Target, Task, Trial
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE, WEIGHT_DECAY = 1e-3, 1e-2
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 NORM_EPSILON = 1e-5
 INPUT_BATCHES = 8
@@ -50,11 +50,12 @@ class Initialiser:
     def perceptron(self, *widths: int) -> list[Affine]:
         return [self.dense(*pair) for pair in pairwise(widths)]
 
+    def kernel(self, inputs: int, outputs: int, size: int = 3) -> np.ndarray:
+        return self.normal(outputs, inputs, size, size, fan_in=size**2 * inputs)
+
     def convolution(self, inputs: int, outputs: int, size: int = 3) -> Affine:
         """Return a weight, shaped (outputs, inputs, size, size), and its bias."""
-        fan_in = size**2 * inputs
-        weight = self.normal(outputs, inputs, size, size, fan_in=fan_in)
-        return weight, self.normal(outputs, fan_in=fan_in)
+        return self.kernel(inputs, outputs, size), self.normal(outputs, fan_in=size**2 * inputs)
 
     def norm(self, width: int) -> Affine:
         return np.ones(width, self.dtype), np.zeros(width, self.dtype)
@@ -68,6 +69,27 @@ class Initialiser:
             "feed_norm": self.norm(width),
             "expand": self.dense(width, 4 * width),
             "contract": self.dense(4 * width, width),
+        }
+
+    def transformer(
+        self, tokens: int, length: int, width: int, blocks: int, classes: int | None
+    ) -> dict[str, Any]:
+        """With no `classes` the embedding serves as the head, and so has a dense layer's scale."""
+        fan_in = 1 if classes else width
+        return {
+            "embedding": self.normal(tokens, width, fan_in=fan_in),
+            "positions": self.normal(length, width, fan_in=fan_in),
+            "blocks": [self.transformer_block(width) for _ in range(blocks)],
+            "norm": self.norm(width),
+            "head": self.dense(width, classes) if classes else None,
+        }
+
+    def recurrent(self, tokens: int, width: int, hidden: int, classes: int) -> dict[str, Any]:
+        return {
+            "embedding": self.normal(tokens, width),
+            "input": self.dense(width, 4 * hidden),
+            "hidden": self.dense(hidden, 4 * hidden),
+            "head": self.dense(hidden, classes),
         }
 
 
@@ -222,13 +244,7 @@ class Recurrent(Language):
     hidden: int = 128
 
     def initial_weights(self) -> dict[str, Any]:
-        draw = Initialiser()
-        return {
-            "embedding": draw.normal(self.tokens, self.width),
-            "input": draw.dense(self.width, 4 * self.hidden),
-            "hidden": draw.dense(self.hidden, 4 * self.hidden),
-            "head": draw.dense(self.hidden, self.tokens),
-        }
+        return Initialiser().recurrent(self.tokens, self.width, self.hidden, self.tokens)
 
     def multiply_adds(self) -> tuple[int, int]:
         return 0, self.length * self.hidden * (4 * (self.width + self.hidden) + self.tokens)
@@ -243,14 +259,9 @@ class Transformer(Language):
     blocks: int = 2
 
     def initial_weights(self) -> dict[str, Any]:
-        draw, width = Initialiser(), self.width
-        return {
-            "embedding": draw.normal(self.tokens, width),
-            "positions": draw.normal(self.length, width),
-            "blocks": [draw.transformer_block(width) for _ in range(self.blocks)],
-            "norm": draw.norm(width),
-            "head": draw.dense(width, self.tokens),
-        }
+        return Initialiser().transformer(
+            self.tokens, self.length, self.width, self.blocks, self.tokens
+        )
 
     def multiply_adds(self) -> tuple[int, int]:
         """Attention is counted in full, masked half and all."""

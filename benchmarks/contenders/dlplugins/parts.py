@@ -55,8 +55,15 @@ def embedding(hp: Any, table: np.ndarray) -> nn.Model:
     return model
 
 
-def transformer_block(hp: Any, width: int, heads: int, weights: dict[str, Affine]) -> nn.Model:
-    block = hp.TransformerBlock(width, heads, causal=True)
+def transformer_block(
+    hp: Any,
+    width: int,
+    heads: int,
+    weights: dict[str, Affine],
+    causal: bool = True,
+    dropout: float = 0.0,
+) -> nn.Model:
+    block = hp.TransformerBlock(width, heads, dropout=dropout, causal=causal)
     attention = block.attention
     thirds = zip(*(np.split(each, 3, axis=-1) for each in weights["projections"]), strict=True)
     for part, layer in zip((attention.query, attention.key, attention.value), thirds, strict=True):
@@ -67,3 +74,15 @@ def transformer_block(hp: Any, width: int, heads: int, weights: dict[str, Affine
     filled_norm(block.attention_norm, weights["attention_norm"])
     filled_norm(block.feed_norm, weights["feed_norm"])
     return block
+
+
+class RecurrentModel(nn.Model):
+    def __init__(self, hp: Any, weights: dict[str, Any]) -> None:
+        self.embedding = embedding(hp, weights["embedding"])
+        lstm = hp.LSTM(len(weights["input"][0]), len(weights["hidden"][0]))
+        self.lstm = filled_recurrence(lstm, weights["input"], weights["hidden"])
+        self.head = dense(hp, weights["head"])
+
+    def forward(self, tokens: Any) -> Any:
+        outputs, _ = self.lstm(self.embedding(tokens))
+        return self.head(outputs)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders.dlplugins.parts import (
+    RecurrentModel,
     dense,
     embedding,
     filled,
     filled_norm,
-    filled_recurrence,
     flatten,
     make_context,
     perceptron,
@@ -50,18 +50,9 @@ def build_convolutional(workload: Convolutional, hp: Any) -> nn.Model:
     return nn.Sequential(*parts, flatten, dense(hp, head))
 
 
-@build_model.register(Recurrent)
-class RecurrentModel(nn.Model):
-    def __init__(self, workload: Recurrent, hp: Any) -> None:
-        weights = workload.initial_weights()
-        self.embedding = embedding(hp, weights["embedding"])
-        lstm = hp.LSTM(workload.width, workload.hidden)
-        self.lstm = filled_recurrence(lstm, weights["input"], weights["hidden"])
-        self.head = dense(hp, weights["head"])
-
-    def forward(self, tokens: Any) -> Any:
-        outputs, _ = self.lstm(self.embedding(tokens))
-        return self.head(outputs)
+@build_model.register
+def build_recurrent(workload: Recurrent, hp: Any) -> nn.Model:
+    return RecurrentModel(hp, workload.initial_weights())
 
 
 @build_model.register(Transformer)

@@ -17,8 +17,8 @@ from benchmarks.contenders.dlplugins.parts import (
     transformer_block,
 )
 from benchmarks.tasks import layers
-from benchmarks.tasks.configurations import MOMENTUM, WEIGHT_DECAY, Configuration
-from benchmarks.tasks.workloads import Initialiser
+from benchmarks.tasks.configurations import MOMENTUM, Configuration
+from benchmarks.tasks.workloads import WEIGHT_DECAY, Initialiser
 from dlplugins import explain, nn
 
 SETTINGS = {"Momentum": {"momentum": MOMENTUM}, "AdamW": {"weight_decay": WEIGHT_DECAY}}

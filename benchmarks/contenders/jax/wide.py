@@ -20,10 +20,11 @@ from benchmarks.contenders.jax.parts import (
     transformer_block,
 )
 from benchmarks.tasks import layers
-from benchmarks.tasks.configurations import MOMENTUM, WEIGHT_DECAY, Configuration
+from benchmarks.tasks.configurations import MOMENTUM, Configuration
 from benchmarks.tasks.workloads import (
     LEARNING_RATE,
     NORM_EPSILON,
+    WEIGHT_DECAY,
     Initialiser,
     channels_last_dense,
     channels_last_kernel,

@@ -1,6 +1,7 @@
 """PyTorch's layers with given weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from benchmarks.tasks.workloads import (
 
 def filled(module: nn.Module, *arrays: np.ndarray) -> nn.Module:
     """Load arrays in the order of the module's parameters."""
-    module.load_state_dict(dict(zip(module.state_dict(), map(torch.tensor, arrays), strict=True)))
+    module.load_state_dict(
+        dict(zip(module.state_dict(), map(torch.from_numpy, arrays), strict=True))
+    )
     return module
 
 
@@ -40,21 +43,46 @@ def norm(layer: Affine) -> nn.Module:
     return filled(nn.LayerNorm(len(layer[0])), *layer)
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def with_dropout(module: nn.Module, probability: float) -> nn.Module:
+    return nn.Sequential(module, nn.Dropout(probability)) if probability else module
+
+
 class Block(nn.Module):
-    def __init__(self, weights: dict[str, Affine], heads: int) -> None:
+    """Causal, unless it is given a mask. Dropout is where `nn.TransformerEncoderLayer` has it."""
+
+    def __init__(self, weights: dict[str, Affine], heads: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.dropout = heads, dropout
         self.project = nn.Sequential(norm(weights["attention_norm"]), dense(weights["projections"]))
-        self.output = dense(weights["output"])
+        self.output = with_dropout(dense(weights["output"]), dropout)
         self.feed = nn.Sequential(
             norm(weights["feed_norm"]),
             dense(weights["expand"]),
-            nn.GELU(),
-            dense(weights["contract"]),
+            with_dropout(nn.GELU(), dropout),
+            with_dropout(dense(weights["contract"]), dropout),
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         q, k, v = self.project(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        attended = nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, self.dropout, is_causal=mask is None
+        )
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         return x + self.feed(x)
+
+
+class RecurrentModel(nn.Module):
+    def __init__(self, weights: dict[str, Any]) -> None:
+        super().__init__()
+        lstm = nn.LSTM(len(weights["input"][0]), len(weights["hidden"][0]), batch_first=True)
+        self.embedding = embedding(weights["embedding"])
+        self.lstm = filled_recurrence(lstm, weights["input"], weights["hidden"])
+        self.head = dense(weights["head"])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        outputs, _ = self.lstm(self.embedding(tokens))
+        return self.head(outputs)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from benchmarks.contenders.torch.parts import (
     Block,
+    RecurrentModel,
     dense,
     embedding,
     filled,
-    filled_recurrence,
     norm,
     perceptron,
 )
@@ -50,19 +50,9 @@ def build_convolutional(workload: Convolutional) -> nn.Module:
     return nn.Sequential(*parts, nn.Flatten(), dense(head)).to(memory_format=torch.channels_last)
 
 
-@build_model.register(Recurrent)
-class RecurrentModel(nn.Module):
-    def __init__(self, workload: Recurrent) -> None:
-        super().__init__()
-        weights = workload.initial_weights()
-        lstm = nn.LSTM(workload.width, workload.hidden, batch_first=True)
-        self.embedding = embedding(weights["embedding"])
-        self.lstm = filled_recurrence(lstm, weights["input"], weights["hidden"])
-        self.head = dense(weights["head"])
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        outputs, _ = self.lstm(self.embedding(tokens))
-        return self.head(outputs)
+@build_model.register
+def build_recurrent(workload: Recurrent) -> nn.Module:
+    return RecurrentModel(workload.initial_weights())
 
 
 @build_model.register(Transformer)

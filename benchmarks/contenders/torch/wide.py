@@ -7,10 +7,17 @@ import torch
 from torch import Tensor, nn, optim
 
 from benchmarks.contenders.torch import steps
-from benchmarks.contenders.torch.parts import Block, dense, filled, filled_recurrence, norm
+from benchmarks.contenders.torch.parts import (
+    Block,
+    channels_last,
+    dense,
+    filled,
+    filled_recurrence,
+    norm,
+)
 from benchmarks.tasks import layers
-from benchmarks.tasks.configurations import LARGE_TABLE, MOMENTUM, WEIGHT_DECAY, Configuration
-from benchmarks.tasks.workloads import LEARNING_RATE, Initialiser
+from benchmarks.tasks.configurations import LARGE_TABLE, MOMENTUM, Configuration
+from benchmarks.tasks.workloads import LEARNING_RATE, WEIGHT_DECAY, Initialiser
 
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, fused=True),
@@ -63,8 +70,7 @@ class Eager(steps.Eager):
         return OPTIMIZERS[self.workload.optimizer](groups, LEARNING_RATE)
 
     def convert(self, array: np.ndarray) -> Tensor:
-        tensor = super().convert(array)
-        return tensor.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else tensor
+        return channels_last(super().convert(array))
 
     def labels_every_position(self) -> bool:
         return len(self.workload.output_shape) > 1

@@ -1,0 +1,125 @@
+"""dlplugins on whole jobs: the plain loop, with default settings."""
+
+from functools import partial, singledispatch
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contenders.dlplugins import steps
+from benchmarks.contenders.dlplugins.parts import (
+    RecurrentModel,
+    dense,
+    embedding,
+    filled_norm,
+    make_context,
+    perceptron,
+    transformer_block,
+)
+from benchmarks.tasks import jobs
+from benchmarks.tasks.workloads import WEIGHT_DECAY
+from dlplugins import nn
+from plugins_contrib import AdamW
+
+
+@singledispatch
+def build_model(job: jobs.Job, weights: Any, hp: Any) -> nn.Model:
+    raise NotImplementedError(f"no dlplugins model for {job.name}")
+
+
+class Transformer(nn.Model):
+    def __init__(self, job: Any, weights: Any, hp: Any, causal: bool) -> None:
+        self.embedding = embedding(hp, weights["embedding"])
+        self.positions = hp.NDArrayWeight(weights["positions"])
+        self.blocks = [
+            transformer_block(hp, job.width, job.heads, each, causal, job.dropout)
+            for each in weights["blocks"]
+        ]
+        self.norm = filled_norm(hp.LayerNorm(job.width), weights["norm"])
+        self.head = dense(hp, weights["head"]) if weights["head"] else None
+
+    def encode(self, tokens: np.ndarray, mask: np.ndarray | None = None) -> Any:
+        x = self.embedding(tokens) + self.positions[: tokens.shape[1]]
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.norm(x)
+
+
+@build_model.register(jobs.TextClassifier)
+class TextClassifier(Transformer):
+    def __init__(self, job: jobs.TextClassifier, weights: Any, hp: Any) -> None:
+        super().__init__(job, weights, hp, causal=False)
+
+    def forward(self, inputs: Any) -> Any:
+        tokens, mask = inputs
+        x, kept = self.encode(tokens, mask[:, None, None, :]), mask[..., None].astype(np.float32)
+        return self.head((x * kept).sum(1) / kept.sum(1))
+
+
+@build_model.register(jobs.LanguageModel)
+class LanguageModel(Transformer):
+    def __init__(self, job: jobs.LanguageModel, weights: Any, hp: Any) -> None:
+        super().__init__(job, weights, hp, causal=True)
+
+    def forward(self, tokens: np.ndarray) -> Any:
+        x = self.encode(tokens)
+        return x @ self.embedding.weight.T if self.head is None else self.head(x)
+
+
+@build_model.register
+def build_tagger(job: jobs.Tagger, weights: Any, hp: Any) -> nn.Model:
+    return RecurrentModel(hp, weights)
+
+
+@build_model.register
+def build_perceptron(job: jobs.Sweep, weights: Any, hp: Any) -> nn.Model:
+    return perceptron(hp, weights)
+
+
+@build_model.register(jobs.GraphClassifier)
+class GraphClassifier(nn.Model):
+    def __init__(self, job: jobs.GraphClassifier, weights: Any, hp: Any) -> None:
+        self.input, self.head = dense(hp, weights["input"]), dense(hp, weights["head"])
+        self.rounds = [perceptron(hp, each) for each in weights["rounds"]]
+
+    def forward(self, inputs: Any) -> Any:
+        features, sources, targets, graphs, sizes = inputs
+        x = self.input(features)
+        for update in self.rounds:
+            x = nn.relu(update(x.at[targets].add(x[sources])))
+        return self.head(np.zeros_like(x[: len(sizes)]).at[graphs].add(x) / sizes)
+
+
+def normalised_convolution(hp: Any, kernel: np.ndarray, stride: int = 1) -> nn.Model:
+    outputs, inputs, size, _ = kernel.shape
+    convolution = hp.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    convolution.weight.data = kernel
+    return nn.Sequential(convolution, hp.BatchNorm(outputs))
+
+
+class BasicBlock(nn.Model):
+    def __init__(self, hp: Any, first: np.ndarray, second: np.ndarray, shortcut: Any) -> None:
+        self.first = normalised_convolution(hp, first, 1 if shortcut is None else 2)
+        self.second = normalised_convolution(hp, second)
+        self.shortcut = None if shortcut is None else normalised_convolution(hp, shortcut, 2)
+
+    def forward(self, x: Any) -> Any:
+        skipped = x if self.shortcut is None else self.shortcut(x)
+        return nn.relu(self.second(nn.relu(self.first(x))) + skipped)
+
+
+@build_model.register
+def build_resnet(job: jobs.ResNet, weights: Any, hp: Any) -> nn.Model:
+    return nn.Sequential(
+        normalised_convolution(hp, weights["stem"], 2),
+        nn.relu,
+        partial(nn.max_pool2d, kernel_size=3, stride=2, padding=1),
+        *(BasicBlock(hp, *kernels) for kernels in weights["blocks"]),
+        nn.global_avg_pool,
+        dense(hp, weights["head"]),
+    )
+
+
+class Plain(steps.Plain):
+    def __init__(self, job: jobs.Job, weights: Any) -> None:
+        self.hp = make_context(AdamW, weight_decay=WEIGHT_DECAY)
+        self.model = build_model(job, weights, self.hp)
