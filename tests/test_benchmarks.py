@@ -1,0 +1,104 @@
+"""The benchmarks' command works, and our contenders run and learn. Nothing here is timed."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.contenders import COMPILED, FIRST_RUN, FIT, PLAIN, SECOND_RUN
+from benchmarks.suites import calls, digits, dynamic, modes, operations, predict
+from benchmarks.tasks.configurations import draw_configuration
+from benchmarks.tasks.generated_jobs import draw_job
+from benchmarks.tasks.jobs import JOBS
+from benchmarks.tasks.workloads import WORKLOADS
+
+ROOT = Path(__file__).parents[1]
+TINY_TRANSFORMER = {"blocks": 1, "width": 8, "heads": 2}
+TINY_JOBS = {
+    "text": TINY_TRANSFORMER | {"longest": 12, "tokens": 20},
+    "tagger": {"width": 4, "hidden": 4, "longest": 6, "tokens": 20},
+    "graphs": {"width": 4},
+    "sweep": {"models": 1},
+    "long": TINY_TRANSFORMER | {"length": 5, "classes": 9},
+    "gpt2": TINY_TRANSFORMER | {"length": 5, "classes": 9},
+    "resnet": {"side": 16, "width": 4, "stages": 2, "blocks_per_stage": 1, "classes": 3},
+}
+TRAINEES = [
+    *((WORKLOADS["mlp_small"], ours) for ours in (COMPILED, PLAIN, FIT)),
+    (replace(WORKLOADS["cnn"], side=8, channels=(1, 2)), PLAIN),
+    (replace(WORKLOADS["lstm"], length=3, hidden=4), PLAIN),
+    (replace(WORKLOADS["transformer"], length=3, **TINY_TRANSFORMER), PLAIN),
+    (replace(dynamic.TASKS["gated"], widths=(4, 4, 4, 4, 3)), PLAIN),
+    (replace(dynamic.TASKS["tree"], leaves=3), PLAIN),
+    (dynamic.TASKS["python_optimizer"], PLAIN),
+    (draw_configuration(0, 3).without_dropout(), COMPILED),
+]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+def name_of(value):
+    return getattr(value, "name", value)
+
+
+def test_the_help_lists_what_the_readme_does_and_imports_no_framework():
+    done = python("-X", "importtime", "-m", "benchmarks")
+    readme = (ROOT / "benchmarks" / "README.md").read_text(encoding="utf-8")
+    documented = re.findall(r"^\| `([\w-]+)`", readme.split("\n## ")[0], re.MULTILINE)
+    assert done.returncode == 0
+    assert {"steps", "jobs", "all"} <= set(documented)
+    assert re.findall(r"^ {4}([\w-]+)", done.stdout, re.MULTILINE) == documented
+    assert not re.search(r"\| +(dlplugins|torch|jax|pytensor|autograd|sklearn)\b", done.stderr)
+
+
+def test_a_job_runs_twice_in_workers_with_the_same_losses():
+    options = ["--scale", "0.001", "--contenders", FIRST_RUN, SECOND_RUN]
+    done = python("-m", "benchmarks", "jobs", "graphs", *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("| agree") == 2
+
+
+@pytest.mark.parametrize(("workload", "ours"), TRAINEES, ids=name_of)
+def test_a_contender_learns_one_batch(workload, ours):
+    trial = replace(workload, batch_size=min(workload.batch_size, 4)).trial(ours)
+    batch = next(trial.batches)
+    first, second, third = (trial.contender.train([batch]) for _ in range(3))
+    assert first > second > third
+
+
+@pytest.mark.parametrize("name", TINY_JOBS)
+def test_a_jobs_model_learns_one_batch(name):
+    job = replace(JOBS[name], batch_size=4, steps=1, **TINY_JOBS[name])
+    ((weights, (batch,)),) = job.draw_runs()
+    contender = job.load(FIRST_RUN)(job, weights)
+    first, second, third = (contender.train([batch]) for _ in range(3))
+    assert first > second > third
+
+
+@pytest.mark.parametrize(
+    ("task", "ours"),
+    [
+        (predict.Prediction(name="predict", workload=WORKLOADS["linear"]), COMPILED),
+        (operations.make_task("softmax", 10, gradient=True), COMPILED),
+        (calls.SCANS["10"], COMPILED),
+        (modes.Regression(name="modes", parameters=3, warm_up_calls=0), "forward"),
+        (digits.Digits(name="digits", warm_up_calls=0), FIT),
+    ],
+    ids=name_of,
+)
+def test_a_call_gives_finite_results(task, ours):
+    checked = task.trial(ours).start().checked
+    assert checked
+    assert all(np.isfinite(part).all() for part in checked)
+
+
+def test_a_generated_job_depends_on_its_seed_and_number_alone():
+    drawn = [draw_job(5, number) for number in range(1, len(JOBS) + 1)]
+    assert [type(job) for job in drawn] == [type(job) for job in JOBS.values()]
+    assert draw_job(5, 2) == drawn[1] != draw_job(6, 2)
