@@ -193,6 +193,8 @@ class ResNet(Job):
     width: int = 64
     stages: int = 4
     blocks_per_stage: int = 2
+    # Rounding alone moves the third loss by 2e-4 at ResNet-18's depth, and some are deeper.
+    tolerance: float = 5e-3
 
     leads: ClassVar = {FIRST_RUN: 1.2, SECOND_RUN: 1.5}
 
