@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 from dlplugins import Builtins, Factory, State, nn
-from dlplugins.runtime import executor as tiers
+from dlplugins.runtime import executor
 from dlplugins.runtime.native_call import NativeCall
 
 
@@ -40,13 +40,13 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def compilations(hp):
-    return hp.executor.compilations
+    return len(hp.executor.policy.programs)
 
 
 def natively(hp, layers):
     """Predicts, and makes sure that it was native code which gave the answer."""
     hp.machine = "native"
-    forbidden = mock.patch.object(tiers, "atomically", side_effect=AssertionError("interpreted"))
+    forbidden = mock.patch.object(executor, "atomically", side_effect=AssertionError("interpreted"))
     watched = mock.patch.object(
         NativeCall, "__call__", autospec=True, side_effect=NativeCall.__call__
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.core.errors import DLPluginsError
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import CONSTANT, INPUT, Op, constant_node, input_node
+from dlplugins.graph.op import CONSTANT, Op, constant_node, input_node
 from dlplugins.graph.op_types import (
     Composite,
     Elementwise,
@@ -82,11 +82,7 @@ class _Simplifier:
         self._made: dict[tuple[Op, tuple[int, ...], Params], Node] = {}
 
     def inline(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
-        given = iter(inputs)
-        nodes: list[Node] = []
-        for op, slots, params, spec in program.instructions:
-            operands = tuple(nodes[slot] for slot in slots)
-            nodes.append(next(given) if op is INPUT else self._node(op, operands, params, spec))
+        nodes = program.walk(inputs, lambda _, at, given: self._node(at[0], tuple(given), *at[2:]))
         return [nodes[slot] for slot in program.outputs]
 
     def _node(self, op: Op, operands: tuple[Node, ...], params: Params, spec: Spec) -> Node:

@@ -1,8 +1,6 @@
 """Everything that changes between runs, and the transactions that change it all or not at all."""
 
 import operator
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
@@ -13,28 +11,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
-from dlplugins.graph.arrays import Array, aligned_empty, on_host
+from dlplugins.graph.arrays import Array, aligned_empty, copy_out, on_host
+from dlplugins.graph.locking import UNOWNED, Domain, Domains, exclusively, in_order
 from dlplugins.graph.spec import Value, spec_of
 
 T = TypeVar("T")
-
-# Held for the whole of a step or a prediction, so that every thread sees whole steps.
-LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
-
-
-class Clock:
-    """Counters that tell, in one comparison, that nothing has changed."""
-
-    def __init__(self) -> None:
-        self.commits = 0
-        self.settings = 0
-
-
-clock = Clock()
 
 
 class Setting(Generic[T]):
@@ -43,8 +24,8 @@ class Setting(Generic[T]):
     label = "the shape or dtype of some State"
     """What it is, as the last write named it."""
 
-    def __init__(self, value: T) -> None:
-        self.value = value
+    def __init__(self, value: T, domain: Domain = UNOWNED) -> None:
+        self.value, self.domain = value, domain
 
     def get(self) -> T:
         if (transaction := current.get()) and transaction.traced:
@@ -53,8 +34,8 @@ class Setting(Generic[T]):
 
     def set(self, value: T, what: str) -> None:
         refuse_if_traced(f"set {what}")
-        with LOCK:
-            clock.settings += 1
+        with self.domain.mutex:
+            self.domain.settings += 1
             self.value, self.label = value, what
 
 
@@ -70,14 +51,14 @@ class Cell:
     label = "a weight or a random counter"
     """What to call it in an error."""
 
-    def __init__(self, value: Value) -> None:
-        self.layout = Setting(spec_of(value))
+    def __init__(self, value: Value, domain: Domain = UNOWNED) -> None:
+        self.domain, self.layout = domain, Setting(spec_of(value), domain)
         self.buffers: list[Any] = _buffers_holding(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with LOCK:
+        with self.domain.mutex:
             value = copy(self.stored() if is_tracing() else self.read())
-            return Cell, (value,), {"label": self.label}
+            return Cell, (value, self.domain), {"label": self.label}
 
     def stored(self) -> Value:
         """The committed value. A later step overwrites an array, so copy one that is to be kept."""
@@ -88,7 +69,7 @@ class Cell:
 
     def move_to(self, buffers: list[Any]) -> None:
         """The first of them holds its value. No write may be pending."""
-        uninterrupted([partial(self.buffers.__setitem__, slice(None), buffers)])
+        uninterrupted([partial(self.buffers.__setitem__, slice(None), buffers)], [self.domain])
 
     def move_to_host(self) -> None:
         if type(self.buffers[0]) is not np.ndarray:
@@ -97,6 +78,12 @@ class Cell:
     def read(self) -> Value:
         transaction = current.get()
         return transaction.read(self) if transaction else self.stored()
+
+    def copy_out(self) -> Value:
+        """Its value between two steps, for the caller to keep; or its node, while tracing."""
+        with self.domain.mutex:
+            value = self.read()
+            return copy_out(value) if isinstance(value, np.ndarray | np.generic) else value
 
     def write(self, value: Value) -> None:
         """Takes ownership of `value`."""
@@ -113,7 +100,7 @@ def _buffers_holding(value: Value) -> list[Array]:
     return buffers
 
 
-def commit(writes: dict[Cell, Value]) -> None:
+def _commit(writes: dict[Cell, Value], domains: Domains) -> None:
     actions: list[Callable[[], None]] = []
     for cell, value in writes.items():
         if value is cell.buffers[1]:  # Native code wrote it in place.
@@ -122,23 +109,24 @@ def commit(writes: dict[Cell, Value]) -> None:
             cell.buffers[1][...] = value
             actions.append(cell.buffers.reverse)
         else:
-            clock.settings += 1
+            cell.domain.settings += 1
             actions.append(partial(cell.buffers.__setitem__, slice(None), _buffers_holding(value)))
             actions.append(partial(setattr, cell.layout, "value", spec))
-    uninterrupted(actions)
+    uninterrupted(actions, domains)
 
 
 def hand_over(writes: dict[Cell, Value], transaction: "Transaction | None") -> None:
     if transaction:
         transaction.absorb(writes)
     elif writes:
-        with LOCK:
-            commit(writes)
+        domains = in_order([cell.domain for cell in writes])
+        exclusively(domains, _commit, writes, domains)
 
 
-def uninterrupted(actions: Iterable[Callable[[], None]]) -> None:
+def uninterrupted(actions: Iterable[Callable[[], None]], domains: Domains) -> None:
     """Runs built-in calls with no bytecode between them, so that Ctrl-C cannot split a commit."""
-    clock.commits += 1
+    for domain in domains:
+        domain.commits += 1
     any(map(operator.call, actions))
 
 
@@ -252,11 +240,10 @@ def within(variable: ContextVar[Any], value: Any, action: Callable[..., T], *arg
 
 
 def atomically(action: Callable[..., T], *arguments: Any) -> T:
-    """Calls `action`. If it raises, no cell changes."""
+    """Calls `action`. If it raises, no cell changes. Hold the domains of those that it reads."""
     if is_tracing():
         return action(*arguments)
     transaction = Transaction()
-    with LOCK:
-        result = within(current, transaction, action, *arguments)
-        hand_over(transaction.writes, transaction.parent)
+    result = within(current, transaction, action, *arguments)
+    hand_over(transaction.writes, transaction.parent)
     return result

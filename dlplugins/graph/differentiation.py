@@ -8,8 +8,8 @@ import numpy as np
 
 from dlplugins.graph.inspection import inspecting
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, OPERATIONS, Op, Pullback, as_node, input_node
-from dlplugins.graph.program import Program, dependents, execute, flatten
+from dlplugins.graph.op import OPERATIONS, Op, Pullback, as_node, input_node, sum_of
+from dlplugins.graph.program import Instruction, Program, dependents, execute, flatten
 from dlplugins.graph.spec import Bundle, Spec, Value, filled
 
 # Called with an instruction's slot and the delta that it passes to an operand.
@@ -50,28 +50,21 @@ class Sweep:
         self._program, self._sources = program, sources
         self._active = active = active_slots(program, sources)
         self._tape: list[tuple[int, tuple[int, ...], Pullback]] = []
-        given = iter(inputs)
-        values: list[Value] = []
-        self.values = values
-        self._inspector = inspector = inspecting.get()
-        for slot, (op, slots, params, spec) in enumerate(program.instructions):
-            if op is INPUT and not existing:
-                values.append(next(given))
-                continue
-            if inspector:
-                inspector.enter(program, slot)
-            operands, wanted = [values[each] for each in slots], [active[each] for each in slots]
-            value = existing(slot) if existing else None
+        self._inspector = inspecting.get()
+
+        def record(slot: int, instruction: Instruction, operands: list[Value]) -> Value:
+            op, slots, params, spec = instruction
+            value, wanted = existing(slot) if existing else None, [active[each] for each in slots]
             if active[slot] and op.differentiable and any(wanted):
                 made, pull = op.linearize(operands, wanted, dict(params), value)
                 self._tape.append((slot, slots, pull))
-                value = made if value is None else value
-            elif value is None:
-                value = execute(op, operands, params, spec)
-            values.append(value)
-            if inspector and slots:
-                inspector.value(op.name, operands, value)
-        self.outputs = [values[slot] for slot in program.outputs]
+                return made if value is None else value
+            return execute(op, operands, params, spec) if value is None else value
+
+        self.values = program.walk(
+            map(existing, program.input_slots) if existing else inputs, record
+        )
+        self.outputs = [self.values[slot] for slot in program.outputs]
 
     def backward(
         self, output_deltas: Sequence[Value], observe: DeltaObserver | None = None
@@ -126,25 +119,29 @@ def push_forward(
     existing: Existing | None = None,
 ) -> tuple[list[Node], list[Value]]:
     """The outputs and their tangents, in one pass. `seeds` are tangents to add, by slot."""
-    given = iter(inputs)
-    values: list[Node] = []
-    tangents: list[Value] = []
-    for slot, (op, slots, params, spec) in enumerate(program.instructions):
-        operands, incoming = [values[each] for each in slots], [tangents[each] for each in slots]
-        if existing:
-            value = existing(slot)
-        else:
-            value = next(given) if op is INPUT else Node(op, tuple(operands), params, spec)
-        tangent = None
-        if op.differentiable and carries_delta(spec) and any(each is not None for each in incoming):
-            pushed = op.push(operands, incoming, dict(params), value)
-            made, tangent = pushed or _transposed(op, operands, incoming, dict(params), value)
-            value = value if existing else as_node(made)
-        if slot in seeds:
-            tangent = seeds[slot] if tangent is None else tangent + seeds[slot]
-        values.append(value)
-        tangents.append(None if tangent is None else _stretched(tangent, spec))
-    return [values[slot] for slot in program.outputs], [tangents[slot] for slot in program.outputs]
+    specs = [spec for *_, spec in program.instructions]
+
+    def seeded(slot: int, value: Node, tangent: Value = None) -> tuple[Node, Value]:
+        tangent = sum_of(each for each in (tangent, seeds.get(slot)) if each is not None)
+        return value, None if tangent is None else _stretched(tangent, specs[slot])
+
+    def push(
+        slot: int, instruction: Instruction, pairs: list[tuple[Node, Value]]
+    ) -> tuple[Node, Value]:
+        op, _, params, spec = instruction
+        operands, incoming = [value for value, _ in pairs], [tangent for _, tangent in pairs]
+        value = existing(slot) if existing else Node(op, tuple(operands), params, spec)
+        if not (op.differentiable and carries_delta(spec)) or all(x is None for x in incoming):
+            return seeded(slot, value)
+        pushed = op.push(operands, incoming, dict(params), value)
+        made, tangent = pushed or _transposed(op, operands, incoming, dict(params), value)
+        return seeded(slot, value if existing else as_node(made), tangent)
+
+    slots = program.input_slots
+    pairs = program.walk(map(seeded, slots, map(existing, slots) if existing else inputs), push)
+    return [pairs[slot][0] for slot in program.outputs], [
+        pairs[slot][1] for slot in program.outputs
+    ]
 
 
 def _transposed(

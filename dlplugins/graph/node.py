@@ -60,15 +60,10 @@ class Node:
     """Builds the nodes that are made from this one. A bare node has none."""
     source: Any = None
     """Where an input's value comes from: an array, a number or a cell. A placeholder has none."""
-    look: Any = None
-    """What the last evaluation on the spot left here."""
-    trained = False
     written_as: "tuple[Node, tuple[Node, ...]] | None" = None
     """For a stabilised node: the form that the user wrote, and the nodes that this one skips."""
     derived_from: tuple["Node", ...] = ()
     """For a derivative: what was differentiated, even if the result no longer uses it."""
-    at_first: Callable[[], "Node"] | None = None
-    """For a placeholder of a scan: builds what it stands for at the first step."""
     __pandas_priority__ = 5000  # Above a DataFrame's, so that `table * layer` comes here.
 
     def __init__(
@@ -127,7 +122,7 @@ class Node:
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"origin": None, "look": None, "birth": -1}
+        return vars(self) | {"origin": None, "birth": -1}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.op.name} {self.spec}>"

@@ -25,6 +25,8 @@ class Op:
     differentiable = True
     loops = False
     """Whether it may run a body many times."""
+    is_users = False
+    """Whether it may call the user's own code."""
     linear = 0
     """In how many of its first operands it is linear, each on its own. Forward mode reapplies it."""
 

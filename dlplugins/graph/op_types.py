@@ -55,8 +55,14 @@ class Primitive(Op):
 class Hosted(Primitive):
     """An operation that native code calls back into Python for, such as one of LAPACK's."""
 
-    is_users = False
-    """Whether it runs the user's own code."""
+
+def calls_users_code(program: Program) -> bool:
+    """Whether running it may, at any depth. That code may do anything, such as train."""
+    return any(
+        op.is_users
+        or any(calls_users_code(body) for _, body in params if isinstance(body, Program))
+        for op, _, params, _ in program.instructions
+    )
 
 
 class Elementwise(Primitive):
@@ -168,6 +174,7 @@ class Composite(Op):
     def infer(self, *specs: Spec, **params: Any) -> Spec:
         body = self.body(specs, tuple(params.items()))
         self.loops = self.loops or any(op.loops for op, *_ in body.instructions)
+        self.is_users = self.is_users or calls_users_code(body)
         return body.output_specs[0]
 
     def evaluate(self, *operands: Value, **params: Any) -> Value:

@@ -1,7 +1,7 @@
 """Programs: graphs in topological order, with their data taken out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
 from dlplugins.graph.spec import Spec, Value
 
+T = TypeVar("T")
 # The operation, the slots of its operands, its parameters, and the spec of its result.
 Instruction = tuple[Op, tuple[int, ...], Params, Spec]
 
@@ -62,19 +63,22 @@ class Program:
 
     def values(self, inputs: Iterable[Value]) -> list[Value]:
         """The value of every instruction."""
-        given = iter(inputs)
-        values: list[Value] = []
-        inspector = inspecting.get()
-        for op, slots, params, spec in self.instructions:
-            if op is INPUT:
+        return self.walk(inputs, lambda slot, each, operands: execute(each[0], operands, *each[2:]))
+
+    def walk(self, inputs: Iterable[T], rule: Callable[[int, Instruction, list[T]], T]) -> list[T]:
+        """The interpreter's loop, on values of any kind: `rule` gives each from its operands'."""
+        given, inspector = iter(inputs), inspecting.get()
+        values: list[T] = []
+        for slot, instruction in enumerate(self.instructions):
+            if instruction[0] is INPUT:
                 values.append(next(given))
                 continue
-            operands = [values[slot] for slot in slots]
+            operands = [values[each] for each in instruction[1]]
             if inspector:
-                inspector.enter(self, len(values))
-            values.append(execute(op, operands, params, spec))
-            if inspector and slots:
-                inspector.value(op.name, operands, values[-1])
+                inspector.enter(self, slot)
+            values.append(rule(slot, instruction, operands))
+            if inspector and operands:
+                inspector.value(instruction[0].name, operands, values[-1])
         return values
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from dlplugins.core.errors import CompositionError, DTypeError, ShapeError
-from dlplugins.graph.arrays import copy_out, read_only, snapshot
-from dlplugins.graph.cell import LOCK, Cell, assigned, current
+from dlplugins.graph.arrays import read_only, snapshot
+from dlplugins.graph.cell import Cell, assigned, current
+from dlplugins.graph.locking import UNOWNED
 from dlplugins.graph.node import Node
 from dlplugins.graph.op_types import identity
 from dlplugins.graph.spec import Value
@@ -74,9 +75,13 @@ class State:
         """Made at first use, from values as they were before the current step."""
         cell: Cell | None = vars(owner).get(self.name)
         if cell is None:
-            with LOCK, assigned(current, None):
-                cell = vars(owner).setdefault(self.name, Cell(self._stored(self._start(owner))))
-                cell.label = f"the State `{self.name}`"
+            context = getattr(type(owner), "hp", owner)
+            domain = context.executor.domain if hasattr(type(context), "executor") else UNOWNED
+            with assigned(current, None):
+                cell = vars(owner).setdefault(
+                    self.name, Cell(self._stored(self._start(owner)), domain)
+                )
+            cell.label = f"the State `{self.name}`"
         return cell
 
     def reset(self, owner: Any) -> None:
@@ -105,9 +110,7 @@ class State:
             return self
         cell, transaction = vars(owner).get(self.name) or self.cell(owner), current.get()
         if transaction is None or not transaction.holds_back:
-            with LOCK:
-                value = cell.read()
-                return read_only(copy_out(value)) if type(value) is np.ndarray else value
+            return read_only(cell.copy_out())
         value = transaction.read(cell)
         if type(value) is not np.ndarray:
             return _Mutable(value, cell) if isinstance(value, Node) and value.shape else value

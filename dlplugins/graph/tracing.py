@@ -3,9 +3,10 @@
 from typing import Any
 
 from dlplugins.core.errors import TracingError
-from dlplugins.graph.cell import Cell, Setting, Transaction, clock
+from dlplugins.graph.cell import Cell, Setting, Transaction
 from dlplugins.graph.guards.conditions import Guards, is_same
 from dlplugins.graph.guards.observing import depend_on
+from dlplugins.graph.locking import Domains, clock, in_order
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.spec import Value
@@ -16,12 +17,16 @@ class Assumptions:
 
     def __init__(self) -> None:
         self._values: dict[Setting[Any], Any] = {}
-        self._checked_at = -1
+        self.domains: Domains = ()
+        self._clock, self._checked_at = clock((), "settings"), -1
         self.guards = Guards()
 
     def add(self, setting: Setting[Any]) -> None:
         if setting not in self._values:
             self._values[setting] = setting.value
+            if setting.domain not in self.domains:
+                self.domains = in_order([*self.domains, setting.domain])
+                self._clock = clock(self.domains, "settings")
             depend_on(setting.value, setting.label.strip("`"))
 
     def _changed_settings(self) -> list[str]:
@@ -31,10 +36,10 @@ class Assumptions:
         return list(dict.fromkeys(self._changed_settings() + self.guards.broken()))
 
     def hold(self) -> bool:
-        if self._checked_at != clock.settings:
+        if self._checked_at != (now := self._clock()):
             if self._changed_settings():
                 return False
-            self._checked_at = clock.settings
+            self._checked_at = now
         return self.guards.hold()
 
 

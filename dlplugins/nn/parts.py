@@ -247,11 +247,14 @@ class BatchNorm(_Norm):
             state.cell(self)
 
     def forward(self, x: Any) -> Value:
+        own = [
+            each for each in (self.gain, self.bias) if isinstance(each, Node) and is_weight(each)
+        ]
         running = [
-            Running(state.cell(self), self, state.name)
+            Running(state.cell(self), self, state.name, own)
             for state in (BatchNorm.running_mean, BatchNorm.running_var)
         ]
-        switches = [w._trainable for w in self._own_weights()] or [self._model_notes.trainable]
+        switches = [vars(w)["_trainable"] for w in own] or [self._model_notes.trainable]
         mode = mode_source(otherwise=Mode(tuple(switches)))
         out = normalization.by_statistics(
             self._with_channels(x), running, mode, self.momentum, self.eps
@@ -265,8 +268,3 @@ class BatchNorm(_Norm):
             self.batches_tracked += name == "running_mean"
             momentum = 1 / self.batches_tracked
         setattr(self, name, moved(getattr(self, name), observed, momentum))
-
-    def _own_weights(self) -> list[Any]:
-        return [
-            each for each in (self.gain, self.bias) if isinstance(each, Node) and is_weight(each)
-        ]

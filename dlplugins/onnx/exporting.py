@@ -12,7 +12,8 @@ from dlplugins.core.errors import ArgumentError
 from dlplugins.core.extras import import_extra
 from dlplugins.core.factory import Factory
 from dlplugins.core.origins import current_origin
-from dlplugins.graph.cell import LOCK, Cell, refuse_if_traced
+from dlplugins.graph.cell import Cell, refuse_if_traced
+from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node
 from dlplugins.nn.model import Model
 from dlplugins.onnx.batching import Exported, for_any_batch, for_one_batch
@@ -49,14 +50,19 @@ def export(
         raise ArgumentError(f"`export` takes a model or a function of layers, not {model!r}.")
     target = destination(path)
     signature = Signature(example, batch_axes, input_names)
-    with LOCK:
+
+    def serialised() -> bytes:
         exported = _located(partial(_exported, model, signature))
         outputs = chosen_names("output_names", output_names, exported.output_names)
         if twice := [name for name, n in Counter(signature.names + outputs).items() if n > 1]:
             raise ArgumentError(f"Inputs and outputs need names of their own, but {twice} repeat.")
-        content = (
+        content: bytes = (
             Writer(onnx, _paths(model)).model(exported, signature, outputs).SerializeToString()
         )
+        return content
+
+    weights = model.weights().values() if isinstance(model, Model) else ()
+    content = exclusively(in_order(weight.source.domain for weight in weights), serialised)
     onnx.checker.check_model(content, full_check=True)
     replace_file(target, content)
 

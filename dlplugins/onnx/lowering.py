@@ -123,6 +123,8 @@ def _reason(op: Op, params: dict[str, Any]) -> str:
             "it is a random draw that inference uses, as dropout is in a model held with "
             "`training = True`. Pass the noise as an input, or draw only if `hp.training`"
         )
+    if op.name == "instance":
+        return f"`{params['name']}` has a `DeepLearning` instance that is not `@fusible`"
     if isinstance(op, Hosted):
         return "it is opaque, and so runs in Python" if params else "it calls LAPACK"
     return "no operator does its work"

@@ -16,7 +16,7 @@ from dlplugins.onnx.lowering import lower, refusals, refused
 from dlplugins.onnx.operators import ExportError
 from dlplugins.onnx.signature import Signature, leaf_names
 from dlplugins.ops.bodies import placeholder, values_of
-from dlplugins.runtime.computation import Draw, Foreign, Mode, Stream
+from dlplugins.runtime.computation import Draw, Mode, Stream
 
 
 class Trace(NamedTuple):
@@ -51,9 +51,6 @@ def _leaf(node: Node) -> Node:
         return node
     if source is None:
         return refused("input", "it is an argument of another function", node.spec, node.origin)
-    if type(source) is Foreign:
-        name = type(source.differentiable).__name__
-        return refused(name, "its `DeepLearning` instance runs in Python", node.spec, node.origin)
     if source is Draw or type(source) is Stream:
         return refused("hp.random", "it is a random stream", node.spec, node.origin)
     return input_node(node.spec, np.asarray(False if type(source) is Mode else source))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -32,6 +33,8 @@ class Body(NamedTuple):
     """None for a step."""
     derivatives: list[tuple[Sequence[Node], Sequence[Node]]]
     """What has been differentiated within it, and by what."""
+    firsts: Mapping[Node, Callable[[], Node]] = MappingProxyType({})
+    """For each placeholder, builds what it stands for at the first turn."""
 
 
 # Outermost first.

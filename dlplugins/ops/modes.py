@@ -44,13 +44,15 @@ class Modal(Composite):
 
 
 class Running(Node):
-    """A running statistic, as a leaf. `owner` is the model that a step must update to move it."""
+    """A running statistic, as a leaf. A step must update `owner`, or its `weights`, to move it."""
 
     source: Cell
 
-    def __init__(self, cell: Cell, owner: Any = None, name: str = "") -> None:
+    def __init__(
+        self, cell: Cell, owner: Any = None, name: str = "", weights: Sequence[Node] = ()
+    ) -> None:
         super().__init__(INPUT, (), (), cell.layout.get())
-        self.source, self.owner, self.name = cell, owner, name
+        self.source, self.owner, self.name, self.weights = cell, owner, name, weights
 
     def describe(self) -> str:
         return f"the statistic `{self.name}`"

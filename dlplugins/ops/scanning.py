@@ -56,8 +56,8 @@ def scan(
     items = [placeholder(Spec(each.shape[1:], each.dtype), like) for each in sequences]
 
     outer, since = scope.get(), next(births)
-    for item, sequence in zip([*items, counter], [*sequences, np.zeros(1, int)], strict=True):
-        item.at_first = partial(_item, sequence, -1 if reverse else 0)
+    walked = zip([*items, counter], [*sequences, np.zeros(1, int)], strict=True)
+    firsts = {item: partial(_item, sequence, -1 if reverse else 0) for item, sequence in walked}
 
     def call(held: list[Node]) -> Any:
         given = unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
@@ -69,13 +69,10 @@ def scan(
     specs = [spec_of(start) for start in starts]
     cells: dict[Cell, Spec] = {}
     while True:
-        body, inner = (
-            Body(counter, None, []),
-            outer and Effects(input_node(outer.token.spec), outer),
-        )
         held = [placeholder(spec, like) for spec in specs]
-        for node, start in zip(held, starts, strict=True):
-            node.at_first = partial(as_node, start)
+        begun = {node: partial(as_node, start) for node, start in zip(held, starts, strict=True)}
+        body = Body(counter, None, [], firsts | begun)
+        inner = outer and Effects(input_node(outer.token.spec), outer)
         carried = {cell: input_node(spec) for cell, spec in cells.items()}
         pair, writes = traced_body(body, inner, partial(call, held), carried)
         if not isinstance(pair, tuple) or len(pair) != 2:

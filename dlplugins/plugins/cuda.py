@@ -1,10 +1,10 @@
 """The plugin that moves a context's work to a GPU."""
 
-from collections.abc import Callable
+from typing import Any
 
+from dlplugins.backends.interface import Backend
 from dlplugins.core.hyperparameters import Incidental
 from dlplugins.plugins.runtime import Runtime
-from dlplugins.runtime.executor import Executor, Machine
 
 
 class Cuda(Runtime):
@@ -18,7 +18,7 @@ class Cuda(Runtime):
 
         gpu()
 
-    def _new_tiers(self, machine: Callable[[], Machine]) -> Executor:
-        from dlplugins.runtime.cuda_tiers import CudaTiers
+    def _new_backend(self) -> Backend[Any]:
+        from dlplugins.backends.cuda.backend import CudaBackend
 
-        return CudaTiers(machine, self)
+        return CudaBackend(lambda: self.tf32)

@@ -5,10 +5,8 @@ from typing import Any, NoReturn
 from dlplugins.core.copying import StaysInContext
 from dlplugins.core.errors import ShapeError, UnsupportedError
 from dlplugins.graph.node import Node
-from dlplugins.runtime.evaluation import look
-
-# Tells `aux=None`, a recurrent state that has not started yet, from no `aux` at all.
-NO_AUX: Any = object()
+from dlplugins.runtime.evaluation import evaluate
+from dlplugins.runtime.step import NO_AUX
 
 
 class Differentiable(Node, StaysInContext):
@@ -38,7 +36,7 @@ class Differentiable(Node, StaysInContext):
                 f"The truth of a layer of shape {self.shape} is ambiguous. "
                 "Use `np.any`, `np.all` or `np.where`."
             )
-        return bool(look(self.hp, [self], training=None)[0].item())
+        return bool(evaluate(self.hp, [self], training=None)[0].item())
 
     def __format__(self, format_spec: str) -> str:
         if format_spec:

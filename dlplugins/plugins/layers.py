@@ -6,7 +6,7 @@ import numpy as np
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.core.origins import current_origin
-from dlplugins.graph.arrays import is_array, snapshot
+from dlplugins.graph.arrays import is_array
 from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.display import layer_html
 from dlplugins.graph.node import Node
@@ -15,7 +15,7 @@ from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Spec
 from dlplugins.ops.elementwise import astype, stop_gradient
 from dlplugins.plugins.differentiable import Differentiable
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
-from dlplugins.runtime.computation import Foreign
+from dlplugins.runtime.instances import as_layers
 
 
 class Layers(Training):
@@ -33,17 +33,12 @@ class Layers(Training):
             )
             if is_data and not hp.has_own_instance(differentiable):
                 inner = as_input(differentiable)
-                dtype = inner.dtype if dtype is None else dtype
-                Node.__init__(self, astype, (inner,), (("dtype", dtype),), Spec(inner.shape, dtype))
             else:
-                hp.instance_for(differentiable)
-                if dtype is None:  # Only running it can tell its shape.
-                    data = np.asarray(snapshot(hp.predict(differentiable)))
-                    spec = Spec(data.shape, data.dtype)
-                else:
-                    spec = Spec((), dtype)
-                Node.__init__(self, INPUT, (), (), spec)
-                self.source = Foreign(hp, differentiable)
+                inner = as_layers(hp, differentiable)
+                if not isinstance(inner, Node):
+                    inner = as_input(inner)
+            dtype = inner.dtype if dtype is None else dtype
+            Node.__init__(self, astype, (inner,), (("dtype", dtype),), Spec(inner.shape, dtype))
             self.origin = current_origin()
             if self.scalar_dtype is not None and self.shape:
                 raise ShapeError(f"A {type(self).__name__} is a scalar, not of shape {self.shape}.")
@@ -58,7 +53,7 @@ class Layers(Training):
             return self.apply(stop_gradient, node)
         layer = self.make_layer(INPUT, (), (), Spec(node.shape, node.dtype))
         source = node.source if node.shape else np.asarray(node.source)
-        layer.source = source if is_tracing() else self.executor.lasting(source)
+        layer.source = source if is_tracing() else self.executor.backend.resident(source)
         return layer
 
 

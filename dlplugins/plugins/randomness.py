@@ -35,7 +35,7 @@ class Random(PartOfContext):
 
     def __init__(self, hp: Any) -> None:
         self._hp = hp
-        self.stream = Stream(hp.seed)
+        self.stream = Stream(hp.seed, hp.executor.domain)
 
     def _draw(self, op: Op, shape: Any, dtype: Any, *parameters: Value) -> Value:
         given = broadcast_shape("A draw", list(map(shape_of, parameters)))

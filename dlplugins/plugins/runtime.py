@@ -1,25 +1,29 @@
 """The plugin under all the others: it keeps hyperparameters where compiled steps can read them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
+from dlplugins.backends.cpu.backend import CpuBackend
+from dlplugins.backends.interface import Backend
 from dlplugins.core.context import Context
 from dlplugins.core.hyperparameters import Incidental, Satisfies
 from dlplugins.graph.arrays import read_only
 from dlplugins.graph.cell import Cell, Setting, is_tracing, refuse_if_traced
 from dlplugins.graph.inspection import Inspected
-from dlplugins.runtime.executor import Executor, Machine
+from dlplugins.graph.locking import Domain
+from dlplugins.runtime.executor import Executor
+from dlplugins.runtime.policy import Machine
 
 
 class Knob:
     """A hyperparameter's value. A float is a live input of compiled code; all else is a setting."""
 
-    def __init__(self) -> None:
-        self._held: Setting[Any] = Setting(None)
+    def __init__(self, domain: Domain) -> None:
+        self._held: Setting[Any] = Setting(None, domain)
 
     def read(self) -> Any:
         held = self._held.get()
@@ -30,7 +34,7 @@ class Knob:
         if type(value) is float and type(self._held.value) is Cell:
             self._held.value.write(value)
         elif type(value) is float:
-            self._held.set(Cell(value), f"`hp.{name}`")
+            self._held.set(Cell(value, self._held.domain), f"`hp.{name}`")
         else:
             self._held.set(
                 read_only(value.copy()) if isinstance(value, np.ndarray) else value, f"`hp.{name}`"
@@ -53,7 +57,7 @@ class Runtime(Context):
         return knob.read()
 
     def _write_hyperparameter(self, name: str, value: Any) -> None:
-        self._values.setdefault(name, Knob()).write(name, value)
+        self._values.setdefault(name, Knob(self.executor.domain)).write(name, value)
         if name == "seed":
             vars(self).pop("_rng", None)
 
@@ -80,10 +84,16 @@ class Runtime(Context):
 
     @cached_property
     def executor(self) -> Executor:
-        return self._new_tiers(lambda: "numpy" if self.inspects else self.machine)
+        """What runs this context's steps and predictions."""
+        return self._new_executor()
 
-    def _new_tiers(self, machine: Callable[[], Machine]) -> Executor:
-        return Executor(machine)
+    def _new_executor(self) -> Executor:
+        backend = self._new_backend()
+        domain = vars(self).setdefault("_domain", backend.domain or Domain())
+        return Executor(domain, backend, lambda: self.machine, lambda: self.inspects)
+
+    def _new_backend(self) -> Backend[Any]:
+        return CpuBackend()
 
     if not TYPE_CHECKING:
 

@@ -1,6 +1,6 @@
 """The type class at work: finding a type's instance, and the instances for containers and nodes."""
 
-from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +12,20 @@ from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import assemble, children
 from dlplugins.core.typeclass import DeepLearning, Tape, instance, instance_types
 from dlplugins.graph.arrays import copy_out, is_array, snapshot
-from dlplugins.graph.cell import LOCK, Cell, refuse_if_traced, within
-from dlplugins.graph.differentiation import Sweep, chosen_inputs
-from dlplugins.graph.node import Node, is_weight
+from dlplugins.graph.cell import Cell, refuse_if_traced, within
+from dlplugins.graph.differentiation import Sweep
+from dlplugins.graph.locking import exclusively, in_order
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import sum_of
 from dlplugins.graph.spec import Value
 from dlplugins.plugins.operators import Operators
-from dlplugins.runtime.computation import Computation, Foreign, Run, active, foreign_data
-from dlplugins.runtime.updates import apply_collected, fitted
+from dlplugins.runtime.computation import Computation, Run, active
+from dlplugins.runtime.instances import interceptor
+from dlplugins.runtime.protocols import Trainable
+from dlplugins.runtime.updates import fitted, step_with
+
+# While tapes run backward: each weight's deltas so far.
+_collected: ContextVar[dict[Trainable, list[Value]] | None] = ContextVar("collected", default=None)
 
 
 def instances_of(plugin: type) -> dict[type, type]:
@@ -29,27 +36,39 @@ def instances_of(plugin: type) -> dict[type, type]:
 class Tapes(Operators):
     def forward(self, differentiable: Any) -> Tape:
         """Runs anything that has an instance. Outside a run, the tape's `backward` is one step."""
-        refuse_if_traced("call `hp.forward`")
-        outer = active.get()
-        own = outer or Run(training=True)
-        with LOCK:
-            tape = within(active, own, self.instance_for(differentiable).forward, differentiable)
-            if outer is None:
-                own.move_streams()
-        name = type(differentiable).__name__
+        found, intercept = self.instance_for(differentiable), interceptor.get()
+        if intercept is None:
+            refuse_if_traced("call `hp.forward`")
+        elif tape := intercept(differentiable, found):
+            return tape
+        outer, name = active.get(), type(differentiable).__name__
+        run = outer or Run(training=True)
+        tape = exclusively(
+            [] if intercept else [self.executor.domain],
+            within,
+            active,
+            run,
+            found.forward,
+            differentiable,
+        )
+        if outer is None:
+            run.move_streams()
         if not isinstance(tape, Tape):
             raise UnsupportedError(f"The instance for {name} must return a `Tape`, not {tape!r}.")
 
         def backward(delta: Any) -> None:
-            run = active.get()
             if not callable(tape.backward):
                 raise UnsupportedError(
                     f"No derivative can pass through {name}: its tape has no `backward`."
                 )
-            if run is not None and run.collected is not None:
+            if intercept or _collected.get() is not None:
                 tape.backward(delta)
-            else:
-                apply_collected(self, tape, delta)
+                return
+            collected: dict[Trainable, list[Value]] = {}
+            within(_collected, collected, tape.backward, delta)
+            step_with(
+                self, tape.data, {w: sum_of(own) for w, own in collected.items() if w.trainable}
+            )
 
         return Tape(tape.data, backward)
 
@@ -123,56 +142,29 @@ class Tapes(Operators):
         Data = Delta = np.ndarray
 
         def forward(self, node: Node, /) -> Tape:
-            run = active.get() or Run(training=True)
-            computation = Computation([node])
-            tapes = {
-                leaf: leaf.source.hp.forward(leaf.source.differentiable)
-                for leaf in computation.arguments
-                if type(leaf.source) is Foreign
-            }
-            computation.argument_values(
-                run.bound, lazily=True
-            )  # Numbers its draws for the whole run.
-            bound = run.bound | {
-                leaf: foreign_data(leaf, tape.data) for leaf, tape in tapes.items()
-            }
-            inputs = computation.input_values(
-                computation.argument_values(bound), run.training, run.step is not None
-            )
+            run, computation = active.get() or Run(training=True), Computation([node])
+            arguments = computation.argument_values(run.bound)
             run.streams.update(computation.streams)
-            # A tape may outlive the step that overwrites what it read.
-            inputs = [
-                snapshot(x) if type(live) is Cell else x
-                for x, live in zip(inputs, computation.live, strict=True)
-            ]
-            receivers: dict[Node, Callable[[Value], None]] = {
-                leaf: tape.backward for leaf, tape in tapes.items()
+
+            def read() -> list[Value]:
+                """A tape may outlive the step that overwrites what it read."""
+                inputs = computation.input_values(arguments, run.training, run.step is not None)
+                pairs = zip(inputs, computation.live, strict=True)
+                return [snapshot(x) if type(live) is Cell else x for x, live in pairs]
+
+            domains = in_order(live.domain for live in computation.live if type(live) is Cell)
+            weights = {
+                slot: x for slot, x in enumerate(computation.nodes) if isinstance(x, Trainable)
             }
-            for weight in filter(is_weight, computation.inputs):
-                run.reached[weight] = None
-                receivers[weight] = _collector(weight)
-            sources = chosen_inputs(
-                computation.program, list(map(receivers.get, computation.inputs))
-            )
             with np.errstate(all="ignore"), computation.inspected_by(self.hp):
-                sweep = Sweep(computation.program, inputs, sources)
-            for observer, slot in computation.observations:
-                run.observed.setdefault(observer, sweep.values[slot])
+                sweep = Sweep(computation.program, exclusively(domains, read), weights)
 
             def backward(delta: Any) -> None:
                 with np.errstate(all="ignore"):
                     deltas = sweep.backward([fitted(delta, node.spec, "A delta")])
+                collected = _collected.get()
+                assert collected is not None
                 for slot, own in deltas.items():
-                    sources[slot](copy_out(own))
+                    collected.setdefault(weights[slot], []).append(copy_out(own))
 
             return Tape(copy_out(sweep.outputs[0]), backward)
-
-
-def _collector(weight: Node) -> Callable[[Value], None]:
-    def collect(delta: Value) -> None:
-        run = active.get()
-        assert run is not None
-        assert run.collected is not None
-        run.collected[weight] = run.collected[weight] + delta if weight in run.collected else delta
-
-    return collect

@@ -5,22 +5,22 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
-from dlplugins.core.fusible import fusible, unfused_overrides
-from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.cell import LOCK, assigned, current, within
+from dlplugins.core.fusible import fusible
+from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.cell import assigned, current, within
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import BOOL, Spec, Value
 from dlplugins.graph.state import State
-from dlplugins.plugins.differentiable import NO_AUX
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.randomness import Random
 from dlplugins.plugins.tapes import Tapes
 from dlplugins.runtime.computation import Run, active, mode_source
-from dlplugins.runtime.evaluation import look
-from dlplugins.runtime.planning import UpdatePlan
-from dlplugins.runtime.step import Step, find_deltas, layers_of
-from dlplugins.runtime.updates import Deltas, fitted_delta, run_fusible, step_with
+from dlplugins.runtime.evaluation import evaluate
+from dlplugins.runtime.instances import as_layers
+from dlplugins.runtime.protocols import Deltas
+from dlplugins.runtime.step import NO_AUX, Step, find_deltas
+from dlplugins.runtime.updates import fitted_delta, run_fusible, step_with, unfused_backward
 
 T = TypeVar("T")
 
@@ -32,12 +32,6 @@ class Training(Tapes):
     step = State(0)
     """How many steps this context has taken."""
 
-    _leads_steps = False
-    """Whether its `deltas` must see every step on its weights, whichever context has the loss."""
-
-    _plans_updates = False
-    """Whether `_plan_update` may give a plan."""
-
     @property
     def update_step(self) -> Any:
         """How many updates it has made, which schedules follow. By default, one at each step."""
@@ -46,16 +40,13 @@ class Training(Tapes):
     def finish_window(self) -> None:
         """Makes any update that `GradientAccumulation` is still gathering batches for."""
 
-    def _plan_update(self, step: Step | None, weights: Sequence[Any]) -> UpdatePlan | None:
-        return None
-
     def _over_processes(self, size: Value) -> Value:
         """The size of a whole batch, from that of this process's share."""
         return size
 
     def train(self, differentiable: Any, *, only: Any = None, aux: Any = NO_AUX) -> Any:
         """Takes one step on anything that has an instance. See `Layer.train`."""
-        step = Step(self, differentiable, only, aux)
+        step = Step(self, as_layers(self, differentiable), only, aux)
         transaction = current.get()
         if transaction is not None and transaction.traced:
             return transaction.defer(step)
@@ -63,22 +54,25 @@ class Training(Tapes):
         if audit := auditor.get():
             audit(step)
         outer = active.get()
-        arguments = step.arguments(dict(outer.bound) if outer else {})
+        arguments = step.computation.argument_values(dict(outer.bound) if outer else {})
         step.check_promises(arguments)
         return step.run(arguments)
 
     def predict(self, differentiable: Any, *, training: bool = False) -> Any:
         """The value of anything that has an instance, in inference mode unless `training`."""
-        layers = layers_of(self, differentiable)
-        if layers is None:
+        layers = (
+            flatten_tree(differentiable, self.has_own_instance)
+            if not isinstance(differentiable, Node)
+            else ([differentiable], None)
+        )
+        if not all(isinstance(leaf, Node) for leaf in layers[0]):
             outer = active.get()
             run = Run(bool(training), dict(outer.bound) if outer else {})
-            with LOCK:
-                data = within(active, run, self.forward, differentiable).data
-                run.move_streams()
+            data = within(active, run, self.forward, differentiable).data
+            run.move_streams()
             return data
         try:
-            arrays = look(self, layers[0], bool(training))
+            arrays = evaluate(self, layers[0], bool(training))
         except Exception as error:
             if layers[1] is not None or differentiable.hp is None or is_weight(differentiable):
                 raise
@@ -88,7 +82,7 @@ class Training(Tapes):
     @fusible
     def deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
         """Returns `(value, {weight: delta})`, and changes nothing. Override it to take two passes."""
-        return find_deltas(self, loss, weights)
+        return find_deltas(self, as_layers(self, loss), weights)
 
     @fusible
     def update(self, deltas: Deltas) -> None:
@@ -100,7 +94,7 @@ class Training(Tapes):
         fused = {
             weight: fitted_delta(weight, delta)
             for weight, delta in deltas.items()
-            if not weight._python_overrides()
+            if not unfused_backward(weight)
         }
         if fused:
             run_fusible(self, "backward", _each_backward, fused)
@@ -132,20 +126,6 @@ class Training(Tapes):
         super()._write_hyperparameter(name, value)
         if name == "seed" and "random" in vars(self):
             self.random.stream.restart(value)
-
-    @cached_property
-    def _python_overrides_cache(self) -> dict[Any, list[str]]:
-        """By method of the context, and by class of weight."""
-        return {name: unfused_overrides(type(self), name) for name in ("deltas", "update")}
-
-    @cached_property
-    def _checked_cache(self) -> set[Any]:
-        """What has been warned of, or found to need no warning."""
-        return set()
-
-    @cached_property
-    def _growth_cache(self) -> list[int]:
-        return []
 
 
 def _each_backward(deltas: Deltas) -> None:

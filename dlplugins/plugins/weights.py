@@ -16,12 +16,11 @@ from dlplugins.core.errors import (
     UnsupportedError,
     closest,
 )
-from dlplugins.core.fusible import fusible, unfused_overrides
+from dlplugins.core.fusible import fusible
 from dlplugins.core.hyperparameters import unknown_hyperparameter
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import copy_out, read_only
 from dlplugins.graph.cell import (
-    LOCK,
     Cell,
     Setting,
     StandIns,
@@ -47,6 +46,7 @@ from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 from dlplugins.runtime.computation import active
 from dlplugins.runtime.finiteness import require_finite_writes
+from dlplugins.runtime.protocols import Trainable
 from dlplugins.runtime.updates import fitted_delta, step_with, weights_in
 
 _serial_numbers = itertools.count(1)
@@ -101,13 +101,11 @@ class _WholeUpdate:
 
 
 class Weights(Training):
-    class Weight(Differentiable):
+    class Weight(Differentiable, Trainable):
         """A value that training changes. It is a layer too: `np.tanh(weight)` builds on it."""
 
         hp: "Weights"
-        source: Cell
         scalar_dtype: ClassVar[DType | None] = None
-        optimizer_name: ClassVar[str] = "Optimizer"
         _states: list[Cell] | None = None
 
         def __init__(self, data: Any, *, name: str | None = None, trainable: bool = True) -> None:
@@ -122,12 +120,12 @@ class Weights(Training):
                 dtype if self.scalar_dtype is None else self.scalar_dtype, copy=False
             )
             Node.__init__(self, INPUT, (), (), spec_of(array))
-            self.source = Cell(array)
-            self._name = Setting(name or f"weight{next(_serial_numbers)}")
+            domain = self.hp.executor.domain
+            self.source = Cell(array, domain)
+            self._name = Setting(name or f"weight{next(_serial_numbers)}", domain)
             self._named_by: object = "user" if name else None
-            self._trainable = Setting(bool(trainable))
-            self._overrides: Setting[tuple[tuple[str, Knob], ...]] = Setting(())
-            self._traced_for: set[str] = set()
+            self._trainable = Setting(bool(trainable), domain)
+            self._overrides: Setting[tuple[tuple[str, Knob], ...]] = Setting((), domain)
             self._join_context()
 
         def __setstate__(self, state: dict[str, Any]) -> None:
@@ -150,9 +148,7 @@ class Weights(Training):
                 transaction.refuse(
                     f"read `{self.name}.data`; use the weight itself, which stays live"
                 )
-            with LOCK:
-                value = self.source.read()
-                return value if isinstance(value, Node) else read_only(copy_out(value))
+            return read_only(self.source.copy_out())
 
         @data.setter
         def data(self, value: Any) -> None:
@@ -195,7 +191,7 @@ class Weights(Training):
             """Runs the optimizer on `delta`, and subtracts what it gives."""
             if self.dtype == np.float16:  # Its squares, and the usual epsilons, would vanish.
                 delta = cast(delta, FLOAT32)
-            change = self._optimizer_class()(self, delta).delta()
+            change = getattr(self.hp, self.optimizer_name)(self, delta).delta()
             self.data = self.source.read() - fitted_delta(self, change, "The optimizer's delta for")
 
         def restart(self) -> None:
@@ -206,16 +202,6 @@ class Weights(Training):
 
         def describe(self) -> str:
             return f"the weight `{self._name.value}`"
-
-        def _optimizer_class(self) -> Any:
-            return getattr(self.hp, self.optimizer_name)
-
-        def _python_overrides(self) -> list[str]:
-            known = self.hp._python_overrides_cache
-            if type(self) not in known:
-                found = unfused_overrides(type(self), "backward")
-                known[type(self)] = found + unfused_overrides(self._optimizer_class(), "delta")
-            return known[type(self)]
 
         @staticmethod
         def _arrange(pieces: Sequence[type]) -> list[type]:
@@ -258,7 +244,7 @@ class Weights(Training):
         a generator gives.
         """
         refuse_if_traced("enter `hp.replaced`; assign `weight.data` and restore it instead")
-        with LOCK:
+        with self.executor.domain.mutex:
             given = dict(values)
         scratch = Transaction()
         for key, value in given.items():
@@ -267,7 +253,7 @@ class Weights(Training):
             if not (is_state or (isinstance(owner, Node) and is_weight(owner) and name == "data")):
                 raise ArgumentError(f"Expected a weight, or an owner and its State, not {key!r}.")
             within(current, scratch, setattr, owner, name, value)
-        lasting = {cell: self.executor.lasting(x) for cell, x in scratch.writes.items()}
+        lasting = {cell: self.executor.backend.resident(x) for cell, x in scratch.writes.items()}
         with assigned(current, StandIns(lasting)):
             yield
 
@@ -301,7 +287,7 @@ class Weights(Training):
         for weight in weights:
             knobs = dict(weight._overrides.value)
             if not checked.keys() <= knobs.keys():
-                knobs = {name: Knob() for name in checked} | knobs
+                knobs = {name: Knob(self.executor.domain) for name in checked} | knobs
                 weight._overrides.set(tuple(knobs.items()), "a group")
             for name, value in checked.items():
                 knobs[name].write(name, value)

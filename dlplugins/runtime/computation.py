@@ -1,7 +1,7 @@
 """Layers made ready to run: their program, and where each of its inputs comes from."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,16 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlplugins.core.copying import PartOfContext
-from dlplugins.core.errors import DTypeError, ShapeError, TracingError
-from dlplugins.graph.arrays import on_host, snapshot
+from dlplugins.core.errors import TracingError
+from dlplugins.graph.arrays import on_host
 from dlplugins.graph.cell import Cell, Setting, assigned, current, is_tracing
 from dlplugins.graph.inspection import Inspector, inspecting
+from dlplugins.graph.locking import UNOWNED, Domain
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import Program, flatten, operation_count
 from dlplugins.graph.spec import Spec, Value
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
 from dlplugins.runtime.executor import Executor, Job
+from dlplugins.runtime.policy import ELEMENTS_PER_UPDATE, OPERATIONS_PER_UPDATE, Usage
+from dlplugins.runtime.protocols import Evaluator
 
 
 class Mode(NamedTuple):
@@ -50,8 +53,8 @@ class Draw:
 class Stream(PartOfContext):
     """The source of a run's random key. Steps and predictions count their runs apart."""
 
-    def __init__(self, seed: int | None) -> None:
-        self._runs = {stepping: Cell(0) for stepping in (True, False, None)}
+    def __init__(self, seed: int | None, domain: Domain = UNOWNED) -> None:
+        self._runs = {stepping: Cell(0, domain) for stepping in (True, False, None)}
         self.restart(seed)
 
     def restart(self, seed: int | None) -> None:
@@ -62,6 +65,17 @@ class Stream(PartOfContext):
     def cell(self, stepping: bool | None) -> Cell:
         """None is for the draws of optimizers."""
         return self._runs[stepping]
+
+    def next_prediction(self) -> Value:
+        """Takes a key. Compiled code never reads this cell, so others may go on predicting."""
+        cell = self._runs[False]
+        with cell.domain.mutex:
+            key = cell.read()
+            if current.get():
+                cell.write(key + 1)
+            else:
+                cell.buffers[0][...] = key + 1
+        return key
 
 
 @cache
@@ -74,29 +88,18 @@ def _unseeded_stream() -> Stream:
 ANY_STREAM = object.__new__(Stream)
 
 
-class Foreign(NamedTuple):
-    """The source of a layer that stands for something with its own `DeepLearning` instance."""
-
-    hp: Any
-    differentiable: Any
-
-
 _LIVE = (Cell, Mode, Stream)
 
 
 @dataclass
 class Run:
-    """What the layers and tapes of one evaluation share."""
+    """What the parts of one step, or of one call of `hp.forward`, share."""
 
     training: bool
     bound: dict[Node, Value] = field(default_factory=dict)
     """Values for placeholders, and for inputs that the run has taken over."""
     step: Any = None
     """The training step that the run belongs to, if any."""
-    reached: dict[Any, None] = field(default_factory=dict)
-    """The weights that tapes have read."""
-    collected: dict[Any, Value] | None = None
-    """While tapes run backward, each weight's delta so far."""
     streams: dict[Stream, None] = field(default_factory=dict)
     """Those that the run has drawn from, and must move on when it ends."""
     observed: dict[Node, Value] = field(default_factory=dict)
@@ -107,12 +110,9 @@ class Run:
     """Whether a fusible update is under way, which needs no job for its parts."""
 
     def move_streams(self) -> None:
-        advance(self.streams, stepping=self.step is not None)
-
-
-def advance(streams: Iterable[Stream], stepping: bool) -> None:
-    for cell in (stream.cell(stepping) for stream in streams):
-        cell.write(cell.read() + 1)
+        for stream in self.streams:
+            cell = stream.cell(stepping=self.step is not None)
+            cell.write(cell.read() + 1)
 
 
 active: ContextVar[Run | None] = ContextVar("run", default=None)
@@ -136,7 +136,6 @@ class Computation:
         self.arguments = [
             leaf for leaf, live in zip(self.inputs, self.live, strict=True) if not live
         ]
-        self.has_foreign = Foreign in [type(leaf.source) for leaf in self.arguments]
 
     @cached_property
     def observations(self) -> list[tuple[Node, int]]:
@@ -152,46 +151,54 @@ class Computation:
     def streams(self) -> dict[Stream, None]:
         return {live: None for live in self.live if type(live) is Stream}
 
-    @cached_property
-    def _size(self) -> tuple[int, int]:
-        shapes = [spec[0] for _, _, _, spec in self.program.instructions if type(spec) is Spec]
-        return operation_count(self.program), sum(map(math.prod, shapes))
-
     def quiet_program(self) -> Program:
         """For running it again, without firing its traces twice."""
         program: Program = without_traces({"program": self.program})["program"]
         return program
 
-    def inspected_by(self, hp: Any) -> AbstractContextManager[object]:
+    def inspected_by(self, hp: Evaluator) -> AbstractContextManager[object]:
         wanted = hp.inspects and not is_tracing()
         return assigned(inspecting, Inspector(hp, self.program, self.nodes) if wanted else None)
 
-    def job(self, tiers: Executor, purpose: Hashable, extra_operations: int = 0) -> Job:
-        def size() -> tuple[int, int]:
-            return self._size[0] + extra_operations, self._size[1]
+    def job(
+        self,
+        executor: Executor,
+        purpose: Hashable,
+        updated: Sequence[Node] = (),
+        also: tuple[Cell, ...] = (),
+    ) -> Job:
+        """For a body that also updates those weights, and uses those cells."""
+        extra, program = OPERATIONS_PER_UPDATE * len(updated), self.program
 
-        return tiers.job(
-            (self.program, purpose),
-            self.live,
-            len(self.program) + extra_operations,
-            size,
-            self.program,
-        )
+        def usage() -> Usage:
+            shapes = [spec[0] for _, _, _, spec in program.instructions if type(spec) is Spec]
+            elements = sum(map(math.prod, shapes)) + ELEMENTS_PER_UPDATE * sum(
+                w.size for w in updated
+            )
+            return Usage(len(program) + extra, operation_count(program) + extra, elements, program)
+
+        return executor.job((program, purpose), self.live + also, len(program) + extra, usage)
 
     def argument_values(self, bound: dict[Node, Value], lazily: bool = False) -> list[Value]:
-        """Numbers new draws in `bound`. If `lazily`, None stands for a placeholder or an instance."""
+        """Numbers new draws in `bound`. If `lazily`, None stands for a placeholder."""
         return [
             bound[leaf] if leaf in bound else _own_value(leaf, bound, lazily)
             for leaf in self.arguments
         ]
 
     def input_values(
-        self, arguments: Sequence[Value], training: bool, stepping: bool
+        self,
+        arguments: Sequence[Value],
+        training: bool,
+        stepping: bool,
+        keys: Mapping[Stream, Value] | None = None,
     ) -> list[Value]:
         def read(live: Any) -> Value:
             if type(live) is Mode:
                 return live.value(training)
-            return (live if type(live) is Cell else live.cell(stepping)).read()
+            if type(live) is Cell:
+                return live.read()
+            return keys[live] if keys else live.cell(stepping).read()
 
         given = iter(arguments)
         return [on_host(next(given)) if live is None else read(live) for live in self.live]
@@ -201,11 +208,7 @@ def _own_value(leaf: Node, bound: dict[Node, Value], lazily: bool) -> Value:
     source = leaf.source
     if source is Draw:
         return bound.setdefault(leaf, len(bound))
-    if lazily and (source is None or type(source) is Foreign):
-        return None
-    if type(source) is Foreign:
-        return foreign_data(leaf, source.hp.forward(source.differentiable).data)
-    if source is not None:
+    if source is not None or lazily:
         return source
     if is_tracing():
         return leaf
@@ -213,16 +216,3 @@ def _own_value(leaf: Node, bound: dict[Node, Value], lazily: bool) -> Value:
         "This layer depends on an argument of a `@symbolic` function or of a scan's step, "
         "which has no value here. Return the layer from that function instead."
     )
-
-
-def foreign_data(leaf: Node, data: object) -> Value:
-    """What an instance's `forward` gave, as the layer that stands for it promised."""
-    array = np.asarray(snapshot(data))
-    name = type(leaf.source.differentiable).__name__
-    if array.shape != leaf.shape:
-        raise ShapeError(
-            f"A {name} gave data of shape {array.shape}, but its layer is {leaf.spec}."
-        )
-    if not np.can_cast(array.dtype, leaf.dtype, "same_kind"):
-        raise DTypeError(f"A {name} gave {array.dtype} data, but its layer is {leaf.spec}.")
-    return array.astype(leaf.dtype, copy=False)

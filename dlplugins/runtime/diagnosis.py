@@ -1,6 +1,7 @@
 """Finds where a failed run went wrong, by interpreting it again and looking at every value."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from dlplugins.core.origins import describe_origin
 from dlplugins.graph.differentiation import linearize
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
-from dlplugins.graph.program import execute
+from dlplugins.graph.program import Instruction, execute
 from dlplugins.graph.spec import Value, filled
 from dlplugins.runtime.computation import Computation
 
@@ -93,14 +94,14 @@ def non_finite_delta(
 
 def locate(error: BoundsError, computation: Computation, inputs: Sequence[Value]) -> None:
     """Adds the line that built the failing operation, which may be far from the line that ran it."""
-    given = iter(inputs)
-    values: list[Value] = []
-    for node, (op, slots, params, spec) in zip(
-        computation.nodes, computation.quiet_program().instructions, strict=True
-    ):
+
+    def run(slot: int, instruction: Instruction, operands: list[Value]) -> Value:
+        op, _, params, spec = instruction
         try:
-            operands = [values[slot] for slot in slots]
-            values.append(next(given) if op is INPUT else execute(op, operands, params, spec))
+            return execute(op, operands, params, spec)
         except BoundsError:
-            error.args = (f"{error}\n  It was given to `{op.name}`.{_at(node)}",)
-            return
+            error.args = (f"{error}\n  It was given to `{op.name}`.{_at(computation.nodes[slot])}",)
+            raise
+
+    with suppress(BoundsError):
+        computation.quiet_program().walk(inputs, run)

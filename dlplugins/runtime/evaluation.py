@@ -1,95 +1,145 @@
-"""Evaluates layers on the spot, for `predict` and for branches in Python."""
+"""Forward runs: `predict`, and the values that Python branches on while it builds a graph."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from dlplugins.core.errors import BoundsError, UnsupportedError
-from dlplugins.graph.cell import LOCK, Cell, clock, current, refuse_if_traced, within
-from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT
-from dlplugins.graph.op_types import Hosted
-from dlplugins.graph.spec import Value
+from dlplugins.graph.arrays import copy_out
+from dlplugins.graph.cell import Cell, assigned, current, refuse_if_traced
+from dlplugins.graph.locking import Domain, exclusively, shared
+from dlplugins.graph.node import Node, births
+from dlplugins.graph.spec import Value, filled
 from dlplugins.graph.state import storable
-from dlplugins.runtime.computation import Computation, Run, active, advance
+from dlplugins.ops.bodies import enclosing_bodies
+from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.diagnosis import locate
+from dlplugins.runtime.executor import interpret
+from dlplugins.runtime.native_call import NativeCall
+from dlplugins.runtime.protocols import Evaluator
 
-# A graph that repeats this many nodes of an earlier look is taken for a loop that looks as it goes.
+# A graph that repeats this many nodes of the last one is taken for a loop that looks as it goes.
 _REPEATS_TOLERATED = 24
 
 
-class _Look(NamedTuple):
-    """Good for as long as no cell changes, and in one mode."""
+class Evaluated(NamedTuple):
+    """A context's last evaluation. It is good for as long as no cell changes, and in one mode."""
 
-    moment: object
-    value: Value = None
-
-
-def look(hp: Any, roots: Sequence[Node], training: bool | None) -> Sequence[Value]:
-    """The values of `roots`. With no mode, layers that depend on one are refused."""
-    refuse_if_traced("evaluate a layer, as `predict()` and `bool(layer)` do")
-    with LOCK:
-        # Writes that are still pending do not move the clock, so nothing is reused under them.
-        moment = object() if current.get() else (clock.commits, training)
-
-        def is_known(node: Node) -> bool:
-            return (
-                node.look is not None and node.look.value is not None and node.look.moment == moment
-            )
-
-        computation = Computation(roots, is_known)
-        if training is None and (computation.has_mode or computation.streams):
-            raise UnsupportedError(
-                "This layer depends on randomness or on the mode, so Python cannot branch on it. "
-                "Use `cond` or `np.where`, or branch on `layer.predict()`."
-            )
-        outer = active.get()
-        known = {node: node.look.value for node in computation.arguments if node.op is not INPUT}
-        run = Run(bool(training), outer.bound | known if outer else dict(known))
-        arguments = within(active, run, computation.argument_values, run.bound)
-        advance(
-            (stream for stream in run.streams if stream not in computation.streams), stepping=False
-        )
-        if (known or _continues(computation, moment)) and _is_repeatable(hp, computation):
-            hp.executor.note_interpreted("Python looks at its values as it is built")
-            return _remembering(
-                computation, computation.input_values(arguments, run.training, False), moment
-            )
-        mark = _Look(moment)
-        # In Python 3.12, a Ctrl-C at an `if` that ends this loop would leave the lock held.
-        for node in filter(lambda node: node.operands, computation.nodes):
-            node.look = mark
-        return Prediction(hp, computation, run.training).run(arguments)
+    training: bool | None
+    commits: dict[Domain, int]
+    births: range
+    """Of its nodes."""
+    values: dict[Node, Value]
 
 
 class Prediction:
     """A forward run. The computation's last roots are new values for the cells in `written`."""
 
     def __init__(
-        self, hp: Any, computation: Computation, training: bool, written: tuple[Cell, ...] = ()
+        self,
+        hp: Evaluator,
+        computation: Computation,
+        training: bool,
+        written: tuple[Cell, ...] = (),
     ) -> None:
-        self.computation, self.training = computation, training
+        self.computation, self._training = computation, training
         self._hp, self._written = hp, written
-        self.job = computation.job(hp.executor, ("predict", training, written))
+        self.job = computation.job(hp.executor, ("predict", training, written), also=written)
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether other threads may predict at the same time."""
+        is_alone = self._written or self._hp.inspects or self._hp.executor.backend.domain
+        return not (is_alone or self.job.calls_users_code)
+
+    def with_keys(self, arguments: Sequence[Value]) -> Sequence[Value]:
+        """Random keys are arguments, so that a prediction need write no cell."""
+        return [*arguments, *(stream.next_prediction() for stream in self.computation.streams)]
 
     def run(self, arguments: Sequence[Value]) -> Sequence[Value]:
-        return self.job.run(self._body, arguments)
+        job, arguments = self.job, self.with_keys(arguments)
+        if not self.only_reads:
+            return exclusively(job.domains, job.run, self._body, arguments)
+        call = job.compiled() or self._compile_if_due(arguments)
 
-    def _body(self, *arguments: Value) -> list[Value]:
-        computation = self.computation
+        def read() -> Sequence[Value]:
+            results = call(arguments) if call and call.assumptions.hold() else None
+            return interpret(self._body, arguments) if results is None else results
+
+        return shared(job.domains, read)
+
+    def _compile_if_due(self, arguments: Sequence[Value]) -> NativeCall | None:
+        with self._hp.executor.domain.mutex:
+            return self.job.compiled() or self.job.compile_if_due(self._body, arguments)
+
+    def _body(self, arguments: Sequence[Value]) -> list[Value]:
+        computation, count = self.computation, len(self.computation.arguments)
+        keys = dict(zip(computation.streams, arguments[count:], strict=True))
         with computation.inspected_by(self._hp):
-            results = run_forward(
-                computation, computation.input_values(arguments, self.training, stepping=False)
-            )
-        advance(computation.streams, stepping=False)
+            inputs = computation.input_values(arguments[:count], self._training, False, keys)
+            results = _run_forward(computation, inputs)
         count = len(results) - len(self._written)
         for cell, value in zip(self._written, results[count:], strict=True):
             cell.write(storable(value, "a shared variable"))
         return results[:count]
 
 
-def run_forward(computation: Computation, inputs: Sequence[Value]) -> list[Value]:
+def evaluate(hp: Evaluator, roots: Sequence[Node], training: bool | None) -> Sequence[Value]:
+    """The values of `roots`. With no mode, layers that depend on one are refused."""
+    refuse_if_traced("evaluate a layer, as `predict()` and `bool(layer)` do")
+    executor, last = hp.executor, hp.executor.evaluated
+    # Writes that are still pending do not move the clock, so nothing is reused under them.
+    if last and (last.training != training or _has_changed(last.commits) or current.get()):
+        last = None
+    computation = Computation(roots, last.values.__contains__ if last and last.values else None)
+    if training is None and (computation.has_mode or computation.streams):
+        raise UnsupportedError(
+            "This layer depends on randomness or on the mode, so Python cannot branch on it. "
+            "Use `cond` or `np.where`, or branch on `layer.predict()`."
+        )
+    known = (
+        {node: last.values[node] for node in computation.arguments if node.operands} if last else {}
+    )
+    outer = active.get()
+    arguments = computation.argument_values((outer.bound if outer else {}) | known)
+    prediction = Prediction(hp, computation, bool(training))
+    domains = prediction.job.domains
+    is_repeatable = not (computation.streams or hp.inspects or prediction.job.calls_users_code)
+    commits = {domain: domain.commits for domain in domains}
+    if last and is_repeatable and (known or _continues(computation, last.births)):
+        executor.note_interpreted(lambda: "Python looks at its values as it is built")
+        last.commits.update(commits | last.commits)
+        return exclusively(
+            domains, _remembering, computation, arguments, bool(training), last.values
+        )
+    first = min([node.birth for node in computation.nodes if node.operands], default=0)
+    made = Evaluated(training, commits, range(first, next(births)), {})
+    executor.evaluated = None if current.get() else made
+    return prediction.run(arguments)
+
+
+def _has_changed(commits: Mapping[Domain, int]) -> bool:
+    return any(domain.commits != count for domain, count in list(commits.items()))
+
+
+def _continues(computation: Computation, earlier: range) -> bool:
+    repeats = [node.birth in earlier for node in computation.nodes if node.operands]
+    return not all(repeats) and sum(repeats) >= _REPEATS_TOLERATED
+
+
+def _remembering(
+    computation: Computation, arguments: Sequence[Value], training: bool, known: dict[Node, Value]
+) -> list[Value]:
+    """Interprets, and adds each value to `known`, so that the next run computes only what is new."""
+    with np.errstate(all="ignore"):
+        values = computation.program.values(computation.input_values(arguments, training, False))
+    pairs = zip(computation.nodes, values, strict=True)
+    known.update((node, x) for node, x in pairs if node.operands and not isinstance(x, tuple))
+    return [np.array(values[slot], order="C") for slot in computation.program.outputs]
+
+
+def _run_forward(computation: Computation, inputs: Sequence[Value]) -> list[Value]:
     try:
         return computation.program(*inputs)
     except BoundsError as error:
@@ -101,32 +151,25 @@ def values_within(roots: Sequence[Node], step: Run) -> list[Value]:
     """Evaluates layers as part of a step that is under way."""
     computation = Computation(roots)
     step.streams.update(computation.streams)
-    return run_forward(
-        computation, computation.input_values(computation.argument_values(step.bound), True, True)
-    )
+    inputs = computation.input_values(computation.argument_values(step.bound), True, True)
+    return _run_forward(computation, inputs)
 
 
-def _is_repeatable(hp: Any, computation: Computation) -> bool:
-    """Whether a value may be reused: not if it is random, or if Python must see it computed."""
-    calls_python = any(isinstance(node.op, Hosted) and node.params for node in computation.nodes)
-    return not (computation.has_foreign or computation.streams or hp.inspects or calls_python)
-
-
-def _continues(computation: Computation, moment: object) -> bool:
-    def is_marked(node: Node) -> bool:
-        return node.look is not None and node.look.moment == moment
-
-    return (
-        not all(is_marked(root) for root in computation.roots if root.operands)
-        and sum(map(is_marked, computation.nodes)) >= _REPEATS_TOLERATED
-    )
-
-
-def _remembering(computation: Computation, inputs: Sequence[Value], moment: object) -> list[Value]:
-    """Interprets, and leaves each node its value, so that the next look computes only what is new."""
-    with np.errstate(all="ignore"):
-        values = computation.program.values(inputs)
-    for node, value in zip(computation.nodes, values, strict=True):
-        if node.operands and not isinstance(value, tuple):
-            node.look = _Look(moment, value)
-    return [np.array(values[slot], order="C") for slot in computation.program.outputs]
+def example_of(
+    node: Node, known: Mapping[Node, Callable[[], Value]], training: bool, stepping: bool
+) -> Value:
+    """Its value now, to no effect. A placeholder is as `known`, as at a scan's first turn, or ones."""
+    computation, bound = Computation([node]), {}
+    firsts = {x: first for body in enclosing_bodies.get() for x, first in body.firsts.items()}
+    for leaf in (leaf for leaf in computation.arguments if leaf.source is None):
+        if leaf in firsts:
+            bound[leaf] = example_of(firsts[leaf](), known, training, stepping)
+        else:
+            bound[leaf] = known[leaf]() if leaf in known else filled(leaf.spec, 1)
+    transaction = current.get()
+    with (
+        assigned(current, None if transaction and transaction.traced else transaction),
+        np.errstate(all="ignore"),
+    ):
+        inputs = computation.input_values(computation.argument_values(bound), training, stepping)
+        return copy_out(computation.quiet_program()(*inputs)[0])

@@ -1,196 +1,152 @@
-"""Chooses between the interpreter and native code, by counts and estimates and never by the clock."""
+"""The `Executor`: a context's lock and clocks, its JIT cache, and its policy of when to compile."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
-from typing import Any, Literal
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlplugins.backends.interface import Backend
 from dlplugins.core.caches import RecentlyUsed
+from dlplugins.core.fusible import unfused_overrides
 from dlplugins.graph.cell import Cell, atomically
-from dlplugins.graph.program import Program, inlined_count
-from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.locking import Domain, in_order
+from dlplugins.graph.op_types import calls_users_code
+from dlplugins.graph.spec import Value, spec_of
 from dlplugins.runtime.native_call import Body, NativeCall
-from dlplugins.runtime.op_by_op import Stitcher
+from dlplugins.runtime.op_by_op import OpByOp
+from dlplugins.runtime.policy import Machine, Policy, Usage
 
-Machine = Literal["auto", "numpy", "native"]
-# Gives the operations that the interpreter runs, loops unrolled, and the elements that they make.
-Size = Callable[[], tuple[int, int]]
+if TYPE_CHECKING:
+    from dlplugins.runtime.evaluation import Evaluated
+    from dlplugins.runtime.planning import Planner
+    from dlplugins.runtime.step import Prepared
 
-LARGEST_COMPILED = 5000
-"""In operations. LLVM would take longer on more than it is likely to save."""
-LARGEST_EAGER = 1000
-"""A larger job takes seconds to compile, and so must first run often enough to repay them."""
-WARM_UP_RUNS = 8
-EAGER_COMPILATIONS = 8
 _MOST_VARIANTS = 8
-_MOST_COUNTED = 1024
-
-# Rough costs in seconds. Only their ratios matter.
-_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 12e-6, 1e-9
-_COMPILE_PROGRAM, _COMPILE_OPERATION = 30e-3, 5e-3
 
 
 class Executor:
-    """A context's jobs, and how much compiling they have cost it."""
+    """Runs a context's steps and predictions."""
 
-    is_on_gpu = False
-
-    def __init__(self, machine: Callable[[], Machine]) -> None:
-        self.machine = machine
-        self.new_routine: Callable[[Body, Sequence[Spec]], NativeCall] = NativeCall
-        self.programs: set[int] = set()
-        """Hashes of the first few programs compiled. What other contexts did must not count."""
-        self.stitcher = Stitcher()
-        self.recent: dict[Hashable, Any] = {}
-        """For callers to note what led to a job. It is emptied whenever that might not hold."""
-        self.hurry = 0
-        """How many more jobs to compile at their first run."""
+    def __init__(
+        self,
+        domain: Domain,
+        backend: Backend[Any],
+        machine: Callable[[], Machine],
+        inspects: Callable[[], bool],
+    ) -> None:
+        self.domain, self.backend, self._machine = domain, backend, machine
+        self.policy = Policy(lambda: "numpy" if inspects() else machine(), backend)
+        self.op_by_op = OpByOp(self.policy)
         self.jobs: RecentlyUsed[Job] = RecentlyUsed(capacity=50_000)
         self.collected: deque[object] = deque(maxlen=1)
         """Not empty if the owner of a cell has gone since the jobs were last looked through."""
-
-    @property
-    def compilations(self) -> int:
-        return len(self.programs)
-
-    @property
-    def largest_compiled(self) -> int:
-        return LARGEST_COMPILED
-
-    def compiles_at_once(self) -> bool:
-        return self.machine() == "native"
-
-    def lasting(self, value: Value) -> Value:
-        """An argument that never changes, in the form that is quickest to pass again and again."""
-        return value
-
-    def note_interpreted(self, reason: str) -> None:
-        """Hears of a run that only the interpreter can make."""
-
-    def note_uncompiled(self, job: "Job") -> None:
-        """Hears of each run of a job that is interpreted."""
-
-    def restart(self) -> None:
-        """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
-        self.programs.clear()
-        self.recent.clear()
-        self.stitcher.restart()
-        for job in self.jobs.values():
-            job.rest()
+        self.recent_steps: dict[Hashable, Prepared] = {}
+        self.evaluated: Evaluated | None = None
+        self.checked: set[Hashable] = set()
+        """What has been warned of, or found to need no warning."""
+        self.growth: list[int] = []
+        """For the last few steps, how many of their nodes the one before had trained."""
+        self.trained: set[int] = set()
+        """The births of the last step's nodes."""
+        self.unfused_overrides: Callable[[type, str], list[str]] = cache(unfused_overrides)
+        self.planner: Planner | None = None
+        """Set by a plugin that spreads an update over several steps."""
+        self.leads_steps = False
+        """Whether its context's `deltas` must see every step on its weights, whichever has the loss."""
 
     def job(
         self,
         key: Hashable,
-        cells: tuple[Any, ...],
+        sources: tuple[object, ...],
         operations: int,
-        size: Size,
-        program: Program | None = None,
+        usage: Callable[[], Usage],
     ) -> "Job":
-        """`key` and `cells` together must fix the arguments' specs and what the body does."""
-        if self.collected:
-            self.collected.clear()
-            self.recent.clear()
-            self.jobs.discard(lambda known: any(map(_is_abandoned, known[1])))
-        return self.jobs.get(
-            (key, cells), lambda: Job(self, operations, size, program), operations + 100
-        )
+        """`key` and `sources` together must fix the arguments' specs and what the body does."""
+        with self.domain.mutex:
+            if self.collected:
+                self.collected.clear()
+                self.recent_steps.clear()
+                self.jobs.discard(lambda known: any(map(_is_abandoned, known[1])))
+            return self.jobs.get(
+                (key, sources), lambda: Job(self, sources, usage()), operations + 100
+            )
+
+    def note_interpreted(self, reason: Callable[[], str]) -> None:
+        if self.backend.eager_programs and self._machine() != "numpy":  # Else it is as expected.
+            self.backend.note_interpreted(reason())
+
+    def restart(self) -> None:
+        """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
+        with self.domain.mutex:
+            self.policy.programs.clear()
+            self.recent_steps.clear()
+            self.op_by_op.restart()
+            for job in self.jobs.values():
+                job.restart()
 
 
 class Job:
-    """A body that is interpreted until it has run often enough to be worth compiling."""
+    """An entry of the JIT cache: a body that is interpreted until the policy has it compiled."""
 
-    def __init__(
-        self, tiers: Executor, operations: int, size: Size, program: Program | None
-    ) -> None:
-        self._tiers, self._program = tiers, program
-        self.operations = operations
-        interpreted, elements = size()
-        self._saving = interpreted * _INTERPRET_OPERATION + elements * _INTERPRET_ELEMENT
-        self.runs = 0
-        """Since it was last compiled."""
-        self.urgent = False
-        """Whether the user has said that it will run often."""
-        self._routines: list[NativeCall] = []
+    def __init__(self, executor: Executor, sources: Sequence[object], usage: Usage) -> None:
+        self._executor, self.usage = executor, usage
+        cells = (each.domain for each in sources if type(each) is Cell)
+        self.domains = in_order([executor.domain, *cells])
+        self._calls: list[NativeCall] = []
         self._resting: list[NativeCall] = []
-        self._is_hurried = False
 
     @cached_property
-    def obstacle(self) -> str | None:
-        """Why it is never compiled. Finding out traces composites, so it is asked late."""
-        operations, limit = self.operations, self._tiers.largest_compiled
-        if self._program is not None and operations <= limit:
-            with np.errstate(all="ignore"):
-                operations += inlined_count(self._program) - len(self._program)
-        if operations > limit:
-            return f"it has {operations} operations, over the limit of {limit}"
-        return None
+    def calls_users_code(self) -> bool:
+        return self.usage.program is not None and calls_users_code(self.usage.program)
 
-    def rest(self) -> None:
-        self._resting = (self._routines + self._resting)[:_MOST_VARIANTS]
-        self._routines, self.runs, self._is_hurried = [], 0, False
+    def restart(self) -> None:
+        """It keeps its code, but must earn its use again."""
+        self._calls, self._resting = [], (self._calls + self._resting)[:_MOST_VARIANTS]
+        self.usage.runs, self.usage.compilations, self.usage.is_hurried = 0, 0, False
 
     def run(self, body: Body, arguments: Sequence[Value]) -> Sequence[Value]:
-        """Runs `body` whole or not at all. Results are the caller's. Hold the lock on cells."""
-        routine = self.compiled() or self._compile_if_due(body, arguments)
-        results = routine(arguments) if routine else None
-        if results is None:  # After a failed check too: only the interpreter can name the cause.
-            with np.errstate(all="ignore"):
-                results = atomically(_copied_results, body, arguments)
-        return results
+        """Runs `body` whole or not at all. Hold its domains exclusively."""
+        call = self.compiled() or self.compile_if_due(body, arguments)
+        results = call(arguments) if call else None
+        # After a failed check too: only the interpreter can name the cause.
+        return interpret(body, arguments) if results is None else results
 
     def compiled(self) -> NativeCall | None:
-        for routine in self._routines:
-            if routine.assumptions.hold():
-                return routine
+        for call in self._calls:
+            if call.assumptions.hold():
+                return call
         return None
 
     def trace(self, body: Body, arguments: Sequence[Value]) -> NativeCall:
-        def on_this_machine(*placeholders: Value) -> Sequence[Value]:
-            self._tiers.machine()  # Read while tracing, so that a change of machine is noticed.
-            return body(*placeholders)
+        def on_this_machine(placeholders: Sequence[Value]) -> Sequence[Value | None]:
+            self._executor.policy.machine()  # Read while tracing, so that a change is noticed.
+            return body(placeholders)
 
-        return self._tiers.new_routine(
-            on_this_machine, [spec_of(argument) for argument in arguments]
-        )
+        return NativeCall(on_this_machine, list(map(spec_of, arguments)), self._executor.backend)
 
-    def _is_due(self) -> bool:
-        if self._tiers.hurry and not self._is_hurried:
-            self._tiers.hurry -= 1
-            self._is_hurried = True
-        # Twice, since the first step may retype State.
-        if (self.urgent or self._is_hurried) and len(self._routines) < 2:
-            return True
-        if self._tiers.compilations < EAGER_COMPILATIONS and (
-            self.urgent or (self.runs >= WARM_UP_RUNS and self.operations <= LARGEST_EAGER)
-        ):
-            return True
-        # Compile once interpreting has cost as much: never worse than twice the best choice.
-        return self.runs * self._saving >= _COMPILE_PROGRAM + self.operations * _COMPILE_OPERATION
-
-    def _compile_if_due(self, body: Body, arguments: Sequence[Value]) -> NativeCall | None:
-        self.runs += 1
-        tiers = self._tiers
-        is_due = tiers.machine() != "numpy" and (tiers.compiles_at_once() or self._is_due())
-        if not is_due or self.obstacle:
-            tiers.note_uncompiled(self)
+    def compile_if_due(self, body: Body, arguments: Sequence[Value]) -> NativeCall | None:
+        policy = self._executor.policy
+        if not policy.should_compile(self.usage):
+            self._executor.note_interpreted(lambda: policy.why_interpreted(self.usage))
             return None
-        routine = next((each for each in self._resting if each.assumptions.hold()), None)
-        if routine is None:
-            routine = self.trace(body, arguments)
-            routine.compile()
-        if tiers.compilations < _MOST_COUNTED:
-            tiers.programs.add(hash(routine.program))
-        self._routines = [routine, *self._routines[: _MOST_VARIANTS - 1]]
-        self.runs = 0
-        return routine
+        call = next((each for each in self._resting if each.assumptions.hold()), None)
+        if call is None:
+            call = self.trace(body, arguments)
+            call.compile()
+        policy.note_compiled(self.usage, call.traced.program)
+        self._calls = [call, *self._calls[: _MOST_VARIANTS - 1]]
+        return call
+
+
+def interpret(body: Body, arguments: Sequence[Value]) -> list[Value]:
+    """Runs `body` on arrays, whole or not at all. Its results are copied, since they may be views."""
+    with np.errstate(all="ignore"):
+        return atomically(
+            lambda: [x if x is None else np.array(x, order="C") for x in body(arguments)]
+        )
 
 
 def _is_abandoned(cell: object) -> bool:
     return type(cell) is Cell and cell.owner is not None and cell.owner() is None
-
-
-def _copied_results(body: Body, arguments: Sequence[Value]) -> list[Value]:
-    """An interpreted result may be a view of an argument, of a cell or of another result."""
-    return [None if result is None else np.array(result, order="C") for result in body(*arguments)]

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from dlplugins.core.errors import ArgumentError
-from dlplugins.graph.cell import LOCK
+from dlplugins.graph.locking import exclusively
 from dlplugins.graph.node import Node
-from dlplugins.runtime.executor import WARM_UP_RUNS
 from dlplugins.runtime.gradients import Gradient
+from dlplugins.runtime.policy import WARM_UP_RUNS
 from dlplugins.runtime.step import Step
 
 
@@ -19,18 +19,16 @@ def explain(layer: Any, *, profile: bool = False) -> str:
     """
     if not isinstance(layer, Node) or layer.hp is None:
         raise ArgumentError(f"`explain` takes a layer, not {layer!r}.")
-    with LOCK:
-        step = Step(layer.hp, layer)
-        step.plan()
-        heading = f"{layer!r}: {len(step.computation.program)} nodes, {len(step.weights)} trainable weights"
-        return "\n".join([heading, *_lines(step, profile)])
+    step = Step(layer.hp, layer)
+    heading = (
+        f"{layer!r}: {len(step.computation.program)} nodes, {len(step.weights)} trainable weights"
+    )
+    return "\n".join([heading, *exclusively(step.domains, list, _lines(step, profile))])
 
 
 def _lines(step: Step, profile: bool) -> Iterator[str]:
-    if step.is_taped:
-        yield "machine: numpy, since a plugin's own `DeepLearning` instance takes part"
-        return
-    obstacles = list(dict.fromkeys(step.obstacles()))
+    step.plan()
+    obstacles, policy = list(dict.fromkeys(step.obstacles())), step.hp.executor.policy
     if obstacles:
         yield f"update: in Python, since these are not `@fusible`: {', '.join(obstacles)}"
     elif any("after_deltas" in hp.hooks.implemented for hp in step.contexts):
@@ -42,12 +40,13 @@ def _lines(step: Step, profile: bool) -> Iterator[str]:
     job, body = (
         (gradient.job(), gradient.body) if obstacles or not step.job else (step.job, step.body)
     )
-    if step.hp.machine == "numpy" or job.obstacle:
-        yield "machine: numpy" + (f", since {job.obstacle}" if job.obstacle else "")
+    obstacle = policy.obstacle(job.usage)
+    if policy.machine() == "numpy" or obstacle:
+        yield "machine: numpy" + (f", since {obstacle}" if obstacle else "")
         return
-    routine = job.trace(body, step.computation.arguments)
-    machine, lines = routine.describe(step.arguments({}) if profile else None)
-    if step.hp.executor.compiles_at_once() or job.compiled():
+    call = job.trace(body, step.computation.arguments)
+    machine, lines = call.describe(step.computation.argument_values({}) if profile else None)
+    if policy.compiles_at_once() or job.compiled():
         yield f"machine: {machine}"
     else:
         yield f"machine: numpy for now; it compiles once it repeats, usually after {WARM_UP_RUNS} runs"

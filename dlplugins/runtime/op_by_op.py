@@ -1,7 +1,7 @@
 """Runs a graph whose structure never repeats, from operations that do.
 
 Each distinct operation is compiled alone, forward and backward. A run is then a list of those
-pieces and of their buffers, which one native call walks.
+kernels and of their buffers, which one native call walks.
 """
 
 from collections.abc import Collection, Sequence
@@ -16,18 +16,15 @@ from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value
+from dlplugins.runtime.policy import Policy
 
 if TYPE_CHECKING:
-    from dlplugins.backends.cpu.op_sequence import Stitch
+    from dlplugins.backends.cpu.op_sequence import SequencedProgram
 
-FEWEST_OPERATIONS = 24
-_RUNS_BEFORE_COMPILING = 8
-_MOST_PIECES = 512
-# For each new piece, this many operations are interpreted first.
-_PIECE_COST = 500
+_MOST_KERNELS = 512
 
 
-class _Piece:
+class _Kernel:
     """One operation on given specs. `kinds` has, for each operand, its spec and whether it varies;
     `pattern` says which operands are the same value.
     """
@@ -42,8 +39,8 @@ class _Piece:
         self.kind = spec, self.varies
         self.nbytes = _room(spec)
         self.runs = 0
-        self.forward: Stitch | None = None
-        self.backward: Stitch | None = None
+        self.forward: SequencedProgram | None = None
+        self.backward: SequencedProgram | None = None
         self.is_ready = self.is_refused = False
         self.reached: list[int] = []
         """The distinct operands that its backward pass adds a delta to."""
@@ -72,27 +69,31 @@ class _Piece:
         return forward, flatten([as_node(each) for each in after.values()], given).program
 
     def compile(self) -> None:
-        from dlplugins.backends.cpu.op_sequence import Stitch  # LLVM is slow to import.
+        from dlplugins.backends.cpu.op_sequence import SequencedProgram  # LLVM is slow to import.
 
         if self.forward is None:
             forward, backward = self.programs()
-            self.forward, self.backward = Stitch(forward), Stitch(backward) if backward else None
+            self.forward, self.backward = (
+                SequencedProgram(forward),
+                SequencedProgram(backward) if backward else None,
+            )
         self.is_refused = any(each and each.calls_python for each in (self.forward, self.backward))
         self.is_ready = True
 
 
-class Stitcher:
-    """A context's pieces. Like all compiling, it goes by counts: of pieces seen, and of work lost."""
+class OpByOp:
+    """A context's kernels. The policy goes by how often each was seen, and by the work lost."""
 
-    def __init__(self) -> None:
-        self._pieces: dict[Any, _Piece] = {}
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._kernels: dict[Any, _Kernel] = {}
         self._interpreted = 0
 
     def restart(self) -> None:
-        """Pieces keep their code, but must earn its use again."""
+        """Kernels keep their code, but must earn its use again."""
         self._interpreted = 0
-        for piece in self._pieces.values():
-            piece.runs, piece.is_ready = 0, False
+        for kernel in self._kernels.values():
+            kernel.runs, kernel.is_ready = 0, False
 
     def gradient(
         self,
@@ -105,18 +106,18 @@ class Stitcher:
         """The values of the slots `shown`, then each source's delta, with the first `losses`
         outputs seeded by ones. None leaves the run to the interpreter.
         """
-        steps = self._steps(program, sources)
-        if steps is None or not self._is_ready({piece for _, piece, _ in steps}, len(steps)):
+        calls = self._calls(program, sources)
+        if calls is None or not self._is_ready({kernel for _, kernel, _ in calls}, len(calls)):
             return None
-        return _run(program, steps, inputs, sources, losses, shown)
+        return _run(program, calls, inputs, sources, losses, shown)
 
-    def _steps(
+    def _calls(
         self, program: Program, sources: Collection[int]
-    ) -> list[tuple[int, _Piece, Any]] | None:
-        if len(self._pieces) > _MOST_PIECES:
-            self._pieces.clear()
+    ) -> list[tuple[int, _Kernel, Any]] | None:
+        if len(self._kernels) > _MOST_KERNELS:
+            self._kernels.clear()
         kinds: list[Any] = []
-        steps = []
+        calls = []
         for slot, (op, slots, params, spec) in enumerate(program.instructions):
             if not slots:
                 kinds.append((spec, slot in sources))
@@ -126,40 +127,41 @@ class Stitcher:
                 distinct = tuple(dict.fromkeys(slots))
                 pattern, slots = tuple(map(distinct.index, slots)), distinct
             key = (op, params, tuple([kinds[each] for each in slots]), spec, pattern)
-            piece = self._pieces.get(key)
-            if piece is None:
+            kernel = self._kernels.get(key)
+            if kernel is None:
                 if type(spec) is not Spec:
                     return None
-                piece = self._pieces[key] = _Piece(*key)
-            kinds.append(piece.kind)
-            steps.append((slot, piece, slots))
-        return steps
+                kernel = self._kernels[key] = _Kernel(*key)
+            kinds.append(kernel.kind)
+            calls.append((slot, kernel, slots))
+        return calls
 
-    def _is_ready(self, pieces: set[_Piece], operations: int) -> bool:
-        missing = [piece for piece in pieces if not piece.is_ready]
+    def _is_ready(self, kernels: set[_Kernel], operations: int) -> bool:
+        missing = [kernel for kernel in kernels if not kernel.is_ready]
         if missing:
             self._interpreted += operations
-            for piece in missing:
-                piece.runs += 1
-            recur = all(piece.runs >= _RUNS_BEFORE_COMPILING for piece in missing)
-            if not recur or self._interpreted < _PIECE_COST * len(missing):
+            for kernel in missing:
+                kernel.runs += 1
+            if not self._policy.should_compile_operations(
+                [k.runs for k in missing], self._interpreted
+            ):
                 return False
             self._interpreted = 0
-            for piece in missing:
-                piece.compile()
-        return not any(piece.is_refused for piece in pieces)
+            for kernel in missing:
+                kernel.compile()
+        return not any(kernel.is_refused for kernel in kernels)
 
 
 def _run(
     program: Program,
-    steps: list[tuple[int, _Piece, Any]],
+    calls: list[tuple[int, _Kernel, Any]],
     inputs: Sequence[Value],
     sources: Collection[int],
     losses: int,
     shown: Sequence[int],
 ) -> list[Value] | None:
     """Buffer `n` is the value of slot `n`, and buffer `n + len(program)` is its delta."""
-    from dlplugins.backends.cpu.op_sequence import run_stitches
+    from dlplugins.backends.cpu.op_sequence import run_sequence
 
     instructions, count = program.instructions, len(program)
     given = iter(inputs)
@@ -170,20 +172,20 @@ def _run(
         for slot, (op, slots, params, _) in enumerate(instructions)
         if not slots
     }
-    stitches: list[Any] = [piece.forward for _, piece, _ in steps]
-    buffers = [buffer for slot, _, slots in steps for buffer in (*slots, slot)]
+    sequence: list[Any] = [kernel.forward for _, kernel, _ in calls]
+    buffers = [buffer for slot, _, slots in calls for buffer in (*slots, slot)]
     reached = set(program.outputs[:losses])
-    for slot, piece, slots in reversed(steps):
-        if piece.reached and slot in reached:
-            targets = [slots[at] for at in piece.reached]
+    for slot, kernel, slots in reversed(calls):
+        if kernel.reached and slot in reached:
+            targets = [slots[at] for at in kernel.reached]
             reached.update(targets)
             deltas = [count + target for target in targets]
-            stitches.append(piece.backward)
+            sequence.append(kernel.backward)
             buffers += (*slots, slot, count + slot, *deltas, *deltas)
 
     sizes = [0] * (2 * count)
-    for slot, piece, _ in steps:
-        sizes[slot] = piece.nbytes
+    for slot, kernel, _ in calls:
+        sizes[slot] = kernel.nbytes
     for slot in reached:
         sizes[count + slot] = sizes[slot] or _room(instructions[slot][3])
     offsets = [0, *accumulate(sizes)]
@@ -202,7 +204,7 @@ def _run(
         seed += 1
     addresses = np.array(offsets, np.uintp) + memory.ctypes.data
     addresses[list(leaves)] = [leaf.__array_interface__["data"][0] for leaf in leaves.values()]
-    if run_stitches(stitches, addresses[buffers]):
+    if run_sequence(sequence, addresses[buffers]):
         return None
     return [
         *map(view, shown),

@@ -1,12 +1,15 @@
 """How a plugin spreads one update over several steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from dlplugins.core.errors import NonFiniteError
-from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Run
+from dlplugins.runtime.protocols import Deltas, Trainable
+
+if TYPE_CHECKING:
+    from dlplugins.runtime.step import Step
 
 
 class UpdatePlan(ABC):
@@ -14,7 +17,7 @@ class UpdatePlan(ABC):
 
     updates: bool
     """Whether this step ends in an update."""
-    waiting: Sequence[Any]
+    waiting: Sequence[Trainable]
     """The weights that such an update includes, whether or not the step's loss does."""
 
     @property
@@ -27,9 +30,13 @@ class UpdatePlan(ABC):
         """Parts that add up to the loss, if it needs the deltas of each apart."""
 
     @abstractmethod
-    def receive(self, by_loss: Sequence[Mapping[Any, Value]], run: Run) -> None:
+    def receive(self, by_loss: Sequence[Deltas], run: Run) -> None:
         """Takes the deltas in the place of `hp.update`."""
 
     @abstractmethod
     def fail(self, error: NonFiniteError) -> None:
         """Hears that the step was undone, though its own deltas were finite."""
+
+
+Planner = Callable[["Step | None", Sequence[Trainable]], UpdatePlan | None]
+"""Takes a step, unless the deltas come from outside any, and the context's own weights in it."""

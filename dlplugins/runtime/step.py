@@ -1,94 +1,74 @@
-"""One training step, written once: it runs on arrays, and the same code is traced to compile it."""
+"""One training step: gradients, and then the update. It runs on arrays, or is traced and compiled.
+
+Where every plugin allows it, both stages are one native call. Otherwise each is a job of its own.
+"""
 
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from toolz import merge_with
 
 from dlplugins.core.errors import ArgumentError, NonFiniteError, UnsupportedError
-from dlplugins.core.fusible import unfused_overrides
 from dlplugins.core.origins import warn
-from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
-from dlplugins.core.typeclass import Tape
-from dlplugins.graph.arrays import copy_out
-from dlplugins.graph.cell import LOCK, assigned, atomically, clock, current, is_tracing, within
+from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.cell import Cell, assigned, current
+from dlplugins.graph.locking import Domains, clock, exclusively, in_order
 from dlplugins.graph.node import Node, is_weight
-from dlplugins.graph.op import as_input
+from dlplugins.graph.op import as_input, sum_of
 from dlplugins.graph.spec import Value
-from dlplugins.ops.modes import Running, moved
-from dlplugins.plugins.differentiable import NO_AUX
-from dlplugins.runtime import diagnosis
-from dlplugins.runtime.computation import Computation, Run, active, advance
+from dlplugins.ops.modes import Running
+from dlplugins.runtime import diagnosis, policy, statistics, updates
+from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.evaluation import values_within
-from dlplugins.runtime.executor import LARGEST_COMPILED, Job
+from dlplugins.runtime.executor import Job, interpret
 from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.gradients import Gradient
 from dlplugins.runtime.planning import UpdatePlan
-from dlplugins.runtime.updates import (
-    OPERATIONS_PER_UPDATE,
-    Deltas,
-    contexts_of,
-    finish,
-    fitted,
-    is_within,
-    observed,
-    plans_of,
-    python_overrides,
-    update_contexts,
-    warn_if_no_optimizer,
-    weights_in,
-)
+from dlplugins.runtime.protocols import Deltas, Trainable, Updater
+
+# Tells `aux=None`, a recurrent state that has not started yet, from no `aux` at all.
+NO_AUX: Any = object()
 
 _GROWTH_TOLERATED = 4
 _RECENT_STEPS = 64
 
 
-def layers_of(hp: Any, tree: object) -> tuple[list[Node], Structure] | None:
-    """The leaves of a tree of layers. None if it holds anything that needs its own instance."""
-    if isinstance(tree, Node):
-        return [tree], None
-    leaves, structure = flatten_tree(tree, hp.has_own_instance)
-    return (leaves, structure) if all(isinstance(leaf, Node) for leaf in leaves) else None
+class Prepared(NamedTuple):
+    """What was found for a loss. It holds for any like it, until `clock` moves from `time`."""
+
+    clock: Callable[[], int]
+    time: int
+    is_trained: list[bool]
+    contexts: list[Updater]
+    domains: Domains
+    job: Job | None
 
 
 class Step:
-    """A loss, made ready to be trained. It can run many times, with new arguments."""
+    """A tree of layers, made ready to be trained. It can run many times, with new arguments."""
 
-    def __init__(self, hp: Any, loss: Any, only: Any = None, aux: Any = NO_AUX) -> None:
-        self.hp, self.loss = hp, loss
-        self.has_aux = aux is not NO_AUX
+    def __init__(self, hp: Updater, loss: Any, only: Any = None, aux: Any = NO_AUX) -> None:
+        self.hp, self.loss, self.has_aux = hp, loss, aux is not NO_AUX
         aux_leaves, self.aux_structure = flatten_tree(aux) if self.has_aux else ([], None)
         self.aux = [as_input(leaf) for leaf in aux_leaves]
-        layers = layers_of(hp, loss)
-        self.roots, self.structure = layers or ([], None)
+        flat = ([loss], None) if isinstance(loss, Node) else flatten_tree(loss)
+        self.roots: list[Node] = flat[0]
+        self.structure = flat[1]
         self.results = self.roots + self.aux
         self.computation = Computation(self.results)
-        self.is_taped = layers is None or self.computation.has_foreign
-        """Whether other instances take part, so that tapes must carry the deltas."""
-        self._given_only = only = (
-            list(only) if only is not None and isinstance(only, Iterator) else only
-        )
-        self._only = None if only is None else set(weights_in(only))
+        self.only = list(only) if only is not None and isinstance(only, Iterator) else only
         self.aux_values: Sequence[Value] | None = None
-        self.tape: Tape | None = None
-        self.is_urgent = False
-        self.outer: dict[Node, Value] = {}
-        """Values for placeholders that only a plugin's instance may come to use."""
-        self._begun: Run | None = None
-        self._value: Any = None
-        self.plans: dict[Any, UpdatePlan] = {}
+        self.is_hot = self.is_planned = self._has_deltas = False
+        self.plans: dict[Updater, UpdatePlan] = {}
         self.notes: dict[str, Any] = {}
         """What plans have found out about the loss."""
-        self.is_planned = False
-        """Whether a context decides anew at each run what to do with the deltas."""
-        self._has_deltas = False
-        self.contexts: list[Any]
+        self.weights: list[Trainable]
+        self.contexts: list[Updater]
         self.job: Job | None
-        if only is None and not self.is_taped and current.get() is None:
+        if only is None and current.get() is None:
             self._recall_or_prepare()
         else:
             self._prepare()
@@ -99,89 +79,94 @@ class Step:
             raise UnsupportedError(
                 f"Only floating-point layers have derivatives to train by, not {kinds}."
             )
-        if self._only and not self.is_taped and self._only.isdisjoint(self.computation.inputs):
+        only = None if self.only is None else set(updates.weights_in(self.only))
+        if only and only.isdisjoint(self.computation.inputs):
             raise ArgumentError("None of the weights given as `only` is part of this layer.")
-        self._choose(filter(is_weight, self.computation.inputs))
+        used = (leaf for leaf in self.computation.inputs if isinstance(leaf, Trainable))
+        self.weights = [w for w in used if w.trainable and (only is None or w in only)]
+        self.contexts = updates.contexts_of(self.hp, self.weights)
+        cells = (live.domain for live in self.computation.live if type(live) is Cell)
+        self.domains = in_order([*cells, *(hp.executor.domain for hp in self.contexts)])
+        self.is_planned = any(hp.executor.planner for hp in self.contexts)
+        updates.warn_if_no_optimizer(self.weights)
         self.job = None if self.is_planned else self._job()
-
-    def plan(self) -> None:
-        """Finds the job for the coming run."""
-        if self.is_planned:
-            self.plans = plans_of(self.contexts, self, self.weights)
-            self.job = self._job()
 
     def _recall_or_prepare(self) -> None:
         """A plain loop builds the same step again and again, and then need not ask each weight."""
-        computation, recent = self.computation, self.hp.executor.recent
+        computation, recent = self.computation, self.hp.executor.recent_steps
         key = (computation.program, computation.live, len(self.roots))
-        settings, chosen, self.contexts, self.job = recent.get(key) or (None, (), [], None)
-        if settings == clock.settings:
-            self.weights = list(compress(computation.inputs, chosen))
+        if (known := recent.get(key)) and known.clock() == known.time:
+            _, _, is_trained, self.contexts, self.domains, self.job = known
+            self.weights = list(compress(computation.inputs, is_trained))  # type: ignore[arg-type]
             return
-        settings = clock.settings
+        cells = (live.domain for live in computation.live if type(live) is Cell)
+        settings = clock(in_order([self.hp.executor.domain, *cells]), "settings")
+        time = settings()
         self._prepare()
         if len(recent) >= _RECENT_STEPS:
             recent.clear()
         is_simple = not self.is_planned and Running not in map(type, computation.inputs)
-        if is_simple and len(computation.program) <= LARGEST_COMPILED:
-            chosen = list(map(set(self.weights).__contains__, computation.inputs))
-            recent[key] = settings, chosen, self.contexts, self.job
+        if is_simple and len(computation.program) <= policy.LARGEST_COMPILED:
+            is_trained = list(map(set(self.weights).__contains__, computation.inputs))
+            recent[key] = Prepared(
+                settings, time, is_trained, self.contexts, self.domains, self.job
+            )
 
-    def _choose(self, weights: Any) -> None:
-        only = self._only
-        self.weights = [w for w in weights if w.trainable and (only is None or w in only)]
-        self.contexts = contexts_of(self.hp, self.weights)
-        self.is_planned = any(hp._plans_updates for hp in self.contexts)
-        warn_if_no_optimizer(self.weights)
+    def plan(self) -> None:
+        """Finds the job for the coming run, where a context decides anew what to do with the deltas."""
+        if self.is_planned:
+            self.plans = updates.plans_of(self.contexts, self, self.weights)
+            self.job = self._job()
 
     def check_promises(self, arguments: Sequence[Value]) -> None:
         """Traces a plugin's `@fusible` `deltas` at the first step, so that a mistake shows at once."""
-        checked, owners = self.hp._checked_cache, type(self.hp).__mro__
-        if "deltas" not in checked:
+        executor = self.hp.executor
+        if "deltas" not in executor.checked:
             self.plan()
-        if self.job is not None and "deltas" not in checked:
-            if sum("deltas" in vars(owner) for owner in owners) > 1 and not self.job.obstacle:
-                with LOCK:
-                    self.job.trace(self.body, arguments)
-            checked.add("deltas")
+            is_overridden = sum("deltas" in vars(owner) for owner in type(self.hp).__mro__) > 1
+            if self.job and is_overridden and not executor.policy.obstacle(self.job.usage):
+                exclusively(self.domains, self.job.trace, self.body, arguments)
+            executor.checked.update(["deltas"] if self.job else [])
 
     def also_compute(self, node: Node) -> None:
         """Adds a node to the forward pass, for its effects alone."""
         self.aux = [*self.aux, node]
         self.computation = Computation(self.roots + self.aux)
-        self.job = self.job and self._job()
+        self._prepare()
 
-    def compile_at_once(self) -> None:
-        self.is_urgent = True
+    def hint_hot(self) -> None:
+        self.is_hot = True
         if self.job is not None:
-            self.job.urgent = True
+            self.job.usage.is_hot = True
 
     def obstacles(self) -> list[str]:
         """The overrides that keep the step from being one native call."""
-        found: list[str] = self.leader()._python_overrides_cache["deltas"]
-        for kind in {type(running.owner) for running in self._statistics()}:
-            found = found + unfused_overrides(kind, "update_statistic")
-        idle = {hp for hp, plan in self.plans.items() if not plan.updates}
+        unfused, idle = (
+            self.hp.executor.unfused_overrides,
+            {hp for hp, p in self.plans.items() if not p.updates},
+        )
         weights = [*self.weights, *(w for plan in self.plans.values() for w in plan.waiting)]
-        updating = [hp for hp in self.contexts if hp not in idle]
-        return found + python_overrides(updating, [w for w in weights if w.hp not in idle])
+        owners = {type(running.owner) for running in statistics.in_call_order(self.computation)}
+        groups = [
+            unfused(type(self.leader()), "deltas"),
+            *(unfused(owner, "update_statistic") for owner in owners),
+            *(updates.unfused_updates(hp) for hp in self.contexts if hp not in idle),
+            *(updates.unfused_backward(weight) for weight in weights if weight.hp not in idle),
+        ]
+        return [name for group in groups for name in group]
 
-    def leader(self) -> Any:
+    def leader(self) -> Updater:
         """The context that finds the deltas."""
-        return next((hp for hp in self.contexts if hp._leads_steps), self.hp)
+        return next((hp for hp in self.contexts if hp.executor.leads_steps), self.hp)
 
     def _job(self) -> Job | None:
-        if self.is_taped or self.obstacles():
+        if self.obstacles():
             return None
-        places = {
-            leaf: at for at, leaf in enumerate(self.computation.inputs) if type(leaf) is Running
-        }
-        moving = [places[leaf] for leaf in self._statistics() if self._moves(leaf)]
-        purpose = (len(self.roots), *[weight.source for weight in self.weights], *moving)
-        purpose += tuple(plan.key for plan in self.plans.values())
-        operations = OPERATIONS_PER_UPDATE * len(self.weights)
-        job = self.computation.job(self.hp.executor, purpose, operations)
-        job.urgent |= self.is_urgent
+        moving = statistics.moving_inputs(self.computation, self.weights, self.only)
+        plans = (plan.key for plan in self.plans.values())
+        purpose = (len(self.roots), *[weight.source for weight in self.weights], *moving, *plans)
+        job = self.computation.job(self.hp.executor, purpose, self.weights)
+        job.usage.is_hot |= self.is_hot
         return job
 
     def run(self, arguments: Sequence[Value]) -> Any:
@@ -189,214 +174,110 @@ class Step:
         try:
             for hp in self.contexts:
                 if hp.hooks.implemented:
-                    break
-            else:
-                if self.job is not None and not self.is_planned:
-                    with LOCK:
-                        return self._result(self.job.run(self.body, arguments))
-            if self.is_taped:
-                return self._run_taped(arguments)
-            return self._run_observed(arguments)
+                    return updates.observed(
+                        self.contexts,
+                        lambda: exclusively(self.domains, self._take, arguments, True),
+                        lambda result: result[0] if self.has_aux else result,
+                    )
+            return exclusively(self.domains, self._take, arguments, False)
         except Exception as error:
             if not isinstance(self.loss, Node) or self.loss.hp is None or is_weight(self.loss):
                 raise
             return self.loss.handle_exception(error)  # type: ignore[attr-defined]
 
-    def _run_observed(self, arguments: Sequence[Value]) -> Any:
-        def act() -> Any:
-            wants_deltas = any("after_deltas" in hp.hooks.implemented for hp in self.contexts)
-            with LOCK:
-                self.plan()
-                try:
-                    if self.job is not None and not wants_deltas:
-                        return self._result(self.job.run(self.body, arguments))
-                    with np.errstate(all="ignore"):
-                        return self._result(
-                            atomically(lambda: [copy_out(x) for x in self.body(*arguments)])
-                        )
-                except NonFiniteError as error:
-                    for plan in self.plans.values() if self._has_deltas else ():
-                        plan.fail(error)
-                    raise
-
-        return observed(self.contexts, act, lambda result: result[0] if self.has_aux else result)
-
-    def _run_taped(self, arguments: Sequence[Value]) -> Any:
-        """Which weights an instance uses is known only once it has run forward."""
-        self.hp.executor.note_interpreted("a plugin's own `DeepLearning` instance takes part")
-        with LOCK:
-            run = self._new_run(arguments)
-            tape = within(active, run, self.hp.forward, self.loss)
-            self._choose(run.reached)
-            self._begun = run
-            may_change = any("before_train" in hp.hooks.implemented for hp in self.contexts)
-            self.tape = None if may_change else tape
-            return self._run_observed(arguments)
-
-    def _new_run(self, arguments: Sequence[Value]) -> Run:
-        begun, self._begun = self._begun, None
-        pairs = zip(self.computation.arguments, arguments, strict=True)
-        return begun or Run(
-            True, self.outer | {leaf: x for leaf, x in pairs if x is not None}, step=self
+    def _take(self, arguments: Sequence[Value], is_observed: bool) -> Any:
+        if self.is_planned:
+            self.plan()
+        is_split = is_observed and any(
+            "after_deltas" in hp.hooks.implemented for hp in self.contexts
         )
-
-    def arguments(self, bound: dict[Node, Value]) -> list[Value]:
-        """A taped step leaves its instances for the tapes to run."""
-        return self.computation.argument_values(bound, lazily=self.is_taped)
-
-    def body(self, *arguments: Value) -> list[Value]:
-        run = self._new_run(arguments)
-
-        def diagnose(weight: Any) -> NonFiniteError | None:
-            inputs = self.computation.input_values(
-                self.computation.argument_values(run.bound), True, True
+        try:
+            arrays = (interpret if self.job is None or is_split else self.job.run)(
+                self.body, arguments
             )
+        except NonFiniteError as error:
+            for plan in self.plans.values() if self._has_deltas else ():
+                plan.fail(error)
+            raise
+        if self.structure is None and not self.has_aux:
+            return arrays[0] if arrays[0].ndim else arrays[0][()]
+        return self.returned([array if array.ndim else array[()] for array in arrays])
+
+    def returned(self, results: Sequence[Value]) -> Any:
+        leaves = iter(results)
+        value = unflatten_tree(self.structure, leaves)
+        return (value, unflatten_tree(self.aux_structure, leaves)) if self.has_aux else value
+
+    def body(self, arguments: Sequence[Value]) -> list[Value]:
+        run = Run(True, dict(zip(self.computation.arguments, arguments, strict=True)), step=self)
+        self.aux_values, self._has_deltas = None, False
+        with assigned(active, run):
+            values, by_loss = self._gradients()
+            aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
+            self.aux_values = None
+            self._update(run, values, by_loss)
+        pairs = zip(values, self.roots, strict=True)
+        return [*(updates.fitted(x, root.spec, "The value") for x, root in pairs), *aux]
+
+    def _gradients(self) -> tuple[list[Value], Sequence[Deltas]]:
+        """The value of each root, and the deltas of each part of the loss that a plan wants apart."""
+        losses = next(filter(None, (plan.losses() for plan in self.plans.values())), [self.loss])
+        found = [self.leader().deltas(loss, list(self.weights)) for loss in losses]
+        columns = zip(*(flatten_tree(value)[0] for value, _ in found), strict=True)
+        return [reduce(operator.add, column) for column in columns], [deltas for _, deltas in found]
+
+    def _update(self, run: Run, values: list[Value], by_loss: Sequence[Deltas]) -> None:
+        def diagnose(weight: Trainable | None) -> NonFiniteError | None:
+            computation, losses = self.computation, len(self.roots)
+            inputs = computation.input_values(computation.argument_values(run.bound), True, True)
             if weight is None:
-                return diagnosis.non_finite_value(self.computation, inputs, len(self.roots))
-            return diagnosis.non_finite_delta(self.computation, inputs, len(self.roots), weight)
+                return diagnosis.non_finite_value(computation, inputs, losses)
+            return diagnosis.non_finite_delta(computation, inputs, losses, weight)
 
         def update(deltas: Deltas) -> None:
             self._has_deltas = True
-            update_contexts(deltas, self.plans, by_loss)
+            updates.update_contexts(deltas, self.plans, by_loss)
 
-        self.aux_values, self._has_deltas = None, False
-        with assigned(active, run):
-            losses = next(
-                filter(None, (plan.losses() for plan in self.plans.values())), [self.loss]
-            )
-            values, by_loss = zip(
-                *[self.leader().deltas(loss, list(self.weights)) for loss in losses], strict=True
-            )
-            value, deltas = reduce(_added_values, values), reduce(_added_deltas, by_loss)
-            aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
-            self.aux_values = None
-            finish(self.contexts, value, deltas, diagnose, update)
-            run.move_streams()
-            self._move_statistics(run)
-            require_finite_writes()
-        if self.is_taped:
-            self._value = value
-            return list(aux)
-        leaves = flatten_tree(value)[0]
-        return [
-            *(
-                fitted(x, root.spec, "The value")
-                for x, root in zip(leaves, self.roots, strict=True)
-            ),
-            *aux,
-        ]
-
-    def _statistics(self) -> list[Running]:
-        """In the order that their models were called."""
-        found = [leaf for leaf in self.computation.inputs if type(leaf) is Running]
-        return sorted(found, key=lambda running: running.birth)
-
-    def _moves(self, running: Running) -> bool:
-        """A statistic moves with its model's weights. If it has none, with the model itself."""
-        if running.owner is None:
-            return True
-        if own := running.owner._own_weights():
-            return not set(self.weights).isdisjoint(own)
-        return bool(running.owner.trainable) and is_within(running.owner, self._given_only)
-
-    def _move_statistics(self, run: Run) -> None:
-        for node in sorted(run.observed, key=lambda node: node.operands[1].birth):
-            running, momentum = node.operands[1], dict(node.params)["momentum"]
-            if type(running) is not Running or not self._moves(running):
-                continue
-            if running.owner is None:
-                running.source.write(moved(running.source.read(), run.observed[node], momentum))
-            else:
-                running.owner.update_statistic(running.name, run.observed[node], momentum)
-
-    def _result(self, arrays: Sequence[Value]) -> Any:
-        if self.structure is None and not (self.has_aux or self.is_taped):
-            return arrays[0] if arrays[0].ndim else arrays[0][()]
-        leaves = iter([array if array.ndim else array[()] for array in arrays])
-        value = self._value if self.is_taped else unflatten_tree(self.structure, leaves)
-        return (value, unflatten_tree(self.aux_structure, leaves)) if self.has_aux else value
+        total = by_loss[0] if len(by_loss) == 1 else merge_with(sum_of, by_loss)
+        updates.finish(self.contexts, values, total, diagnose, update)
+        run.move_streams()
+        statistics.move(run.observed, self.weights, self.only)
+        require_finite_writes()
 
     def watch_growth(self) -> None:
         """Warns once if each step drags in more of the layers that earlier steps trained."""
-        if self.job is not None and self.job.compiled():
+        executor = self.hp.executor
+        if "growth" in executor.checked or (self.job is not None and self.job.compiled()):
             return
-        history = self.hp._growth_cache
-        old = 0
-        for node in self.computation.nodes:
-            if node.operands:
-                old += node.trained
-                node.trained = True
-        history[:] = [*history, old] if history and old > history[-1] else [old]
-        if len(history) > _GROWTH_TOLERATED and "growth" not in self.hp._checked_cache:
-            self.hp._checked_cache.add("growth")
+        births = {node.birth for node in self.computation.nodes if node.operands}
+        old, history = len(births & executor.trained), executor.growth
+        executor.trained, executor.growth = (
+            births,
+            [*history, old] if history and old > history[-1] else [old],
+        )
+        if len(executor.growth) > _GROWTH_TOLERATED:
+            executor.checked.add("growth")
             warn(
                 "The graph grows at every step, through layers that were already trained. To carry "
                 "a value on, take it as an array: `value, state = loss.train(aux=state)`."
             )
-        del history[: -_GROWTH_TOLERATED - 1]
 
 
-def _added_values(left: Any, right: Any) -> Any:
-    leaves, structure = flatten_tree(left)
-    return unflatten_tree(structure, map(operator.add, leaves, flatten_tree(right)[0]))
-
-
-def _added_deltas(left: Deltas, right: Deltas) -> Deltas:
-    return {**left, **{w: left[w] + delta if w in left else delta for w, delta in right.items()}}
-
-
-def find_deltas(hp: Any, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
-    """The value of `loss`, and its derivative by each of `weights` that it depends on."""
+def find_deltas(
+    hp: Updater, loss: Any, weights: Sequence[Trainable]
+) -> tuple[Any, dict[Trainable, Value]]:
+    """The value of a tree of layers, and its derivative by each of `weights` that it depends on."""
     run = active.get() or Run(training=True)
     step = run.step if isinstance(run.step, Step) else None
     if step is not None and loss is step.loss:
-        layers = None if step.is_taped else (step.roots, step.structure)
-        computation = step.computation
+        roots, structure, computation = step.roots, step.structure, step.computation
     else:
-        layers = layers_of(hp, loss)
-        computation = Computation([*(layers[0] if layers else []), *(step.aux if step else [])])
-    if layers is None or computation.has_foreign:
-        return _deltas_by_tape(hp, loss, weights, run, step)
-
-    gradient = Gradient(hp, computation, len(layers[0]), weights)
-    arguments = computation.argument_values(run.bound)
-    run.streams.update(computation.streams)
-    if is_tracing():
-        results = gradient.body(*arguments)
-    else:
-        with LOCK:
-            job = gradient.job()
-            job.urgent = job.urgent or (step is not None and step.is_urgent)
-            results = [
-                x if x is None or x.ndim else x[()] for x in job.run(gradient.body, arguments)
-            ]
+        roots, structure = flatten_tree(loss)
+        computation = Computation([*roots, *(step.aux if step else [])])
+    gradient = Gradient(hp, computation, len(roots), weights)
+    values, deltas = gradient.find(run, is_hot=step is not None and step.is_hot)
     if run.step is None:
-        advance(computation.streams, stepping=True)
-    outputs = len(computation.roots)
+        Run(True, step=gradient, streams=computation.streams).move_streams()
     if step is not None and step.aux_values is None:
-        step.aux_values = results[len(layers[0]) : outputs]
-    for (node, _), statistic in zip(computation.observations, results[outputs:], strict=False):
-        run.observed.setdefault(node, statistic)
-    found = zip(gradient.weights, results[outputs + len(computation.observations) :], strict=True)
-    return unflatten_tree(layers[1], results), {w: delta for w, delta in found if delta is not None}
-
-
-def _deltas_by_tape(
-    hp: Any, loss: Any, weights: Sequence[Any], run: Run, step: Step | None
-) -> tuple[Any, dict[Any, Value]]:
-    collected: dict[Any, Value] = {}
-    taping = replace(run, training=True, collected=collected)
-    with LOCK:
-        tape = None
-        if step is not None and loss is step.loss:
-            tape, step.tape = step.tape, None
-        if tape is None:
-            tape = within(active, taping, hp.forward, loss)
-        within(active, taping, tape.backward, map_tree(_one_like, tape.data))
-        if run.step is None:
-            run.move_streams()
-    return tape.data, {weight: collected[weight] for weight in weights if weight in collected}
-
-
-def _one_like(data: Any) -> Any:
-    return np.ones_like(data)[()] if isinstance(data, np.ndarray | np.generic) else 1.0
+        step.aux_values = values[len(roots) :]
+    return unflatten_tree(structure, values), deltas

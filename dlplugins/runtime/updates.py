@@ -1,4 +1,4 @@
-"""The second half of a step: checking deltas, updating weights, and telling observers."""
+"""The second stage of a step: checking deltas, updating weights, and telling observers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +11,9 @@ from dlplugins.core.errors import ArgumentError, NonFiniteError, ShapeError
 from dlplugins.core.merging import is_builtin
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import children, flatten_tree
-from dlplugins.core.typeclass import Tape
 from dlplugins.graph.arrays import copy_out, read_only
-from dlplugins.graph.cell import LOCK, assigned, atomically, is_tracing, within
+from dlplugins.graph.cell import assigned, atomically, is_tracing
+from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import storable
@@ -23,12 +23,10 @@ from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.planning import UpdatePlan
+from dlplugins.runtime.policy import ELEMENTS_PER_UPDATE, OPERATIONS_PER_UPDATE, Usage
+from dlplugins.runtime.protocols import Deltas, Trainable, Updater
 
 T = TypeVar("T")
-Deltas = Mapping[Any, Value]
-
-# About what an optimizer adds to a step for each weight.
-OPERATIONS_PER_UPDATE = 10
 
 
 def weights_in(holder: Any) -> list[Any]:
@@ -74,10 +72,17 @@ def fitted_delta(weight: Any, delta: Any, what: str = "The delta of") -> Value:
     return fitted(delta, weight.spec, f"{what} `{weight.name}`")
 
 
-def python_overrides(contexts: Iterable[Any], weights: Iterable[Any]) -> list[str]:
-    """The methods that keep an update of `weights` in Python."""
-    found = [name for hp in contexts for name in hp._python_overrides_cache["update"]]
-    return found + [name for weight in weights for name in weight._python_overrides()]
+def unfused_updates(hp: Updater) -> list[str]:
+    return hp.executor.unfused_overrides(type(hp), "update")
+
+
+def unfused_backward(weight: Trainable) -> list[str]:
+    """The methods that keep its update in Python."""
+    unfused, optimizer = (
+        weight.hp.executor.unfused_overrides,
+        getattr(weight.hp, weight.optimizer_name),
+    )
+    return unfused(type(weight), "backward") + unfused(optimizer, "delta")
 
 
 def contexts_of(leader: Any, weights: Iterable[Any]) -> list[Any]:
@@ -143,7 +148,8 @@ def finish(
 
 def plans_of(contexts: Sequence[Any], step: Any, weights: Iterable[Any]) -> dict[Any, UpdatePlan]:
     """For each context that does not simply update its weights."""
-    plans = {hp: hp._plan_update(step, [w for w in weights if w.hp is hp]) for hp in contexts}
+    planners = {hp: hp.executor.planner for hp in contexts if hp.executor.planner}
+    plans = {hp: plan(step, [w for w in weights if w.hp is hp]) for hp, plan in planners.items()}
     return {hp: plan for hp, plan in plans.items() if plan is not None}
 
 
@@ -166,15 +172,15 @@ def update_contexts(
 
 
 def update_context(hp: Any, deltas: Deltas) -> None:
-    if hp._python_overrides_cache["update"]:
+    if unfused_updates(hp):
         hp.update({weight: copy_out(delta) for weight, delta in deltas.items()})
-    elif python_overrides([hp], deltas):
+    elif any(map(unfused_backward, deltas)):
         hp.update(deltas)
     else:
         run_fusible(hp, "update", hp.update, deltas)
 
 
-def update_outside_a_step(update: Callable[[], None]) -> None:
+def update_outside_a_step(contexts: Iterable[Updater], update: Callable[[], None]) -> None:
     """Runs what changes weights as a step would: whole or not at all, and leaving all finite."""
 
     def act() -> None:
@@ -185,7 +191,7 @@ def update_outside_a_step(update: Callable[[], None]) -> None:
             update()
             require_finite_writes()
 
-    atomically(act)
+    exclusively(in_order(hp.executor.domain for hp in contexts), atomically, act)
 
 
 def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas: Deltas) -> None:
@@ -196,7 +202,7 @@ def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas:
         update(deltas)
         return
 
-    def body(*given: Value) -> list[Value]:
+    def body(given: Sequence[Value]) -> list[Value]:
         with assigned(active, replace(run, is_updating=True)):
             update(
                 {
@@ -207,20 +213,18 @@ def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas:
         require_finite_writes()
         return []
 
-    cells = tuple(weight.source for weight in deltas)
-    operations = OPERATIONS_PER_UPDATE * len(cells)
+    operations = OPERATIONS_PER_UPDATE * len(deltas)
     job = hp.executor.job(
         purpose,
-        cells,
+        tuple(weight.source for weight in deltas),
         operations,
-        lambda: (operations, OPERATIONS_PER_UPDATE * sum(w.size for w in deltas)),
+        lambda: Usage(operations, operations, ELEMENTS_PER_UPDATE * sum(w.size for w in deltas)),
     )
-    arguments = list(deltas.values())
+    arguments, kinds = list(deltas.values()), {(purpose, type(w), w.spec) for w in deltas}
     # A broken promise is reported at the first update, on any machine, and not when it compiles.
-    if not all(purpose in weight._traced_for for weight in deltas):
+    if not hp.executor.checked.issuperset(kinds):
         job.trace(body, arguments)
-        for weight in deltas:
-            weight._traced_for.add(purpose)
+        hp.executor.checked.update(kinds)
     job.run(body, arguments)
 
 
@@ -232,31 +236,23 @@ def step_with(
 
     warn_if_no_optimizer(deltas)
     whole = partial(finish, contexts, value, deltas, update=update)
-    observed(contexts, lambda: update_outside_a_step(whole), lambda _: value)
-
-
-def apply_collected(hp: Any, tape: Tape, delta: Any) -> None:
-    """Runs a tape backward as a step of its own."""
-    collected: dict[Any, Value] = {}
-    with LOCK:
-        within(active, Run(training=True, collected=collected), tape.backward, delta)
-    step_with(hp, tape.data, {weight: own for weight, own in collected.items() if weight.trainable})
+    observed(contexts, lambda: update_outside_a_step(contexts, whole), lambda _: value)
 
 
 def warn_if_no_optimizer(weights: Iterable[Any]) -> None:
     for weight in weights:
         hp = weight.hp
-        if type(weight) not in hp._checked_cache:
+        if type(weight) not in hp.executor.checked:
             chains = (
-                (weight._optimizer_class(), "delta"),
+                (getattr(hp, weight.optimizer_name), "delta"),
                 (type(weight), "backward"),
                 (type(hp), "update"),
             )
             owners = (owner for cls, name in chains for owner in cls.__mro__ if name in vars(owner))
-            if all(map(is_builtin, owners)) and "optimizer" not in hp._checked_cache:
-                hp._checked_cache.add("optimizer")
+            if all(map(is_builtin, owners)) and "optimizer" not in hp.executor.checked:
+                hp.executor.checked.add("optimizer")
                 warn(
                     "No plugin optimizes these weights, so each step subtracts the whole gradient. "
                     "Add one to the Factory, such as `LearningRate` or `Adam` from plugins_contrib."
                 )
-            hp._checked_cache.add(type(weight))
+            hp.executor.checked.add(type(weight))

@@ -1,5 +1,6 @@
 """What the classifier and the regressor share: parameters, the network, and its training."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
@@ -19,7 +20,7 @@ from dlplugins.core.errors import ArgumentError, CompositionError, DataError, cl
 from dlplugins.core.factory import Factory
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.columns import Columns, matched, names_of
-from dlplugins.sklearn.fitting import BestEpoch, Loss, Pacer, Rows, dense, rows_at_once
+from dlplugins.sklearn.fitting import BestEpoch, Loss, Rows, dense, rows_at_once
 from dlplugins.training.history import History
 
 Plugin = type | str
@@ -182,10 +183,13 @@ class Network(BaseEstimator):  # type: ignore[misc]
         self._loss, self._outputs = loss, outputs
         self._applied = self._given_hyperparameters(hp.hyperparameters)
         self._rows_seen, self._weight_seen = 0, 0.0
-        self._pacer = None
-        # What a user's own model costs cannot be told from its size.
-        if self.model is None and hp.machine == "auto" and not hp.executor.is_on_gpu:
-            self._pacer = Pacer(hp, sum(weight.size for weight in self.model_.weights().values()))
+        self._batches: Counter[int] = Counter()
+        """By size, how many batches all calls of `partial_fit` have had."""
+
+    def _announce(self, size: int) -> None:
+        """Tells the policy how often a perceptron's step will run. NumPy predicts with it as quickly."""
+        if self.model is None:  # What a user's own model costs cannot be told from its size.
+            self.hp_.executor.policy.expected_runs = self._batches[size] if size else 0
 
     def _apply_changes(self) -> None:
         """Only what `set_params` changed, so that a rate which a plugin has lowered stays so."""
@@ -193,7 +197,6 @@ class Network(BaseEstimator):  # type: ignore[misc]
         for name, value in given.items():
             if name not in self._applied or not _is_same(value, self._applied[name]):
                 setattr(self.hp_, name, value)
-                self._pacer = None if name == "machine" else self._pacer
         self._applied = given
 
     def _checked_weights(self, sample_weight: Any, x: Any) -> Array | None:
@@ -226,9 +229,11 @@ class Network(BaseEstimator):  # type: ignore[misc]
             given = np.ones(len(target)) if weights is None else weights
             target = np.column_stack([target, given / mean_weight])
         self._trainer.loss = Loss(self._loss, self._outputs, is_weighted)
-        data = Rows(x, target, rows, self._pacer, batch_size=self.batch_size, shuffle=self.shuffle)
-        if self._pacer:
-            self._pacer.plan(data, epochs)
+        data = Rows(
+            x, target, rows, self._announce, batch_size=self.batch_size, shuffle=self.shuffle
+        )
+        whole, rest = divmod(data.rows, data.batch_size)
+        self._batches.update({data.batch_size: whole * epochs, rest: epochs})
         validation = (
             None if held_out is None else Rows(x, target, held_out, batch_size=rows_at_once(x))
         )
@@ -254,6 +259,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
 
     def _predict_outputs(self, features: Any) -> Array:
         check_is_fitted(self)
+        self._announce(0)
         x = validate_data(self, self._matched(features), reset=False, **FEATURES)
         size = rows_at_once(x)
         pieces = (dense(x[rows]) for rows in gen_batches(x.shape[0], size))

@@ -1,7 +1,6 @@
-"""What an estimator adds to a trainer: sparse rows, sample weights, early stopping and pacing."""
+"""What an estimator adds to a trainer: sparse rows, sample weights and early stopping."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,11 +11,6 @@ from dlplugins.core.hooks import hookimpl
 from dlplugins.graph.arrays import Array
 from dlplugins.training.dataset import Dataset
 
-# Compiling a small perceptron's step costs about as much as interpreting it 150 times. This is
-# lower, since the fits of a search or a cross-validation share the compiled code.
-_STEPS_PER_COMPILATION = 100
-# This many parameters double the cost of an interpreted step.
-_PARAMETERS_PER_STEP = 16_000
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 1 << 23
 
 
@@ -31,49 +25,27 @@ def dense(x: Any) -> Array:
 
 
 class Rows(Dataset):
-    """Some rows of `x`, which may be sparse. Only a batch at a time is copied, or made dense."""
+    """Some rows of `x`, which may be sparse. Only a batch at a time is copied, or made dense.
+
+    `announce` is given the size of each batch before it, and 0 after the last.
+    """
 
     def __init__(
-        self, x: Any, target: Array, rows: Array, pacer: "Pacer | None" = None, **options: Any
+        self,
+        x: Any,
+        target: Array,
+        rows: Array,
+        announce: Callable[[int], None] = lambda size: None,
+        **options: Any,
     ) -> None:
         super().__init__(rows, target[rows], **options)
-        self._x, self._pacer = x, pacer
+        self._x, self._announce = x, announce
 
     def batches(self, turn: int, default_seed: int | None) -> Iterator[tuple[Array, ...]]:
         for rows, target in super().batches(turn, default_seed):
-            if self._pacer:
-                self._pacer.before_batch(len(rows))
+            self._announce(len(rows))
             yield dense(self._x[rows]), target
-        if self._pacer:
-            self._pacer.rest()
-
-
-class Pacer:
-    """Compiles a perceptron's step only for the batch sizes that will repay it.
-
-    A trainer compiles every size at once, but an estimator knows how many steps are to come. All
-    else is interpreted: a forward pass alone is matrix products, at which NumPy is as quick.
-    """
-
-    def __init__(self, hp: Any, parameters: int) -> None:
-        self._hp = hp
-        self._enough = _STEPS_PER_COMPILATION / (1 + parameters / _PARAMETERS_PER_STEP)
-        self._steps: Counter[int] = Counter()
-        """By batch size, over all calls of `partial_fit`."""
-
-    def plan(self, data: Dataset, epochs: int) -> None:
-        whole, rest = divmod(data.rows, data.batch_size)
-        self._steps.update({data.batch_size: whole * epochs, rest: epochs})
-
-    def before_batch(self, size: int) -> None:
-        self._use("native" if self._steps[size] >= self._enough else "numpy")
-
-    def rest(self) -> None:
-        self._use("numpy")
-
-    def _use(self, machine: str) -> None:
-        if self._hp.machine != machine:  # Assigning makes the next step check its settings again.
-            self._hp.machine = machine
+        self._announce(0)
 
 
 class Loss:

@@ -2,6 +2,7 @@
 
 import inspect
 import reprlib
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.arrays import input_snapshot, is_array, is_on_gpu
-from dlplugins.graph.cell import LOCK, clock, current, is_tracing
+from dlplugins.graph.cell import current, is_tracing
 from dlplugins.graph.columns import Columns, require_same_order
 from dlplugins.graph.guards.conditions import Guards
 from dlplugins.graph.guards.observing import observe
@@ -22,7 +23,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.ops.bodies import is_data
-from dlplugins.runtime.executor import EAGER_COMPILATIONS
+from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.symbolic.recording import Recording
 from dlplugins.symbolic.replay import Replay
 
@@ -50,20 +51,17 @@ class _Variant(NamedTuple):
         """A call with as little Python as there can be. It gives `_STALE` if it cannot serve."""
         replay, guards = self.replay, Guards().extend(self.replay.assumptions.guards)
         shortcut = replay.shortcut(guards)
-        if self.counters or (has_gpu_arrays and not (shortcut and shortcut[0].takes_gpu_arrays)):
+        if self.counters or (has_gpu_arrays and not (shortcut and shortcut.takes_gpu_arrays)):
             return lambda given: _STALE
         if shortcut is None:
             runs = iter(range(_RUNS_BETWEEN_LOOKS))
             return lambda given: (
                 replay.run(given) if next(runs, None) is not None and self.holds() else _STALE
             )
-        (routine, gather, finish), settings, hold = shortcut, clock.settings, guards.hold
+        (run, gather, finish, _), hold = shortcut, guards.hold
 
         def call(arguments: Sequence[Value]) -> Any:
-            if settings != clock.settings or not hold():
-                return _STALE
-            with LOCK:
-                arrays = routine(gather(arguments) if gather else arguments)
+            arrays = run(gather(arguments) if gather else arguments) if hold() else None
             return _STALE if arrays is None else finish(arrays)
 
         return call
@@ -132,14 +130,15 @@ class CompiledFunction:
         """Forgets every trace, so that the body reads everything anew. Shared variables stay."""
         self._variants: RecentlyUsed[list[_Variant]] = RecentlyUsed(_MOST_SIGNATURES)
         self._direct: dict[Hashable, Callable[[Sequence[Value]], Any]] = {}
+        self._tracing = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
         """Traces are of the original's weights, so a copy makes its own."""
-        return vars(self) | {
-            "_variants": RecentlyUsed(_MOST_SIGNATURES),
-            "_direct": {},
-            "_traces": 0,
-        }
+        return vars(self) | dict.fromkeys(["_variants", "_direct", "_tracing"]) | {"_traces": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.reset()
 
     def explain(self) -> str:
         """Why the body has run, each time that it did."""
@@ -162,7 +161,7 @@ class CompiledFunction:
                 return result
         if is_tracing():
             return self._call_body(self._bind(arguments, keywords))
-        with LOCK:
+        with self._tracing:
             variant, values = self._prepare(self._bind(arguments, keywords))
         result = variant.replay.run(values)
         # Arguments that were used just as they came can skip all of that next time.
@@ -173,9 +172,9 @@ class CompiledFunction:
         ):
             if len(self._direct) >= _MOST_SIGNATURES:
                 self._direct.clear()
-            with LOCK:
-                if variant.holds():
-                    self._direct[layout] = variant.direct(any(map(is_on_gpu, arguments)))
+            direct = variant.direct(any(map(is_on_gpu, arguments)))
+            if variant.holds():  # Asked last, so that no change falls before the guards are made.
+                self._direct[layout] = direct
         return result
 
     def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -228,13 +227,13 @@ class CompiledFunction:
         # If the body changed something that it read, these fail at once, and it runs at each call.
         recording.assumptions.guards.extend(observed.guards)
         self._traces += 1
-        is_urgent = self._traces <= self._eager_traces
+        is_hot = self._traces <= self._eager_traces
         counters = [
             (owner, name, getattr(owner, name) - start)
             for owner, name, start in observed.increments
             if isinstance(start, int | float) and getattr(owner, name) != start
         ]
-        return _Variant(Replay(recording, observed.result, self._training, is_urgent), counters)
+        return _Variant(Replay(recording, observed.result, self._training, is_hot), counters)
 
 
 def _is_as_given(value: Value, argument: Any) -> bool:

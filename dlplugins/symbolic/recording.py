@@ -2,21 +2,19 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from dlplugins.core.errors import TracingError
-from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.arrays import copy_out
+from dlplugins.graph.arrays import on_host
 from dlplugins.graph.cell import Cell, Setting, assigned, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import input_node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops import effects
-from dlplugins.runtime.computation import Computation, Run, active
+from dlplugins.runtime.evaluation import example_of
 from dlplugins.runtime.step import Step
 
 CONSTANTS = Setting(0)
@@ -40,8 +38,11 @@ class Recording(Tracing):
         self.steps: list[tuple[Step, list[Node]]] = []
         self.frame: FrameType | None = None
         self._training = training
-        self._initial: dict[Node, Value] = dict(zip(self.placeholders, arguments, strict=True))
-        self._trained: dict[Node, Node] = {}
+        self.examples: dict[Node, Callable[[], Value]] = {
+            node: partial(on_host, argument)
+            for node, argument in zip(self.placeholders, arguments, strict=True)
+        }
+        """For each placeholder, gives its value at the first call."""
 
     def run(self, body: Callable[..., Any]) -> Any:
         self.frame = sys._getframe()
@@ -64,8 +65,6 @@ class Recording(Tracing):
         )
 
     def defer(self, step: Step) -> Any:
-        if not step.roots:
-            self.refuse("train what is not a layer; wrap it, as in `hp.DoubleLayer(thing)`")
         if effects.scope.get() is not self.effects:
             self.refuse("call `train()` inside a scan or a cond")
         if self.effects.fired:  # The traces so far see the values that this step does.
@@ -73,22 +72,10 @@ class Recording(Tracing):
             self.effects.token = self.effects.start
         results = [input_node(Spec(root.shape, root.dtype)) for root in step.results]
         self.steps.append((step, results))
-        self._trained.update(zip(results, step.results, strict=True))
-        leaves = iter(results)
-        value = unflatten_tree(step.structure, leaves)
-        return (value, unflatten_tree(step.aux_structure, leaves)) if step.has_aux else value
+        for result, layer in zip(results, step.results, strict=True):
+            self.examples[result] = partial(example_of, layer, self.examples, True, True)
+        return step.returned(results)
 
-    def initial_value(self, node: Node, training: bool | None = None) -> Value:
+    def initial_value(self, node: Node) -> Value:
         """From the first call's arguments, and from weights and variables as they were before it."""
-        computation = Computation([node])
-        for leaf in computation.arguments:
-            if leaf in self._trained and leaf not in self._initial:
-                self._initial[leaf] = self.initial_value(self._trained[leaf], training=True)
-            elif leaf.at_first is not None and leaf not in self._initial:
-                self._initial[leaf] = self.initial_value(leaf.at_first())
-        run = Run(self._training if training is None else training, dict(self._initial))
-        with assigned(current, None), assigned(active, run), np.errstate(all="ignore"):
-            inputs = computation.input_values(
-                computation.argument_values(run.bound), run.training, bool(training)
-            )
-            return copy_out(computation.quiet_program()(*inputs)[0])
+        return example_of(node, self.examples, self._training, stepping=False)

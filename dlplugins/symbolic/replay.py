@@ -1,25 +1,34 @@
 """Runs, at each call, what a symbolic function's body asked for."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
+
+from toolz import compose
 
 from dlplugins.core.errors import TracingError
 from dlplugins.core.factory import Factory
 from dlplugins.core.trees import Branch, flatten_tree, unflatten_tree
-from dlplugins.graph.cell import LOCK, within
 from dlplugins.graph.guards.conditions import Guard, Guards
+from dlplugins.graph.locking import exclusively, in_order, shared
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
 from dlplugins.graph.spec import Value
 from dlplugins.plugins.runtime import Runtime
-from dlplugins.runtime.computation import Computation, Run, active
+from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.evaluation import Prediction
-from dlplugins.runtime.native_call import NativeCall
+from dlplugins.runtime.protocols import Evaluator
 from dlplugins.symbolic.recording import Recording
 
 Values = Sequence[Value]
+
+
+class Shortcut(NamedTuple):
+    run: Callable[[Values], Values | None]
+    gather: Callable[[Values], Values] | None
+    finish: Callable[[Values], Any]
+    takes_gpu_arrays: bool
 
 
 @cache
@@ -29,15 +38,15 @@ def _plain_context() -> Runtime:
 
 
 def _gatherer(
-    hp: Runtime, computation: Computation, known: Sequence[Node], given: int
+    hp: Evaluator, computation: Computation, known: Sequence[Node], given: int
 ) -> Callable[[Values], Values] | None:
-    """From a list of values like `known`, a computation's arguments. None if they are the first `given`."""
+    """Picks a computation's arguments from values like `known`. None if they are the first `given`."""
     positions = {node: at for at, node in enumerate(known)}
     wanted = [(at, leaf) for at, leaf in enumerate(computation.arguments) if leaf.source is None]
     if any(leaf not in positions for _, leaf in wanted):
         raise TracingError("A `@symbolic` function used a layer kept from another trace.")
     picks = [(at, positions[leaf]) for at, leaf in wanted]
-    captured = list(map(hp.executor.lasting, computation.argument_values({}, lazily=True)))
+    captured = list(map(hp.executor.backend.resident, computation.argument_values({}, lazily=True)))
     if len(captured) == given and picks == [(at, at) for at in range(given)]:
         return None
 
@@ -57,7 +66,7 @@ class Replay:
     """
 
     def __init__(
-        self, recording: Recording, returned: Any, training: bool | None, urgent: bool
+        self, recording: Recording, returned: Any, training: bool | None, is_hot: bool
     ) -> None:
         self.assumptions = recording.assumptions
         leaves, self._structure = flatten_tree(returned)
@@ -69,8 +78,8 @@ class Replay:
             (step, _gatherer(step.hp, step.computation, self._known, given))
             for step, _ in recording.steps
         ]
-        for step, _ in self._steps if urgent else ():
-            step.compile_at_once()
+        for step, _ in self._steps if is_hot else ():
+            step.hint_hot()
 
         self._prediction: Prediction | None = None
         if set(outputs) <= set(results) and not (effects.updates or effects.fired):
@@ -90,14 +99,12 @@ class Replay:
         )
         written = tuple(variable.source for variable in effects.updates)
         self._prediction = Prediction(hp, computation, bool(training), written)
-        self._prediction.job.urgent |= urgent
+        self._prediction.job.usage.is_hot |= is_hot
         self._gather = _gatherer(hp, computation, self._known, given)
 
     def run(self, arguments: Values) -> Any:
         values = list(arguments)
         for step, gather in self._steps:
-            if step.is_taped:
-                step.outer = dict(zip(self._known, values, strict=False))
             results = flatten_tree(step.run(gather(values) if gather else arguments))[0]
             if len(results) != len(step.results):
                 return None  # A `handle_exception` swallowed the step, and its results with it.
@@ -105,56 +112,44 @@ class Replay:
         prediction = self._prediction
         if prediction is None:
             return unflatten_tree(self._structure, [values[at] for at in self._outputs])
-        with LOCK:
-            if prediction.computation.has_foreign:
-                run = Run(prediction.training, dict(zip(self._known, values, strict=True)))
-                arguments = within(active, run, prediction.computation.argument_values, run.bound)
-            elif self._gather:
-                arguments = self._gather(values)
-            return self._returned(prediction.run(arguments))
+        return self._returned(prediction.run(self._gather(values) if self._gather else arguments))
 
     def _returned(self, arrays: Values) -> Any:
         return unflatten_tree(self._structure, [x if x.ndim else x[()] for x in arrays])
 
-    def shortcut(
-        self, guards: Guards
-    ) -> "tuple[NativeCall, Callable[[Values], Values] | None, Callable[[Values], Any]] | None":
-        """If a call is one native run: its routine, how to gather for it, and how to return from it.
-
-        Adds to `guards` whatever else must stay as it is for that to remain true.
-        """
-        if (
-            self._prediction is not None
-            and not self._steps
-            and not self._prediction.computation.has_foreign
-        ):
-            routine, gather = self._prediction.job.compiled(), self._gather
-        elif self._prediction is None and len(self._steps) == 1:
+    def shortcut(self, guards: Guards) -> Shortcut | None:
+        """If a call is one native run. Adds to `guards` what must hold for that to remain so."""
+        prediction, count = self._prediction, self._count
+        if prediction is not None and not self._steps:
+            call, gather, domains = prediction.job.compiled(), self._gather, prediction.job.domains
+            if prediction.computation.streams:
+                gather = compose(prediction.with_keys, gather) if gather else prediction.with_keys
+        elif prediction is None and len(self._steps) == 1:
             ((step, gather),) = self._steps
-            in_order = self._outputs == list(range(self._given, len(self._known)))
-            is_observed = step.is_planned or any(hp.hooks.implemented for hp in step.contexts)
-            routine = step.job.compiled() if step.job and in_order and not is_observed else None
+            is_plain = (
+                self._outputs == list(range(self._given, len(self._known))) and not step.is_planned
+            )
+            is_plain &= not any(hp.hooks.implemented for hp in step.contexts)
+            call, domains = step.job.compiled() if step.job and is_plain else None, step.domains
             for hp in step.contexts:
-                guards.add(hp, Guard("not {0}.implemented", (hp.hooks,), "a hook"))
+                guards.add(id(hp), Guard("not {0}.implemented", (hp.hooks,), "a hook"))
         else:
             return None
-        count = self._count
-        if routine is None:
+        if call is None:
             return None
-        guards.extend(routine.assumptions.guards)
-        if self._structure == Branch(tuple, tuple(range(self._count)), (None,) * self._count):
-            return (
-                routine,
-                gather,
-                lambda arrays: tuple([x if x.ndim else x[()] for x in arrays[:count]]),
-            )
-        if self._structure is not None:
-            return routine, gather, self._returned
-        return (
-            routine,
-            gather,
-            _first if routine.program.output_specs[0].shape else _first_as_scalar,
+        guards.extend(call.assumptions.guards)
+        for domain in (*self.assumptions.domains, *call.assumptions.domains):
+            guards.add(domain, Guard("{0}.settings == {1}", (domain, domain.settings), "a setting"))
+        finish: Callable[[Values], object] = self._returned
+        if self._structure == Branch(tuple, tuple(range(count)), (None,) * count):
+            finish = lambda arrays: tuple([x if x.ndim else x[()] for x in arrays[:count]])  # noqa: E731
+        elif self._structure is None:
+            finish = _first if call.traced.results[0].shape else _first_as_scalar
+        lock: Callable[..., Values | None] = (
+            shared if prediction is not None and prediction.only_reads else exclusively
         )
+        run = partial(lock, in_order([*domains, *call.domains]), call)
+        return Shortcut(run, gather, finish, call.backend.takes_gpu_arrays)
 
 
 _first = itemgetter(0)

@@ -10,8 +10,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, DTypeError, ShapeError, TracingError
 from dlplugins.core.origins import is_ours
-from dlplugins.graph.arrays import copy_out
-from dlplugins.graph.cell import LOCK, Cell, current, refuse_if_traced
+from dlplugins.graph.cell import Cell, current, refuse_if_traced
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_node
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -36,8 +35,7 @@ class SharedVariable(Node):
 
     def get_value(self) -> Any:
         refuse_if_traced(f"read `{self.name}.get_value()`; the variable itself stays live")
-        with LOCK:
-            return copy_out(self.source.read())
+        return self.source.copy_out()
 
     def set_value(self, value: Any) -> None:
         """Keeps the shape and dtype. Floats are rounded to fit; nothing else may be lost."""

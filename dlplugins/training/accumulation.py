@@ -14,16 +14,19 @@ from dlplugins.core.errors import NonFiniteError, UnsupportedError
 from dlplugins.core.hyperparameters import Count
 from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import unflatten_tree
-from dlplugins.graph.cell import LOCK, atomically, refuse_if_traced
+from dlplugins.graph.cell import atomically, refuse_if_traced
+from dlplugins.graph.locking import exclusively
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
 from dlplugins.graph.state import State
 from dlplugins.plugins.weights import Weights
 from dlplugins.runtime.computation import Run
 from dlplugins.runtime.evaluation import values_within
+from dlplugins.runtime.executor import Executor
 from dlplugins.runtime.planning import UpdatePlan
+from dlplugins.runtime.protocols import Deltas
 from dlplugins.runtime.step import Step
-from dlplugins.runtime.updates import Deltas, update_context, update_outside_a_step
+from dlplugins.runtime.updates import update_context, update_outside_a_step
 from dlplugins.training.terms import Kind, Reduction, Terms
 from dlplugins.training.windows import PLAIN, Merged, Part, Window, slot_code
 
@@ -44,7 +47,6 @@ class GradientAccumulation(Weights):
     """Whether batches are weighed by how the loss is reduced. If not, each counts equally."""
 
     steps_without_update = State(0)
-    _plans_updates = True
 
     class Weight(Weights.Weight):
         hp: "GradientAccumulation"
@@ -76,18 +78,22 @@ class GradientAccumulation(Weights):
 
     def finish_window(self) -> None:
         refuse_if_traced("call `hp.finish_window`")
-        with LOCK:
-            for window in self._open_windows():
 
-                def update(window: Window = window) -> None:
-                    _update(self, Merged([window], []))
-                    self.steps_without_update -= 1
+        def update() -> None:
+            _update(self, Merged([window], []))
+            self.steps_without_update -= 1
 
-                try:
-                    update_outside_a_step(update)
-                except NonFiniteError as error:
-                    _drop([window], error)
-                    raise
+        for window in exclusively([self.executor.domain], self._open_windows):
+            try:
+                update_outside_a_step([self], update)
+            except NonFiniteError as error:
+                _drop([window], error)
+                raise
+
+    def _new_executor(self) -> Executor:
+        executor = super()._new_executor()
+        executor.planner = self._plan_update
+        return executor
 
     def _plan_update(self, step: Step | None, weights: Sequence[Any]) -> UpdatePlan | None:
         own = set(weights)
@@ -118,7 +124,7 @@ class _Plan(UpdatePlan):
         self.updates = sum(each.batches for each in windows) + 1 >= hp.accumulation_steps
         self.waiting = [weight for window in windows for weight in window.weights]
         is_plain = any(PLAIN in each.codes for each in windows) or not hp.accumulation_exact
-        self._terms = None if is_plain or step is None or step.is_taped else _terms_of(step)
+        self._terms = None if is_plain or step is None else _terms_of(step)
         counts: Counter[Kind] = Counter()
         self._codes: dict[Reduction | None, int] = {} if self._terms else {None: PLAIN}
         for reduction in self._terms.found if self._terms else ():

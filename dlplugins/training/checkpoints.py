@@ -9,7 +9,7 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
 from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array, snapshot
-from dlplugins.graph.cell import LOCK, atomically
+from dlplugins.graph.cell import atomically
 from dlplugins.graph.spec import Value
 from dlplugins.nn.model import Model
 from dlplugins.nn.ownership import Buffer
@@ -20,6 +20,7 @@ from dlplugins.training.slots import (
     CellSlot,
     ConstantSlot,
     Slot,
+    between_steps,
     contexts_of,
     require_listed,
     slots_of,
@@ -56,7 +57,8 @@ def gather(
 
     Weights whose paths are `left_out` are omitted, with their `State`.
     """
-    with LOCK:
+
+    def read_all() -> tuple[dict[str, Array], dict[str, Any]]:
         slots = slots_of(model, contexts).items()
         read = {n: slot.read() for n, slot in slots if n.partition("@")[0] not in left_out}
         values = {name: value for name, value in read.items() if value is not None}
@@ -71,6 +73,8 @@ def gather(
             "columns": vars(model).get("_model_columns"),
         }
         return {name: np.array(value, order="C") for name, value in values.items()}, record
+
+    return between_steps(model, contexts, read_all)
 
 
 def save(path: PathLike, model: Model) -> None:
@@ -208,7 +212,8 @@ def restore(
             f"The release that wrote this checkpoint left out {_listed(lost)}, which the model "
             "reaches through a function or an object. Those weights keep the values that they have."
         )
-    with LOCK:
+
+    def commit() -> None:
         atomically(write)
         for name, value in constants.items():
             slots[name].write(value)
@@ -218,6 +223,8 @@ def restore(
             vars(model)["_model_columns"] = record["columns"]
         elif "columns" in record and is_trainings:  # Every weight is from a model that had none.
             vars(model).pop("_model_columns", None)
+
+    between_steps(model, contexts, commit)
     return Mismatch(mismatch.missing + lost, mismatch.unexpected)
 
 

@@ -5,13 +5,15 @@ from itertools import chain, compress
 from typing import Any, TypeVar
 
 from dlplugins.core.hooks import hookimpl
-from dlplugins.core.trees import unflatten_tree
+from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current
 from dlplugins.graph.node import is_weight
 from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.evaluation import values_within
-from dlplugins.runtime.step import Step, layers_of
+from dlplugins.runtime.executor import Executor
+from dlplugins.runtime.instances import as_layers
+from dlplugins.runtime.step import Step
 from dlplugins.training.agreement import (
     layout_of,
     require_same_data,
@@ -42,13 +44,17 @@ class DataParallel(Trainers):
     plugin sees them: a mean's are averaged, and a sum's are added.
     """
 
-    _leads_steps = True
     _rows = 0
     """How many rows `shard` last gave this rank. Until it has, all ranks count equally."""
     _has_whole_batch = False
 
     def __init__(self) -> None:
         ranks()
+
+    def _new_executor(self) -> Executor:
+        executor = super()._new_executor()
+        executor.leads_steps = True
+        return executor
 
     @property
     def rank(self) -> int:
@@ -91,8 +97,8 @@ class DataParallel(Trainers):
         step = run.step if isinstance(run.step, Step) else None
         inputs = step.computation.inputs if step else []
         used = list(dict.fromkeys([*weights, *filter(is_weight, inputs)]))  # Frozen ones too.
-        self._start_alike(used, step)
-        roots, structure = layers_of(self, loss) or ([], None)
+        self._start_alike(used)
+        roots, structure = flatten_tree(loss := as_layers(self, loss))
         terms = Terms(roots)
 
         def position() -> tuple[Any, ...]:
@@ -144,7 +150,7 @@ class DataParallel(Trainers):
         finally:
             cell.write(cell.read() - self.rank * _STREAM_SPACING)
 
-    def _start_alike(self, weights: Sequence[Any], step: Step | None) -> None:
+    def _start_alike(self, weights: Sequence[Any]) -> None:
         """Gives weights that have not been in a step rank 0's values."""
         new = [w for w in weights if "_is_shared" not in vars(w)]
         if not new:
@@ -157,8 +163,6 @@ class DataParallel(Trainers):
                 vars(weight)["_is_shared"] = True
             cell = self.random.stream.cell(stepping=None)
             cell.write(self.on_leader(cell.read))
-        if step:
-            step.tape = None  # It ran on the old values.
 
     def _align(self, model: Any, with_weights: bool) -> None:
         """Gives every rank what a checkpoint of rank 0 would hold."""

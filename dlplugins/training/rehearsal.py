@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.cell import LOCK, Transaction, current, within
+from dlplugins.graph.cell import Transaction, current, within
 from dlplugins.graph.node import Node
 from dlplugins.runtime.computation import Computation
 
@@ -23,7 +23,7 @@ def rehearsed(trainer: Any, action: Callable[[], T]) -> T:
     model = trainer.model
     metrics = (getattr(metric, "function", metric) for metric in trainer.metrics.values())
     owners = [model, *model.models().values(), trainer.loss, *metrics]
-    with LOCK, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         undo = attributes_kept(owners)
         held = [x for each in filter(_has_own_attributes, owners) for x in vars(each).values()]
         generators = [x for x in (trainer.hp.rng, *held) if isinstance(x, np.random.Generator)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from dlplugins.core.errors import CheckpointError
 from dlplugins.core.paths import local_path
-from dlplugins.graph.cell import LOCK, Cell
+from dlplugins.graph.cell import Cell
 from dlplugins.training import identity, probing
 from dlplugins.training.best import Best
 from dlplugins.training.checkpoints import BEST_PREFIX, PathLike, contexts_of, gather, restore
@@ -16,7 +16,7 @@ from dlplugins.training.files import read_file, write_file
 from dlplugins.training.history import History
 from dlplugins.training.identity import is_described, plain, plain_by_name
 from dlplugins.training.rehearsal import attributes_kept
-from dlplugins.training.slots import require_listed
+from dlplugins.training.slots import between_steps, require_listed
 
 _SETS = ("the data", "the validation data")
 _SETTINGS_SHOWN = 6
@@ -65,10 +65,11 @@ class FitCheckpoint:
         return probing.probe(self._trainer, known[0]) if known else None
 
     def save(self, history: History, stopped: bool, best: Best, is_summed: bool | None) -> None:
-        with LOCK:
-            require_listed(self._model)
-            tensors, record = gather(self._model, self._contexts)
-            probe = self._probe()
+        model, contexts = self._model, self._contexts
+        require_listed(model)
+        (tensors, record), probe = between_steps(
+            model, contexts, lambda: (gather(model, contexts), self._probe())
+        )
         best_tensors, best_entry = best.for_file()
         fit = {
             "plugins": identity.plugins_of(self._contexts),
@@ -106,7 +107,8 @@ class FitCheckpoint:
         changed = {k: v for k, v in changed.items() if not (is_described(v) or k.endswith("/seed"))}
         # A new group could not be taken back, and no group bears on a probe.
         groups = {key: changed.pop(key) for key in [*changed] if key not in self._start}
-        with LOCK:
+
+        def load(scored: list[str]) -> list[str]:
             undo = self._kept(changed)
             try:
                 strict: Any = "model" if insist else True
@@ -119,6 +121,9 @@ class FitCheckpoint:
             except BaseException:
                 undo()
                 raise
+            return scored
+
+        scored = between_steps(self._model, self._contexts, lambda: load(scored))
         for key, value in groups.items():
             self._assign(key, value)
         if self._start == fit["now"]:

@@ -3,19 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, CheckpointError
 from dlplugins.graph.arrays import on_host
 from dlplugins.graph.cell import Cell
-from dlplugins.graph.node import is_weight
+from dlplugins.graph.locking import exclusively, in_order
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import State, declared_states
 from dlplugins.nn.model import Model
-from dlplugins.nn.ownership import UNLISTED, Buffer, is_constant
+from dlplugins.nn.ownership import UNLISTED, Buffer, is_changing, is_constant
 from dlplugins.symbolic.recording import CONSTANTS
+
+T = TypeVar("T")
 
 
 class CellSlot(NamedTuple):
@@ -79,6 +82,17 @@ def contexts_of(model: Model, *others: Any) -> list[Any]:
     owners = [*model.weights().values(), model, *model.models().values()]
     found = [*(getattr(type(owner), "hp", None) for owner in owners), *others]
     return [hp for hp in dict.fromkeys(found) if hp is not None]
+
+
+def between_steps(model: Model, contexts: list[Any], action: Callable[[], T]) -> T:
+    """Calls `action` while no other thread trains the model, or predicts with it."""
+    cells = [
+        part.source
+        for part in model._parts().values()
+        if isinstance(part, Node) and is_changing(part)
+    ]
+    domains = [*(cell.domain for cell in cells), *(hp.executor.domain for hp in contexts)]
+    return exclusively(in_order(domains), action)
 
 
 def slots_of(model: Model, contexts: list[Any]) -> dict[str, Slot]:

@@ -17,7 +17,7 @@ from dlplugins.graph.state import State
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.plugins.training import auditor
-from dlplugins.runtime.executor import EAGER_COMPILATIONS
+from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.runtime.step import Step
 from dlplugins.training.best import Best
 from dlplugins.training.checkpoints import PathLike, contexts_of
@@ -61,18 +61,18 @@ def _compile_as_a_new_process(contexts: list[Any]) -> None:
     """Interpreted and native steps round differently, so every epoch must choose as a resumed one."""
     for hp in contexts:
         hp.executor.restart()
-        hp.executor.hurry = EAGER_COMPILATIONS
+        hp.executor.policy.hurry = EAGER_COMPILATIONS
 
 
 @contextmanager
 def _compiling_early(contexts: list[Any]) -> Iterator[None]:
     try:
         for hp in contexts:
-            hp.executor.hurry = EAGER_COMPILATIONS
+            hp.executor.policy.hurry = EAGER_COMPILATIONS
         yield
     finally:
         for hp in contexts:
-            hp.executor.hurry = 0
+            hp.executor.policy.hurry = 0
 
 
 class Trainers(Models):

@@ -17,7 +17,6 @@ from dlplugins.ops import elementwise
 from dlplugins.ops.bodies import enclosing_bodies, first_layer, or_zeros, values_like, values_of
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import positions
-from dlplugins.runtime.computation import Foreign
 
 
 def _nodes(tree: Any, role: str) -> tuple[list[Node], Structure]:
@@ -85,15 +84,9 @@ class _Problem:
         self.roots, self.targets = _as_written(self.given, targets)
         for body in enclosing_bodies.get():
             body.derivatives.append((self.roots, self.targets))
-        self.program, self._graph, inputs = flatten(self.roots)
+        self.program, self._graph, _ = flatten(self.roots)
         slot_of = {node: slot for slot, node in enumerate(self._graph)}
         self.slots = [slot_of.get(target) for target in self.targets]
-        for leaf in inputs:
-            if type(leaf.source) is Foreign and set(self.targets) != {leaf}:
-                raise DerivativeError(
-                    f"No derivative passes through a {type(leaf.source.differentiable).__name__}: "
-                    "an instance serves `train` alone. Write it as an `@operation`."
-                )
         if not allow_unused and None in self.slots:
             _require_used(self.roots, self.targets, "If zero is meant, pass `allow_unused=True`.")
 

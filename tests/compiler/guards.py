@@ -87,7 +87,7 @@ def guarded_executable(program, at_end):
 @contextmanager
 def guard_pages(at_end):
     def compile_guarded(self):
-        self.executable = guarded_executable(self.program, at_end)
+        self.executable = guarded_executable(self.traced.program, at_end)
 
     with mock.patch.object(routine.NativeCall, "compile", compile_guarded):
         yield

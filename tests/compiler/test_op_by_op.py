@@ -15,8 +15,8 @@ def op_by_op(monkeypatch):
     """All that these tests know of the mechanism. `answers` counts the gradients that it gave, and
     `hurry(hp)` makes it take the next graph, however short or new.
     """
-    from dlplugins.runtime import gradients
     from dlplugins.runtime import op_by_op as mechanism
+    from dlplugins.runtime import policy
 
     def counted(*arguments, run=mechanism._run):
         results = run(*arguments)
@@ -24,9 +24,8 @@ def op_by_op(monkeypatch):
         return results
 
     def hurry(hp):
-        monkeypatch.setattr(mechanism, "_RUNS_BEFORE_COMPILING", 0)
-        monkeypatch.setattr(mechanism, "_PIECE_COST", 0)
-        monkeypatch.setattr(gradients, "FEWEST_OPERATIONS", 0)
+        monkeypatch.setattr(policy.Policy, "should_compile_operations", lambda *_: True)
+        monkeypatch.setattr(policy, "FEWEST_OP_BY_OP", 0)
         hp.machine = "auto"
         hp.executor.restart()
 

@@ -7,10 +7,10 @@ from unittest import mock
 
 from dlplugins import DeviceError, MissingExtraError
 from dlplugins.backends.cuda import levels, schedule, split_reductions, transfers
+from dlplugins.backends.cuda.backend import CudaBackend
 from dlplugins.backends.cuda.gpu import Gpu, gpu
 from dlplugins.backends.cuda.workspace import Workspace
 from dlplugins.plugins.runtime import Runtime
-from dlplugins.runtime.cuda_tiers import CudaTiers
 
 SANITIZED = bool(os.environ.get("DLPLUGINS_SANITIZED"))
 POISON = 0xFF  # NaN in any floating-point type.
@@ -29,7 +29,7 @@ def why_no_gpu():
 def cuda_everywhere():
     """So that tests written for any machine run on this one."""
     with (
-        mock.patch.object(Runtime, "_new_tiers", lambda hp, machine: CudaTiers(machine, hp)),
+        mock.patch.object(Runtime, "_new_backend", lambda hp: CudaBackend(lambda: hp.tf32)),
         mock.patch.object(Runtime, "tf32", False, create=True),
         exact_memory() if SANITIZED else nullcontext(),
     ):

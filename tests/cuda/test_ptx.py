@@ -31,7 +31,7 @@ H100 = Target("H100", 90, 132)
 def plan_of_step(loss, target=H100):
     step = Step(loss.hp, loss)
     arguments = step.computation.arguments
-    return Plan(step.job.trace(step.body, arguments).program, target, len(arguments), 1)
+    return Plan(step.job.trace(step.body, arguments).traced.program, target, len(arguments), 1)
 
 
 def perceptron_loss(batch, *widths):

@@ -29,11 +29,10 @@ from dlplugins import (
     symbolic,
 )
 from dlplugins.backends.cuda import executable as machine
-from dlplugins.backends.cuda import tiers as cuda_tiers
-from dlplugins.backends.cuda.gpu import DeviceArray, Gpu
+from dlplugins.backends.cuda.backend import CudaBackend
+from dlplugins.backends.cuda.gpu import DeviceArray, Gpu, gpu
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.runtime import cuda_routine as routine
-from dlplugins.runtime import executor as tiers
+from dlplugins.runtime import executor, native_call, policy
 from plugins_contrib import Adam, LearningRate
 from tests.cuda.support import exact_memory
 from tests.helpers import assert_close, batch, classifier, context, everything
@@ -43,7 +42,7 @@ pytestmark = pytest.mark.cuda
 
 
 def never_interpreted():
-    return mock.patch.object(tiers, "atomically", side_effect=AssertionError("interpreted"))
+    return mock.patch.object(executor, "atomically", side_effect=AssertionError("interpreted"))
 
 
 @contextmanager
@@ -132,7 +131,7 @@ def test_a_step_is_one_graph_launch_and_moves_no_cell():
 
     with (
         mock.patch.object(Gpu, "captured", watched),
-        mock.patch.object(routine.NativeCall, "_executables", RecentlyUsed(8)),
+        mock.patch.object(native_call, "executables", RecentlyUsed(8)),
     ):
         for _ in range(8):
             nn.cross_entropy(model(x), y).train()
@@ -404,7 +403,7 @@ def test_products_are_true_float32_unless_asked():
 
     assert error() < 2e-6
     hp.tf32 = True
-    assert 2e-5 < error() < 2e-3 or routine.gpu().target.capability < 80
+    assert 2e-5 < error() < 2e-3 or gpu().target.capability < 80
 
 
 def test_too_little_memory_is_an_error_that_changes_nothing():
@@ -429,12 +428,12 @@ def test_without_a_gpu_the_error_says_so():
 
 def test_work_left_to_the_cpu_is_announced():
     weight = context(Cuda).NDArrayWeight(np.ones(9))
-    with mock.patch.object(cuda_tiers, "COMPILED_AT_ONCE", 8):
+    with mock.patch.object(CudaBackend, "eager_programs", 8):
         for length in range(1, 9):
             weight[:length].sum().predict()
         with pytest.warns(DLPluginsWarning, match="runs on the CPU.*it is new"):
             assert weight.sum().predict() == 9
-    for _ in range(4 * tiers.LARGEST_COMPILED):
+    for _ in range(4 * policy.LARGEST_COMPILED):
         weight = weight + 1
     with pytest.warns(DLPluginsWarning, match="runs on the CPU.*over the limit"):
         weight.predict()
@@ -506,7 +505,7 @@ def test_memory_levels_off_over_shapes_and_errors():
             raise KeyError("negative")
         return x
 
-    hp, pool = context(Cuda, machine="native"), routine.gpu().cupy.get_default_memory_pool()
+    hp, pool = context(Cuda, machine="native"), gpu().cupy.get_default_memory_pool()
     gc.collect()
     before, failing = pool.used_bytes(), picky(hp.NDArrayWeight(-np.ones(1 << 20)) * 2)
     for length in range(20, 40):
@@ -526,6 +525,6 @@ def test_explain_names_the_gpu_and_times_its_launches():
     nn.cross_entropy(model(x), y).train()
     before = bits(model)
     text = explain(nn.cross_entropy(model(x), y), profile=True)
-    assert f"machine: native ({routine.gpu().target.name}, by CUDA)" in text
+    assert f"machine: native ({gpu().target.name}, by CUDA)" in text
     assert " us  kernel of " in text
     assert bits(model) == before

@@ -22,6 +22,7 @@ each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 
 # These take their operands from a context, a step or a model, and are tested with those.
 TESTED_ELSEWHERE = {"normal", "check", "dense", "trace", "watch"}
+TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
 
 

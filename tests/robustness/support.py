@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from dlplugins import nn
-from dlplugins.graph.cell import LOCK
+from dlplugins.graph import locking
 from tests.helpers import batch
 
 SOAK = os.environ.get("DLPLUGINS_SOAK") == "1"
@@ -30,10 +30,12 @@ def train(model, seed=0):
 
 
 def lock_is_free():
-    """Asks from another thread, since the lock is reentrant."""
+    """Asks from another thread, since the locks are reentrant."""
 
     def attempt():
-        return LOCK.acquire(blocking=False) and not LOCK.release()
+        domains = filter(None, (reference() for reference in list(locking._domains)))
+        locks = [lock for each in domains for lock in (each.mutex, *each.readers.values())]
+        return all(lock.acquire(blocking=False) and not lock.release() for lock in locks)
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(attempt).result()

@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 from dlplugins import operation, tf1
-from dlplugins.backends.cpu import machine as native
+from dlplugins.backends.cpu import executable as native
 from dlplugins.backends.cpu.jit import MachineCode
 from dlplugins.backends.cpu.target import host
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.runtime.native_call import NativeCall
+from dlplugins.runtime import native_call
 from plugins_contrib import Adam, TensorBoard
 from tests.helpers import classifier, context
 from tests.robustness.support import handling, only_new_finalizers, scaled, train
@@ -50,13 +50,13 @@ def test_freeing_a_model(hp):
 
 @pytest.mark.parametrize("is_opaque", [False, True])
 def test_freeing_a_context_with_its_code_and_its_temporaries(monkeypatch, is_opaque):
-    monkeypatch.setattr(NativeCall, "_executables", RecentlyUsed(8))
+    monkeypatch.setattr(native_call, "executables", RecentlyUsed(8))
     monkeypatch.setattr(native, "_arenas", type(native._arenas)())
     held = [context(Adam, machine="native")]
     same = operation(opaque=is_opaque)(lambda x: x)
     same(np.sin(held[0].NDArrayWeight(np.ones(9)))).sum().predict()
-    held += NativeCall._executables.values()
-    NativeCall._executables.discard(bool)
+    held += native_call.executables.values()
+    native_call.executables.discard(bool)
     assert len(held) > 1
     assert_ctrl_c_outlasts(held)
 

@@ -7,23 +7,23 @@ import pytest
 
 from dlplugins import cond, operation, scan, symbolic
 from dlplugins.graph.program import inlined_count
-from dlplugins.runtime import executor as tiers
+from dlplugins.runtime import policy
 from dlplugins.runtime.native_call import NativeCall
 from plugins_contrib import LearningRate
 from tests.helpers import compilations, context
 from tests.robustness.support import linux_only, output_of, scaled
 
-LIMIT = scaled(200, tiers.LARGEST_COMPILED)
+LIMIT = scaled(200, policy.LARGEST_COMPILED)
 
 
 @pytest.fixture
 def hp(monkeypatch):
     """A native context in which compiling anything over the limit fails the test."""
-    monkeypatch.setattr(tiers, "LARGEST_COMPILED", LIMIT)
+    monkeypatch.setattr(policy, "LARGEST_COMPILED", LIMIT)
     compile_routine = NativeCall.compile
 
     def compile_if_small(routine):
-        assert inlined_count(routine.program) <= LIMIT
+        assert inlined_count(routine.traced.program) <= LIMIT
         compile_routine(routine)
 
     monkeypatch.setattr(NativeCall, "compile", compile_if_small)
@@ -73,10 +73,10 @@ def test_the_updates_of_very_many_weights_are_interpreted(hp):
 
 @pytest.mark.parametrize(("operations", "expected"), [(10, True), (100, False)])
 def test_a_large_graph_is_not_compiled_until_that_would_pay(monkeypatch, operations, expected):
-    monkeypatch.setattr(tiers, "LARGEST_EAGER", 50)
+    monkeypatch.setattr(policy, "LARGEST_EAGER", 50)
     hp = context(LearningRate, learning_rate=1.0)
     w = hp.DoubleWeight(3.0)
-    for _ in range(2 * tiers.WARM_UP_RUNS):
+    for _ in range(2 * policy.WARM_UP_RUNS):
         negated(w, operations).predict()
     assert bool(compilations(hp)) == expected
 

@@ -9,7 +9,7 @@ import pytest
 
 from dlplugins import nn, symbolic
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.runtime.native_call import NativeCall
+from dlplugins.runtime import native_call
 from plugins_contrib import Adam
 from tests.helpers import batch, classifier, compilations, context
 from tests.robustness.support import SOAK, memory, scaled, train
@@ -44,7 +44,7 @@ def executables(monkeypatch):
 
             return super().get(key, noted)
 
-    monkeypatch.setattr(NativeCall, "_executables", Noting(KEPT))
+    monkeypatch.setattr(native_call, "executables", Noting(KEPT))
     return made
 
 

@@ -206,7 +206,7 @@ class SparseRun(Run):
 
     def patched_cells(self):
         routines = [job.compiled() for job in self.hp.executor.jobs.values()]
-        return sum(len(routine._patched) for routine in routines if routine)
+        return sum(len(routine.patched) for routine in routines if routine)
 
 
 @linux_only

@@ -48,29 +48,32 @@ def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Genera
     yield 0
 
 
-def calling_back(
-    callbacks: Sequence[Callback], with_new_arena: Callable[[], tuple[Run, Array]]
-) -> Run:
-    """Python may run anything, this code included, so each run in progress has its own arena."""
-    idle: list[tuple[Run, list[BaseException], object]] = []
+Entry = Callable[[ctypes.c_void_p, ctypes.c_void_p, tuple[Array, ...]], int]
 
-    def start() -> tuple[Run, list[BaseException], object]:
+
+def calling_back(
+    callbacks: Sequence[Callback], entry: Entry
+) -> Callable[[Array, ctypes.c_void_p, ctypes.c_void_p, tuple[Array, ...]], int]:
+    """Python may run anything, this code included, so each call in progress has its own server."""
+    idle: list[tuple[bytes, list[BaseException], object]] = []
+
+    def start() -> tuple[bytes, list[BaseException], object]:
         errors: list[BaseException] = []
-        (native, arena), server = with_new_arena(), _serve(callbacks, errors)
+        server = _serve(callbacks, errors)
         next(server)
         pointer = _SIGNATURE(server.send)
-        arena[CALLBACK_AT : CALLBACK_AT + 8].view(np.uintp)[0] = (
-            ctypes.cast(pointer, ctypes.c_void_p).value or 0
-        )
-        return native, errors, (pointer, arena)
+        return bytes(ctypes.cast(pointer, ctypes.c_void_p)), errors, pointer
 
-    def run(arrays: tuple[Array, ...]) -> int:
-        native, errors, _ = worker = idle.pop() if idle else start()
+    def run(
+        arena: Array, start_at: ctypes.c_void_p, way: ctypes.c_void_p, arrays: tuple[Array, ...]
+    ) -> int:
+        address, errors, _ = server = idle.pop() if idle else start()
+        arena.data[CALLBACK_AT : CALLBACK_AT + len(address)] = address
         with np.errstate(all="ignore"):
-            status = native(arrays)
+            status = entry(start_at, way, arrays)
         if errors:
             raise errors.pop()
-        idle.append(worker)
+        idle.append(server)
         return status
 
     return run

@@ -1,4 +1,4 @@
-"""The native machine, from a program to an executable."""
+"""From a program to machine code for this processor, and the memory that a call of it needs."""
 
 import ctypes
 import time
@@ -16,6 +16,7 @@ from dlplugins.backends.cpu.launcher import ENTRY, Addresses, emit_plan
 from dlplugins.backends.cpu.pool import Launches, launches
 from dlplugins.backends.cpu.schedule import schedule
 from dlplugins.backends.cpu.target import Target, host
+from dlplugins.backends.interface import COMPILING
 from dlplugins.compiler.fusion import fuse
 from dlplugins.compiler.listing import listing
 from dlplugins.compiler.loop_ir import Callback, Loop, walk
@@ -28,9 +29,9 @@ from dlplugins.graph.program import Program
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
 
-# Only one executable runs at a time, so those of about the same size share their temporaries.
-# A WeakValueDictionary's callbacks would drop a Ctrl-C that fell in them.
-_arenas: dict[int, weakref.ref[Array]] = {}
+# Executables of about the same size share their idle arenas. A WeakValueDictionary's callbacks
+# would drop a Ctrl-C that fell in them.
+_arenas: dict[int, "weakref.ref[_Arenas]"] = {}
 
 
 class Plan:
@@ -65,45 +66,54 @@ class Plan:
         )
 
 
+class _Arenas(list[tuple[ctypes.c_void_p, Array]]):
+    """Those that no call is using, each with its address."""
+
+
 class Executable:
     """`run` takes a tuple of C-ordered arrays, the inputs and then the outputs, with exactly the
-    program's specs. It returns 0 unless a check failed. The caller holds the lock on cells.
+    program's specs. It returns 0 unless a check failed. Each call in progress has its own arena.
     """
 
     def __init__(self, plan: Plan, timers: Array | None = None) -> None:
-        code = MachineCode(plan.ir(0 if timers is None else timers.ctypes.data), plan.target)
-        entry, size = _SIGNATURE(code.address(ENTRY)), size_class(plan.nbytes)
-        ways = launches() if any(step.parallel for step in plan.timed) else Launches(0, 0)
+        with COMPILING:
+            code = MachineCode(plan.ir(0 if timers is None else timers.ctypes.data), plan.target)
+            ways = launches() if any(each.parallel for each in plan.timed) else Launches(0, 0)
+            self.entry, self.launch, self.nbytes = (
+                code.address(ENTRY),
+                ways.shared,
+                size_class(plan.nbytes),
+            )
+            idle = _idle_arenas(self.nbytes)
+        entry, size, callbacks = _SIGNATURE(self.entry), self.nbytes, plan.callbacks
+        call = calling_back(callbacks, entry) if callbacks else None
 
-        def bound_to(arena: Array) -> tuple[Run, Array]:
-            start = ctypes.c_void_p(arena.ctypes.data)
-            shared, alone = (partial(entry, start, ctypes.c_void_p(way)) for way in ways)
-            has_choice = ways.shared and plan.target.threads > 1
-            return ThreadAutotuner(shared, alone).run if has_choice else alone, arena
+        def run(way: ctypes.c_void_p, arrays: tuple[Array, ...]) -> int:
+            try:
+                address, arena = taken = idle.pop()
+            except IndexError:
+                arena = _new_arena(size)
+                address, _ = taken = ctypes.c_void_p(arena.ctypes.data), arena
+            status: int = call(arena, address, way, arrays) if call else entry(address, way, arrays)
+            idle.append(taken)
+            return status
 
-        if plan.callbacks:
-            self.run, arena = calling_back(plan.callbacks, lambda: bound_to(_new_arena(size))), None
-        else:
-            self.run, arena = bound_to(_shared_arena(size))
-        self.addresses = code.address(ENTRY), 0 if arena is None else arena.ctypes.data, ways.shared
-        """Of the entry point, and of what it takes before its arrays."""
-        self._kept_alive = (code, arena, list(plan.constants.values()))
+        shared, alone = (partial(run, ctypes.c_void_p(way)) for way in ways)
+        has_choice = ways.shared and plan.target.threads > 1
+        self.run: Run = ThreadAutotuner(shared, alone).run if has_choice else alone
+        self._kept_alive = (code, list(plan.constants.values()))
 
 
 def _new_arena(size: int) -> Array:
     return aligned_empty((size,), np.dtype(np.uint8))
 
 
-def _shared_arena(size: int) -> Array:
-    arena = _arenas[size]() if size in _arenas else None
-    if arena is None:
-        arena = _new_arena(size)
-        _arenas[size] = weakref.ref(arena)
-    return arena
-
-
-def prepare(program: Program) -> Executable:
-    return Executable(Plan(program))
+def _idle_arenas(size: int) -> _Arenas:
+    idle = _arenas[size]() if size in _arenas else None
+    if idle is None:
+        idle = _Arenas()
+        _arenas[size] = weakref.ref(idle)
+    return idle
 
 
 def describe(plan: Plan, turns: list[tuple[Array, ...]] | None) -> Iterator[str]:

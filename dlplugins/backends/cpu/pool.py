@@ -17,7 +17,7 @@ from dlplugins.graph.arrays import CACHE_LINE
 _SPINS_BEFORE_SLEEP = 16384
 
 # The shared state is one cache line for each of these, then one for each thread.
-_EPOCH, _REMAINING, _JOB, _THREADS = range(4)
+_EPOCH, _REMAINING, _JOB, _BUSY, _THREADS = range(5)
 # A thread's line holds its share, as (end << 32) | next, whether it sleeps, and its lock.
 _SHARE, _SLEEPS, _LOCK = 0, 8, 16
 
@@ -113,13 +113,20 @@ sleep:
 
 define void @launch(ptr %function, ptr %table, i64 %tasks) {{
 entry:
+  %claim = cmpxchg ptr {busy_at}, i64 0, i64 1 acquire monotonic
+  %is_ours = extractvalue {{i64, i1}} %claim, 1
+  br i1 %is_ours, label %post, label %alone
+alone:
+  call void @launch_alone(ptr %function, ptr %table, i64 %tasks)
+  ret void
+post:
   store volatile ptr %function, ptr {function_at}
   store volatile ptr %table, ptr {table_at}
   store atomic i64 %tasks, ptr {remaining_at} release, align 8
   br label %deal
 deal:
-  %thread = phi i64 [0, %entry], [%next, %deal]
-  %first = phi i64 [0, %entry], [%end, %deal]
+  %thread = phi i64 [0, %post], [%next, %deal]
+  %first = phi i64 [0, %post], [%end, %deal]
   %next = add i64 %thread, 1
   %scaled = mul i64 %tasks, %next
   %end = udiv i64 %scaled, {threads}
@@ -164,6 +171,7 @@ idle:
   %longer = add i64 %spins, 1
   br label %finish
 exit:
+  store atomic i64 0, ptr {busy_at} release, align 8
   ret void
 }}
 
@@ -204,7 +212,7 @@ def _address(name: str) -> str:
 
 @cache
 def launches() -> Launches:
-    """Starts the pool. Only one thread may launch at a time: callers hold the lock on cells."""
+    """Starts the pool. A caller that finds it busy runs the tasks itself, to the same bits."""
     target = host()
     size = (_THREADS + target.threads) * CACHE_LINE
     # Neither the state nor the code is ever freed, since workers outlive the interpreter's objects.
@@ -217,6 +225,7 @@ def launches() -> Launches:
             remaining_at=_pointer(state + _REMAINING * CACHE_LINE),
             function_at=_pointer(state + _JOB * CACHE_LINE),
             table_at=_pointer(state + _JOB * CACHE_LINE + 8),
+            busy_at=_pointer(state + _BUSY * CACHE_LINE),
             threads_at=_pointer(state + _THREADS * CACHE_LINE),
             threads=target.threads,
             line=CACHE_LINE,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,7 +24,7 @@ from dlplugins.compiler.lowering.rules import Result
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op
 from dlplugins.graph.op_types import Elementwise, Hosted, bundle, pick
-from dlplugins.graph.program import Program
+from dlplugins.graph.program import Instruction, Program
 from dlplugins.graph.spec import Bundle, Spec
 from dlplugins.ops import branches, checks, loops, shapes
 from dlplugins.ops.reductions import Reduction
@@ -57,17 +57,23 @@ class _Lowering(Builder):
             slot for op, slots, _, _ in program.instructions for slot in _counted_once(op, slots)
         )
         uses.update(program.outputs)
-        given = iter(inputs)
-        values: list[Any] = []
-        for slot, (op, slots, params, spec) in enumerate(program.instructions):
-            specs = [program.instructions[each][3] for each in slots]
-            operands = [values[each] for each in slots]
-            value = next(given) if op is INPUT else self._lower(op, operands, specs, spec, params)
+
+        def kept(slot: int, value: Result) -> Result:
             if isinstance(value, Lazy) and (uses[slot] > 1 or _is_large(value)):
-                value = self.computed(value)
-            values.append(value)
+                return self.computed(value)
+            return value
+
+        def lower(slot: int, instruction: Instruction, operands: list[Result]) -> Result:
+            op, slots, params, spec = instruction
+            specs = [program.instructions[each][3] for each in slots]
+            return kept(slot, self._lower(op, operands, specs, spec, params))
+
+        slots = (at for at, each in enumerate(program.instructions) if each[0] is INPUT)
+        values = program.walk(map(kept, slots, inputs), lower)
         for slot, target in zip(program.outputs, outputs, strict=True):
-            self.copy(values[slot], target)
+            value = values[slot]
+            assert isinstance(value, Lazy)
+            self.copy(value, target)
 
     def _lower(
         self, op: Op, operands: list[Result], specs: list[Spec], spec: Spec | Bundle, params: Params

@@ -341,6 +341,18 @@ def observe_pure(
     return observed
 
 
+def unobserved(action: Callable[[], T]) -> T:
+    """Calls code that is no part of any trace under way."""
+    observer = sys.getprofile() if any(_active()) else None
+    try:
+        if observer:
+            sys.setprofile(None)
+        return action()
+    finally:
+        if observer:
+            sys.setprofile(observer)
+
+
 def depend_on(value: object, path: str) -> None:
     """Tells the traces under way that the framework has handed `value` to their code."""
     for observer in _active():

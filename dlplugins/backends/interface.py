@@ -1,0 +1,103 @@
+"""What the runtime asks of a backend. A new one subclasses `Backend`, and a plugin selects it."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from dlplugins.graph.arrays import Array
+from dlplugins.graph.cell import Cell
+from dlplugins.graph.locking import Domain
+from dlplugins.graph.program import Program
+from dlplugins.graph.spec import Spec, Value
+
+E = TypeVar("E")
+
+COMPILING = threading.RLock()
+"""Held while machine code is made or freed. Nothing that holds it takes another lock."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=COMPILING.acquire,
+        after_in_parent=COMPILING.release,
+        after_in_child=COMPILING.release,
+    )
+
+
+class Traced(NamedTuple):
+    """A program that takes arguments and then `reads`, and gives `results`, `writes` and a check."""
+
+    program: Program
+    arguments: int
+    reads: list[Cell]
+    results: list[Spec]
+    writes: dict[Cell, Spec]
+    options: Hashable
+    """What `Backend.options` gave."""
+
+
+class Binding(NamedTuple):
+    """Code for the cells as they lie now. `run` takes arguments, `before`, results and `after`."""
+
+    run: Callable[[tuple[Value, ...]], int]
+    before: Sequence[Array]
+    after: Sequence[Array]
+    spares: Sequence[Value]
+    """The buffers that it writes."""
+
+
+class Backend(ABC, Generic[E]):
+    """Compiles programs into executables of type `E`, and runs those on cells."""
+
+    takes_gpu_arrays: ClassVar[bool] = False
+    patches_rows: ClassVar[bool] = True
+    """Whether the host may write a few rows of a cell in place."""
+    size_factor: ClassVar[int] = 1
+    """How many times the usual size of program is worth compiling."""
+    eager_programs: ClassVar[int] = 0
+    """How many programs a context should compile at their first run."""
+    domain: ClassVar[Domain | None] = None
+    """If it runs one program at a time: the domain that all of its contexts share."""
+
+    passed: Callable[[Sequence[Value]], Iterable[Value]]
+    """Arguments, in the form that its executables take."""
+
+    def options(self) -> Hashable:
+        """Whatever besides the program decides the code. It is read while tracing."""
+        return None
+
+    def resident(self, value: Value) -> Value:
+        """An argument that never changes, in the form that is quickest to pass again and again."""
+        return value
+
+    def pending(self, cell: Cell) -> Value:
+        """A cell's value in the current transaction, for `run_on_copies`."""
+        return cell.read()
+
+    def note_interpreted(self, reason: str) -> None:
+        """Hears of work that the interpreter does in its place."""
+
+    @abstractmethod
+    def compile(self, traced: Traced, cached: Callable[[Hashable, Callable[[], E]], E]) -> E:
+        """`cached(key, make)` gives what `make` gave for that key, in any context."""
+
+    @abstractmethod
+    def bind(self, executable: E, traced: Traced) -> Binding:
+        """Moves the cells to its device."""
+
+    @abstractmethod
+    def run_on_copies(
+        self,
+        executable: E,
+        traced: Traced,
+        arguments: Sequence[Value],
+        reads: list[Value],
+        results: list[Array],
+    ) -> list[Value] | None:
+        """New arrays for the cells that it writes, unless a check failed."""
+
+    @abstractmethod
+    def describe(
+        self, traced: Traced, arguments: Sequence[Value] | None
+    ) -> tuple[str, Iterator[str]]:
+        """Its device, and lines on its kernels. Given arguments it times them, to no other effect."""

@@ -1,0 +1,113 @@
+"""The lock and the clocks that a context's cells share.
+
+A step holds its contexts' locks alone, and predictions share them. Locks are only ever taken by a
+`with` on a built-in lock, so Ctrl-C cannot leave one held.
+"""
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from operator import attrgetter
+from typing import TypeVar, TypeVarTuple
+
+from dlplugins.core.copying import PartOfContext
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_MOST_READERS = 32
+_ranks, _threads = itertools.count(), itertools.count()
+_domains: set["weakref.ref[Domain]"] = set()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.slot = next(_threads) % _MOST_READERS
+
+
+_thread = _Thread()
+
+
+class Domain(PartOfContext):
+    """Cells and settings that change together. One with a name is the same in every copy."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name, self.rank = name, next(_ranks)
+        self.commits = self.settings = 0
+        """Counts of changes, which tell in one comparison that there has been none."""
+        self.renew_locks()
+        _domains.add(weakref.ref(self, _domains.discard))
+
+    def renew_locks(self) -> None:
+        self.mutex = threading.RLock()
+        """Holding it keeps steps out, but not predictions that have begun."""
+        self.readers: dict[int, threading.RLock] = {}
+        """A lock for each thread that has predicted. A step takes them all."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return (named_domain, (self.name,)) if self.name else (Domain, ())
+
+
+Domains = Sequence[Domain]
+"""In the order that they are locked, which is the same in every thread."""
+
+
+@cache
+def named_domain(name: str) -> Domain:
+    return Domain(name)
+
+
+UNOWNED = named_domain("unowned")
+"""That of shared variables, and of all else that belongs to no context."""
+
+
+def in_order(domains: Iterable[Domain]) -> Domains:
+    return sorted(set(domains), key=attrgetter("rank"))
+
+
+def clock(domains: Domains, counter: str) -> Callable[[], int]:
+    """Reads a number that grows whenever `counter` does in any of them."""
+    if len(domains) == 1:
+        return partial(getattr, domains[0], counter)
+    return lambda: sum(map(attrgetter(counter), domains))
+
+
+def exclusively(domains: Domains, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """Calls `action` while no other thread reads or writes their cells."""
+    if not domains:
+        return action(*arguments)
+    with domains[0].mutex:
+        if len(domains) == 1 and not domains[0].readers:
+            return action(*arguments)
+        rest: Callable[[], T] = partial(exclusively, domains[1:], action, *arguments)
+        return _holding([*domains[0].readers.values()], rest)
+
+
+def _holding(locks: "list[threading.RLock]", action: Callable[[], T]) -> T:
+    if not locks:
+        return action()
+    with locks.pop():
+        return _holding(locks, action)
+
+
+def shared(domains: Domains, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """Calls `action`, which must write and lock nothing, while no thread writes their cells."""
+    domain, slot = domains[0], _thread.slot
+    with domain.mutex:  # A step that is waiting goes first.
+        own = domain.readers.get(slot) or domain.readers.setdefault(slot, threading.RLock())
+    with own:
+        return action(*arguments) if len(domains) == 1 else shared(domains[1:], action, *arguments)
+
+
+def _renew_locks() -> None:
+    """The threads that held them are not in the child. Commits are atomic, so it has whole steps."""
+    for reference in list(_domains):
+        if domain := reference():
+            domain.renew_locks()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,57 @@
+"""What the runtime needs of a context and of a weight. The built-in plugins provide it."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from dlplugins.core.hooks import Hooks
+from dlplugins.graph.cell import Cell
+from dlplugins.graph.inspection import Inspected
+from dlplugins.graph.node import Node
+from dlplugins.graph.spec import Value
+
+if TYPE_CHECKING:
+    from dlplugins.runtime.executor import Executor
+
+
+class Evaluator(Protocol):
+    """A context that can predict."""
+
+    @property
+    def executor(self) -> "Executor": ...
+    @property
+    def inspects(self) -> bool: ...
+    def inspect_value(
+        self, operation: Inspected, operands: Sequence[Value], value: Value
+    ) -> None: ...
+    def inspect_delta(self, operation: Inspected, delta: Value) -> None: ...
+
+
+class Updater(Evaluator, Protocol):
+    """A context that can train."""
+
+    step: Any
+
+    @property
+    def hooks(self) -> Hooks: ...
+    def deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]: ...
+    def update(self, deltas: Mapping[Any, Value]) -> None: ...
+
+
+class Trainable(Node):
+    """A leaf that a step updates."""
+
+    hp: Updater
+    source: Cell
+    optimizer_name: ClassVar[str] = "Optimizer"
+    """The nested class of its context that optimizes it."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def name(self) -> str: ...
+        @property
+        def trainable(self) -> bool: ...
+        def backward(self, delta: Value) -> None: ...
+
+
+Deltas = Mapping[Trainable, Value]
