@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dlplugins.core.errors import DLPluginsError, DTypeError, ShapeError
 from dlplugins.graph.spec import PYTHON_NUMBERS, DType, HugeInteger, Shape, Spec, Value
 
-Array = NDArray[Any]
+Array = np.ndarray
 
 COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
 CACHE_LINE = 64

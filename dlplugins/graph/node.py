@@ -22,7 +22,7 @@ births = itertools.count()
 Params = tuple[tuple[str, Any], ...]
 
 
-def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Node", Any], Any]:
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Node", object], "Node"]:
     def forward(self: "Node", other: Any) -> Any:
         return IMPLEMENTATIONS[ufunc](self, other)
 

@@ -10,7 +10,7 @@ from dlplugins.core.errors import DLPluginsError, UnsupportedError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import COMMON_DTYPES, input_snapshot, is_on_gpu, snapshot
 from dlplugins.graph.node import Node, Params, is_plain
-from dlplugins.graph.spec import HugeInteger, Spec, Value, spec_of
+from dlplugins.graph.spec import HugeInteger, Operand, Spec, Value, spec_of
 
 # Takes the result's delta, and gives one for each operand: None where there is none.
 Pullback = Callable[[Value], Sequence[Value]]
@@ -48,7 +48,7 @@ class Op:
             )
         return _operation_named, (self.name,)
 
-    def __call__(self, *operands: Value, **params: Any) -> Value:
+    def __call__(self, *operands: Operand, **params: object) -> Value:
         symbolic = False
         for operand in operands:
             if isinstance(operand, Node):

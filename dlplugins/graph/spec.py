@@ -1,14 +1,18 @@
 """What is known of a value before it is computed."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
 
 import numpy as np
 
-# An array, a Python number or a node: rules and composites are written once for all three.
-Value = Any
+if TYPE_CHECKING:
+    from dlplugins.graph.node import Node
+
+Value: TypeAlias = Union[np.ndarray, "Node"]
+"""Rules and composites are written once, for both."""
+Operand: TypeAlias = Value | float | np.generic
 Shape = tuple[int, ...]
-DType = np.dtype[Any]
+DType = np.dtype
 
 BOOL: DType = np.dtype(bool)
 INT64: DType = np.dtype(np.int64)
@@ -72,7 +76,7 @@ PYTHON_NUMBERS: dict[type, Spec] = {
 _OF_NUMPY = (np.ndarray, np.generic)
 
 
-def spec_of(value: Value) -> Spec:
+def spec_of(value: Operand) -> Spec:
     if isinstance(value, _OF_NUMPY):
         # Several times quicker than the constructor of a named tuple.
         return tuple.__new__(Spec, (value.shape, value.dtype, False))
