@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dlplugins.core.errors import DLPluginsError, DTypeError, ShapeError
 from dlplugins.graph.spec import PYTHON_NUMBERS, DType, HugeInteger, Shape, Spec, Value
 
 Array = np.ndarray
+T = TypeVar("T")
 
 COMMON_DTYPES = frozenset(map(np.dtype, (np.float32, np.float64, np.int64)))
 CACHE_LINE = 64
@@ -31,7 +32,7 @@ def is_array(data: object) -> bool:
     return hasattr(data, "__array__") or hasattr(data, "__dlpack__")
 
 
-def is_on_gpu(data: Any) -> bool:
+def is_on_gpu(data: object) -> bool:
     try:
         return hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] == _DLPACK_CUDA
     except BufferError:  # It is spread over several devices.
@@ -41,7 +42,7 @@ def is_on_gpu(data: Any) -> bool:
 class GpuArray:
     """An array of ours in a GPU's memory. NumPy reads it by copying it to the host."""
 
-    copy_of: ClassVar[Callable[[Any], Value] | None] = None
+    copy_of: ClassVar[Callable[[object], Value] | None] = None
     """Once a GPU is in use: copies another library's array within it."""
     spec: Spec
 
@@ -57,12 +58,13 @@ def on_host(value: Value) -> Value:
     return np.asarray(value) if isinstance(value, GpuArray) else value
 
 
-def snapshot(data: object) -> Value:
+def snapshot(data: object) -> Array:
     """A private copy of users' data: a Python number, or a C-ordered array of real numbers."""
     if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
         return data.copy()
     if type(data) in PYTHON_NUMBERS:
-        return data if type(data) is not int or -(2**63) <= data < 2**64 else HugeInteger(data)
+        fits = type(data) is not int or -(2**63) <= data < 2**64
+        return data if fits else HugeInteger(data)  # type: ignore[arg-type, return-value]
     if is_masked(data):
         raise DTypeError("The data has masked entries. Fill them first, as with `.filled(0)`.")
     try:
@@ -87,7 +89,7 @@ def _exportable(data: Any) -> Any:
     return data.detach().float() if is_exotic else data.detach()
 
 
-def _as_array(data: Any) -> Array:
+def _as_array(data: object) -> Array:
     if isinstance(data, list | tuple):
         try:
             return np.asarray(data)
@@ -149,13 +151,13 @@ def _numbers_from(array: Array, holder: str) -> Array:
     return numbers if numbers.dtype.kind != "O" else numbers.astype(np.float64)
 
 
-def copy_out(value: Value) -> Value:
+def copy_out(value: object) -> Array:
     """A copy that is the caller's to keep: an array, or a NumPy scalar if it has no axes."""
     array = value.copy() if type(value) is np.ndarray else np.array(value, order="C")
     return array if array.ndim else array[()]
 
 
-def read_only(value: Value) -> Value:
+def read_only(value: T) -> T:
     if isinstance(value, np.ndarray):
         value.flags.writeable = False
     return value

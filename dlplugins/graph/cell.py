@@ -1,21 +1,25 @@
 """Everything that changes between runs, and the transactions that change it all or not at all."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from copy import copy
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.graph.arrays import Array, aligned_empty, copy_out, on_host
 from dlplugins.graph.locking import UNOWNED, Domain, Domains, exclusively, in_order
-from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.spec import Operand, Value, spec_of
+
+if TYPE_CHECKING:
+    from dlplugins.graph.node import Node
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 class Setting(Generic[T]):
@@ -51,23 +55,23 @@ class Cell:
     label = "a weight or a random counter"
     """What to call it in an error."""
 
-    def __init__(self, value: Value, domain: Domain = UNOWNED) -> None:
+    def __init__(self, value: Operand, domain: Domain = UNOWNED) -> None:
         self.domain, self.layout = domain, Setting(spec_of(value), domain)
         self.buffers: list[Any] = _buffers_holding(value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         with self.domain.mutex:
             value = copy(self.stored() if is_tracing() else self.read())
             return Cell, (value, self.domain), {"label": self.label}
 
-    def stored(self) -> Value:
+    def stored(self) -> Array:
         """The committed value. A later step overwrites an array, so copy one that is to be kept."""
         return self.value_in(self.buffers[0])
 
-    def value_in(self, buffer: Any) -> Value:
+    def value_in(self, buffer: Any) -> Array:
         return buffer.item() if self.layout.value.weak else np.asarray(buffer)
 
-    def move_to(self, buffers: list[Any]) -> None:
+    def move_to(self, buffers: Sequence[object]) -> None:
         """The first of them holds its value. No write may be pending."""
         uninterrupted([partial(self.buffers.__setitem__, slice(None), buffers)], [self.domain])
 
@@ -93,7 +97,7 @@ class Cell:
             hand_over({self: value}, None)
 
 
-def _buffers_holding(value: Value) -> list[Array]:
+def _buffers_holding(value: Operand) -> list[Array]:
     shape, dtype, _ = spec_of(value)
     buffers = [aligned_empty(shape, dtype), aligned_empty(shape, dtype)]
     buffers[0][...] = value
@@ -169,13 +173,13 @@ class Transaction:
         """Whether none of `cells` has a write pending, so that their buffers can be used as they are."""
         return cells.isdisjoint(self.writes) and (not self.parent or self.parent.spares(cells))
 
-    def consult(self, setting: Setting[Any]) -> None:
+    def consult(self, setting: Setting[T]) -> None:
         """Notes that a setting was read."""
 
     def refuse(self, action: str) -> None:
         """Raises if `action` would happen only while tracing, and not at every run."""
 
-    def initial_value(self, node: Any) -> Any:
+    def initial_value(self, node: "Node") -> Any:
         self.refuse("read `ival`")
 
     def defer(self, step: Any) -> Any:
@@ -230,7 +234,7 @@ def assigned(variable: ContextVar[T], value: T) -> Iterator[T]:
             variable.reset(token)
 
 
-def within(variable: ContextVar[Any], value: Any, action: Callable[..., T], *arguments: Any) -> T:
+def within(variable: ContextVar[V], value: V, action: Callable[..., T], *arguments: object) -> T:
     """Calls `action` with `variable` assigned. Ctrl-C can skip the end of a `with` block, but
     cannot leave this variable set, nor any that `action` sets.
     """
@@ -239,7 +243,7 @@ def within(variable: ContextVar[Any], value: Any, action: Callable[..., T], *arg
     return context.run(action, *arguments)
 
 
-def atomically(action: Callable[..., T], *arguments: Any) -> T:
+def atomically(action: Callable[..., T], *arguments: object) -> T:
     """Calls `action`. If it raises, no cell changes. Hold the domains of those that it reads."""
     if is_tracing():
         return action(*arguments)

@@ -1,28 +1,40 @@
 """Both modes of differentiation. On arrays they compute; on nodes they build the graph that does."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dlplugins.graph.inspection import inspecting
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import OPERATIONS, Op, Pullback, as_node, input_node, sum_of
+from dlplugins.graph.op import (
+    OPERATIONS,
+    Deltas,
+    Dual,
+    Flags,
+    Op,
+    Values,
+    as_node,
+    input_node,
+    sum_of,
+)
 from dlplugins.graph.program import Instruction, Program, dependents, execute, flatten
-from dlplugins.graph.spec import Bundle, Spec, Value, filled
+from dlplugins.graph.spec import Bundle, Delta, Named, Parts, Spec, Value, filled, parts_of
 
+T = TypeVar("T")
 # Called with an instruction's slot and the delta that it passes to an operand.
 DeltaObserver = Callable[[int, Value], None]
 # Gives the value of a slot, where the graph has been built already and must not be built again.
-Existing = Callable[[int], Value]
+Existing = Callable[[int], Node]
+_Dual = tuple[Node, Any]
 
 
-def carries_delta(spec: Any) -> bool:
+def carries_delta(spec: Spec | Bundle) -> bool:
     return isinstance(spec, Bundle) or spec.dtype.kind == "f"
 
 
-def chosen_inputs(program: Program, wanted: Sequence[Any]) -> dict[int, Any]:
+def chosen_inputs(program: Program, wanted: Sequence[T | None]) -> dict[int, T]:
     """By slot, the entries of `wanted` that are neither None nor False."""
     pairs = zip(program.input_slots, wanted, strict=True)
     return {slot: entry for slot, entry in pairs if entry is not None and entry is not False}
@@ -43,13 +55,13 @@ class Sweep:
     def __init__(
         self,
         program: Program,
-        inputs: Sequence[Value],
+        inputs: Values,
         sources: Collection[int],
         existing: Existing | None = None,
     ) -> None:
         self._program, self._sources = program, sources
         self._active = active = active_slots(program, sources)
-        self._tape: list[tuple[int, tuple[int, ...], Pullback]] = []
+        self._tape: list[tuple[int, tuple[int, ...], Callable[[Delta], Deltas]]] = []
         self._inspector = inspecting.get()
 
         def record(slot: int, instruction: Instruction, operands: list[Value]) -> Value:
@@ -61,21 +73,20 @@ class Sweep:
                 return made if value is None else value
             return execute(op, operands, params, spec) if value is None else value
 
-        self.values = program.walk(
-            map(existing, program.input_slots) if existing else inputs, record
-        )
+        given: Iterable[Value] = map(existing, program.input_slots) if existing else inputs
+        self.values = program.walk(given, record)
         self.outputs = [self.values[slot] for slot in program.outputs]
 
     def backward(
-        self, output_deltas: Sequence[Value], observe: DeltaObserver | None = None
+        self, output_deltas: Deltas, observe: DeltaObserver | None = None
     ) -> dict[int, Value]:
         """The deltas of the sources, by slot. One that nothing reaches is left out."""
         instructions, active = self._program.instructions, self._active
-        deltas: dict[int, Value] = {}
+        deltas: dict[int, Any] = {}  # Each is what the operation in its slot takes.
 
-        def accumulate(slot: int, delta: Value) -> None:
+        def accumulate(slot: int, delta: Delta) -> None:
             spec = instructions[slot][3]
-            if type(delta) is dict:
+            if isinstance(delta, dict):
                 deltas[slot] = _merged(deltas.get(slot, {}), delta)
                 return
             if delta.shape != spec.shape or delta.dtype != spec.dtype:
@@ -101,11 +112,8 @@ class Sweep:
 
 
 def linearize(
-    program: Program,
-    inputs: Sequence[Value],
-    wanted: Sequence[bool],
-    observe: DeltaObserver | None = None,
-) -> tuple[list[Value], Pullback]:
+    program: Program, inputs: Values, wanted: Flags, observe: DeltaObserver | None = None
+) -> tuple[list[Value], Callable[[Deltas], list[Value | None]]]:
     """The outputs, and a function from their deltas to those of the inputs. None means zero."""
     slots = program.input_slots
     sweep = Sweep(program, inputs, chosen_inputs(program, wanted))
@@ -114,20 +122,18 @@ def linearize(
 
 def push_forward(
     program: Program,
-    inputs: Sequence[Node],
+    inputs: Iterable[Node],
     seeds: Mapping[int, Value],
     existing: Existing | None = None,
-) -> tuple[list[Node], list[Value]]:
+) -> tuple[list[Node], list[Value | None]]:
     """The outputs and their tangents, in one pass. `seeds` are tangents to add, by slot."""
     specs = [spec for *_, spec in program.instructions]
 
-    def seeded(slot: int, value: Node, tangent: Value = None) -> tuple[Node, Value]:
+    def seeded(slot: int, value: Node, tangent: Any = None) -> _Dual:
         tangent = sum_of(each for each in (tangent, seeds.get(slot)) if each is not None)
         return value, None if tangent is None else _stretched(tangent, specs[slot])
 
-    def push(
-        slot: int, instruction: Instruction, pairs: list[tuple[Node, Value]]
-    ) -> tuple[Node, Value]:
+    def push(slot: int, instruction: Instruction, pairs: list[_Dual]) -> _Dual:
         op, _, params, spec = instruction
         operands, incoming = [value for value, _ in pairs], [tangent for _, tangent in pairs]
         value = existing(slot) if existing else Node(op, tuple(operands), params, spec)
@@ -139,24 +145,21 @@ def push_forward(
 
     slots = program.input_slots
     pairs = program.walk(map(seeded, slots, map(existing, slots) if existing else inputs), push)
-    return [pairs[slot][0] for slot in program.outputs], [
-        pairs[slot][1] for slot in program.outputs
-    ]
+    outputs = [pairs[slot] for slot in program.outputs]
+    return [value for value, _ in outputs], [tangent for _, tangent in outputs]
 
 
 def _transposed(
-    op: Op, operands: Sequence[Node], tangents: Sequence[Value], params: dict[str, Any], out: Any
-) -> tuple[Value, Value]:
+    op: Op, operands: Sequence[Node], tangents: Deltas, params: Named, out: Node
+) -> Dual:
     """A pullback is linear, so its own pullback is the forward rule: no rule is written twice."""
-    is_bundle = isinstance(out.spec, Bundle)
-    parts = enumerate(out.spec.parts if is_bundle else [out.spec])
+    is_bundle, parts = isinstance(out.spec, Bundle), enumerate(parts_of(out.spec))
     seeds = {part: input_node(spec) for part, spec in parts if carries_delta(spec)}
     _, pull = op.linearize(operands, [each is not None for each in tangents], params, out)
+    pulled = pull(seeds if is_bundle else seeds[0])
     pairs = [
         (as_node(conform(delta, operand.spec)), tangent)
-        for delta, operand, tangent in zip(
-            pull(seeds if is_bundle else seeds[0]), operands, tangents, strict=True
-        )
+        for delta, operand, tangent in zip(pulled, operands, tangents, strict=True)
         if delta is not None and tangent is not None
     ]
     deltas = [delta for delta, _ in pairs]
@@ -169,24 +172,22 @@ def _transposed(
     return out, by_part if is_bundle else by_part.get(0)
 
 
-def _stretched(tangent: Value, spec: Any) -> Value:
-    """A node with the spec of the value. A bundle's tangent is a dict, like its delta."""
+def _stretched(tangent: Delta, spec: Spec) -> Any:
+    """A node with the spec of the value, or such a node for each part."""
     if isinstance(tangent, dict):
-        return {part: _stretched(each, spec.parts[part]) for part, each in tangent.items()}
+        return {part: _stretched(each, parts_of(spec)[part]) for part, each in tangent.items()}
     tangent = as_node(tangent)
     tangent = tangent if tangent.shape == spec.shape else np.broadcast_to(tangent, spec.shape)
     return tangent.astype(spec.dtype)
 
 
-def _merged(left: dict[int, Value], right: dict[int, Value]) -> dict[int, Value]:
-    """A bundle's delta is a dict, by the position of the part."""
+def _merged(left: Parts, right: Parts) -> Parts:
     return left | right | {part: left[part] + right[part] for part in left.keys() & right}
 
 
-def conform(delta: Value, spec: Spec) -> Value:
-    """Undoes broadcasting and promotion, so that a delta has the spec of its value."""
-    if isinstance(delta, dict):
-        return delta
+def conform(delta: Delta, spec: Spec) -> Value:
+    """Undoes broadcasting and promotion, so that a delta has the spec of its one value."""
+    assert not isinstance(delta, dict)
     if delta.shape != spec.shape:
         is_stacked = delta.shape[delta.ndim - len(spec.shape) :] == spec.shape
         shape = delta.shape if is_stacked else np.broadcast_shapes(delta.shape, spec.shape)

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dlplugins.core.errors import DLPluginsError, UnsupportedError
+from dlplugins.graph.spec import Arguments, Named
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+IMPLEMENTATIONS: dict[object, Callable[..., Any]] = {}
 
 
-def implements(*functions: Any) -> Callable[[F], F]:
+def implements(*functions: object) -> Callable[[F], F]:
     """Registers what NumPy's `functions` do when they are given a node."""
 
     def register(implementation: F) -> F:
@@ -21,7 +22,7 @@ def implements(*functions: Any) -> Callable[[F], F]:
     return register
 
 
-def dispatch(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def dispatch(function: Callable[..., object], arguments: Arguments, keywords: Named) -> Any:
     implementation = IMPLEMENTATIONS.get(function)
     if implementation is None:
         raise UnsupportedError(
@@ -34,14 +35,8 @@ def dispatch(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
         return implementation(*arguments, **keywords)
     except TypeError as error:
         if not isinstance(error, DLPluginsError):
-            _refuse_unsupported_arguments(function, implementation, arguments, keywords)
+            try:
+                inspect.signature(implementation).bind(*arguments, **keywords)
+            except TypeError as mismatch:
+                raise UnsupportedError(f"`{function.__name__}` on layers: {mismatch}.") from None
         raise
-
-
-def _refuse_unsupported_arguments(
-    function: Any, implementation: Callable[..., Any], arguments: Any, keywords: Any
-) -> None:
-    try:
-        inspect.signature(implementation).bind(*arguments, **keywords)
-    except TypeError as mismatch:
-        raise UnsupportedError(f"`{function.__name__}` on layers: {mismatch}.") from None

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from dlplugins.core.origins import describe_origin
 from dlplugins.graph.node import Node
-from dlplugins.graph.spec import Value
 
 
 class Inspected(NamedTuple):
@@ -33,16 +32,12 @@ class Inspector:
         if program is self._program:
             self._layer = self._nodes[slot]
 
-    def value(self, name: str, operands: Sequence[Value], value: Value) -> None:
+    def value(self, name: str, operands: Sequence[object], value: object) -> None:
         if not isinstance(value, tuple | Node):
-            arrays = [
-                each
-                for operand in operands
-                for each in (operand if isinstance(operand, tuple) else [operand])
-            ]
+            arrays = [x for each in operands for x in (each if isinstance(each, tuple) else [each])]
             self._hp.inspect_value(Inspected(name, self._layer), arrays, value)
 
-    def delta(self, name: str, delta: Value) -> None:
+    def delta(self, name: str, delta: object) -> None:
         if not isinstance(delta, dict | Node):
             self._hp.inspect_delta(Inspected(name, self._layer), delta)
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from dlplugins.core.errors import TracingError, UnsupportedError
 from dlplugins.core.origins import Origin, current_origin, describe_origin
 from dlplugins.graph.cell import Cell, current
 from dlplugins.graph.dispatch import IMPLEMENTATIONS, dispatch
-from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec
+from dlplugins.graph.spec import PYTHON_NUMBERS, Arguments, DType, Named, Shape, Spec
 
 if TYPE_CHECKING:
     from dlplugins.graph.op import Op
@@ -20,20 +20,28 @@ if TYPE_CHECKING:
 births = itertools.count()
 
 Params = tuple[tuple[str, Any], ...]
+Built = TypeVar("Built", bound="Node", covariant=True)
 
 
-def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[["Node", object], "Node"]:
-    def forward(self: "Node", other: Any) -> Any:
-        return IMPLEMENTATIONS[ufunc](self, other)
+class Builds(Protocol[Built]):
+    """To a type checker, a node's operators and methods give whatever its `T` is declared as."""
 
-    def backward(self: "Node", other: Any) -> Any:
-        return IMPLEMENTATIONS[ufunc](other, self)
-
-    return backward if reflected else forward
+    @property
+    def T(self) -> Built: ...
 
 
-def _equality(ufunc: np.ufunc) -> Any:
-    def compare(self: "Node", other: Any) -> Any:
+class _Method(Protocol):
+    def __get__(self, node: Builds[Built], owner: object, /) -> Callable[..., Built]: ...
+
+
+def _binary(ufunc: np.ufunc, reflected: bool = False) -> Callable[[Builds[Built], object], Built]:
+    if reflected:
+        return lambda self, other: IMPLEMENTATIONS[ufunc](other, self)
+    return lambda self, other: IMPLEMENTATIONS[ufunc](self, other)
+
+
+def _equality(ufunc: np.ufunc) -> Callable[[object, object], Any]:
+    def compare(self: object, other: object) -> object:
         if other is None or isinstance(other, str):
             return NotImplemented
         return IMPLEMENTATIONS[ufunc](self, other)
@@ -41,14 +49,11 @@ def _equality(ufunc: np.ufunc) -> Any:
     return compare
 
 
-def _method(function: Any) -> Callable[..., Any]:
-    def method(*arguments: Any, **keywords: Any) -> Any:
-        return dispatch(function, arguments, keywords)
-
-    return method
+def _method(function: Callable[..., object]) -> _Method:
+    return cast(_Method, lambda *arguments, **keywords: dispatch(function, arguments, keywords))
 
 
-def _packed(arguments: tuple[Any, ...]) -> Any:
+def _packed(arguments: Arguments) -> object:
     """`reshape(2, 3)` and `reshape((2, 3))` mean the same."""
     return arguments[0] if len(arguments) == 1 else arguments
 
@@ -98,12 +103,21 @@ class Node:
         return self.spec.size
 
     @property
-    def T(self) -> Any:
+    def T(self) -> "Node":
         return self.transpose()
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> "Node":
         return self.swapaxes(-1, -2)
+
+    @property
+    def real(self) -> Self:
+        return self
+
+    @property
+    def at(self) -> Any:
+        """`x.at[index].set(v)` or `.add(v)`: a changed copy."""
+        return IMPLEMENTATIONS[operator.setitem](self)
 
     @property
     def ival(self) -> Any:
@@ -121,13 +135,15 @@ class Node:
         """What to call this node in an error, if it has a name."""
         return None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Named:
         return vars(self) | {"origin": None, "birth": -1}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.op.name} {self.spec}>"
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: Any
+    ) -> Any:
         if method == "__call__" and not keywords and self.hp is not None and self.spec.shape:
             return dispatch(ufunc, inputs, keywords)
         if "out" in keywords:
@@ -145,7 +161,9 @@ class Node:
         is_weak = isinstance(result, Node) and result.spec.weak
         return result.astype(result.dtype) if is_weak else result
 
-    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, arguments: Arguments, keywords: Named
+    ) -> object:
         return dispatch(function, arguments, keywords)
 
     __hash__ = object.__hash__
@@ -169,9 +187,6 @@ class Node:
     __neg__, __pos__ = _method(np.negative), _method(np.positive)
     __abs__, __invert__ = _method(np.absolute), _method(np.invert)
     __getitem__, __round__ = _method(operator.getitem), _method(np.round)
-    at = property(
-        _method(operator.setitem), doc="`x.at[index].set(v)` or `.add(v)`: a changed copy."
-    )
 
     all, any = _method(np.all), _method(np.any)
     argmax, argmin = _method(np.argmax), _method(np.argmin)
@@ -183,28 +198,29 @@ class Node:
     flatten, ravel = _method(np.ravel), _method(np.ravel)
     prod, cumsum, cumprod = _method(np.prod), _method(np.cumsum), _method(np.cumprod)
     argsort, round, repeat = _method(np.argsort), _method(np.round), _method(np.repeat)
-    real, conj = property(_method(np.real)), _method(np.conjugate)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
-    squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
+    squeeze, swapaxes, conj = _method(np.squeeze), _method(np.swapaxes), _method(np.conjugate)
 
-    def sort(self, *arguments: Any, **keywords: Any) -> NoReturn:
+    def sort(self, *arguments: object, **keywords: object) -> NoReturn:
         raise UnsupportedError("A layer cannot be sorted in place. Write `np.sort(layer)`.")
 
-    def reshape(self, *shape: Any, **keywords: Any) -> Any:
-        return dispatch(np.reshape, (self, _packed(shape)), keywords)
+    def reshape(self: Builds[Built], *shape: object, **keywords: object) -> Built:
+        made: Built = dispatch(np.reshape, (self, _packed(shape)), keywords)
+        return made
 
-    def transpose(self, *axes: Any) -> Any:
-        return dispatch(np.transpose, (self, _packed(axes) if axes else None), {})
+    def transpose(self: Builds[Built], *axes: object) -> Built:
+        made: Built = dispatch(np.transpose, (self, _packed(axes) if axes else None), {})
+        return made
 
     def __len__(self) -> int:
         if not self.spec.shape:
             raise UnsupportedError("A scalar layer has no length, and cannot be iterated.")
         return self.spec.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator["Node"]:
         return (self[index] for index in range(len(self)))
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+    def __setitem__(self, index: object, value: object) -> NoReturn:
         raise UnsupportedError(
             "A layer is immutable. Write `layer = layer.at[index].set(value)`, "
             "or assign a weight whole, with `weight.data = ...`."
@@ -224,7 +240,7 @@ class Node:
             "through `fixed_args`, and a plugin's method gets real values without `@fusible`."
         )
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         self._refuse_conversion("an array")
 
     def __float__(self) -> NoReturn:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -10,11 +10,30 @@ from dlplugins.core.errors import DLPluginsError, UnsupportedError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import COMMON_DTYPES, input_snapshot, is_on_gpu, snapshot
 from dlplugins.graph.node import Node, Params, is_plain
-from dlplugins.graph.spec import HugeInteger, Operand, Spec, Value, spec_of
+from dlplugins.graph.spec import (
+    Delta,
+    HugeInteger,
+    Named,
+    Operand,
+    Result,
+    Shape,
+    Spec,
+    Value,
+    spec_of,
+)
 
-# Takes the result's delta, and gives one for each operand: None where there is none.
-Pullback = Callable[[Value], Sequence[Value]]
+if TYPE_CHECKING:
+    from dlplugins.graph.program import Program
 
+D = TypeVar("D", bound=Delta)
+Values = Sequence[Value]
+Flags = Sequence[bool]
+# In these, None stands for zero.
+Deltas = Sequence[Delta | None]
+Tangents = Sequence[Value | None]
+Dual = tuple[Value, Delta | None]
+# A result, and its pullback: that takes the result's delta, and gives one for each operand.
+Linearized = tuple[Value, Callable[[D], Deltas]]
 
 OPERATIONS: dict[str, "Op"] = {}
 
@@ -32,7 +51,7 @@ class Op:
 
     def __init__(self, name: str, listed: bool = True) -> None:
         self.name = name
-        self._cached_infer = lru_cache(maxsize=1024)(
+        self._cached_infer: Callable[..., Spec] = lru_cache(maxsize=1024)(
             lambda specs, params: self.infer(*specs, **dict(params))
         )
         if listed:
@@ -41,7 +60,7 @@ class Op:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if OPERATIONS.get(self.name) is not self:
             raise UnsupportedError(
                 f"A layer built by the operation `{self.name}` cannot be pickled."
@@ -53,13 +72,14 @@ class Op:
         for operand in operands:
             if isinstance(operand, Node):
                 if operand.hp is not None:
-                    layer = operand.hp.apply(self, *operands, **params)
+                    layer: Node = operand.hp.apply(self, *operands, **params)
                     if layer.origin is None:
                         layer.origin = current_origin()
                     return layer
                 symbolic = True
         if not symbolic:
-            return self.evaluate(*operands, **params)
+            # Like a node, a tuple of results is only handed on, until `pick` opens it.
+            return self.evaluate(*operands, **params)  # type: ignore[return-value]
         nodes = tuple(map(as_node, operands))
         if any(node.hp is not None for node in nodes):  # A list held layers.
             return self(*nodes, **params)
@@ -69,7 +89,7 @@ class Op:
     def result(self, operands: tuple[Node, ...], params: Params) -> Spec:
         """The spec of the result. A mistake raises here, as the node is made."""
         try:
-            spec: Spec = self._cached_infer(tuple([node.spec for node in operands]), params)
+            return self._cached_infer(tuple([node.spec for node in operands]), params)
         except DLPluginsError as error:
             roles = ("left", "right") if len(operands) == 2 else range(1, len(operands) + 1)
             named = [
@@ -79,38 +99,29 @@ class Op:
                 if (description := node.describe())
             ]
             raise type(error)(str(error) + "".join(named)) from None
-        return spec
 
     def infer(self, *specs: Any, **params: Any) -> Any:
         raise NotImplementedError
 
-    def evaluate(self, *operands: Any, **params: Any) -> Value:
+    def evaluate(self, *operands: Any, **params: Any) -> Result:
         raise NotImplementedError
 
     def backward(
-        self, delta: Value, out: Value, operands: Sequence[Value], wanted: Sequence[bool], **_: Any
-    ) -> Sequence[Value]:
+        self, delta: Any, out: Value, operands: Values, wanted: Flags, **_: object
+    ) -> Deltas:
         """A delta for each wanted operand. It may still be broadcast, or of another precision."""
         raise UnsupportedError(f"`{self.name}` has no derivative.")
 
     def linearize(
-        self,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        params: dict[str, Any],
-        out: Value = None,
-    ) -> tuple[Value, Pullback]:
+        self, operands: Values, wanted: Flags, params: Named, out: Value | None
+    ) -> Linearized[Any]:
         """The result, which the caller may have already, and its pullback."""
         out = self(*operands, **params) if out is None else out
         return out, lambda delta: self.backward(delta, out, operands, wanted, **params)
 
     def push(
-        self,
-        operands: Sequence[Node],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value] | None:
+        self, operands: Sequence[Node], tangents: Sequence[Any], params: Named, out: Node
+    ) -> Dual | None:
         """Forward mode: the result and its tangent. None asks for the pullback to be transposed."""
         if not self.linear:
             return None
@@ -120,14 +131,14 @@ class Op:
             if tangent is not None
         )
 
-    def programs(self, specs: Sequence[Any], params: Params) -> Iterable[tuple[Any, int]]:
+    def programs(self, specs: Sequence[Spec], params: Params) -> Iterable[tuple["Program", int]]:
         """The programs that one evaluation runs, and how many times each."""
         return ()
 
 
-def sum_of(terms: Iterable[Value]) -> Value:
+def sum_of(terms: Iterable[Value]) -> Value | None:
     """None if there are no terms."""
-    total = None
+    total: Value | None = None
     for term in terms:
         total = term if total is None else total + term
     return total
@@ -140,12 +151,11 @@ def _operation_named(name: str) -> Op:
 class _Constant(Op):
     """A literal in a rule. It is part of the program, compared by its bytes."""
 
-    def evaluate(self, *operands: Any, **params: Any) -> Value:
-        spec: Spec = params["spec"]
-        stored = np.frombuffer(params["data"], spec.dtype).reshape(params["stored"])
+    def evaluate(self, data: bytes, stored: Shape, spec: Spec) -> np.ndarray:
+        array = np.frombuffer(data, spec.dtype).reshape(stored)
         if not spec.shape:
-            return stored.item() if spec.weak else stored[()]
-        return np.broadcast_to(stored, spec.shape)
+            return array.item() if spec.weak else array[()]
+        return np.broadcast_to(array, spec.shape)
 
 
 INPUT = Op("input")
@@ -159,14 +169,13 @@ def input_node(spec: Spec, source: object = None) -> Node:
     return node
 
 
-def constant_node(value: Value) -> Node:
+def constant_node(value: Operand) -> Node:
     spec = spec_of(value)
     array = np.asarray(value, spec.dtype)
     # A repeated axis is stored once.
     stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    return Node(
-        CONSTANT, (), (("data", stored.tobytes()), ("stored", stored.shape), ("spec", spec)), spec
-    )
+    params = (("data", stored.tobytes()), ("stored", stored.shape), ("spec", spec))
+    return Node(CONSTANT, (), params, spec)
 
 
 def as_value(data: object) -> Value:
@@ -175,8 +184,9 @@ def as_value(data: object) -> Value:
         return data
     if isinstance(data, (list, tuple)) and holds_node(data):
         return np.stack([as_value(item) for item in data])
-    usable = type(data) is np.ndarray and data.dtype.kind in "fiub" and data.dtype.isnative
-    return data if usable else snapshot(data)
+    if type(data) is np.ndarray and data.dtype.kind in "fiub" and data.dtype.isnative:
+        return data
+    return snapshot(data)
 
 
 def as_operand(data: object) -> Value:
@@ -204,7 +214,7 @@ def as_input(data: object) -> Node:
         node = Node(INPUT, (), (), spec_of(data))
         node.source = data.copy()
         return node
-    value = as_value(data) if holds_node(data) else input_snapshot(data)
+    value: Operand = as_value(data) if holds_node(data) else input_snapshot(data)
     if isinstance(value, Node):
         return value
     return input_node(spec_of(value), float(value) if type(value) is HugeInteger else value)

@@ -10,11 +10,28 @@ import numpy as np
 from dlplugins.core.errors import DTypeError, ShapeError
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Op, Pullback, sum_of
+from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values, sum_of
 from dlplugins.graph.program import Program, trace
-from dlplugins.graph.spec import BOOL, HUGE_INTEGER, Bundle, DType, Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import (
+    BOOL,
+    HUGE_INTEGER,
+    Bundle,
+    Delta,
+    DType,
+    Named,
+    Parts,
+    Result,
+    Shape,
+    Spec,
+    Value,
+    spec_of,
+)
 
 Rule = Callable[..., Value]
+DeltaRule = Callable[..., Delta | None]
+Infer = Callable[..., Spec | Bundle]
+# A composite's deltas. One may be a function, to be called only if it is wanted.
+LazyDeltas = Sequence[Value | Callable[[], Value] | None]
 
 
 class Primitive(Op):
@@ -27,9 +44,9 @@ class Primitive(Op):
     def __init__(
         self,
         name: str,
-        evaluate: Rule,
-        infer: Rule | None,
-        rules: Sequence[Rule | None] = (),
+        evaluate: Callable[..., Result],
+        infer: Infer | None,
+        rules: Sequence[DeltaRule | None] = (),
         linear: int = 0,
         listed: bool = True,
     ) -> None:
@@ -39,13 +56,8 @@ class Primitive(Op):
         self.differentiable = any(rules)
 
     def backward(
-        self,
-        delta: Value,
-        out: Value,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        **params: Any,
-    ) -> Sequence[Value]:
+        self, delta: Delta, out: Value, operands: Values, wanted: Flags, **params: object
+    ) -> Deltas:
         return [
             rule(delta, out, *operands, **params) if rule and needed else None
             for rule, needed in zip_longest(self.rules, wanted)
@@ -81,10 +93,10 @@ class Elementwise(Primitive):
         is_weak: Callable[..., bool] | None = None,
     ) -> None:
         super().__init__(name or function.__name__, function, None, rules)
-        self._function = function
+        self._function, self._slopes = function, rules
         self._dtypes, self._is_weak = dtypes, is_weak
 
-    def dtypes(self, *specs: Spec, **params: Any) -> Sequence[DType]:
+    def dtypes(self, *specs: Spec, **params: object) -> Sequence[DType]:
         if self._dtypes:
             return self._dtypes(*specs, **params)
         assert isinstance(self._function, np.ufunc)
@@ -97,20 +109,14 @@ class Elementwise(Primitive):
             given = " and ".join(str(spec.dtype) for spec in specs)
             raise DTypeError(f"{self.name} is not defined on {given}.") from None
 
-    def push(
-        self,
-        operands: Sequence[Node],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value]:
+    def push(self, operands: Values, tangents: Tangents, params: Named, out: Node) -> Dual:
         return out, sum_of(
             rule(tangent, out, *operands, **params)
-            for rule, tangent in zip(self.rules, tangents, strict=False)
+            for rule, tangent in zip(self._slopes, tangents, strict=False)
             if rule and tangent is not None
         )
 
-    def infer(self, *specs: Spec, **params: Any) -> Spec:
+    def infer(self, *specs: Spec, **params: object) -> Spec:
         shape = broadcast_shape(self.name, [spec.shape for spec in specs])
         if HUGE_INTEGER in specs:
             self._refuse_as_integer(specs, params)
@@ -118,7 +124,7 @@ class Elementwise(Primitive):
         weak = self._is_weak(*specs) if self._is_weak else weak
         return Spec(shape, self.dtypes(*specs, **params)[-1], weak)
 
-    def _refuse_as_integer(self, specs: Sequence[Spec], params: dict[str, Any]) -> None:
+    def _refuse_as_integer(self, specs: Sequence[Spec], params: Named) -> None:
         integers = [spec_of(0) if spec == HUGE_INTEGER else spec for spec in specs]
         for spec, dtype in zip(specs, self.dtypes(*integers, **params), strict=False):
             if spec == HUGE_INTEGER and dtype.kind in "iu":
@@ -135,7 +141,7 @@ def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
         raise ShapeError(f"{name} cannot broadcast {given}.") from None
 
 
-def operand_type(spec: Spec) -> Any:
+def operand_type(spec: Spec) -> DType | type:
     """What a ufunc resolves its loop from: a dtype, or the type of a Python number."""
     return type(spec.dtype.type(0).item()) if spec.weak and spec.dtype != BOOL else spec.dtype
 
@@ -151,14 +157,13 @@ class Composite(Op):
     def __init__(self, function: Rule, name: str | None = None, listed: bool = True) -> None:
         super().__init__(name or function.__name__.lstrip("_"), listed)
         self._function = self._on_arrays = function
-        self._rule: Rule | None = None
+        self._rule: Callable[..., LazyDeltas] | None = None
         self.body = lru_cache(maxsize=256)(self._trace)
 
-    def derivative(self, rule: Rule) -> Rule:
+    def derivative(self, rule: Callable[..., LazyDeltas]) -> Callable[..., LazyDeltas]:
         """Sets a stabler or cheaper rule than the body's own.
 
-        It takes `(delta, out, *operands, **params)`, and returns a delta for each operand. A
-        delta may be a function of no arguments, to be called only if it is wanted.
+        It takes `(delta, out, *operands, **params)`, and returns a delta for each operand.
         """
         self._rule = rule
         return rule
@@ -171,85 +176,69 @@ class Composite(Op):
     def _trace(self, specs: tuple[Spec, ...], params: Params) -> Program:
         return trace(lambda *operands: [self._function(*operands, **dict(params))], specs)
 
-    def infer(self, *specs: Spec, **params: Any) -> Spec:
+    def infer(self, *specs: Spec, **params: object) -> Spec:
         body = self.body(specs, tuple(params.items()))
         self.loops = self.loops or any(op.loops for op, *_ in body.instructions)
         self.is_users = self.is_users or calls_users_code(body)
         return body.output_specs[0]
 
-    def evaluate(self, *operands: Value, **params: Any) -> Value:
+    def evaluate(self, *operands: Value, **params: object) -> Value:
         try:
             return self._on_arrays(*operands, **params)
         except ValueError:  # NumPy's own complaint: tracing the body may give a clearer one.
             self.infer(*map(spec_of, operands), **params)
             raise
 
-    def programs(self, specs: Sequence[Any], params: Params) -> Iterable[tuple[Program, int]]:
+    def programs(self, specs: Sequence[Spec], params: Params) -> Iterable[tuple[Program, int]]:
         return [(self.body(tuple(specs), params), 1)]
 
+    def body_for(self, operands: Values, params: Named) -> Program:
+        return self.body(tuple(map(spec_of, operands)), tuple(params.items()))
+
     def linearize(
-        self,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        params: dict[str, Any],
-        out: Value = None,
-    ) -> tuple[Value, Pullback]:
+        self, operands: Values, wanted: Flags, params: Named, out: Value | None
+    ) -> Linearized[Delta]:
         if rule := self._rule:
             out = self(*operands, **params) if out is None else out
             return out, lambda delta: [
                 (part() if callable(part) else part) if needed else None
                 for part, needed in zip(rule(delta, out, *operands, **params), wanted, strict=True)
             ]
-        body = self.body(tuple(map(spec_of, operands)), tuple(params.items()))
-        (made,), pullback = linearize(body, operands, wanted)
+        (made,), pullback = linearize(self.body_for(operands, params), operands, wanted)
         return made, lambda delta: pullback([delta])
 
     def push(
-        self,
-        operands: Sequence[Node],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value] | None:
+        self, operands: Sequence[Node], tangents: Tangents, params: Named, out: Node
+    ) -> Dual | None:
         if self._rule:
             return super().push(operands, tangents, params, out)
-        body = self.body(tuple(map(spec_of, operands)), tuple(params.items()))
+        body = self.body_for(operands, params)
         (made,), (tangent,) = push_forward(body, operands, chosen_inputs(body, tangents))
         return made, tangent
 
 
 class _Pick(Primitive):
-    """One of several results. A bundle's delta or tangent is a dict, by the position of the part."""
+    """One of several results."""
 
     def push(
-        self,
-        operands: Sequence[Node],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value]:
+        self, operands: Values, tangents: Sequence[Parts], params: dict[str, Any], out: Node
+    ) -> Dual:
         return out, tangents[0].get(params["part"])
 
 
 class _Bundle(Op):
-    def infer(self, *specs: Spec, **params: Any) -> Bundle:
+    def infer(self, *specs: Spec, **params: object) -> Bundle:
         return Bundle(specs)
 
-    def evaluate(self, *operands: Value, **params: Any) -> tuple[Value, ...]:
+    def evaluate(self, *operands: Value, **params: object) -> tuple[Value, ...]:
         return operands
 
     def backward(
-        self, delta: Value, out: Value, operands: Sequence[Value], wanted: Sequence[bool], **_: Any
-    ) -> Sequence[Value]:
+        self, delta: Parts, out: Value, operands: Values, wanted: Flags, **_: object
+    ) -> Deltas:
         return [delta.get(part) for part in range(len(operands))]
 
-    def push(
-        self,
-        operands: Sequence[Node],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value]:
+    def push(self, operands: Values, tangents: Tangents, params: Named, out: Node) -> Dual:
         return out, {part: each for part, each in enumerate(tangents) if each is not None}
 
 

@@ -1,7 +1,7 @@
 """Programs: graphs in topological order, with their data taken out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Program:
             and self.instructions == other.instructions
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Program, (self.instructions, self.outputs)
 
     def __len__(self) -> int:
@@ -44,9 +44,7 @@ class Program:
 
     @property
     def input_slots(self) -> list[int]:
-        return [
-            slot for slot, instruction in enumerate(self.instructions) if instruction[0] is INPUT
-        ]
+        return [slot for slot, each in enumerate(self.instructions) if each[0] is INPUT]
 
     @property
     def input_specs(self) -> list[Spec]:
@@ -55,6 +53,9 @@ class Program:
     @property
     def output_specs(self) -> list[Spec]:
         return [self.instructions[slot][3] for slot in self.outputs]
+
+    def specs_at(self, slots: Iterable[int]) -> tuple[Spec, ...]:
+        return tuple([self.instructions[slot][3] for slot in slots])
 
     def __call__(self, *inputs: Value) -> list[Value]:
         """Runs on arrays, or builds a copy of itself on nodes."""
@@ -82,7 +83,7 @@ class Program:
         return values
 
 
-def execute(op: Op, operands: Sequence[Value], params: Params, spec: Any) -> Value:
+def execute(op: Op, operands: Sequence[Value], params: Params, spec: Spec) -> Value:
     value = op(*operands, **dict(params))
     # NumPy answers arithmetic on Python numbers with a scalar of its own, which is not weak.
     return value.item() if isinstance(value, np.generic) and spec.weak else value
@@ -106,8 +107,9 @@ def flatten(
     slots = {node: slot for slot, node in enumerate(inputs)}
     instructions: list[Instruction] = [(INPUT, (), (), node.spec) for node in inputs]
     # Each entry is a node that waits for its operands, those not yet visited, and the slots so far.
-    waiting: list[tuple[Any, Iterator[Node], list[int]]] = []
-    parent, operands = None, iter(roots)
+    waiting: list[tuple[Node | None, Iterator[Node], list[int]]] = []
+    parent: Node | None = None
+    operands = iter(roots)
     found: list[int] = []
     while True:
         for node in operands:
@@ -130,7 +132,7 @@ def flatten(
             found.append(slot)
 
 
-def trace(function: Callable[..., Iterable[Value]], specs: Iterable[Spec]) -> Program:
+def trace(function: Callable[..., Iterable[object]], specs: Iterable[Spec]) -> Program:
     """The program of a pure function that returns a sequence."""
     placeholders = [input_node(spec) for spec in specs]
     graph = flatten([as_node(out) for out in function(*placeholders)], placeholders)
@@ -167,10 +169,8 @@ def operation_count(program: Program) -> int:
     count = len(program)
     for op, slots, params, _ in program.instructions:
         if op.loops:
-            specs = [program.instructions[slot][3] for slot in slots]
-            count += sum(
-                times * operation_count(body) for body, times in op.programs(specs, params)
-            )
+            bodies = op.programs(program.specs_at(slots), params)
+            count += sum(times * operation_count(body) for body, times in bodies)
     return count
 
 
@@ -180,9 +180,8 @@ def inlined_count(program: Program, known: dict[Program, int] | None = None) -> 
     if program not in known:
         count = 0
         for op, slots, params, _ in program.instructions:
-            specs = [program.instructions[slot][3] for slot in slots]
             bodies = [value for _, value in params if isinstance(value, Program)]
-            bodies = bodies or [body for body, _ in op.programs(specs, params)]
+            bodies = bodies or [body for body, _ in op.programs(program.specs_at(slots), params)]
             count += sum(inlined_count(body, known) for body in bodies) or op is not INPUT
         known[program] = count
     return known[program]

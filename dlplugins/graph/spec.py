@@ -1,7 +1,8 @@
 """What is known of a value before it is computed."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, Union
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union
 
 import numpy as np
 
@@ -11,8 +12,15 @@ if TYPE_CHECKING:
 Value: TypeAlias = Union[np.ndarray, "Node"]
 """Rules and composites are written once, for both."""
 Operand: TypeAlias = Value | float | np.generic
+Result: TypeAlias = Value | tuple[Value, ...]
+"""An operation that has several results computes a tuple."""
+Parts: TypeAlias = dict[int, Value]
+"""The delta or tangent of several results, by position. One that is zero is left out."""
+Delta: TypeAlias = Value | Parts
 Shape = tuple[int, ...]
 DType = np.dtype
+Arguments = tuple[object, ...]
+Named = dict[str, object]
 
 BOOL: DType = np.dtype(bool)
 INT64: DType = np.dtype(np.int64)
@@ -43,21 +51,29 @@ class Bundle(NamedTuple):
     parts: tuple[Spec, ...]
 
 
+def parts_of(spec: Spec | Bundle) -> tuple[Spec, ...]:
+    return spec.parts if isinstance(spec, Bundle) else (spec,)
+
+
 class HugeInteger(float):
     """A Python integer beyond 64 bits. Only floating-point work can use it, so it is held so."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        return self.__array_function__(getattr(ufunc, method), (), inputs, keywords)
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kw: object
+    ) -> object:
+        return self.__array_function__(getattr(ufunc, method), (), inputs, kw)
 
-    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, arguments: Arguments, keywords: Named
+    ) -> object:
         """NumPy lets a plain float take the precision of an array, but not a subclass."""
         if any(hasattr(each, "spec") for each in arguments):
             return NotImplemented  # A node is to know that this was an integer.
-        return function(*_plain(arguments), **{key: _plain(x) for key, x in keywords.items()})
+        return function(*map(_plain, arguments), **{key: _plain(x) for key, x in keywords.items()})
 
 
-def _plain(value: Any) -> Any:
-    if type(value) in (list, tuple):
+def _plain(value: object) -> object:
+    if type(value) is list or type(value) is tuple:
         return type(value)(map(_plain, value))
     return float(value) if type(value) is HugeInteger else value
 
@@ -82,15 +98,14 @@ def spec_of(value: Operand) -> Spec:
         return tuple.__new__(Spec, (value.shape, value.dtype, False))
     if type(value) is int and not -(2**63) <= value < 2**63:
         return _LARGE_INTEGER if 0 < value < 2**64 else HUGE_INTEGER
-    spec: Spec = PYTHON_NUMBERS.get(type(value)) or value.spec
-    return spec
+    return PYTHON_NUMBERS.get(type(value)) or value.spec  # type: ignore[union-attr]
 
 
 def is_python_integer(spec: Spec) -> bool:
     return spec == HUGE_INTEGER or bool(spec.weak and spec.dtype.kind in "iu")
 
 
-def filled(spec: Spec, number: float) -> Value:
+def filled(spec: Spec, number: float) -> np.ndarray:
     """A read-only array of one repeated number, which takes no memory."""
     scalar = spec.dtype.type(number)
     return np.broadcast_to(scalar, spec.shape) if spec.shape else scalar

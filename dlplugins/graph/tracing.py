@@ -3,7 +3,7 @@
 from typing import Any
 
 from dlplugins.core.errors import TracingError
-from dlplugins.graph.cell import Cell, Setting, Transaction
+from dlplugins.graph.cell import Cell, Setting, T, Transaction
 from dlplugins.graph.guards.conditions import Guards, is_same
 from dlplugins.graph.guards.observing import depend_on
 from dlplugins.graph.locking import Domains, clock, in_order
@@ -16,12 +16,12 @@ class Assumptions:
     """The settings and the Python values that a trace read. It is good for as long as they hold."""
 
     def __init__(self) -> None:
-        self._values: dict[Setting[Any], Any] = {}
+        self._values: dict[Setting[Any], object] = {}
         self.domains: Domains = ()
         self._clock, self._checked_at = clock((), "settings"), -1
         self.guards = Guards()
 
-    def add(self, setting: Setting[Any]) -> None:
+    def add(self, setting: Setting[T]) -> None:
         if setting not in self._values:
             self._values[setting] = setting.value
             if setting.domain not in self.domains:
@@ -69,7 +69,7 @@ class Tracing(Transaction):
         self.consult(cell.layout)
         self.writes[cell] = as_node(value)
 
-    def consult(self, setting: Setting[Any]) -> None:
+    def consult(self, setting: Setting[T]) -> None:
         self.assumptions.add(setting)
 
     def refuse(self, action: str) -> None:

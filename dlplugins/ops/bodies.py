@@ -95,7 +95,7 @@ def placeholder(spec: Spec, like: Node | None) -> Node:
     return node
 
 
-def or_zeros(value: Value, spec: Spec) -> Value:
+def or_zeros(value: Value | None, spec: Spec) -> Value:
     return filled(spec, 0) if value is None else value
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from dlplugins.graph.differentiation import carries_delta
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Op, Pullback, as_node
+from dlplugins.graph.op import Dual, Flags, Linearized, Op, Tangents, Values, as_node
 from dlplugins.graph.op_types import unbundled
 from dlplugins.graph.program import Program, dependents, flatten
-from dlplugins.graph.spec import Bundle, Spec, Value, filled
+from dlplugins.graph.spec import Bundle, Named, Parts, Spec, Value, filled
 from dlplugins.ops.bodies import (
     Pulled,
     Pushed,
@@ -29,16 +29,12 @@ class _Cond(Op):
     def evaluate(self, *operands: Value, **params: Any) -> tuple[Value, ...]:
         return tuple(params["then" if operands[0] else "otherwise"](*operands[1:]))
 
-    def programs(self, specs: Sequence[Any], params: Params) -> Iterable[tuple[Program, int]]:
+    def programs(self, specs: Sequence[Spec], params: Params) -> Iterable[tuple[Program, int]]:
         return [(max((body for _, body in params), key=len), 1)]
 
     def linearize(
-        self,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        params: dict[str, Any],
-        out: Value = None,
-    ) -> tuple[Value, Pullback]:
+        self, operands: Values, wanted: Flags, params: Named, out: Value | None
+    ) -> Linearized[Parts]:
         test, *given = operands
         params = params if out is None else without_traces(params)
         sides = [Pulled(body, wanted[1:]) for body in params.values()]
@@ -79,13 +75,7 @@ class _Cond(Op):
 
         return made, pullback
 
-    def push(
-        self,
-        operands: Sequence[Node],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value]:
+    def push(self, operands: Sequence[Node], tangents: Tangents, params: Named, out: Node) -> Dual:
         sides = [
             Pushed(body, [each is not None for each in tangents[1:]])
             for body in without_traces(params).values()

@@ -15,10 +15,10 @@ from dlplugins.graph.differentiation import carries_delta, conform
 from dlplugins.graph.guards.conditions import Guard, Guards
 from dlplugins.graph.guards.observing import depend_on_trace, observe_pure
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Op, as_node, as_value, holds_node
+from dlplugins.graph.op import Deltas, Flags, Op, Values, as_node, as_value, holds_node
 from dlplugins.graph.op_types import Composite, Hosted, bundle, unbundled
 from dlplugins.graph.program import Program, trace
-from dlplugins.graph.spec import Bundle, Spec, Value, filled, spec_of
+from dlplugins.graph.spec import Bundle, Delta, Spec, Value, filled, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.bodies import or_zeros
 
@@ -186,13 +186,8 @@ class _Opaque(Hosted):
         return array.astype(spec.dtype, copy=False)
 
     def backward(
-        self,
-        delta: Value,
-        out: Value,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        **params: Any,
-    ) -> Sequence[Value]:
+        self, delta: Delta, out: Value, operands: Values, wanted: Flags, **params: object
+    ) -> Deltas:
         if self._backward is None:
             raise DerivativeError(
                 f"No derivative can pass through the opaque `{self.name}`. "

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import DTypeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
@@ -18,6 +18,7 @@ from dlplugins.graph.spec import (
     PYTHON_NUMBERS,
     DType,
     HugeInteger,
+    Operand,
     Spec,
     Value,
     spec_of,
@@ -44,7 +45,7 @@ chain: Elementwise = Elementwise(
 )
 
 
-def unchanged(delta: Value, *_: Value, **params: Any) -> Value:
+def unchanged(delta: Value, *_: Value, **params: object) -> Value:
     return delta
 
 
@@ -87,13 +88,13 @@ power = Elementwise(
 )
 
 
-def _comparable(x: Value, other: Value) -> Value:
+def _comparable(x: Operand, other: Value) -> Operand:
     """A Python integer that is beyond the range of `other`'s integers compares as an infinity."""
     if isinstance(x, Node):
         if x.spec != HUGE_INTEGER:
             return x
         return x * (1.0 if spec_of(as_value(other)).dtype.kind == "f" else math.inf)
-    if type(x) not in (int, HugeInteger) or other.dtype.kind not in "iu":
+    if not (type(x) is int or type(x) is HugeInteger) or other.dtype.kind not in "iu":
         return x
     limits = np.iinfo(other.dtype)
     fits = type(x) is int and limits.min <= x <= limits.max
@@ -136,7 +137,7 @@ choose = Elementwise(
 )
 
 
-def _astype(x: Value, dtype: DType) -> Value:
+def _astype(x: Operand, dtype: DType) -> Value:
     """An array wraps to fit, but a Python integer that does not fit is an `OverflowError`."""
     if type(x) is int:
         return np.asarray(x, dtype)
@@ -146,23 +147,20 @@ def _astype(x: Value, dtype: DType) -> Value:
 
 
 astype: Elementwise = Elementwise(
-    _astype,
-    unchanged,
-    name="astype",
-    dtypes=lambda x, dtype: [dtype, dtype],
+    _astype, unchanged, name="astype", dtypes=lambda x, dtype: [dtype, dtype]
 )
 stop_gradient = Elementwise(np.asarray, name="stop_gradient", dtypes=lambda x: [x.dtype] * 2)
 
 
 @implements(np.power)
-def raised(base: Value, exponent: Value) -> Value:
+def raised(base: Operand, exponent: Operand) -> Value:
     # A literal exponent belongs to the program, which can then multiply in place of calling pow.
     literal = type(exponent) in PYTHON_NUMBERS or isinstance(exponent, np.number)
     return power(base, constant_node(exponent) if literal else exponent)
 
 
 @implements(np.where)
-def _where(condition: Value, x: Value = None, y: Value = None, /) -> Value:
+def _where(condition: Value, x: Operand | None = None, y: Operand | None = None, /) -> Value:
     if x is None or y is None:
         raise UnsupportedError(
             "`np.where(layer)` has a shape that depends on values. Write `np.where(test, a, b)`."
@@ -171,7 +169,7 @@ def _where(condition: Value, x: Value = None, y: Value = None, /) -> Value:
 
 
 @implements(np.astype)
-def cast(x: Value, /, dtype: Any, *, copy: bool = True) -> Value:
+def cast(x: Operand, /, dtype: DTypeLike, *, copy: bool = True) -> Value:
     """Adds no node where `x` has that dtype already."""
     if type(x) is np.ndarray and x.dtype is dtype:
         return x
@@ -183,7 +181,7 @@ def cast(x: Value, /, dtype: Any, *, copy: bool = True) -> Value:
     return astype(x, dtype=dtype)
 
 
-def floating(x: Any) -> Value:
+def floating(x: object) -> Value:
     """Users' data as floating point, for functions that make no sense on integers."""
     x = as_value(x)
     _, dtype, weak = x.spec if isinstance(x, Node) else spec_of(x)

@@ -7,10 +7,10 @@ import numpy as np
 
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Op, Pullback, as_node, input_node
+from dlplugins.graph.op import Dual, Flags, Linearized, Op, Tangents, Values, as_node, input_node
 from dlplugins.graph.op_types import bundle, pick, unbundled
 from dlplugins.graph.program import Program, dependents, flatten
-from dlplugins.graph.spec import Bundle, Spec, Value, filled
+from dlplugins.graph.spec import Bundle, Parts, Spec, Value, filled
 from dlplugins.ops.bodies import (
     Pulled,
     Pushed,
@@ -46,27 +46,19 @@ class _Scan(Op):
                 stack[step] = result
         return (*carry, *stacked)
 
-    def programs(self, specs: Sequence[Any], params: Params) -> Iterable[tuple[Program, int]]:
+    def programs(self, specs: Sequence[Spec], params: Params) -> Iterable[tuple[Program, int]]:
         return [(dict(params)["body"], dict(params)["length"])]
 
     def linearize(
-        self,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        params: dict[str, Any],
-        out: Value = None,
-    ) -> tuple[Value, Pullback]:
+        self, operands: Values, wanted: Flags, params: dict[str, Any], out: Value | None
+    ) -> Linearized[Parts]:
         return _linearize_scan(
             operands, wanted, **(params if out is None else without_traces(params))
         )
 
     def push(
-        self,
-        operands: Sequence[Node],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value]:
+        self, operands: Sequence[Node], tangents: Tangents, params: dict[str, Any], out: Node
+    ) -> Dual:
         """One scan, in which each tangent travels beside its value."""
         params = without_traces(params)
         body, carries, sequences = params["body"], params["carries"], params["sequences"]
@@ -127,7 +119,7 @@ def _linearize_scan(
     sequences: int,
     length: int,
     reverse: bool,
-) -> tuple[Value, Pullback]:
+) -> Linearized[Parts]:
     varying = _varying_inputs(body, wanted, carries)
     step = Pulled(body, varying)
     inputs, results, seeds, input_deltas = step.inputs, step.results, step.seeds, step.deltas

@@ -5,9 +5,9 @@ from typing import Any
 
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.node import Node, is_plain
-from dlplugins.graph.op import INPUT, Pullback
+from dlplugins.graph.op import INPUT, Flags, Linearized, Values
 from dlplugins.graph.op_types import Composite, Primitive, Rule
-from dlplugins.graph.spec import Value
+from dlplugins.graph.spec import Delta, Named, Value
 from dlplugins.ops.conditionals import cond
 from dlplugins.ops.elementwise import cast
 
@@ -28,12 +28,8 @@ class Modal(Composite):
         super().__init__(either, name)
 
     def linearize(
-        self,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        params: dict[str, Any],
-        out: Value = None,
-    ) -> tuple[Value, Pullback]:
+        self, operands: Values, wanted: Flags, params: Named, out: Value | None
+    ) -> Linearized[Delta]:
         """A step knows its mode, and so needs no branch."""
         if not is_plain(operands[0]):
             return super().linearize(operands, wanted, params, out)

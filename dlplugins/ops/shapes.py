@@ -12,9 +12,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dlplugins.core.errors import ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.op import as_value
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import Deltas, Dual, Flags, Tangents, Values, as_value
 from dlplugins.graph.op_types import Primitive, broadcast_shape, promoted
-from dlplugins.graph.spec import INT64, Shape, Spec, Value, filled, spec_of
+from dlplugins.graph.spec import (
+    INT64,
+    Delta,
+    Named,
+    Shape,
+    Spec,
+    Value,
+    filled,
+    spec_of,
+)
 from dlplugins.ops.elementwise import cast
 
 # The positions taken along each axis.
@@ -183,26 +193,15 @@ def part_regions(shapes: tuple[Shape, ...], axis: int) -> list[Region]:
 
 class _Concatenate(Primitive):
     def backward(
-        self,
-        delta: Value,
-        out: Value,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        **params: Any,
-    ) -> Sequence[Value]:
+        self, delta: Delta, out: Value, operands: Values, wanted: Flags, **params: object
+    ) -> Deltas:
         regions = part_regions(tuple([operand.shape for operand in operands]), params["axis"])
         return [
             select(delta, region=region) if needed else None
             for region, needed in zip(regions, wanted, strict=True)
         ]
 
-    def push(
-        self,
-        operands: Sequence[Value],
-        tangents: Sequence[Value],
-        params: dict[str, Any],
-        out: Value,
-    ) -> tuple[Value, Value]:
+    def push(self, operands: Sequence[Node], tangents: Tangents, params: Named, out: Node) -> Dual:
         pairs = zip(operands, tangents, strict=True)
         return out, self(*(filled(x.spec, 0) if t is None else t for x, t in pairs), **params)
 
