@@ -3,14 +3,16 @@
 An algebraic rewrite of one operation is a function in `_REWRITES`.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 
 from dlplugins.core.errors import DLPluginsError
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import CONSTANT, Op, constant_node, input_node
+from dlplugins.graph.op import CONSTANT, Op, as_node, constant_node, constant_value, input_node
 from dlplugins.graph.op_types import (
     Composite,
     Elementwise,
@@ -61,12 +63,8 @@ def _narrowed(product: Node, region: shapes.Region, spec: Spec) -> Node:
     spans = dict(zip(labels[2], region, strict=True))
     for factor, own in zip(product.operands, labels, strict=False):
         part = tuple(map(spans.get, own, map(range, factor.shape)))
-        factors.append(shapes.select(factor, region=part))
+        factors.append(as_node(shapes.select(factor, region=part)))
     return Node(contract, tuple(factors), product.params, spec)
-
-
-def constant_value(node: Node) -> Value:
-    return CONSTANT.evaluate(**dict(node.params))
 
 
 def _repeated_number(node: Node) -> np.number | np.bool | None:
@@ -107,10 +105,10 @@ class _Simplifier:
             anchor = self._node(CONSTANT, (), _ANCHOR.params, _ANCHOR.spec)
             return self._node(op, (anchor,), node.params, node.spec)
         rewrite = _REWRITES.get(op)
-        better = _folded(node)
+        better: Value | None = _folded(node)
         if better is None and rewrite:
             better = rewrite(node, *operands)
-        if better is not None and better.spec == node.spec:
+        if isinstance(better, Node) and better.spec == node.spec:
             program, _, made_before = flatten(
                 [better], is_known=lambda each: each.birth < node.birth and each.op is not CONSTANT
             )
@@ -128,9 +126,9 @@ def _folded(node: Node) -> Node | None:
     if not is_foldable or any(operand.op is not CONSTANT for operand in node.operands):
         return None
     values = [constant_value(operand) for operand in node.operands]
-    numbers = [_repeated_number(operand) for operand in node.operands]
+    numbers = [n for n in map(_repeated_number, node.operands) if n is not None]
     try:
-        if isinstance(node.op, Elementwise) and node.shape and all(n is not None for n in numbers):
+        if isinstance(node.op, Elementwise) and node.shape and len(numbers) == len(values):
             scalars = [v if np.ndim(v) == 0 else n for v, n in zip(values, numbers, strict=True)]
             number = node.op(*scalars, **dict(node.params))
             return constant_node(np.broadcast_to(number, node.shape))
@@ -147,13 +145,12 @@ def _first_operand(node: Node, x: Node) -> Node:
     return x
 
 
-def _unguarded(node: Node, delta: Node, partial: Node) -> Node | None:
+def _unguarded(node: Node, delta: Node, partial: Node) -> Value | None:
     """`chain` needs no guard if the delta is never zero, or the partial is always finite."""
     known_delta = _repeated_number(delta)
     finite = partial.op is CONSTANT and np.isfinite(constant_value(partial)).all()
     if finite or (known_delta is not None and known_delta != 0):
-        product: Node = elementwise.multiply(delta, partial)
-        return product
+        return elementwise.multiply(delta, partial)
     return None
 
 
@@ -162,7 +159,7 @@ def _known_side(node: Node, test: Node, then: Node, otherwise: Node) -> Node | N
     return None if truth is None else then if truth else otherwise
 
 
-def _joined(node: Node, *_: Node) -> Node | None:
+def _joined(node: Node, *_: Node) -> Value | None:
     """A sum of pieces among zeros that together fill an axis, as the delta of a split is."""
     terms: list[Node] = []
     pending = [node]
@@ -180,8 +177,7 @@ def _joined(node: Node, *_: Node) -> Node | None:
         fills = sum(piece.shape[axis] for piece in pieces) == extent
         others = {piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}
         if fills and len(others) == 1 and regions == shapes.part_regions(sizes, axis):
-            joined: Node = shapes.concatenate(*pieces, axis=axis)
-            return joined
+            return shapes.concatenate(*pieces, axis=axis)
     return None
 
 
@@ -192,26 +188,21 @@ def _without_unit(node: Node, left: Node, right: Node) -> Node | None:
     return None
 
 
-def _power_by_products(node: Node, base: Node, exponent: Node) -> Node | None:
+def _power_by_products(node: Node, base: Node, exponent: Node) -> Value | None:
     number = _repeated_number(exponent)
     if number is None or base.spec != node.spec:
         return None
-    is_float = node.dtype.kind == "f"
-    result: Node | None = None
     if number == 0:
-        result = constant_node(np.broadcast_to(node.dtype.type(1), node.shape))
-    elif number == 0.5:
-        result = elementwise.sqrt(base)
-    elif number == -1 and is_float:
-        result = 1 / base
-    elif number in range(1, _LARGEST_UNROLLED_POWER + 1):
-        result = base
-        for _ in range(int(number) - 1):
-            result = result * base
-    return result
+        return constant_node(np.broadcast_to(node.dtype.type(1), node.shape))
+    if number == 0.5:
+        return elementwise.sqrt(base)
+    if number == -1 and node.dtype.kind == "f":
+        return 1 / base
+    is_unrolled = number in range(1, _LARGEST_UNROLLED_POWER + 1)
+    return reduce(operator.mul, [base] * int(number)) if is_unrolled else None
 
 
-_REWRITES: dict[Op, Callable[..., Node | None]] = {
+_REWRITES: dict[Op, Callable[..., Value | None]] = {
     identity: _first_operand,
     elementwise.stop_gradient: _first_operand,
     elementwise.astype: _first_operand,

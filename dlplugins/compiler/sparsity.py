@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlplugins.compiler.simplify import constant_value
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import CONSTANT, INPUT, as_node
+from dlplugins.graph.op import CONSTANT, INPUT, as_node, constant_value
 from dlplugins.graph.op_types import Elementwise, identity
 from dlplugins.graph.program import Graph, flatten
 from dlplugins.graph.spec import Value
@@ -53,9 +52,7 @@ def sparse_writes(
     if not regions:
         return Sparse({}, conditions, [])
     numbers = {node: cell for cell, node in reads.items() if not node.shape}
-    zeros = {
-        node: cell for node, cell in numbers.items() if cell not in writes and not cell.stored()
-    }
+    zeros = {x: cell for x, cell in numbers.items() if cell not in writes and not cell.stored()}
     now = partial(_present_value, numbers)
     unchanged = {
         cell: region
@@ -78,7 +75,7 @@ def sparse_writes(
     return Sparse(
         {cell: _patch(region) for cell, region in unchanged.items()},
         [_patch(holding[each]).rows if each in holding else each for each in conditions]
-        + [ops.equal(leaf, 0) for leaf in assumed]
+        + [as_node(ops.equal(leaf, 0)) for leaf in assumed]
         + [as_node(_holds_on_zeros(region, lambda leaf: leaf)) for region in narrowed],
         [zeros[leaf] for leaf in assumed],
     )
@@ -141,7 +138,7 @@ def _is_power(node: Node) -> bool:
     return node.op is ops.power and exponent.op is CONSTANT and np.min(constant_value(exponent)) > 0
 
 
-def _holds_on_zeros(region: Graph, value_of: Callable[[Node], Value]) -> Value:
+def _holds_on_zeros(region: Graph, value_of: Callable[[Node], Value]) -> Value | np.bool:
     """Whether a row of zeros, as State starts, gives what was deduced, and not 0 / 0 or 0 * inf."""
     blank = [
         np.zeros((), leaf.dtype) if _varies_by_row(leaf, region) else value_of(leaf)
@@ -176,4 +173,4 @@ def _patch(region: Graph) -> Patch:
             return gather(totals, gather(slots, indices))
         return gather(leaf, indices) if _varies_by_row(leaf, region) else leaf
 
-    return Patch(indices, *region.program(*map(rows, region.inputs)))
+    return Patch(as_node(indices), as_node(*region.program(*map(rows, region.inputs))))

@@ -138,15 +138,12 @@ def _numbers_from(array: Array, holder: str) -> Array:
         return array.astype(np.float32)
     if array.dtype.kind != "O":
         kind = "text" if array.dtype.kind in "UST" else array.dtype.name
-        raise DTypeError(
-            f"Expected real numbers, but got {kind}" + f", in a {holder}." * bool(array.ndim)
-        )
+        place = f", in a {holder}." if array.ndim else ""
+        raise DTypeError(f"Expected real numbers, but got {kind}{place}")
     if not all(issubclass(kind, _REAL) for kind in set(map(type, array.flat))):
-        position, item = next(
-            (at, x) for at, x in np.ndenumerate(array) if not isinstance(x, _REAL)
-        )
-        place = f"the {holder} holds {item!r} at {list(position)}" if position else None
-        raise DTypeError(f"Expected real numbers, but {place or f'got {item!r}'}.")
+        at, item = next(pair for pair in np.ndenumerate(array) if not isinstance(pair[1], _REAL))
+        fault = f"the {holder} holds {item!r} at {list(at)}" if at else f"got {item!r}"
+        raise DTypeError(f"Expected real numbers, but {fault}.")
     numbers = np.array(array.tolist()).reshape(array.shape)
     return numbers if numbers.dtype.kind != "O" else numbers.astype(np.float64)
 

@@ -18,7 +18,7 @@ COLUMNS = "_model_columns"
 _NAMES_SHOWN = 8
 
 
-def names_of(table: Any) -> Names | None:
+def names_of(table: object) -> Names | None:
     """None for anything but a table."""
     if len(getattr(table, "shape", ())) != 2 or not hasattr(table, "columns"):
         return None
@@ -31,12 +31,12 @@ def _plain(name: object) -> str | int:
     return int(name) if isinstance(name, Integral) else str(name)
 
 
-def columns_of(model: Any) -> Columns:
+def columns_of(model: object) -> Columns:
     """A copy of what it remembers."""
     return dict(vars(model).get(COLUMNS, ()))
 
 
-def remember_columns(model: Any, columns: Columns) -> None:
+def remember_columns(model: object, columns: Columns) -> None:
     if not columns:
         vars(model).pop(COLUMNS, None)
     elif columns != vars(model).get(COLUMNS):
@@ -54,13 +54,9 @@ def order_of(names: Names | None, place: str, known: Columns) -> list[int] | Non
     given, expected = set(names), set(wanted)
     if given.isdisjoint(expected) and (_is_unnamed(names) or _is_unnamed(wanted)):
         return None
+    missing, extra = [x for x in wanted if x not in given], [x for x in names if x not in expected]
     faults = [
-        f"{title} {_listed(odd)}"
-        for title, odd in (
-            ("lacks", [name for name in wanted if name not in given]),
-            ("also has", [name for name in names if name not in expected]),
-        )
-        if odd
+        f"{it} {_listed(odd)}" for it, odd in (("lacks", missing), ("also has", extra)) if odd
     ]
     if not faults and max(len(names), len(wanted)) > len(given):
         repeated = [name for name in given if max(names.count(name), wanted.count(name)) > 1]
@@ -113,12 +109,14 @@ def _is_row(item: object) -> bool:
     return isinstance(item, int | float | str)
 
 
-def matched_batch(batch: Sequence[Any], known: Columns, has_target: bool = True) -> tuple[Any, ...]:
+def matched_batch(
+    batch: Sequence[object], known: Columns, has_target: bool = True
+) -> tuple[Any, ...]:
     pairs = zip(batch, places(len(batch), has_target), strict=True)
     return tuple([matched(part, place, known) for part, place in pairs])
 
 
-def require_same_order(table: Any, place: str, seen: Columns) -> None:
+def require_same_order(table: object, place: str, seen: Columns) -> None:
     """For a plain call, where a table is taken by position, and may have been reordered on purpose."""
     names = names_of(table)
     first = seen.setdefault(place, names) if names else None
@@ -129,7 +127,7 @@ def require_same_order(table: Any, place: str, seen: Columns) -> None:
         )
 
 
-def matched_inputs(model: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+def matched_inputs(model: object, inputs: Sequence[object]) -> Sequence[Any]:
     """A model's arguments, with their tables' columns in the order that a trainer first gave them."""
     known = columns_of(model)
     for at, each in enumerate(inputs):

@@ -6,9 +6,9 @@ import numpy as np
 
 from dlplugins.core.markup import card, preformatted, table
 from dlplugins.graph.node import Node, is_weight
-from dlplugins.graph.op import CONSTANT, INPUT
+from dlplugins.graph.op import CONSTANT, INPUT, written_number
 from dlplugins.graph.program import flatten
-from dlplugins.graph.spec import PYTHON_NUMBERS, Spec
+from dlplugins.graph.spec import Spec
 from dlplugins.graph.state import declared_states
 
 
@@ -16,18 +16,13 @@ def weight_html(weight: Any) -> str:
     """Its values, and a line of statistics for them and for each `State` that is in use."""
     used = [state.name for state in declared_states(type(weight)) if state.name in vars(weight)]
     rows = [(name, *_statistics(getattr(weight, name))) for name in ("data", *used)]
-    values = np.array2string(
-        np.asarray(weight.data), precision=4, threshold=100, max_line_width=100
-    )
-    return card(
-        weight.name,
-        f"{type(weight).__name__} {weight.spec}{'' if weight.trainable else ', frozen'}",
-        table(("", "least", "mean", "greatest", "deviation"), rows),
-        preformatted(values),
-    )
+    text = np.array2string(np.asarray(weight.data), precision=4, threshold=100, max_line_width=100)
+    summary = f"{type(weight).__name__} {weight.spec}{'' if weight.trainable else ', frozen'}"
+    statistics = table(("", "least", "mean", "greatest", "deviation"), rows)
+    return card(weight.name, summary, statistics, preformatted(text))
 
 
-def _statistics(value: Any) -> list[str]:
+def _statistics(value: object) -> list[str]:
     array = np.asarray(value, float)
     if array.size < 2:
         return ["", *(f"{each:.4g}" for each in array.flat)]
@@ -37,16 +32,12 @@ def _statistics(value: Any) -> list[str]:
 
 def number_in(node: Node) -> str | None:
     """The number that a leaf was written as, if it was."""
-    if node.op is CONSTANT and not node.shape:
-        value = CONSTANT.evaluate(**dict(node.params))
-    elif node.op is INPUT and type(node.source) in PYTHON_NUMBERS:
-        value = node.source
-    else:
+    if (value := written_number(node)) is None:
         return None
     return f"{value:.6g}" if node.dtype.kind == "f" else str(value)
 
 
-def layer_html(layer: Any) -> str:
+def layer_html(layer: Node) -> str:
     """Its formula, a line for each operation."""
     program, nodes, inputs = flatten([layer])
     labels: list[str] = []

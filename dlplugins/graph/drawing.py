@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Sequence
-from typing import Any
 
 from dlplugins.core.errors import ArgumentError
 from dlplugins.core.extras import import_extra
@@ -33,7 +32,7 @@ class Drawing(str):
         return "<Drawing of a graph>"
 
 
-def draw(layer: Any) -> Drawing:
+def draw(layer: object) -> Drawing:
     """The graph of a layer, or of a tree of them, laid out by Graphviz. It computes no value."""
     graph = import_extra("pygraphviz", "Drawing a graph").AGraph(string=to_dot(layer))
     if len(graph) > _MOST_DRAWN:
@@ -44,20 +43,18 @@ def draw(layer: Any) -> Drawing:
     return Drawing(graph.draw(format="svg", prog="dot").decode())
 
 
-def to_dot(layer: Any) -> str:
+def to_dot(layer: object) -> str:
     """The graph of a layer, or of a tree of them, in Graphviz's DOT language."""
     roots = flatten_tree(layer)[0]
     if not all(isinstance(root, Node) for root in roots):
         raise ArgumentError(f"`to_dot` takes layers, not {layer!r}.")
     program, nodes, _ = flatten(roots)
     lines = ["digraph {", *_STYLE]
-    for slot, (node, (op, operands, _, spec)) in enumerate(
-        zip(nodes, program.instructions, strict=True)
-    ):
+    for slot, (op, operands, _, spec) in enumerate(program.instructions):
+        node = nodes[slot]
         name = [node.name] if node.describe() else []  # type: ignore[attr-defined]
-        parts = (
-            name + [op.name] * (op is not INPUT or not name) + [str(spec)] * isinstance(spec, Spec)
-        )
+        parts = name + [op.name] * (op is not INPUT or not name)
+        parts += [str(spec)] * isinstance(spec, Spec)
         if not name and (number := number_in(node)):
             parts = [number]
         style = "" if operands else _NAMED_LEAF if name else _OTHER_LEAF
@@ -68,7 +65,5 @@ def to_dot(layer: Any) -> str:
 
 def _label(parts: Sequence[str]) -> str:
     """Graphviz reads both backslash escapes and HTML entities in a label."""
-    escaped = (
-        html.escape(part, quote=False).replace("\\", "\\\\").replace('"', '\\"') for part in parts
-    )
+    escaped = (html.escape(x, quote=False).replace("\\", "\\\\").replace('"', '\\"') for x in parts)
     return "\\n".join(" ".join(part.splitlines()) for part in escaped)

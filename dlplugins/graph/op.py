@@ -11,6 +11,7 @@ from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import COMMON_DTYPES, input_snapshot, is_on_gpu, snapshot
 from dlplugins.graph.node import Node, Params, is_plain
 from dlplugins.graph.spec import (
+    PYTHON_NUMBERS,
     Delta,
     HugeInteger,
     Named,
@@ -62,9 +63,7 @@ class Op:
 
     def __reduce__(self) -> tuple[object, ...]:
         if OPERATIONS.get(self.name) is not self:
-            raise UnsupportedError(
-                f"A layer built by the operation `{self.name}` cannot be pickled."
-            )
+            raise UnsupportedError(f"A layer built by the operation `{self}` cannot be pickled.")
         return _operation_named, (self.name,)
 
     def __call__(self, *operands: Operand, **params: object) -> Value:
@@ -91,13 +90,10 @@ class Op:
         try:
             return self._cached_infer(tuple([node.spec for node in operands]), params)
         except DLPluginsError as error:
-            roles = ("left", "right") if len(operands) == 2 else range(1, len(operands) + 1)
-            named = [
-                f"\n  {f'The {role} operand' if isinstance(role, str) else f'Operand {role}'}"
-                f" is {description}."
-                for role, node in zip(roles, operands, strict=True)
-                if (description := node.describe())
-            ]
+            roles = [f"Operand {at + 1}" for at in range(len(operands))]
+            roles = ["The left operand", "The right operand"] if len(roles) == 2 else roles
+            pairs = zip(roles, [node.describe() for node in operands], strict=True)
+            named = [f"\n  {role} is {description}." for role, description in pairs if description]
             raise type(error)(str(error) + "".join(named)) from None
 
     def infer(self, *specs: Any, **params: Any) -> Any:
@@ -176,6 +172,17 @@ def constant_node(value: Operand) -> Node:
     stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     params = (("data", stored.tobytes()), ("stored", stored.shape), ("spec", spec))
     return Node(CONSTANT, (), params, spec)
+
+
+def constant_value(node: Node) -> np.ndarray:
+    return CONSTANT.evaluate(**dict(node.params))
+
+
+def written_number(node: Node) -> object:
+    """The number that a leaf was written as, or None."""
+    if node.op is CONSTANT and not node.shape:
+        return constant_value(node)
+    return node.source if node.op is INPUT and type(node.source) in PYTHON_NUMBERS else None
 
 
 def as_value(data: object) -> Value:

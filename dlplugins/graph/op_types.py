@@ -56,7 +56,7 @@ class Primitive(Op):
         self.differentiable = any(rules)
 
     def backward(
-        self, delta: Delta, out: Value, operands: Values, wanted: Flags, **params: object
+        self, delta: Any, out: Value, operands: Values, wanted: Flags, **params: object
     ) -> Deltas:
         return [
             rule(delta, out, *operands, **params) if rule and needed else None
@@ -242,6 +242,11 @@ class _Bundle(Op):
         return out, {part: each for part, each in enumerate(tangents) if each is not None}
 
 
+def passing(name: str, evaluate: Rule) -> Primitive:
+    """An operation whose result is its first operand."""
+    return Primitive(name, evaluate, lambda x, *_, **kw: x, [lambda d, *_, **kw: d], linear=1)
+
+
 bundle = _Bundle("bundle")
 pick = _Pick(
     "pick",
@@ -249,7 +254,7 @@ pick = _Pick(
     lambda whole, part: whole.parts[part],
     [lambda delta, out, whole, part: {part: delta}],
 )
-identity = Primitive("identity", lambda x: x, lambda x: x, [lambda delta, out, x: delta], linear=1)
+identity = passing("identity", lambda x: x)
 
 
 def unbundled(whole: Value, count: int) -> list[Value]:

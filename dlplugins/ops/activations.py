@@ -1,10 +1,8 @@
 """Activations whose textbook formulas overflow, written in forms that do not."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from dlplugins.graph.op_types import Composite
+from dlplugins.graph.op_types import Composite, LazyDeltas
 from dlplugins.graph.spec import Value
 from dlplugins.ops.elementwise import chain, log, log1p, stop_gradient
 from dlplugins.ops.reductions import Axes, greatest, kept, reduced_shape, total
@@ -17,22 +15,22 @@ def relu(x: Value) -> Value:
 
 
 @relu.derivative
-def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value) -> LazyDeltas:
     return [np.where(out > 0, delta, 0)]
 
 
 @Composite
 def sigmoid(x: Value) -> Value:
-    small = np.exp(-np.abs(x))
+    small: Value = np.exp(-np.abs(x))
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
 @sigmoid.derivative
-def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value) -> LazyDeltas:
     return [chain(delta, out * (1 - out))]
 
 
-def _shift(x: Value, axes: Axes) -> Value:
+def _shift(x: Value, axes: Axes) -> Value | int:
     """What to subtract so that no exponential overflows. A row that is all -inf needs nothing."""
     if not x.size:
         return 0
@@ -52,7 +50,7 @@ def softmax(x: Value, axes: Axes) -> Value:
 
 
 @softmax.derivative
-def _(delta: Value, out: Value, x: Value, axes: Axes) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value, axes: Axes) -> LazyDeltas:
     return [chain(out, delta - _sum(chain(out, delta), axes))]
 
 
@@ -63,7 +61,7 @@ def log_softmax(x: Value, axes: Axes) -> Value:
 
 
 @log_softmax.derivative
-def _(delta: Value, out: Value, x: Value, axes: Axes) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value, axes: Axes) -> LazyDeltas:
     return [delta - softmax(x, axes=axes) * _sum(delta, axes)]
 
 
@@ -75,7 +73,7 @@ def logsumexp(x: Value, axes: Axes, keepdims: bool) -> Value:
 
 
 @logsumexp.derivative
-def _(delta: Value, out: Value, x: Value, axes: Axes, keepdims: bool) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value, axes: Axes, keepdims: bool) -> LazyDeltas:
     return [chain(kept(delta, x.shape, axes), softmax(x, axes=axes))]
 
 
@@ -85,5 +83,5 @@ def softplus(x: Value) -> Value:
 
 
 @softplus.derivative
-def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value) -> LazyDeltas:
     return [chain(delta, sigmoid(x))]

@@ -1,10 +1,11 @@
 """NumPy's functions that rearrange values, in terms of views, `concatenate` and indexing."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
@@ -12,26 +13,25 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, as_value, holds_node
 from dlplugins.graph.op_types import broadcast_shape
 from dlplugins.graph.spec import Value
-from dlplugins.ops.elementwise import cast
+from dlplugins.ops.bodies import in_context
+from dlplugins.ops.elementwise import as_dtype
 from dlplugins.ops.reductions import axes_of
 from dlplugins.ops.shapes import (
     along,
     broadcast,
     embed,
     integers,
+    moveaxis,
     normal_axis,
     positions,
     reshape,
     select,
     shape_of,
+    sliced,
 )
 
 
-def _part(x: Value, axis: int, taken: slice) -> Value:
-    return select(x, region=along(x.shape, axis, range(x.shape[axis])[taken]))
-
-
-def _at_least(ndim: int, x: Any) -> Value:
+def _at_least(ndim: int, x: object) -> Value:
     x = as_value(x)
     shape = shape_of(x)
     if len(shape) >= ndim:
@@ -40,15 +40,13 @@ def _at_least(ndim: int, x: Any) -> Value:
     return reshape(x, shape=grown + (1,) * (ndim - len(grown)))
 
 
-def _at_least_each(ndim: int) -> Callable[..., Value]:
-    return lambda *xs: (
-        _at_least(ndim, xs[0]) if len(xs) == 1 else tuple(_at_least(ndim, x) for x in xs)
-    )
+def _at_least_each(ndim: int, /, *xs: object) -> Value | tuple[Value, ...]:
+    return _at_least(ndim, xs[0]) if len(xs) == 1 else tuple(_at_least(ndim, x) for x in xs)
 
 
-implements(np.atleast_1d)(_at_least_each(1))
-implements(np.atleast_2d)(_at_least_each(2))
-implements(np.atleast_3d)(_at_least_each(3))
+implements(np.atleast_1d)(partial(_at_least_each, 1))
+implements(np.atleast_2d)(partial(_at_least_each, 2))
+implements(np.atleast_3d)(partial(_at_least_each, 3))
 implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x, /: x.mT)
 implements(np.vstack)(
     lambda tup, *, dtype=None: np.concatenate([_at_least(2, x) for x in tup], 0, dtype=dtype)
@@ -57,35 +55,35 @@ implements(np.dstack)(lambda tup: np.concatenate([_at_least(3, x) for x in tup],
 
 
 @implements(np.hstack)
-def _hstack(tup: Sequence[Any], *, dtype: Any = None) -> Value:
+def _hstack(tup: Sequence[object], *, dtype: DTypeLike | None = None) -> Value:
     parts = [_at_least(1, x) for x in tup]
     return np.concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
 
 
 @implements(np.column_stack)
-def _column_stack(tup: Sequence[Any]) -> Value:
+def _column_stack(tup: Sequence[object]) -> Value:
     parts = [_at_least(1, x) for x in tup]
     return np.concatenate([x[:, None] if x.ndim == 1 else x for x in parts], 1)
 
 
 @implements(np.append)
-def _append(arr: Any, values: Any, axis: int | None = None) -> Value:
+def _append(arr: object, values: object, axis: int | None = None) -> Value:
     return np.concatenate([_at_least(1, arr), _at_least(1, values)], axis)
 
 
 @implements(np.array_split)
-def _array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+def _array_split(ary: Value, indices_or_sections: ArrayLike, axis: int = 0) -> list[Value]:
     axis, cuts = normal_axis(axis, ary.ndim), integers(indices_or_sections, "A split")
     if np.ndim(indices_or_sections) == 0:
         if cuts[0] < 1:
             raise ArgumentError(f"Cannot split into {cuts[0]} sections.")
         size, longer = divmod(ary.shape[axis], cuts[0])
         cuts = tuple(part * size + min(part, longer) for part in range(1, cuts[0]))
-    return [_part(ary, axis, slice(*ends)) for ends in itertools.pairwise([0, *cuts, None])]
+    return [sliced(ary, axis, slice(*ends)) for ends in itertools.pairwise([0, *cuts, None])]
 
 
 @implements(np.split)
-def _split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+def _split(ary: Value, indices_or_sections: ArrayLike, axis: int = 0) -> list[Value]:
     parts = _array_split(ary, indices_or_sections, axis)
     if np.ndim(indices_or_sections) == 0 and ary.shape[axis] % len(parts):
         raise ShapeError(
@@ -104,17 +102,17 @@ implements(np.dsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_se
 @implements(np.unstack)
 def _unstack(x: Value, /, *, axis: int = 0) -> tuple[Value, ...]:
     axis = normal_axis(axis, x.ndim)
-    return tuple(_part(x, axis, slice(at, at + 1)).squeeze(axis) for at in range(x.shape[axis]))
+    return tuple(sliced(x, axis, slice(at, at + 1)).squeeze(axis) for at in range(x.shape[axis]))
 
 
 @implements(np.broadcast_arrays)
-def _broadcast_arrays(*arrays: Any) -> tuple[Value, ...]:
+def _broadcast_arrays(*arrays: object) -> tuple[Value, ...]:
     values = [as_value(each) for each in arrays]
     shape = broadcast_shape("broadcast_arrays", [shape_of(each) for each in values])
     return tuple(broadcast(each, shape=shape) for each in values)
 
 
-def _counts(given: Any, what: str) -> tuple[int, ...]:
+def _counts(given: object, what: str) -> tuple[int, ...]:
     counts = integers(given, what)
     if min(counts, default=0) < 0:
         raise ArgumentError(f"{what} cannot be negative: {given}.")
@@ -122,7 +120,7 @@ def _counts(given: Any, what: str) -> tuple[int, ...]:
 
 
 @implements(np.tile)
-def _tile(A: Value, reps: Any) -> Value:
+def _tile(A: Value, reps: object) -> Value:
     counts = _counts(reps, "`reps`")
     pairs = list(itertools.zip_longest(counts[::-1], A.shape[::-1], fillvalue=1))[::-1]
     spaced = A.reshape([extent for _, n in pairs for extent in (1, n)])
@@ -130,7 +128,7 @@ def _tile(A: Value, reps: Any) -> Value:
 
 
 @implements(np.repeat)
-def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
+def _repeat(a: Value, repeats: object, axis: int | None = None) -> Value:
     a, axis = (a.ravel(), 0) if axis is None else (a, normal_axis(axis, a.ndim))
     counts = _counts(repeats, "`repeats`")
     before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
@@ -143,11 +141,10 @@ def _repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
 
 
 @implements(np.flip)
-def _flip(m: Value, axis: Any = None) -> Value:
+def _flip(m: Value, axis: object = None) -> Value:
     axes = axes_of(m, axis)
-    return select(
-        m, region=tuple(range(n)[:: -1 if each in axes else 1] for each, n in enumerate(m.shape))
-    )
+    region = tuple(range(n)[:: -1 if each in axes else 1] for each, n in enumerate(m.shape))
+    return select(m, region=region)
 
 
 implements(np.flipud)(lambda m: _flip(m, 0))
@@ -155,29 +152,27 @@ implements(np.fliplr)(lambda m: _flip(m, 1))
 
 
 @implements(np.roll)
-def _roll(a: Value, shift: Any, axis: Any = None) -> Value:
+def _roll(a: Value, shift: object, axis: object = None) -> Value:
     if axis is None:
         return _roll(a.ravel(), shift, 0).reshape(a.shape)
     for by, each in np.broadcast(integers(shift, "`shift`"), integers(axis, "An axis")):
         each = normal_axis(each, a.ndim)
         cut = -int(by) % max(a.shape[each], 1)
-        a = np.concatenate([_part(a, each, slice(cut, None)), _part(a, each, slice(cut))], each)
+        a = np.concatenate([sliced(a, each, slice(cut, None)), sliced(a, each, slice(cut))], each)
     return a
 
 
-def _pairs(given: Any, ndim: int, what: str) -> list[list[Any]]:
+def _pairs(given: object, ndim: int, what: str) -> list[list[Value]]:
     try:
-        pairs = np.broadcast_to(as_value(given), (ndim, 2))
+        return list(map(list, np.broadcast_to(as_value(given), (ndim, 2))))
     except ValueError:
-        raise ShapeError(
-            f"`{what}` must give a pair for each of {ndim} axes, not {given}."
-        ) from None
-    return list(map(list, pairs))
+        message = f"`{what}` must give a pair for each of {ndim} axes, not {given}."
+        raise ShapeError(message) from None
 
 
 @implements(np.pad)
 def _pad(
-    array: Value, pad_width: Any, mode: str = "constant", *, constant_values: Any = None
+    array: Value, pad_width: object, mode: str = "constant", *, constant_values: object = None
 ) -> Value:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise UnsupportedError(f"`pad` on layers does not support the mode {mode!r}.")
@@ -188,11 +183,9 @@ def _pad(
     widths = [_counts(pair, "`pad_width`") for pair in _pairs(pad_width, array.ndim, "pad_width")]
     fills = _pairs(0 if constant_values is None else constant_values, array.ndim, "constant_values")
     if mode == "constant" and not (holds_node(fills) or np.any(fills)):
-        region = tuple(
-            range(before, before + n) for (before, _), n in zip(widths, array.shape, strict=True)
-        )
-        shape = tuple(span.stop + after for span, (_, after) in zip(region, widths, strict=True))
-        return embed(array, shape=shape, region=region)
+        pairs = list(zip(widths, array.shape, strict=True))
+        region = tuple(range(before, before + n) for (before, _), n in pairs)
+        return embed(array, shape=tuple(sum(width) + n for width, n in pairs), region=region)
     for axis, width in enumerate(widths):
         if not any(width):
             continue
@@ -204,10 +197,8 @@ def _pad(
         else:
             length = array.shape[axis]
             sources = np.pad(np.arange(length), width, mode)  # type: ignore[call-overload]
-            sides = [
-                np.take(array, side, axis)
-                for side in (sources[: width[0]], sources[width[0] + length :])
-            ]
+            ends = sources[: width[0]], sources[width[0] + length :]
+            sides = [np.take(array, end, axis) for end in ends]
         array = np.concatenate([sides[0], array, sides[1]], axis)
     return array
 
@@ -231,14 +222,16 @@ def _diagonal_span(rows: int, columns: int, offset: int) -> range:
 
 @implements(np.diagonal)
 def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
-    a = np.moveaxis(a, (axis1, axis2), (-2, -1))
+    a = moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, rows, columns = a.shape
     flat = a.reshape(*batch, rows * columns)
     return select(flat, region=along(flat.shape, len(batch), _diagonal_span(rows, columns, offset)))
 
 
 @implements(np.trace)
-def _trace(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Value:
+def _trace(
+    a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+) -> Value:
     return _diagonal(a, offset, axis1, axis2).sum(-1, dtype)
 
 
@@ -249,21 +242,18 @@ def _diag(v: Value, k: int = 0) -> Value:
     if v.ndim == 2:
         return _diagonal(v, k)
     side = v.size + abs(k)
-    return embed(v, shape=(side * side,), region=(_diagonal_span(side, side, k),)).reshape(
-        side, side
-    )
+    flat = embed(v, shape=(side * side,), region=(_diagonal_span(side, side, k),))
+    return flat.reshape(side, side)
 
 
 @implements(np.full_like)
-def _full_like(a: Node, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
+def _full_like(
+    a: Node, fill_value: object, dtype: DTypeLike | None = None, *, shape: object = None
+) -> Value:
     """A layer of the same context, which does not depend on `a`."""
-    fill = cast(as_value(fill_value), a.dtype if dtype is None else dtype)
+    fill = as_dtype(fill_value, a.dtype if dtype is None else dtype)
     shape = a.shape if shape is None else _counts(shape, "A shape")
-    return (
-        broadcast(as_node(fill), shape=shape)
-        if a.hp is None
-        else a.hp.apply(broadcast, fill, shape=shape)
-    )
+    return in_context(broadcast, [a])(as_node(fill) if a.hp is None else fill, shape=shape)
 
 
 implements(np.zeros_like, np.empty_like)(

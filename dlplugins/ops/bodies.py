@@ -1,6 +1,6 @@
 """What `scan` and `cond` share: tracing a Python function over trees, and splitting a derivative."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from types import MappingProxyType
@@ -14,7 +14,7 @@ from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forwa
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, Op, as_node, as_value, input_node
 from dlplugins.graph.program import Program
-from dlplugins.graph.spec import Spec, Value, filled
+from dlplugins.graph.spec import Parts, Spec, Value, filled
 from dlplugins.ops.effects import Effects, scope
 from dlplugins.ops.writes import Writes, with_writes_held
 
@@ -52,11 +52,9 @@ def traced_body(
 
 def is_data(tree: object) -> bool:
     """Whether a list is an array written out, and so not a tree of separate values."""
-    return (
-        isinstance(tree, list)
-        and bool(tree)
-        and all(isinstance(item, int | float | np.number) or is_data(item) for item in tree)
-    )
+    if not isinstance(tree, list) or not tree:
+        return False
+    return all(isinstance(item, int | float | np.number) or is_data(item) for item in tree)
 
 
 def values_of(tree: object) -> tuple[list[Value], Structure]:
@@ -79,7 +77,7 @@ def values_like(tree: object, structure: Structure) -> list[Value] | None:
     return values
 
 
-def first_layer(values: Sequence[Any]) -> Node | None:
+def first_layer(values: Sequence[object]) -> Node | None:
     return next((each for each in values if isinstance(each, Node) and each.hp is not None), None)
 
 
@@ -99,6 +97,15 @@ def or_zeros(value: Value | None, spec: Spec) -> Value:
     return filled(spec, 0) if value is None else value
 
 
+def each_or_zeros(deltas: Parts, specs: Iterable[Spec]) -> list[Value]:
+    return [or_zeros(deltas.get(part), spec) for part, spec in enumerate(specs)]
+
+
+def seed_for(spec: Spec) -> Node:
+    """A placeholder for a delta or a tangent, which is never a Python number."""
+    return input_node(spec._replace(weak=False))
+
+
 class Pulled:
     """A body's forward and backward passes, on placeholders."""
 
@@ -106,7 +113,7 @@ class Pulled:
         self.inputs = [input_node(spec) for spec in body.input_specs]
         results, pullback = linearize(body, self.inputs, wanted)
         self.results = [as_node(result) for result in results]
-        self.seeds = [input_node(spec._replace(weak=False)) for spec in body.output_specs]
+        self.seeds = list(map(seed_for, body.output_specs))
         self.deltas = pullback(self.seeds)
 
 
@@ -115,13 +122,10 @@ class Pushed:
 
     def __init__(self, body: Program, wanted: Sequence[bool]) -> None:
         self.inputs = [input_node(spec) for spec in body.input_specs]
-        self.seeds = [
-            input_node(node.spec._replace(weak=False)) if on else None
-            for node, on in zip(self.inputs, wanted, strict=True)
-        ]
-        self.results, self.tangents = push_forward(
-            body, self.inputs, chosen_inputs(body, self.seeds)
-        )
+        pairs = zip(body.input_specs, wanted, strict=True)
+        self.seeds = [seed_for(spec) if on else None for spec, on in pairs]
+        by_slot = chosen_inputs(body, self.seeds)
+        self.results, self.tangents = push_forward(body, self.inputs, by_slot)
 
     def tangent(self, at: int) -> Node:
         return as_node(or_zeros(self.tangents[at], self.results[at].spec))

@@ -8,7 +8,7 @@ import numpy as np
 from dlplugins.core.errors import BoundsError, DLPluginsError, DTypeError
 from dlplugins.graph.cell import current
 from dlplugins.graph.node import Node
-from dlplugins.graph.op_types import Primitive
+from dlplugins.graph.op_types import Primitive, passing
 from dlplugins.graph.spec import BOOL, INT64, Spec, Value
 from dlplugins.graph.tracing import Tracing
 
@@ -59,9 +59,7 @@ def _guarded(x: Value, condition: Value, error: type[Exception], message: str) -
 
 
 # Gives its first operand, but raises `error(message)` unless its second is true everywhere.
-guarded = Primitive(
-    "guarded", _guarded, lambda x, *_, **params: x, [lambda d, *_, **params: d], linear=1
-)
+guarded = passing("guarded", _guarded)
 
 
 def is_plainly_finite(value: Value) -> bool:

@@ -1,7 +1,7 @@
 """`cond` and `only_if`: branches on a value, with the writes and updates that each side makes."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
 from types import FunctionType
 from typing import Any
@@ -18,7 +18,7 @@ from dlplugins.graph.op_types import Composite, Elementwise, identity, promoted,
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import BOOL, Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
-from dlplugins.ops.bodies import Body, traced_body, values_like, values_of
+from dlplugins.ops.bodies import Body, T, traced_body, values_like, values_of
 from dlplugins.ops.branches import branch
 from dlplugins.ops.effects import Effects, scope
 from dlplugins.ops.elementwise import cast, choose
@@ -34,14 +34,14 @@ def _with_effects(sides: list[list[Node]], scopes: list[Effects]) -> Effects:
         both.sites |= each.sites
         both.token = each.token if each.fired else both.token
     for side, each in zip(sides, scopes, strict=True):
-        side[:0] = [
-            *(each.updates.get(variable, variable) for variable in both.updates),
-            *[each.token] * both.fired,
-        ]
+        changed = [each.updates.get(variable, variable) for variable in both.updates]
+        side[:0] = changed + [each.token] * both.fired
     return both
 
 
-def cond(test: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
+def cond(
+    test: object, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: object
+) -> Any:
     """`then(*operands) if test else otherwise(*operands)`, decided at each run.
 
     Both functions are traced now, and must return trees of the same structure and shapes. They may
@@ -62,7 +62,7 @@ def only_if(condition: Value, action: Callable[[], object]) -> None:
         action()
 
 
-def _cond(test: Any, calls: Sequence[Callable[[], Any]], may_select: bool) -> Any:
+def _cond(test: object, calls: Sequence[Callable[[], object]], may_select: bool) -> Any:
     """If it `may_select`, cheap sides are both computed, which lets them fuse with their neighbours."""
     test, transaction = as_value(test), current.get()
     if spec_of(test).size != 1:
@@ -107,10 +107,9 @@ def _cond(test: Any, calls: Sequence[Callable[[], Any]], may_select: bool) -> An
     test, count = cast(test, BOOL).reshape(()), len(sides[0])
     if may_select and _is_cheap(both.program):
         computed = both.program(*both.inputs)
-        results = list(map(partial(choose, test), computed[:count], computed[count:]))
+        parts: Iterator[Value] = map(choose, [test] * count, computed[:count], computed[count:])
     else:
-        results = unbundled(branch(test, both.inputs, [both.inputs] * 2, sides), count)
-    parts = iter(results)
+        parts = iter(unbundled(branch(test, both.inputs, [both.inputs] * 2, sides), count))
     if outer:
         outer.absorb(either, parts)
     returned = unflatten_tree(structure, parts)
@@ -118,9 +117,7 @@ def _cond(test: Any, calls: Sequence[Callable[[], Any]], may_select: bool) -> An
     return returned
 
 
-def _traced_side(
-    body: Body, effects: Effects | None, call: Callable[[], Any]
-) -> tuple[Any, Writes]:
+def _traced_side(body: Body, effects: Effects | None, call: Callable[[], T]) -> tuple[T, Writes]:
     """In a fusible method, Python's own assignments would be made whichever side was taken."""
     function = inspect.unwrap(getattr(call, "func", call))
     is_checked = type(current.get()) is Tracing and isinstance(function, FunctionType)
@@ -136,29 +133,24 @@ def _traced_side(
     return traced
 
 
-def _alike(first: Any, second: Any) -> tuple[list[list[Node]], Structure]:
+def _alike(first: object, second: object) -> tuple[list[list[Node]], Structure]:
     """The values that each side returned, in the same order and dtypes."""
     left, structure = values_of(first)
     right = values_like(second, structure)
     if right is None:
         raise ShapeError("The branches of a cond must return alike, but their structures differ.")
-    shapes = [[spec_of(each).shape for each in side] for side in (left, right)]
-    if shapes[0] != shapes[1]:
-        raise ShapeError(
-            f"The branches of a cond must return alike, not {shapes[0]} and {shapes[1]}."
-        )
+    one, other = ([spec_of(each).shape for each in side] for side in (left, right))
+    if one != other:
+        raise ShapeError(f"The branches of a cond must return alike, not {one} and {other}.")
     dtypes = [promoted(spec_of(a), spec_of(b)) for a, b in zip(left, right, strict=True)]
-    return [
-        [as_node(cast(x, dtype)) for x, dtype in zip(side, dtypes, strict=True)]
-        for side in (left, right)
-    ], structure
+    return [[as_node(x) for x in map(cast, side, dtypes)] for side in (left, right)], structure
 
 
 def _is_cheap(program: Program) -> bool:
     """Whether it is elementwise throughout: it cannot fail, and costs about what a copy does."""
     for op, slots, params, _ in program.instructions:
         if isinstance(op, Composite):
-            if not _is_cheap(op.body(tuple(program.instructions[s][3] for s in slots), params)):
+            if not _is_cheap(op.body(program.specs_at(slots), params)):
                 return False
         elif slots and not (isinstance(op, Elementwise) or op in (identity, broadcast)):
             return False

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from dlplugins.graph.op_types import Composite
+from dlplugins.graph.op_types import Composite, LazyDeltas
 from dlplugins.graph.spec import Shape, Value
 from dlplugins.ops.products import contract, letters
 from dlplugins.ops.shapes import embed, select, transpose, windows
@@ -36,11 +36,19 @@ def _in_space(x: Value, spans: Sequence[range]) -> tuple[range, ...]:
     return (range(x.shape[0]), *spans, *map(range, x.shape[-2:]))
 
 
+def _flipped(x: Value) -> Value:
+    return select(x, region=_in_space(x, [range(n)[::-1] for n in x.shape[1:-2]]))
+
+
+def _placed(x: Value, space: Sequence[int], spans: Sequence[range]) -> Value:
+    return embed(x, shape=(x.shape[0], *space, *x.shape[-2:]), region=_in_space(x, spans))
+
+
 def _resized(x: Value, space: Sequence[int]) -> Value:
     """Cropped or padded with zeros at the far end of each axis of space."""
-    common = _in_space(x, [range(min(pair)) for pair in zip(x.shape[1:-2], space, strict=True)])
-    x, shape = select(x, region=common), (x.shape[0], *space, *x.shape[-2:])
-    return x if x.shape == shape else embed(x, shape=shape, region=common)
+    common = [range(min(pair)) for pair in zip(x.shape[1:-2], space, strict=True)]
+    x = select(x, region=_in_space(x, common))
+    return x if x.shape[1:-2] == tuple(space) else _placed(x, space, common)
 
 
 def _by_phases(delta: Value, kernel: Value, shape: Shape, strides: Steps) -> Value:
@@ -50,33 +58,27 @@ def _by_phases(delta: Value, kernel: Value, shape: Shape, strides: Steps) -> Val
     rank, (inputs, *sizes, groups, outputs) = len(strides), kernel.shape
     taps = [-(-size // stride) for size, stride in zip(sizes, strides, strict=True)]
     pairs = list(zip(taps, strides, strict=True))
-    split = _resized(kernel, [math.prod(pair) for pair in pairs]).reshape(
-        inputs, *sum(pairs, ()), groups, outputs
-    )
+    split = _resized(kernel, [math.prod(pair) for pair in pairs])
+    split = split.reshape(inputs, *sum(pairs, ()), groups, outputs)
     of_taps, of_phases, last = range(1, 2 * rank, 2), range(2, 2 * rank + 1, 2), split.ndim - 1
     phased = transpose(split, axes=(last, *of_taps, last - 1, *of_phases, 0))
     phased = phased.reshape(outputs, *taps, groups, math.prod(strides) * inputs)
     counts = delta.shape[1:-2]
     spans = [range(n - 1, n - 1 + count) for n, count in zip(taps, counts, strict=True)]
     space = [span.stop + span.start for span in spans]
-    padded = embed(
-        delta, shape=(len(delta), *space, groups, outputs), region=_in_space(delta, spans)
-    )
-    flipped = select(phased, region=_in_space(phased, [range(n)[::-1] for n in taps]))
-    dense = correlate(padded, flipped, strides=(1,) * rank, dilations=(1,) * rank)
+    padded, ones = _placed(delta, space, spans), (1,) * rank
+    dense = correlate(padded, _flipped(phased), strides=ones, dilations=ones)
     dense = dense.reshape(*dense.shape[:-1], *strides, inputs)
     woven = [axis for at in range(1, rank + 1) for axis in (at, rank + 1 + at)]
     lengths = [n * stride for n, stride in zip(dense.shape[1:], strides, strict=False)]
-    whole = transpose(dense, axes=(0, *woven, rank + 1, 2 * rank + 2)).reshape(
-        len(delta), *lengths, groups, inputs
-    )
-    return _resized(whole, shape[1:-2])
+    whole = transpose(dense, axes=(0, *woven, rank + 1, 2 * rank + 2))
+    return _resized(whole.reshape(len(delta), *lengths, groups, inputs), shape[1:-2])
 
 
 @correlate.derivative
 def _(
     delta: Value, out: Value, x: Value, kernel: Value, strides: Steps, dilations: Steps
-) -> Sequence[Value]:
+) -> LazyDeltas:
     sizes = kernel.shape[1:-2]
 
     def of_input() -> Value:
@@ -88,12 +90,8 @@ def _(
             range(halo, halo + count * stride, stride)
             for halo, count, stride in zip(halos, out.shape[1:-2], strides, strict=True)
         ]
-        shape = (delta.shape[0], *space, *delta.shape[-2:])
-        padded = embed(delta, shape=shape, region=_in_space(delta, spans))
-        flipped = select(kernel, region=_in_space(kernel, [range(n)[::-1] for n in sizes]))
-        return correlate(
-            padded, _swap_ends(flipped), strides=(1,) * len(sizes), dilations=dilations
-        )
+        padded, flipped = _placed(delta, space, spans), _swap_ends(_flipped(kernel))
+        return correlate(padded, flipped, strides=(1,) * len(sizes), dilations=dilations)
 
     def of_kernel() -> Value:
         full = correlate(_swap_ends(x), delta, strides=dilations, dilations=strides)

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -18,9 +18,20 @@ from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Deltas, Flags, Op, Values, as_node, as_value, holds_node
 from dlplugins.graph.op_types import Composite, Hosted, bundle, unbundled
 from dlplugins.graph.program import Program, trace
-from dlplugins.graph.spec import Bundle, Delta, Spec, Value, filled, spec_of
+from dlplugins.graph.spec import (
+    Bundle,
+    Delta,
+    Named,
+    Result,
+    Shape,
+    Spec,
+    Value,
+    filled,
+    parts_of,
+    spec_of,
+)
 from dlplugins.graph.tracing import Tracing
-from dlplugins.ops.bodies import or_zeros
+from dlplugins.ops.bodies import each_or_zeros, or_zeros
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -29,7 +40,7 @@ Function = Callable[..., Any]
 class Keywords:
     """Static arguments, compared by type and content: 1, 1.0 and True are three different ones."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: Named) -> None:
         for name, value in given.items():
             if holds_node(value):
                 raise ArgumentError(f"The keyword `{name}` is static, so pass a layer by position.")
@@ -46,11 +57,11 @@ class Keywords:
         return repr(self.given)
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> object:
     return value.copy() if isinstance(value, np.ndarray | list | dict | set) else value
 
 
-def _key(value: Any) -> Any:
+def _key(value: object) -> object:
     if isinstance(value, dict):
         return tuple((name, _key(each)) for name, each in value.items())
     if isinstance(value, tuple | list):
@@ -68,58 +79,56 @@ class _Sealed(Tracing):
         )
 
 
-def _parts(out: Value) -> list[Value]:
-    return list(out) if isinstance(out, tuple) else unbundled(out, len(out.spec.parts))
+def _parts(out: Result) -> tuple[Value, ...]:
+    return out if isinstance(out, tuple) else tuple(unbundled(out, len(parts_of(spec_of(out)))))
 
 
 def _apply_rule(
-    rule: Function, delta: Value, out: Value, operands: Sequence[Value], keywords: Keywords
-) -> list[Value]:
+    rule: Function, delta: Delta, out: Result, operands: Values, keywords: Keywords
+) -> list[Value | None]:
     """Calls a user's `backward`, and checks what it returns."""
     if isinstance(delta, dict):
-        out = tuple(_parts(out))
-        delta = tuple(or_zeros(delta.get(part), spec_of(each)) for part, each in enumerate(out))
-    given = rule(delta, out, *operands, **keywords.given)
+        out = _parts(out)
+        seed: Result = tuple(each_or_zeros(delta, map(spec_of, out)))
+    else:
+        seed = delta
+    given = rule(seed, out, *operands, **keywords.given)
     deltas = list(given) if isinstance(given, tuple | list) else [given]
     if given is None or len(deltas) != len(operands):
         raise DerivativeError(
             f"A `backward` must return a delta for each of its {len(operands)} operand(s), "
             f"but returned {'None' if given is None else len(deltas)}."
         )
-    for position, (each, operand) in enumerate(zip(deltas, operands, strict=True)):
-        if each is not None:
-            each, shape = as_value(each), spec_of(operand).shape
-            deltas[position] = each = each if hasattr(each, "shape") else np.asarray(each)
-            stretched = all(
-                n in (1, m) for n, m in zip(shape[::-1], each.shape[::-1], strict=False)
-            )
-            if each.shape and not (stretched and each.ndim >= len(shape)):
-                raise ShapeError(
-                    f"A `backward` gave a delta of {each.shape} for an operand of {shape}."
-                )
-    return deltas
+    pairs = zip(deltas, map(spec_of, operands), strict=True)
+    return [None if each is None else _fitting(each, spec.shape) for each, spec in pairs]
+
+
+def _fitting(given: object, shape: Shape) -> Value:
+    delta = as_value(given)
+    delta = delta if hasattr(delta, "shape") else np.asarray(delta)
+    stretched = all(n in (1, m) for n, m in zip(shape[::-1], delta.shape[::-1], strict=False))
+    if delta.shape and not (stretched and delta.ndim >= len(shape)):
+        raise ShapeError(f"A `backward` gave a delta of {delta.shape} for an operand of {shape}.")
+    return delta
 
 
 class _Fused(Composite):
     def __init__(self, function: Function, rule: Function | None, guards: Guards) -> None:
         super().__init__(function, function.__name__, listed=False)
         self._users_rule, self._guards = rule, guards
-        self._rule_traced_for: set[Any] = set()
+        self._rule_traced_for: set[object] = set()
         if rule:
             self.derivative(self._sealed_rule)
 
     def _guarded(self, action: Callable[[], T], function: Function, keywords: Keywords) -> T:
         """Traces the body or the rule, and adds what it read to the operation's guards."""
-        observed = observe_pure(
-            lambda: within(current, _Sealed(), action),
-            f"The operation `{self.name}`",
-            [function, *keywords.given.values()],
-        )
+        role, roots = f"The operation `{self.name}`", [function, *keywords.given.values()]
+        observed = observe_pure(lambda: within(current, _Sealed(), action), role, roots)
         self._guards.extend(observed.guards)
         return observed.result
 
     def _trace(self, specs: tuple[Spec, ...], params: Params) -> Program:
-        def body(*operands: Node) -> list[Value]:
+        def body(*operands: Node) -> list[object]:
             keywords = dict(params)["keywords"]
             call = partial(self._function, *operands, **keywords.given)
             out = self._guarded(call, self._function, keywords)
@@ -127,13 +136,13 @@ class _Fused(Composite):
 
         return trace(body, specs)
 
-    def evaluate(self, *operands: Value, **params: Any) -> Value:
+    def evaluate(self, *operands: Value, **params: object) -> Value:
         """Through the trace, so that the interpreter sees just what native code does."""
-        return self.body(tuple(map(spec_of, operands)), tuple(params.items()))(*operands)[0]
+        return self.body_for(operands, params)(*operands)[0]
 
     def _sealed_rule(
-        self, delta: Value, out: Value, *operands: Value, keywords: Keywords
-    ) -> list[Value]:
+        self, delta: Delta, out: Value, *operands: Value, keywords: Keywords
+    ) -> list[Value | None]:
         assert self._users_rule is not None
         apply = partial(_apply_rule, self._users_rule, delta, out, operands, keywords)
         signature = (*map(spec_of, operands), keywords)
@@ -157,26 +166,23 @@ class _Opaque(Hosted):
         first = specs[0]._replace(weak=False)
         if self._result is None:
             return first
-        return _described(
-            self._result(*(filled(spec, 0) for spec in specs), **keywords.given), first
-        )
+        zeros = [filled(spec, 0) for spec in specs]
+        return _described(self._result(*zeros, **keywords.given), first)
 
-    def _call(self, *operands: Value, keywords: Keywords) -> Value:
-        spec = self.result(
-            tuple(Node(self, (), (), spec_of(x)) for x in operands), (("keywords", keywords),)
-        )
+    def _call(self, *operands: Value, keywords: Keywords) -> Result:
+        nodes = tuple(Node(self, (), (), spec_of(x)) for x in operands)
+        spec: Spec | Bundle = self.result(nodes, (("keywords", keywords),))
         out = self._function(*map(copy_out, operands), **keywords.given)
         if isinstance(out, tuple) != isinstance(spec, Bundle):
-            raise ShapeError(
-                f"`{self.name}` and its `.result` disagree on whether it gives a tuple."
-            )
-        if not isinstance(spec, Bundle):
-            return self._checked(out, spec)
-        if len(out) != len(spec.parts):
-            raise ShapeError(f"`{self.name}` gave {len(out)} results, not {len(spec.parts)}.")
-        return tuple(map(self._checked, out, spec.parts))
+            raise ShapeError(f"`{self}` and its `.result` disagree on whether it gives a tuple.")
+        parts = parts_of(spec)
+        if not isinstance(out, tuple):
+            return self._checked(out, parts[0])
+        if len(out) != len(parts):
+            raise ShapeError(f"`{self.name}` gave {len(out)} results, not {len(parts)}.")
+        return tuple(map(self._checked, out, parts))
 
-    def _checked(self, out: Any, spec: Spec) -> Value:
+    def _checked(self, out: object, spec: Spec) -> Value:
         array = np.asarray(snapshot(out))
         if array.shape != spec.shape or not np.can_cast(array.dtype, spec.dtype, "same_kind"):
             raise ShapeError(
@@ -194,8 +200,8 @@ class _Opaque(Hosted):
                 f"Give it one with `@{self.name}.backward`, or use `stop_gradient`."
             )
         several = isinstance(delta, dict)
-        outs, deltas = (_parts(out), delta) if several else ([out], {0: delta})
-        seeds = [or_zeros(deltas.get(part), spec_of(each)) for part, each in enumerate(outs)]
+        outs = _parts(out) if several else (out,)
+        seeds = each_or_zeros(delta if isinstance(delta, dict) else {0: delta}, map(spec_of, outs))
         made = self._backward(
             *seeds, *outs, *operands, results=len(outs), several=several, **params
         )
@@ -209,30 +215,24 @@ class _OpaqueBackward(Hosted):
         super().__init__(f"{name}.backward", self._call, self._infer, listed=False)
         self._rule, self.differentiable = rule, True
 
-    def _infer(self, *specs: Spec, results: int, **_: Any) -> Bundle:
+    def _infer(self, *specs: Spec, results: int, **_: object) -> Bundle:
         return Bundle(tuple(spec._replace(weak=False) for spec in specs[2 * results :]))
 
-    def _call(self, *values: Value, results: int, several: bool, keywords: Keywords) -> Value:
-        given = list(map(copy_out, values))
+    def _call(self, *values: Value, results: int, several: bool, keywords: Keywords) -> Result:
+        given: list[Value] = list(map(copy_out, values))
         deltas, outs, operands = given[:results], given[results : 2 * results], given[2 * results :]
         delta, out = (dict(enumerate(deltas)), tuple(outs)) if several else (deltas[0], outs[0])
-        found = zip(
-            _apply_rule(self._rule, delta, out, operands, keywords),
-            map(spec_of, operands),
-            strict=True,
-        )
-        return tuple(
-            conform(or_zeros(each if carries_delta(spec) else None, spec), spec)
-            for each, spec in found
-        )
+        found = _apply_rule(self._rule, delta, out, operands, keywords)
+        pairs = zip(found, map(spec_of, operands), strict=True)
+        return tuple(conform(or_zeros(x if carries_delta(s) else None, s), s) for x, s in pairs)
 
-    def backward(self, *arguments: Any, **params: Any) -> Sequence[Value]:
+    def backward(self, *arguments: object, **params: object) -> Deltas:
         raise DerivativeError(
             f"`{self.name}` is opaque, so forward mode and higher derivatives cannot follow it."
         )
 
 
-def _described(result: Any, default: Spec) -> Spec | Bundle:
+def _described(result: object, default: Spec) -> Spec | Bundle:
     """Reads an example array, a shape, a `(shape, dtype)` pair, or a tuple of those."""
     if hasattr(result, "dtype") and hasattr(result, "shape"):
         return Spec(tuple(result.shape), np.dtype(result.dtype))
@@ -271,14 +271,14 @@ class Operation:
         self._result, self._made = describe, None
         return self
 
-    def __call__(self, *operands: Any, **keywords: Any) -> Any:
+    def __call__(self, *operands: object, **keywords: object) -> Any:
         static = Keywords(keywords)
         if not holds_node(operands):
             return self._function(*operands, **keywords)
         op, guards = made = self._current()
         out = op(*map(as_value, operands), keywords=static)
         depend_on_trace(guards, Guard("{0}._made is {1}", (self, made), f"`{op.name}`"))
-        return tuple(_parts(out)) if isinstance(out.spec, Bundle) else out
+        return _parts(out) if isinstance(spec_of(out), Bundle) else out
 
     def _current(self) -> tuple[Op, Guards]:
         """A new operation whenever something that its traces read has changed."""
@@ -295,7 +295,7 @@ class Operation:
 def operation(function: Function, /) -> Operation: ...
 @overload
 def operation(*, opaque: bool = False) -> Callable[[Function], Operation]: ...
-def operation(function: Function | None = None, /, *, opaque: bool = False) -> Any:
+def operation(function: Function | None = None, /, *, opaque: bool = False) -> object:
     """Makes a function one operation, whose derivative `.backward` can set.
 
     By default it is written in differentiable NumPy, and fuses. An `opaque` one may be any Python:

@@ -1,7 +1,7 @@
 """Random numbers as a pure function of a key and a position, so that every machine agrees."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,18 +13,18 @@ from dlplugins.ops.shapes import positions
 MOST_DRAWN = 2**32
 
 
-def _scrambled(x: Value, multipliers: tuple[Any, Any], shifts: tuple[int, int, int]) -> Value:
-    """Alternate shifts and odd multipliers: a bijection in which each bit moves every other."""
-    x = (x ^ (x >> shifts[0])) * multipliers[0]
-    x = (x ^ (x >> shifts[1])) * multipliers[1]
-    return x ^ (x >> shifts[2])
+def _scrambled(x: Value, factors: Sequence[np.unsignedinteger], shifts: Sequence[int]) -> Value:
+    """Alternate shifts and odd factors: a bijection in which each bit moves every other."""
+    x = (x ^ (x >> shifts[0])) * factors[0]
+    x = (x ^ (x >> shifts[1])) * factors[1]
+    mixed: Value = x ^ (x >> shifts[2])
+    return mixed
 
 
 def _mix64(x: Value) -> Value:
     """With the constants of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    return _scrambled(
-        x, (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)), (30, 27, 31)
-    )
+    factors = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+    return _scrambled(x, factors, (30, 27, 31))
 
 
 def _mix32(x: Value) -> Value:
@@ -33,7 +33,7 @@ def _mix32(x: Value) -> Value:
 
 
 def _bits(counters: tuple[Value, ...], shape: Shape, word: int) -> Value:
-    key: Value = np.uint64(0x9E3779B97F4A7C15 * (word + 1) % 2**64)
+    key: Value | np.uint64 = np.uint64(0x9E3779B97F4A7C15 * (word + 1) % 2**64)
     for counter in counters:
         key = _mix64(key + cast(counter, np.uint64))
     place = cast(positions(key, shape=shape), np.uint32)
@@ -58,5 +58,5 @@ def uniform(*counters: Value, shape: Shape, dtype: DType) -> Value:
 @Composite
 def normal(*counters: Value, shape: Shape, dtype: DType) -> Value:
     """By the Box-Muller transform."""
-    radius = np.sqrt(-2 * np.log(1 - _unit(counters, shape, dtype, 0)))
+    radius: Value = np.sqrt(-2 * np.log(1 - _unit(counters, shape, dtype, 0)))
     return radius * np.cos(2 * math.pi * _unit(counters, shape, dtype, 2))

@@ -9,7 +9,7 @@ import numpy as np
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import constant_node
+from dlplugins.graph.op import as_node, constant_node
 from dlplugins.graph.op_types import Hosted, identity
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Value
@@ -35,7 +35,7 @@ class Effects:
     def __init__(self, token: Node, parent: "Effects | None" = None) -> None:
         self.start = self.token = token
         self.updates: dict[Any, Node] = {}
-        self.sites: dict[Any, int] = dict(parent.sites) if parent else {}
+        self.sites: dict[object, int] = dict(parent.sites) if parent else {}
         """How often each call site has made a shared variable."""
 
     @property
@@ -49,12 +49,12 @@ class Effects:
             )
         self.updates[variable] = value
 
-    def absorb(self, inner: "Effects", results: Iterator[Node]) -> None:
+    def absorb(self, inner: "Effects", results: Iterator[Value]) -> None:
         """Takes what a loop or a branch left of the variables in `inner`, and then of its token."""
         for variable in inner.updates:
-            self.update(variable, next(results))
+            self.update(variable, as_node(next(results)))
         if inner.fired:
-            self.token = next(results)
+            self.token = as_node(next(results))
         self.sites = inner.sites
 
 
@@ -73,6 +73,4 @@ def without_traces(params: dict[str, Any]) -> dict[str, Any]:
         )
         return Program(instructions, program.outputs)
 
-    return {
-        name: silenced(each) if isinstance(each, Program) else each for name, each in params.items()
-    }
+    return {name: silenced(x) if isinstance(x, Program) else x for name, x in params.items()}

@@ -181,6 +181,11 @@ def cast(x: Operand, /, dtype: DTypeLike, *, copy: bool = True) -> Value:
     return astype(x, dtype=dtype)
 
 
+def as_dtype(x: object, dtype: DTypeLike | None) -> Value:
+    """Users' data, cast if a `dtype` is given."""
+    return as_value(x) if dtype is None else cast(as_value(x), dtype)
+
+
 def floating(x: object) -> Value:
     """Users' data as floating point, for functions that make no sense on integers."""
     x = as_value(x)

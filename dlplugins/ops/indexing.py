@@ -1,16 +1,18 @@
 """Indexing. Slices belong to the program; integers and integer arrays are its inputs."""
 
 import operator
-from typing import Any
+from types import EllipsisType
+from typing import TypeGuard
 
 import numpy as np
 
 from dlplugins.core.errors import BoundsError, DTypeError, ShapeError, UnsupportedError
+from dlplugins.graph.arrays import Array
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.op_types import Composite, Primitive, broadcast_shape
-from dlplugins.graph.spec import Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import Operand, Shape, Spec, Value, spec_of
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import normal_axis, reshape, select, shape_of, transpose
@@ -52,18 +54,15 @@ scatter: Primitive = Primitive(
 def index(x: Value, *indices: Value, shape: Shape, pattern: Pattern, place: int) -> Value:
     """`shape` is that of `x` with the new axes, and `place` is where the picked axes go."""
     x = x if shape == shape_of(x) else reshape(x, shape=shape)
-    region = tuple(
-        range(n) if span is None else span for span, n in zip(pattern, shape, strict=True)
-    )
-    x = x if region == tuple(map(range, shape)) else select(x, region=region)
+    whole = tuple(map(range, shape))
+    region = tuple(whole[axis] if span is None else span for axis, span in enumerate(pattern))
+    x = x if region == whole else select(x, region=region)
     if not indices:
         return x
     picked = [axis for axis, span in enumerate(pattern) if span is None]
     sliced = [axis for axis, span in enumerate(pattern) if span is not None]
-    safe = [
-        bounded(each, size=shape[axis], wraps=True, noun="index")
-        for each, axis in zip(indices, picked, strict=True)
-    ]
+    pairs = zip(indices, picked, strict=True)
+    safe = [bounded(each, size=shape[axis], wraps=True, noun="index") for each, axis in pairs]
     out = gather(_ordered(x, picked + sliced), *safe)
     axes, made = list(range(out.ndim)), out.ndim - len(sliced)
     return _ordered(out, axes[made : made + place] + axes[:made] + axes[made + place :])
@@ -74,14 +73,14 @@ def _ordered(x: Value, axes: list[int]) -> Value:
 
 
 @implements(operator.getitem)
-def getitem(x: Value, key: Any) -> Value:
+def getitem(x: Value, key: object) -> Value:
     extents = list(shape_of(x))
     items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(map(_axes_used, items))
     if used > len(extents) or sum(item is ... for item in items) > 1:
         raise BoundsError(f"Too many indices for a value of shape {shape_of(x)}.")
     axes: list[tuple[int, range | None]] = []
-    indices: list[Value] = []
+    indices: list[Operand] = []
     picks: list[int] = []
     for position, item in enumerate(items if any(i is ... for i in items) else [*items, ...]):
         taken = len(shape_of(x)) - used if item is ... else _axes_used(item)
@@ -101,7 +100,7 @@ def getitem(x: Value, key: Any) -> Value:
     return index(x, *indices, shape=shape, pattern=pattern, place=place)
 
 
-def _as_item(item: Any) -> Any:
+def _as_item(item: object) -> Value | slice | EllipsisType | None:
     if item is None or item is ... or isinstance(item, slice):
         return item
     value = as_value(item)
@@ -118,11 +117,11 @@ def _as_item(item: Any) -> Any:
     return np.asarray(value) if kind == "b" else value
 
 
-def _is_mask(item: Any) -> bool:
+def _is_mask(item: object) -> TypeGuard[Array]:
     return isinstance(item, np.ndarray) and item.dtype.kind == "b"
 
 
-def _axes_used(item: Any) -> int:
+def _axes_used(item: object) -> int:
     return int(item.ndim) if _is_mask(item) else int(item is not None and item is not ...)
 
 
@@ -138,7 +137,7 @@ def _span(item: slice, extent: int) -> range:
         raise ShapeError(f"Cannot slice by {item}: {error}.") from None
 
 
-def _indices(item: Value, extents: list[int]) -> list[Value]:
+def _indices(item: Operand, extents: list[int]) -> list[Operand]:
     if _is_mask(item):
         if list(item.shape) != extents:
             raise BoundsError(f"A mask of shape {item.shape} does not fit axes {tuple(extents)}.")
@@ -160,15 +159,11 @@ def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
     return getitem(arr, tuple(key))
 
 
-def _as_positions(indices: Any) -> Any:
-    """To `take`, booleans are 0 and 1, and not a mask."""
-    value = as_value(indices)
-    return cast(value, np.int64) if spec_of(value).dtype.kind == "b" else indices
-
-
 @implements(np.take)
 def _take(a: Value, indices: Value, axis: int | None = None) -> Value:
-    a, indices = as_value(a), _as_positions(indices)
+    a, value = as_value(a), as_value(indices)
+    if spec_of(value).dtype.kind == "b":  # Here booleans are 0 and 1, and not a mask.
+        indices = cast(value, np.int64)
     if axis is None:
         a, axis = a.ravel(), 0
     return getitem(a, (*[slice(None)] * normal_axis(axis, a.ndim), indices))

@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dlplugins.core.errors import DLPluginsError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.op_types import Hosted, broadcast_shape, promoted, unbundled
-from dlplugins.graph.spec import Bundle, Spec, Value, spec_of
+from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import (
+    DeltaRule,
+    Hosted,
+    Infer,
+    Rule,
+    broadcast_shape,
+    promoted,
+    unbundled,
+)
+from dlplugins.graph.spec import Bundle, Parts, Result, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.shapes import normal_axes
 from dlplugins.ops.statistics import root
@@ -29,17 +38,17 @@ class EighResult(NamedTuple):
     eigenvectors: Value
 
 
-def _lapack(function: Callable[..., Any], infer: Callable[..., Any], *rules: Any) -> Hosted:
+def _lapack(function: Callable[..., Result], infer: Infer, *rules: DeltaRule) -> Hosted:
     name = function.__name__.lstrip("_")
 
-    def evaluate(*matrices: Value) -> Value:
+    def evaluate(*matrices: Value) -> Result:
         try:
             result = function(*matrices)
         except np.linalg.LinAlgError as error:
             raise LinAlgError(f"{name} failed: {error}.") from None
         return tuple(result) if isinstance(result, tuple) else result
 
-    def checked(a: Spec, *others: Spec) -> Any:
+    def checked(a: Spec, *others: Spec) -> Spec | Bundle:
         if len(a.shape) < 2 or a.shape[-1] != a.shape[-2]:
             raise ShapeError(f"{name} needs square matrices, not the shape {a.shape}.")
         return infer(a, *others)
@@ -108,7 +117,8 @@ def _cofactor_change_backward(delta: Value, out: Value, a: Value, step: Value) -
 
 def _from_lower(symmetric_delta: Value) -> Value:
     """NumPy reads the lower triangle alone, so the whole of the delta goes there."""
-    return np.tril(symmetric_delta) + np.tril(symmetric_delta.mT, -1)
+    lower: Value = np.tril(symmetric_delta)
+    return lower + np.tril(symmetric_delta.mT, -1)
 
 
 def _cholesky_backward(delta: Value, factor: Value, a: Value) -> Value:
@@ -117,7 +127,7 @@ def _cholesky_backward(delta: Value, factor: Value, a: Value) -> Value:
     return _from_lower(solve(factor.mT, solve(factor.mT, halved).mT))
 
 
-def _eigh_backward(deltas: dict[int, Value], out: Value, a: Value) -> Value:
+def _eigh_backward(deltas: Parts, out: Value, a: Value) -> Value:
     values, vectors = unbundled(out, 2)
     terms = [(vectors * deltas[0][..., None, :]) @ vectors.mT] if 0 in deltas else []
     if 1 in deltas:
@@ -125,10 +135,10 @@ def _eigh_backward(deltas: dict[int, Value], out: Value, a: Value) -> Value:
         gaps = np.where(off_diagonal, values[..., None, :] - values[..., None], 1)
         turned = np.where(off_diagonal, vectors.mT @ deltas[1], 0)
         terms.append(vectors @ chain(turned, 1 / gaps) @ vectors.mT)
-    return _from_lower(sum(terms))
+    return _from_lower(as_value(sum(terms)))
 
 
-def _slogdet_backward(deltas: dict[int, Value], out: Value, a: Value) -> Value:
+def _slogdet_backward(deltas: Parts, out: Value, a: Value) -> Value | None:
     return deltas[1][..., None, None] * inv(a).mT if 1 in deltas else None
 
 
@@ -157,7 +167,7 @@ implements(np.linalg.slogdet)(lambda a: SlogdetResult(*unbundled(slogdet(floatin
 
 
 @implements(np.linalg.solve)
-def _solve(a: Any, b: Any) -> Value:
+def _solve(a: object, b: object) -> Value:
     a, b = floating(a), floating(b)
     dtype = promoted(spec_of(a), spec_of(b))
     a, b = cast(a, dtype), cast(b, dtype)
@@ -180,34 +190,35 @@ implements(np.linalg.eigvalsh)(lambda a, UPLO="L": _eigh(a, UPLO).eigenvalues)
 
 
 @implements(np.linalg.norm)
-def _norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+def _norm(
+    x: Value, ord: float | str | None = None, axis: object = None, keepdims: bool = False
+) -> Value:
     x = floating(x)
     axes: Sequence[int] = range(x.ndim) if axis is None else normal_axes(axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ShapeError(f"norm takes one axis or two, not {tuple(axes)}.")
     if ord is None or ord == (2 if len(axes) == 1 else "fro"):
         return root((x * x).sum(tuple(axes), keepdims=keepdims))
-    norm = _vector_norm(abs(x), ord, *axes) if len(axes) == 1 else _matrix_norm(abs(x), ord, *axes)
+    sizes = np.abs(x)
+    norm = _vector_norm(sizes, ord, *axes) if len(axes) == 1 else _matrix_norm(sizes, ord, *axes)
     return norm if keepdims else norm.squeeze(tuple(axes))
 
 
-def _vector_norm(sizes: Value, order: Any, axis: int) -> Value:
+def _vector_norm(sizes: Value, order: float | str, axis: int) -> Value:
     if isinstance(order, str):
         raise UnsupportedError(f"`norm` of a vector does not take `ord={order!r}`.")
     if math.isinf(order):
-        return (np.max if order > 0 else np.min)(sizes, axis, keepdims=True)
+        extreme: Rule = np.max if order > 0 else np.min
+        return extreme(sizes, axis, keepdims=True)
     if order == 0:
         return cast(sizes != 0, sizes.dtype).sum(axis, keepdims=True)
     powers = (sizes ** float(order)).sum(axis, keepdims=True)
-    return (
-        np.where(powers == 0, 0, powers ** (1 / float(order)))
-        if order > 0
-        else powers ** (1 / float(order))
-    )
+    norm: Value = powers ** (1 / float(order))
+    return np.where(powers == 0, 0, norm) if order > 0 else norm
 
 
-def _matrix_norm(sizes: Value, order: Any, rows: int, columns: int) -> Value:
-    if order not in (1, -1, math.inf, -math.inf):
+def _matrix_norm(sizes: Value, order: float | str, rows: int, columns: int) -> Value:
+    if isinstance(order, str) or order not in (1, -1, math.inf, -math.inf):
         raise UnsupportedError(f"`norm` of a matrix layer does not support `ord={order!r}`.")
     summed, compared = (columns, rows) if math.isinf(order) else (rows, columns)
     return _vector_norm(sizes.sum(summed, keepdims=True), math.copysign(math.inf, order), compared)

@@ -1,25 +1,24 @@
 """The operation behind `scan`, the one loop. Its derivative is another scan, run the other way."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Dual, Flags, Linearized, Op, Tangents, Values, as_node, input_node
+from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values, as_node
 from dlplugins.graph.op_types import bundle, pick, unbundled
 from dlplugins.graph.program import Program, dependents, flatten
-from dlplugins.graph.spec import Bundle, Parts, Spec, Value, filled
-from dlplugins.ops.bodies import (
-    Pulled,
-    Pushed,
-    or_zeros,
-)
+from dlplugins.graph.spec import Bundle, Named, Parts, Result, Spec, Value, filled
+from dlplugins.ops.bodies import Pulled, Pushed, or_zeros, seed_for
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.products import contract
 from dlplugins.ops.reductions import total
 from dlplugins.ops.shapes import reshape
+
+T = TypeVar("T")
 
 
 class _Scan(Op):
@@ -30,17 +29,17 @@ class _Scan(Op):
 
     loops = True
 
-    def infer(self, *specs: Spec, **params: Any) -> Bundle:
-        carries, outputs = params["carries"], params["body"].output_specs
-        stacked = [Spec((params["length"], *each.shape), each.dtype) for each in outputs[carries:]]
+    def infer(self, *specs: Spec, body: Program, carries: int, length: int, **_: object) -> Bundle:
+        stacked = [Spec((length, *each.shape), each.dtype) for each in body.output_specs[carries:]]
         return Bundle((*specs[:carries], *stacked))
 
-    def evaluate(self, *operands: Value, **params: Any) -> tuple[Value, ...]:
-        body, carries, length = params["body"], params["carries"], params["length"]
-        carry, sequences, shared = _sections(operands, carries, params["sequences"])
+    def evaluate(
+        self, *given: Value, body: Program, carries: int, sequences: int, length: int, reverse: bool
+    ) -> Result:
+        carry, walked, shared = _sections(given, carries, sequences)
         stacked = [np.empty((length, *s.shape), s.dtype) for s in body.output_specs[carries:]]
-        for step in range(length)[:: -1 if params["reverse"] else 1]:
-            results = body(*carry, *(sequence[step] for sequence in sequences), *shared)
+        for step in range(length)[:: -1 if reverse else 1]:
+            results = body(*carry, *(sequence[step] for sequence in walked), *shared)
             carry = results[:carries]
             for stack, result in zip(stacked, results[carries:], strict=True):
                 stack[step] = result
@@ -52,9 +51,7 @@ class _Scan(Op):
     def linearize(
         self, operands: Values, wanted: Flags, params: dict[str, Any], out: Value | None
     ) -> Linearized[Parts]:
-        return _linearize_scan(
-            operands, wanted, **(params if out is None else without_traces(params))
-        )
+        return _linearize_scan(operands, wanted, params if out is None else without_traces(params))
 
     def push(
         self, operands: Sequence[Node], tangents: Tangents, params: dict[str, Any], out: Node
@@ -74,30 +71,22 @@ class _Scan(Op):
         stacked = [at for at in range(carries, len(step.results)) if step.tangents[at] is not None]
         roots = [*step.results[:carries], *map(step.tangent, carried)]
         roots += [*step.results[carries:], *map(step.tangent, stacked)]
-        changes = {
-            "body": flatten(roots, bound).program,
-            "carries": len(groups[0]),
-            "sequences": len(groups[1]),
-        }
+        changes: Named = {"body": flatten(roots, bound).program}
+        changes |= {"carries": len(groups[0]), "sequences": len(groups[1])}
         parts = unbundled(self(*bound.values(), **params | changes), len(roots))
-        last, last_tangents, stacks, stack_tangents = _sections(
-            parts, carries, len(carried), len(step.results) - carries
-        )
+        lengths = carries, len(carried), len(step.results) - carries
+        last, of_last, stacks, of_stacks = _sections(parts, *lengths)
         return bundle(*last, *stacks), dict(
-            zip(carried + stacked, last_tangents + stack_tangents, strict=True)
+            zip(carried + stacked, of_last + of_stacks, strict=True)
         )
 
 
 scan_op = _Scan("scan")
 
 
-def _sections(items: Sequence[Any], *lengths: int) -> list[list[Any]]:
+def _sections(items: Sequence[T], *lengths: int) -> list[list[T]]:
     """Consecutive runs of these lengths, then the rest."""
-    sections, rest = [], list(items)
-    for length in lengths:
-        sections.append(rest[:length])
-        rest = rest[length:]
-    return [*sections, rest]
+    return [list(items[start:end]) for start, end in pairwise([0, *accumulate(lengths), None])]
 
 
 def _varying_inputs(body: Program, wanted: Sequence[bool], carries: int) -> list[bool]:
@@ -111,15 +100,8 @@ def _varying_inputs(body: Program, wanted: Sequence[bool], carries: int) -> list
         varying[:carries] = reached
 
 
-def _linearize_scan(
-    operands: Sequence[Value],
-    wanted: Sequence[bool],
-    body: Program,
-    carries: int,
-    sequences: int,
-    length: int,
-    reverse: bool,
-) -> Linearized[Parts]:
+def _linearize_scan(operands: Values, wanted: Flags, params: dict[str, Any]) -> Linearized[Parts]:
+    body, carries, sequences = params["body"], params["carries"], params["sequences"]
     varying = _varying_inputs(body, wanted, carries)
     step = Pulled(body, varying)
     inputs, results, seeds, input_deltas = step.inputs, step.results, step.seeds, step.deltas
@@ -128,14 +110,9 @@ def _linearize_scan(
     moving = carries + sequences
     carried = [at for at in range(carries) if varying[at]]
     stacked = [at for at in range(carries, moving) if input_deltas[at] is not None]
-    shared = {
-        at: _Sum(as_node(d)) for at, d in enumerate(input_deltas) if at >= moving and d is not None
-    }
-    sums = {
-        at: input_node(inputs[at].spec._replace(weak=False))
-        for at in shared
-        if not shared[at].parts
-    }
+    reached = [at for at in range(moving, len(inputs)) if input_deltas[at] is not None]
+    shared = {at: _Sum(as_node(input_deltas[at])) for at in reached}
+    sums = {at: seed_for(inputs[at].spec) for at in shared if not shared[at].parts}
     kept = [as_node(or_zeros(input_deltas[at], inputs[at].spec)) for at in carried]
     kept += [so_far + input_deltas[at] for at, so_far in sums.items()]
     wanted_stacks = [as_node(input_deltas[at]) for at in stacked]
@@ -146,29 +123,23 @@ def _linearize_scan(
     per_step, _ = dependents(needed, inputs[:moving])
     given = set(inputs[carries:])
     residuals = [node for node in needed if node in per_step and node not in given]
-    shape = {"carries": carries, "sequences": sequences, "length": length}
-    out = scan_op(
-        *operands, body=flatten(results + residuals, inputs).program, reverse=reverse, **shape
-    )
+    out = scan_op(*operands, **params | {"body": flatten(results + residuals, inputs).program})
 
-    def pullback(deltas: dict[int, Value]) -> Sequence[Value]:
+    def pullback(deltas: Parts) -> Deltas:
         carry = {seeds[at]: or_zeros(deltas.get(at), seeds[at].spec) for at in carried}
         carry |= {so_far: filled(so_far.spec, 0) for so_far in sums.values()}
         steps = {node: pick(out, part=len(results) + at) for at, node in enumerate(residuals)}
         steps |= dict(zip(inputs[carries:moving], operands[carries:moving], strict=True))
         steps |= {seeds[at]: delta for at, delta in deltas.items() if carries <= at < len(seeds)}
-        fixed = {seed: filled(seed.spec, 0) for seed in seeds[carries:] if seed not in steps}
+        fixed: dict[Node, Value] = {x: filled(x.spec, 0) for x in seeds[carries:] if x not in steps}
         fixed |= dict(zip(inputs[moving:], operands[moving:], strict=True))
         new_stacks = [node for node in dict.fromkeys(wanted_stacks) if node not in steps]
         used = set(flatten(kept + new_stacks, is_known=steps.__contains__).inputs)
         walked = {node: stack for node, stack in steps.items() if node in used}
         bound = carry | walked | {node: value for node, value in fixed.items() if node in used}
-        back = scan_op(
-            *bound.values(),
-            body=flatten(kept + new_stacks, bound).program,
-            reverse=not reverse,
-            **shape | {"carries": len(carry), "sequences": len(walked)},
-        )
+        changes = {"body": flatten(kept + new_stacks, bound).program, "carries": len(carry)}
+        changes |= {"sequences": len(walked), "reverse": not params["reverse"]}
+        back = scan_op(*bound.values(), **params | changes)
         parts = unbundled(back, len(kept) + len(new_stacks))
         stacks = steps | dict(zip(new_stacks, parts[len(kept) :], strict=True))
         found = dict(zip([*carried, *sums], parts, strict=False))
@@ -195,9 +166,8 @@ class _Sum:
     def over_steps(self, stacks: dict[Node, Value]) -> Value:
         operands, params = [stacks[part] for part in self.parts], dict(self._node.params)
         if self._node.op is total:
-            summed = total(
-                *operands, axes=(0, *(axis + 1 for axis in params["axes"])), keepdims=False
-            )
+            axes = (0, *(axis + 1 for axis in params["axes"]))
+            summed = total(*operands, axes=axes, keepdims=False)
         else:
             left, right, result = params["labels"]
             time = chr(max(map(ord, left + right + "t")) + 1)

@@ -6,7 +6,7 @@ from typing import Any
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.node import Node, is_plain
 from dlplugins.graph.op import INPUT, Flags, Linearized, Values
-from dlplugins.graph.op_types import Composite, Primitive, Rule
+from dlplugins.graph.op_types import Composite, Rule, passing
 from dlplugins.graph.spec import Delta, Named, Value
 from dlplugins.ops.conditionals import cond
 from dlplugins.ops.elementwise import cast
@@ -19,7 +19,7 @@ class Modal(Composite):
         name = function.__name__.lstrip("_")
         self._in_mode = in_mode = Composite(function, f"{name} in one mode")
 
-        def either(mode: Value, *operands: Value, **params: Any) -> Value:
+        def either(mode: Value, *operands: Value, **params: object) -> Value:
             def side(training: bool) -> Callable[[], Value]:
                 return lambda: in_mode(*operands, training=training, **params)
 
@@ -33,9 +33,8 @@ class Modal(Composite):
         """A step knows its mode, and so needs no branch."""
         if not is_plain(operands[0]):
             return super().linearize(operands, wanted, params, out)
-        made, pull = self._in_mode.linearize(
-            operands[1:], wanted[1:], {"training": bool(operands[0])} | params, out
-        )
+        params = {"training": bool(operands[0]), **params}
+        made, pull = self._in_mode.linearize(operands[1:], wanted[1:], params, out)
         return made, lambda delta: [None, *pull(delta)]
 
 
@@ -60,10 +59,4 @@ def moved(running: Value, observed: Value, momentum: Value) -> Value:
 
 # `moving(out, running, observed, momentum=...)` is `out`. A step that computes it also moves the
 # running statistic towards the observed one.
-moving = Primitive(
-    "moving",
-    lambda out, *_, momentum: out,
-    lambda out, *_, momentum: out,
-    [lambda d, *_, momentum: d],
-    linear=1,
-)
+moving = passing("moving", lambda out, *_, momentum: out)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.op_types import Composite, Primitive, Rule
+from dlplugins.graph.op_types import Composite, LazyDeltas, Primitive, Rule
 from dlplugins.graph.spec import BOOL, FLOAT64, DType, Shape, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast, where
 from dlplugins.ops.shapes import broadcast, normal_axes, reshape, shape_of
@@ -44,7 +44,7 @@ class Reduction(Primitive):
 
     def _reduce(self, x: Value, axes: Axes, keepdims: bool) -> Value:
         x = np.asarray(x)
-        out = self.combine.reduce(x, axes, self.accumulator(x.dtype), keepdims=keepdims)
+        out: Value = self.combine.reduce(x, axes, self.accumulator(x.dtype), keepdims=keepdims)
         return out.astype(x.dtype, copy=False) if x.dtype.kind == "f" else out
 
     def _infer(self, x: Spec, axes: Axes, keepdims: bool) -> Spec:
@@ -53,12 +53,12 @@ class Reduction(Primitive):
         dtype = x.dtype if x.dtype.kind == "f" else self.accumulator(x.dtype)
         return Spec(reduced_shape(x.shape, axes, keepdims), dtype)
 
-    def over(self, a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    def over(self, a: Value, axis: object = None, *, keepdims: bool = False) -> Value:
         """The reduction, with NumPy's arguments."""
         return self(a, axes=axes_of(a, axis), keepdims=bool(keepdims))
 
 
-def axes_of(a: Value, axis: Any) -> Axes:
+def axes_of(a: Value, axis: object) -> Axes:
     ndim = len(shape_of(a))
     return tuple(range(ndim)) if axis is None else tuple(sorted(normal_axes(axis, ndim)))
 
@@ -97,30 +97,34 @@ mean.linear = 1
 
 
 @mean.derivative
-def _(delta: Value, out: Value, x: Value, axes: Axes, keepdims: bool) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value, axes: Axes, keepdims: bool) -> LazyDeltas:
     return [_spread(delta * (1 / max(count(x.shape, axes), 1)), out, x, axes, keepdims)]
 
 
 @implements(np.sum)
-def _sum(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+def _sum(
+    a: Value, axis: object = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Value:
     if dtype is None:
         return total.over(a, axis, keepdims=keepdims)
     return cast(total.over(cast(a, dtype), axis, keepdims=keepdims), dtype)
 
 
 @implements(np.mean)
-def average_over(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-    out = mean(
-        a if dtype is None else cast(a, dtype), axes=axes_of(a, axis), keepdims=bool(keepdims)
-    )
+def average_over(
+    a: Value, axis: object = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Value:
+    a = a if dtype is None else cast(a, dtype)
+    out = mean(a, axes=axes_of(a, axis), keepdims=bool(keepdims))
     return out if dtype is None else cast(out, dtype)
 
 
 @implements(np.any)
-def _any(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def _any(a: Value, axis: object = None, *, keepdims: bool = False) -> Value:
     return total.over(cast(a, BOOL), axis, keepdims=keepdims) > 0
 
 
 @implements(np.all)
-def _all(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    return total.over(~cast(a, BOOL), axis, keepdims=keepdims) == 0
+def _all(a: Value, axis: object = None, *, keepdims: bool = False) -> Value:
+    none_false: Value = total.over(~cast(a, BOOL), axis, keepdims=keepdims) == 0
+    return none_false

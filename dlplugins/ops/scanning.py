@@ -14,7 +14,7 @@ from dlplugins.graph.differentiation import active_slots
 from dlplugins.graph.guards.observing import observe_pure
 from dlplugins.graph.guards.packages import is_users
 from dlplugins.graph.node import Node, births
-from dlplugins.graph.op import as_node, input_node
+from dlplugins.graph.op import Values, as_node, input_node
 from dlplugins.graph.op_types import promoted, unbundled
 from dlplugins.graph.program import dependents, flatten, rebuilt
 from dlplugins.graph.spec import INT64, Spec, Value, spec_of
@@ -38,8 +38,8 @@ from dlplugins.ops.writes import common_spec, conformed, write_all
 
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
-    carry: Any,
-    xs: Any = None,
+    carry: object,
+    xs: object = None,
     *,
     length: int | None = None,
     reverse: bool = False,
@@ -59,7 +59,7 @@ def scan(
     walked = zip([*items, counter], [*sequences, np.zeros(1, int)], strict=True)
     firsts = {item: partial(_item, sequence, -1 if reverse else 0) for item, sequence in walked}
 
-    def call(held: list[Node]) -> Any:
+    def call(held: list[Node]) -> object:
         given = unflatten_tree(carry_structure, held), unflatten_tree(sequence_structure, items)
         turn = partial(within, enclosing_steps, (*enclosing_steps.get(), counter), f, *given)
         return observe_pure(turn, "The function of a scan", [f]).result if is_users(f) else turn()
@@ -82,9 +82,7 @@ def scan(
         following = values_like(pair[0], carry_structure)
         if following is None:
             raise ShapeError("The function of a scan must return a carry of the structure it took.")
-        settled = [
-            _carried(spec, spec_of(each)) for spec, each in zip(specs, following, strict=True)
-        ]
+        settled = list(map(_carried, specs, map(spec_of, following)))
         written = cells | {
             cell: common_spec(cell, cells.get(cell) or spec_of(cell.read()), spec_of(value))
             for cell, value in writes.items()
@@ -95,7 +93,7 @@ def scan(
 
     outputs, output_structure = values_of(pair[1])
     if body.derivatives:
-        _refuse_partial_derivatives(body, held, starts, following, items, sequences)
+        _refuse_partial_derivatives(body, held, following, held + items, starts + sequences)
     following = [cast(each, spec.dtype) for each, spec in zip(following, specs, strict=True)]
     roots = [as_node(cast(each, spec_of(each).dtype)) for each in following + outputs]
     starts = [cast(start, spec.dtype) for start, spec in zip(starts, specs, strict=True)]
@@ -114,16 +112,9 @@ def scan(
         items.append(counter)
         sequences.append(np.arange(steps))
     _, shared = dependents(roots, held + items)
-    out = in_context(scan_op, roots)(
-        *starts,
-        *sequences,
-        *shared,
-        body=flatten(roots, held + items + shared).program,
-        reverse=bool(reverse),
-        carries=len(held),
-        sequences=len(items),
-        length=steps,
-    )
+    params = {"body": flatten(roots, held + items + shared).program, "reverse": bool(reverse)}
+    params |= {"carries": len(held), "sequences": len(items), "length": steps}
+    out = in_context(scan_op, roots)(*starts, *sequences, *shared, **params)
     parts = iter(unbundled(out, len(roots)))
     if outer and inner:
         outer.absorb(inner, parts)
@@ -139,15 +130,9 @@ def _varies(values: Sequence[Value], sources: set[Node]) -> list[bool]:
 
 
 def _refuse_partial_derivatives(
-    body: Body,
-    held: Sequence[Node],
-    starts: Sequence[Value],
-    following: Sequence[Value],
-    items: Sequence[Node],
-    sequences: Sequence[Value],
+    body: Body, held: list[Node], following: Values, placeholders: list[Node], given: Values
 ) -> None:
     """Within a step, a carry or an item hides what it was computed from."""
-    placeholders, given = [*held, *items], [*starts, *sequences]
     for roots, targets in body.derivatives:
         outside = {target for target in targets if target.birth < body.construct.birth}
         hiding = set(compress(placeholders, _varies(given, outside)))
@@ -160,11 +145,7 @@ def _refuse_partial_derivatives(
                 "Differentiate outside the scan; or, to hold it fixed, write `stop_gradient(x)`."
             )
         for enclosing in [each for each in enclosing_bodies.get() if each.side is None]:
-            used = [
-                x
-                for x, node in zip(given, placeholders, strict=True)
-                if any(_varies(roots, {node}))
-            ]
+            used = compress(given, [any(_varies(roots, {node})) for node in placeholders])
             enclosing.derivatives.append((list(map(as_node, used)), targets))
 
 
@@ -182,9 +163,8 @@ def _carried(before: Spec, after: Spec) -> Spec:
 
 def _common_length(sequences: Sequence[Value], length: int | None) -> int:
     shapes = [spec_of(sequence).shape for sequence in sequences]
-    lengths = {shape[:1] for shape in shapes} | (
-        set() if length is None else {integers([length], "`length`")}
-    )
+    lengths = {shape[:1] for shape in shapes}
+    lengths |= set() if length is None else {integers([length], "`length`")}
     if len(lengths) != 1 or min(lengths) < (0,):
         raise ShapeError(
             f"A scan needs one length, from the first axis of `xs` or from `length`, but got "

@@ -5,27 +5,22 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ShapeError, UnsupportedError
+from dlplugins.graph.arrays import Array
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import Deltas, Dual, Flags, Tangents, Values, as_value
+from dlplugins.graph.op import Deltas, Dual, Flags, Tangents, Values, as_value, sum_of
 from dlplugins.graph.op_types import Primitive, broadcast_shape, promoted
-from dlplugins.graph.spec import (
-    INT64,
-    Delta,
-    Named,
-    Shape,
-    Spec,
-    Value,
-    filled,
-    spec_of,
-)
-from dlplugins.ops.elementwise import cast
+from dlplugins.graph.spec import INT64, Named, Operand, Shape, Spec, Value, spec_of
+from dlplugins.ops.bodies import or_zeros
+from dlplugins.ops.elementwise import as_dtype
 
 # The positions taken along each axis.
 Region = tuple[range, ...]
@@ -33,7 +28,7 @@ Region = tuple[range, ...]
 Window = tuple[int, int, int, int]
 
 
-def shape_of(x: Value) -> Shape:
+def shape_of(x: Operand) -> Shape:
     return getattr(x, "shape", ())
 
 
@@ -49,7 +44,7 @@ def integers(given: Any, what: str) -> tuple[int, ...]:
         ) from None
 
 
-def normal_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+def normal_axes(axis: object, ndim: int) -> tuple[int, ...]:
     given = (axis,) if type(axis) is int else integers(axis, "An axis")
     if not all(-ndim <= each < ndim for each in given):
         raise ShapeError(f"Axis {axis} is out of range for a value with {ndim} axes.")
@@ -59,7 +54,7 @@ def normal_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     return axes
 
 
-def normal_axis(axis: Any, ndim: int) -> int:
+def normal_axis(axis: object, ndim: int) -> int:
     if type(axis) is int and -ndim <= axis < ndim:
         return axis % ndim
     axes = normal_axes(axis, ndim)
@@ -75,7 +70,7 @@ def _infer_broadcast(x: Spec, shape: Shape) -> Spec:
 
 
 @lru_cache(maxsize=1024)
-def _slices(region: Region) -> tuple[Any, ...]:
+def _slices(region: Region) -> tuple[slice | EllipsisType, ...]:
     ends = (span.stop if span.stop >= 0 else None for span in region)
     taken = zip(region, ends, strict=True)
     return (*(slice(span.start, end, span.step) if span else slice(0) for span, end in taken), ...)
@@ -89,7 +84,7 @@ def _embed(x: Value, shape: Shape, region: Region) -> Value:
 
 def _windows(x: Value, windows: tuple[Window, ...]) -> Value:
     spans = [(size - 1) * dilation + 1 for _, size, _, dilation in windows]
-    view = sliding_window_view(x, spans, [axis for axis, *_ in windows])  # type: ignore[call-overload]
+    view: Array = sliding_window_view(x, spans, [axis for axis, *_ in windows])  # type: ignore[call-overload]
     strides = {axis: stride for axis, _, stride, _ in windows}
     steps = [strides.get(axis) for axis in range(x.ndim)] + [window[3] for window in windows]
     return view[tuple(slice(None, None, step) for step in steps)]
@@ -113,25 +108,24 @@ def _fold_tiles(delta: Value, shape: Shape, windows: tuple[Window, ...]) -> Valu
     groups = [(axis, within[axis]) if axis in within else (axis,) for axis in range(len(shape))]
     covered = tuple(math.prod(delta.shape[axis] for axis in group) for group in groups)
     tiles = reshape(transpose(delta, axes=sum(groups, ())), shape=covered)
-    return (
-        tiles if covered == shape else embed(tiles, shape=shape, region=tuple(map(range, covered)))
-    )
+    region = tuple(map(range, covered))
+    return tiles if covered == shape else embed(tiles, shape=shape, region=region)
 
 
-def _fold(delta: Value, out: Value, x: Value, windows: tuple[Window, ...]) -> Value:
+def _fold(delta: Value, out: Value, x: Value, windows: tuple[Window, ...]) -> Value | None:
     """Adds each position within the window back where it came from."""
     if all(size == stride and dilation == 1 for _, size, stride, dilation in windows):
         return _fold_tiles(delta, x.shape, windows)
-    total = None
-    for offsets in itertools.product(*(range(window[1]) for window in windows)):
+
+    def placed(offsets: tuple[int, ...]) -> Value:
         region = list(map(range, x.shape))
         for (axis, _, stride, dilation), offset in zip(windows, offsets, strict=True):
             region[axis] = range(offset * dilation, x.shape[axis], stride)[: out.shape[axis]]
         within = (*map(range, out.shape[: x.ndim]), *(range(at, at + 1) for at in offsets))
         part = reshape(select(delta, region=within), shape=out.shape[: x.ndim])
-        placed = embed(part, shape=x.shape, region=tuple(region))
-        total = placed if total is None else total + placed
-    return total
+        return embed(part, shape=x.shape, region=tuple(region))
+
+    return sum_of(map(placed, itertools.product(*(range(window[1]) for window in windows))))
 
 
 reshape: Primitive = Primitive(
@@ -181,29 +175,27 @@ def along(shape: Shape, axis: int, span: range) -> Region:
     return tuple(span if each == axis else range(extent) for each, extent in enumerate(shape))
 
 
+def sliced(x: Value, axis: int, taken: slice) -> Value:
+    return select(x, region=along(x.shape, axis, range(x.shape[axis])[taken]))
+
+
 @lru_cache(maxsize=1024)
 def part_regions(shapes: tuple[Shape, ...], axis: int) -> list[Region]:
     """Where each operand of a concatenation lies in the result."""
-    ends = itertools.accumulate(shape[axis] for shape in shapes)
-    return [
-        along(shape, axis, range(end - shape[axis], end))
-        for shape, end in zip(shapes, ends, strict=True)
-    ]
+    ends = itertools.pairwise(itertools.accumulate((shape[axis] for shape in shapes), initial=0))
+    return [along(shape, axis, range(*span)) for shape, span in zip(shapes, ends, strict=True)]
 
 
 class _Concatenate(Primitive):
     def backward(
-        self, delta: Delta, out: Value, operands: Values, wanted: Flags, **params: object
+        self, delta: Value, out: Value, operands: Values, wanted: Flags, **params: Any
     ) -> Deltas:
         regions = part_regions(tuple([operand.shape for operand in operands]), params["axis"])
-        return [
-            select(delta, region=region) if needed else None
-            for region, needed in zip(regions, wanted, strict=True)
-        ]
+        pairs = zip(regions, wanted, strict=True)
+        return [select(delta, region=region) if needed else None for region, needed in pairs]
 
-    def push(self, operands: Sequence[Node], tangents: Tangents, params: Named, out: Node) -> Dual:
-        pairs = zip(operands, tangents, strict=True)
-        return out, self(*(filled(x.spec, 0) if t is None else t for x, t in pairs), **params)
+    def push(self, operands: Values, tangents: Tangents, params: Named, out: Node) -> Dual:
+        return out, self(*map(or_zeros, tangents, map(spec_of, operands)), **params)
 
 
 def _infer_concatenate(*parts: Spec, axis: int) -> Spec:
@@ -226,14 +218,14 @@ concatenate.differentiable = True
 
 
 @implements(np.reshape)
-def _reshape(a: Value, /, shape: Any, order: str = "C") -> Value:
+def _reshape(a: Value, /, shape: object, order: str = "C") -> Value:
     if order not in ("C", "F"):
         raise UnsupportedError(
             f'A layer has no memory order, so `order` is "C" or "F", not {order!r}.'
         )
-    if order == "F":
-        return _reshape(a.T, integers(shape, "A shape")[::-1]).T
     asked = integers(shape, "A shape")
+    if order == "F":
+        return _reshape(a.T, asked[::-1]).T
     size, known = math.prod(shape_of(a)), math.prod(extent for extent in asked if extent != -1)
     resolved = tuple(size // known if extent == -1 and known else extent for extent in asked)
     if asked.count(-1) > 1 or min(resolved, default=0) < 0 or math.prod(resolved) != size:
@@ -241,13 +233,8 @@ def _reshape(a: Value, /, shape: Any, order: str = "C") -> Value:
     return reshape(a, shape=resolved)
 
 
-@implements(np.ravel)
-def _ravel(a: Value, order: str = "C") -> Value:
-    return _reshape(a, -1, order)
-
-
 @implements(np.transpose)
-def _transpose(a: Value, axes: Any = None) -> Value:
+def _transpose(a: Value, axes: object = None) -> Value:
     order = tuple(range(a.ndim))[::-1] if axes is None else normal_axes(axes, a.ndim)
     if len(order) != a.ndim:
         raise ShapeError(f"Axes {axes} are not an ordering of the {a.ndim} axes of {a.shape}.")
@@ -262,26 +249,25 @@ def _swapaxes(a: Value, axis1: int, axis2: int) -> Value:
 
 
 @implements(np.moveaxis)
-def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
+def moveaxis(a: Value, source: object, destination: object) -> Value:
     sources, destinations = normal_axes(source, a.ndim), normal_axes(destination, a.ndim)
     if len(sources) != len(destinations):
         raise ShapeError(f"moveaxis cannot move axes {source} to {destination}.")
     moved = dict(zip(destinations, sources, strict=True))
     rest = (axis for axis in range(a.ndim) if axis not in sources)
-    return transpose(
-        a, axes=tuple(moved[to] if to in moved else next(rest) for to in range(a.ndim))
-    )
+    order = tuple(moved[to] if to in moved else next(rest) for to in range(a.ndim))
+    return transpose(a, axes=order)
 
 
 @implements(np.expand_dims)
-def _expand_dims(a: Value, axis: Any) -> Value:
+def _expand_dims(a: Value, axis: object) -> Value:
     ndim = len(shape_of(a)) + len(integers(axis, "An axis"))
     added, extents = normal_axes(axis, ndim), iter(shape_of(a))
     return reshape(a, shape=tuple(1 if each in added else next(extents) for each in range(ndim)))
 
 
 @implements(np.squeeze)
-def _squeeze(a: Value, axis: Any = None) -> Value:
+def _squeeze(a: Value, axis: object = None) -> Value:
     ones = [each for each, extent in enumerate(a.shape) if extent == 1]
     dropped = ones if axis is None else normal_axes(axis, a.ndim)
     if not set(dropped) <= set(ones):
@@ -289,27 +275,26 @@ def _squeeze(a: Value, axis: Any = None) -> Value:
     return reshape(a, shape=tuple(n for each, n in enumerate(a.shape) if each not in dropped))
 
 
-@implements(np.broadcast_to)
-def _broadcast_to(array: Value, shape: Any) -> Value:
-    return broadcast(array, shape=integers(shape, "A shape"))
-
-
 @implements(np.concatenate)
-def _concatenate(arrays: Sequence[Value], /, axis: int | None = 0, *, dtype: Any = None) -> Value:
-    parts = [as_value(part) if dtype is None else cast(as_value(part), dtype) for part in arrays]
+def _concatenate(
+    arrays: Sequence[Value], /, axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> Value:
+    parts = [as_dtype(part, dtype) for part in arrays]
     if axis is None:
-        parts, axis = [_ravel(part) for part in parts], 0
+        parts, axis = [_reshape(part, -1) for part in parts], 0
     return concatenate(*parts, axis=normal_axis(axis, len(shape_of(parts[0]))))
 
 
 @implements(np.stack)
-def _stack(arrays: Sequence[Value], axis: int = 0, *, dtype: Any = None) -> Value:
+def _stack(arrays: Sequence[Value], axis: int = 0, *, dtype: DTypeLike | None = None) -> Value:
     parts = [as_value(part) for part in arrays]
     if len(shapes := dict.fromkeys(map(shape_of, parts))) > 1:
         raise ShapeError(f"stack needs one shape, not {' and '.join(map(str, shapes))}.")
     return _concatenate([_expand_dims(part, axis) for part in parts], axis, dtype=dtype)
 
 
+implements(np.ravel)(lambda a, order="C": _reshape(a, -1, order))
+implements(np.broadcast_to)(lambda array, shape: broadcast(array, shape=integers(shape, "A shape")))
 implements(np.shape)(shape_of)
 implements(np.ndim)(lambda a: a.ndim)
 implements(np.size)(

@@ -6,7 +6,7 @@ import numpy as np
 
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import CONSTANT, INPUT, Op, as_input
+from dlplugins.graph.op import Op, as_input, as_node, written_number
 from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import log_softmax, logsumexp, sigmoid, softmax, softplus
 from dlplugins.ops.elementwise import add, exp, expm1, log, log1p, subtract
@@ -18,16 +18,8 @@ Rewrite = tuple[Value, tuple[Node, ...]] | None
 
 def _is_one(x: Value) -> bool:
     """Whether `x` is a literal 1. A weight or an argument that happens to be 1 is not."""
-    if isinstance(x, Node):
-        is_number = x.op is INPUT and x.spec.weak and isinstance(x.source, int | float)
-        x = (
-            CONSTANT.evaluate(**dict(x.params))
-            if x.op is CONSTANT
-            else x.source
-            if is_number
-            else None
-        )
-    return isinstance(x, int | float | np.number) and x == 1
+    number = written_number(x) if isinstance(x, Node) else x
+    return isinstance(number, int | float | np.number) and number == 1
 
 
 def _of(x: Value, op: Op) -> Node | None:
@@ -39,7 +31,7 @@ def _of(x: Value, op: Op) -> Node | None:
 
 def _stable_log1p(x: Value) -> Rewrite:
     inner = _of(x, exp)
-    return None if inner is None else (softplus(inner), (x,))
+    return None if inner is None else (softplus(inner), (as_node(x),))
 
 
 def _stable_log(x: Node) -> Rewrite:
@@ -63,9 +55,9 @@ def _stable_log(x: Node) -> Rewrite:
 
 def _stable_difference(a: Value, b: Value) -> Rewrite:
     if (inner := _of(a, exp)) is not None and _is_one(b):
-        return expm1(inner), (a,)
+        return expm1(inner), (as_node(a),)
     if (inner := _of(b, exp)) is not None and _is_one(a):
-        return 0 - expm1(inner), (b,)
+        return 0 - expm1(inner), (as_node(b),)
     return None
 
 
@@ -74,7 +66,7 @@ def _stabilised(op: Op, rewrite: Callable[..., Rewrite]) -> Callable[..., Value]
         found = rewrite(*operands)
         if found is None:
             return op(*operands)
-        stable, skipped = found
+        stable, skipped = as_node(found[0]), found[1]
         nodes = tuple(map(as_input, operands))
         naive = Node(op, nodes, (), op.result(nodes, ()))
         if stable.spec != naive.spec:

@@ -1,17 +1,18 @@
 """Reductions, running totals and sorting, made from the primitive reductions and `scan`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce, wraps
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import Composite, Hosted, promoted
-from dlplugins.graph.spec import BOOL, FLOAT64, INT64, Spec, Value, filled, spec_of
-from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.graph.op_types import Composite, Hosted, LazyDeltas, promoted
+from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Result, Spec, Value, filled, spec_of
+from dlplugins.ops.elementwise import as_dtype, cast, chain, floating
 from dlplugins.ops.indexing import scatter, take_along_axis
 from dlplugins.ops.reductions import (
     Axes,
@@ -25,18 +26,22 @@ from dlplugins.ops.reductions import (
     total,
 )
 from dlplugins.ops.scanning import scan
-from dlplugins.ops.shapes import along, normal_axes, normal_axis, positions, select, shape_of
+from dlplugins.ops.shapes import (
+    along,
+    moveaxis,
+    normal_axes,
+    normal_axis,
+    positions,
+    shape_of,
+    sliced,
+)
 
 _LONGEST_RANKED = 16
 
 _BLOCK, _ENOUGH_LANES = 32, 16384
 
 
-def _part(x: Value, axis: int, span: range) -> Value:
-    return select(x, region=along(x.shape, axis, span))
-
-
-def _summable(a: Value, dtype: Any) -> Value:
+def _summable(a: Value, dtype: DTypeLike | None) -> Value:
     """In the dtype that NumPy gives sums and products."""
     if dtype is None:
         dtype = a.dtype if a.dtype.kind == "f" else total.accumulator(a.dtype)
@@ -49,12 +54,12 @@ def prod(x: Value, axes: Axes, keepdims: bool) -> Value:
     shape, length = reduced_shape(x.shape, axes, keepdims), count(x.shape, axes)
     if not length:
         return filled(Spec(shape, x.dtype), 1)
-    x = np.moveaxis(x, axes, range(len(axes))).reshape(length, *shape)
+    x = moveaxis(x, axes, range(len(axes))).reshape(length, *shape)
     odd_ones = []
     while length > 1:
-        odd_ones += [_part(x, 0, range(length - 1, length))] * (length % 2)
+        odd_ones += [sliced(x, 0, slice(length - 1, length))] * (length % 2)
         length //= 2
-        x = _part(x, 0, range(length)) * _part(x, 0, range(length, 2 * length))
+        x = sliced(x, 0, slice(length)) * sliced(x, 0, slice(length, 2 * length))
     return reduce(np.multiply, odd_ones, x).reshape(shape)
 
 
@@ -62,21 +67,23 @@ prod.interpreted(lambda x, axes, keepdims: np.prod(x, axes, x.dtype, keepdims=ke
 
 
 @implements(np.prod)
-def _prod(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+def _prod(
+    a: Value, axis: object = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Value:
     return prod(_summable(a, dtype), axes=axes_of(a, axis), keepdims=bool(keepdims))
 
 
-def _running(x: Value, axis: int, combine: np.ufunc, dtype: Any, reverse: bool = False) -> Value:
+def _running(x: Value, axis: int, combine: np.ufunc, dtype: DType, reverse: bool = False) -> Value:
     def step(so_far: Value, item: Value) -> tuple[Value, Value]:
         so_far = combine(so_far, cast(item, dtype))
         return so_far, cast(so_far, x.dtype)
 
-    items = np.moveaxis(x, axis, 0)
-    start = filled(Spec(items.shape[1:], np.dtype(dtype)), combine.identity)
-    return np.moveaxis(scan(step, start, items, reverse=reverse)[1], 0, axis)
+    items = moveaxis(x, axis, 0)
+    start = filled(Spec(items.shape[1:], dtype), combine.identity)
+    return moveaxis(scan(step, start, items, reverse=reverse)[1], 0, axis)
 
 
-def _wide(x: Value) -> Any:
+def _wide(x: Value) -> DType:
     return FLOAT64 if x.dtype.kind == "f" else x.dtype
 
 
@@ -101,15 +108,13 @@ def cumsum_in_blocks(x: Value, axis: int, reverse: bool) -> Value:
     length = x.shape[axis]
     if length <= 2 * _BLOCK or x.size >= length * _ENOUGH_LANES:
         return _running(x, axis, np.add, _wide(x), reverse)
-    items, whole = (
-        np.moveaxis(cast(x, _wide(x)), axis, 0)[:: -1 if reverse else 1],
-        [(0, 0)] * (x.ndim - 1),
-    )
+    items = moveaxis(cast(x, _wide(x)), axis, 0)[:: -1 if reverse else 1]
+    whole = [(0, 0)] * (x.ndim - 1)
     blocks = np.pad(items, [(0, -length % _BLOCK), *whole]).reshape(-1, _BLOCK, *items.shape[1:])
     within = _running(blocks, 1, np.add, items.dtype)
     before = np.pad(cumsum_in_blocks(within[:-1, -1], axis=0, reverse=False), [(1, 0), *whole])
     totals = (within + before[:, None]).reshape(-1, *items.shape[1:])[:length]
-    return np.moveaxis(cast(totals, x.dtype)[:: -1 if reverse else 1], 0, axis)
+    return moveaxis(cast(totals, x.dtype)[:: -1 if reverse else 1], 0, axis)
 
 
 cumprod = Composite(lambda x, axis: _running(x, axis, np.multiply, x.dtype), "cumprod")
@@ -121,20 +126,20 @@ def _along_one(a: Value, axis: int | None) -> tuple[Value, int]:
 
 
 @implements(np.cumsum)
-def _cumsum(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+def _cumsum(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
     a, axis = _along_one(a, axis)
     return cumsum(_summable(a, dtype), axis=axis, reverse=False)
 
 
 @implements(np.cumprod)
-def _cumprod(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+def _cumprod(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
     a, axis = _along_one(a, axis)
     return cumprod(_summable(a, dtype), axis=axis)
 
 
 @implements(np.diff)
 def _diff(
-    a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None
+    a: Value, n: int = 1, axis: int = -1, prepend: object = None, append: object = None
 ) -> Value:
     a = as_value(a)
     axis = normal_axis(axis, a.ndim)
@@ -145,8 +150,7 @@ def _diff(
         parts = [as_value(part) for part in (prepend, a, append) if part is not None]
         a = np.concatenate([p if shape_of(p) else np.broadcast_to(p, edge) for p in parts], axis)
     for _ in range(n):
-        span = range(a.shape[axis])
-        later, earlier = _part(a, axis, span[1:]), _part(a, axis, span[:-1])
+        later, earlier = sliced(a, axis, slice(1, None)), sliced(a, axis, slice(-1))
         a = later != earlier if a.dtype == BOOL else later - earlier
     return a
 
@@ -158,7 +162,7 @@ def root(x: Value) -> Value:
 
 
 @root.derivative
-def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value) -> LazyDeltas:
     return [chain(delta, np.where(out == 0, 0, 0.5 / np.where(out == 0, 1, out)))]
 
 
@@ -171,20 +175,17 @@ def var(x: Value, axes: Axes, ddof: float, keepdims: bool) -> Value:
 
 
 @var.derivative
-def _(
-    delta: Value, out: Value, x: Value, axes: Axes, ddof: float, keepdims: bool
-) -> Sequence[Value]:
-    scale = (
-        delta.reshape(reduced_shape(x.shape, axes, True)) * 2 / max(count(x.shape, axes) - ddof, 0)
-    )
+def _(delta: Value, out: Value, x: Value, axes: Axes, ddof: float, keepdims: bool) -> LazyDeltas:
+    freedom = max(count(x.shape, axes) - ddof, 0)
+    scale = delta.reshape(reduced_shape(x.shape, axes, True)) * 2 / freedom
     return [chain(scale, x - mean(x, axes=axes, keepdims=True))]
 
 
 @implements(np.var)
 def _var(
     a: Value,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: object = None,
+    dtype: DTypeLike | None = None,
     *,
     ddof: float = 0,
     keepdims: bool = False,
@@ -194,26 +195,23 @@ def _var(
         raise ArgumentError("Give `ddof` or `correction`, but not both.")
     if dtype is not None and np.dtype(dtype).kind != "f":
         raise UnsupportedError(f"A variance of layers needs a floating `dtype`, not {dtype}.")
-    a = floating(a if dtype is None else cast(a, dtype))
+    a = floating(as_dtype(a, dtype))
     ddof = float(ddof if correction is None else correction)
     return var(a, axes=axes_of(a, axis), ddof=ddof, keepdims=bool(keepdims))
 
 
-@implements(np.std)
-@wraps(_var)
-def _std(*arguments: Any, **keywords: Any) -> Value:
-    return root(_var(*arguments, **keywords))
+implements(np.std)(wraps(_var)(lambda *arguments, **keywords: root(_var(*arguments, **keywords))))
 
 
 @implements(np.average)
 def _average(
     a: Value,
     axis: Any = None,
-    weights: Value = None,
+    weights: object = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
-) -> Value:
+) -> Result:
     a = as_value(a)
     a = cast(a, spec_of(a).dtype)
     if weights is None:
@@ -221,15 +219,11 @@ def _average(
         scale = np.full_like(average, count(a.shape, axes_of(a, axis)))
         return (average, scale) if returned else average
     weights = as_value(weights)
-    if shape_of(weights) != a.shape:
+    if (shape := shape_of(weights)) != a.shape:
         axes = () if axis is None else normal_axes(axis, a.ndim)
-        if not axes or shape_of(weights) != tuple(a.shape[each] for each in axes):
-            raise ShapeError(
-                f"average cannot weight {a.shape} by {shape_of(weights)} on axis {axis}."
-            )
-        weights = np.moveaxis(
-            weights[(..., *[None] * (a.ndim - len(axes)))], range(len(axes)), axes
-        )
+        if not axes or shape != tuple(a.shape[each] for each in axes):
+            raise ShapeError(f"average cannot weight {a.shape} by {shape} on axis {axis}.")
+        weights = moveaxis(weights[(..., *[None] * (a.ndim - len(axes)))], range(len(axes)), axes)
     dtype = promoted(spec_of(floating(a)), spec_of(weights))
     weights = cast(weights, dtype)
     scale = total.over(weights, axis, keepdims=keepdims)
@@ -250,14 +244,11 @@ implements(np.count_nonzero)(
 def _first_extreme(name: str, extreme: Reduction) -> Callable[..., Value]:
     def body(x: Value, axis: int, keepdims: bool) -> Value:
         best = (x == extreme(x, axes=(axis,), keepdims=True)) | (x != x)
-        place = positions(
-            x, shape=tuple(n if each == axis else 1 for each, n in enumerate(x.shape))
-        )
+        place = positions(x, shape=tuple(n if at == axis else 1 for at, n in enumerate(x.shape)))
         # Narrow integers fill twice as many lanes.
         place = cast(place, np.int32 if x.shape[axis] < 2**31 else INT64)
-        return cast(
-            least(np.where(best, place, x.shape[axis]), axes=(axis,), keepdims=keepdims), INT64
-        )
+        first = least(np.where(best, place, x.shape[axis]), axes=(axis,), keepdims=keepdims)
+        return cast(first, INT64)
 
     op = Composite(body, name)
     op.interpreted(lambda x, axis, keepdims: getattr(np, name)(x, axis, keepdims=keepdims))
@@ -314,5 +305,5 @@ def _sort(
     if stable or kind:
         return take_along_axis(a, _argsort(a, axis, kind, stable=stable), axis)
     if 1 < a.shape[axis] <= _LONGEST_RANKED:
-        return np.moveaxis(_short_sort(np.moveaxis(a, axis, -1)), -1, axis)
+        return moveaxis(_short_sort(moveaxis(a, axis, -1)), -1, axis)
     return sort(a, axis=axis)

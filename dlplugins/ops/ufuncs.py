@@ -3,19 +3,27 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError, DTypeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import Composite, Elementwise, Rule, operand_type, promoted
+from dlplugins.graph.op_types import (
+    Composite,
+    Elementwise,
+    LazyDeltas,
+    Rule,
+    operand_type,
+    promoted,
+)
 from dlplugins.graph.spec import BOOL, HUGE_INTEGER, DType, Value, is_python_integer, spec_of
 from dlplugins.ops.activations import sigmoid
 from dlplugins.ops.checks import guarded
-from dlplugins.ops.elementwise import cast, chain, raised, ufunc, unchanged
+from dlplugins.ops.elementwise import absolute, as_dtype, cast, chain, raised, ufunc, unchanged
 
 _LN2, _LN10 = math.log(2), math.log(10)
 
@@ -55,7 +63,8 @@ ufunc(np.nextafter, unchanged)
 
 def _over_length(side: Value, length: Value) -> Value:
     """At the origin, the zero subgradient."""
-    return side / (length + (length == 0))
+    nonzero: Value = length + (length == 0)
+    return side / nonzero
 
 
 def _over_squared(side: Value, a: Value, b: Value) -> Value:
@@ -108,10 +117,7 @@ def _numeric(x: Value) -> Value:
     return cast(x, np.int8) if spec_of(x).dtype == BOOL else x
 
 
-def _truth(x: Any) -> Value:
-    return cast(as_value(x), BOOL)
-
-
+_truth = partial(as_dtype, dtype=BOOL)
 implements(np.positive, np.copy, np.conjugate, np.real)(lambda a: a)
 implements(np.square)(lambda x, /: raised(_numeric(x), 2))
 implements(np.fabs)(lambda x, /: abs(_inexact(x)))
@@ -123,7 +129,7 @@ implements(np.deg2rad, np.radians)(lambda x, /: _inexact(x) * (math.pi / 180))
 implements(np.rad2deg, np.degrees)(lambda x, /: _inexact(x) * (180 / math.pi))
 implements(np.fix)(lambda x: np.trunc(x))
 implements(np.divmod)(lambda a, b, /: (a // b, a % b))
-implements(np.float_power)(lambda a, b, /: cast(as_value(a), float) ** cast(as_value(b), float))
+implements(np.float_power)(lambda a, b, /: as_dtype(a, float) ** as_dtype(b, float))
 implements(np.logical_not)(lambda x, /: ~_truth(x))
 implements(np.logical_and)(lambda a, b, /: _truth(a) & _truth(b))
 implements(np.logical_or)(lambda a, b, /: _truth(a) | _truth(b))
@@ -148,12 +154,9 @@ def _heaviside(x: Value, at_zero: Value, /) -> Value:
 def _sinc(x: Value) -> Value:
     # Near 0 the quotient's derivatives cancel badly, and the series does not.
     angle = x * math.pi
-    small, square = abs(angle) < 1e-2, angle * angle
-    return np.where(
-        small,
-        1 - square / 6 * (1 - square / 20 * (1 - square / 42)),
-        np.sin(angle) / np.where(small, 1, angle),
-    )
+    small, square = absolute(angle) < 1e-2, angle * angle
+    series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42))
+    return np.where(small, series, np.sin(angle) / np.where(small, 1, angle))
 
 
 @implements(np.round, np.around)
@@ -172,7 +175,8 @@ def _isclose(
     a, b = as_value(a), as_value(b)
     if spec_of(b).dtype.kind != "f" or spec_of(b) == HUGE_INTEGER:
         b = b * 1.0  # A difference of integers could wrap.
-    close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
+    is_near = abs(a - b) <= atol + rtol * abs(b)  # type: ignore[operator]
+    close: Value = (is_near & np.isfinite(b)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 
 
@@ -182,7 +186,7 @@ def clip(x: Value, low: Value, high: Value) -> Value:
 
 
 @clip.derivative
-def _(delta: Value, out: Value, x: Value, low: Value, high: Value) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value, low: Value, high: Value) -> LazyDeltas:
     """At a bound, the delta goes to `x` whole."""
     return [
         lambda: np.where((x >= low) & (x <= high), delta, 0),
@@ -193,13 +197,13 @@ def _(delta: Value, out: Value, x: Value, low: Value, high: Value) -> Sequence[V
 
 @implements(np.clip)
 def _clip(
-    a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
+    a: Value, a_min: object = None, a_max: object = None, *, min: object = None, max: object = None
 ) -> Value:
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ArgumentError("clip takes `a_min` and `a_max`, or `min` and `max`, but not both.")
     a = as_value(a)
-    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
-    low, high = (None if bound is None else as_value(bound) for bound in (low, high))
+    given = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    low, high = (None if bound is None else as_value(bound) for bound in given)
     bounds = [spec_of(bound) for bound in (low, high) if bound is not None]
     dtype = promoted(spec_of(a), *(spec for spec in bounds if not is_python_integer(spec)))
     if dtype.kind in "iu":
@@ -211,27 +215,25 @@ def _clip(
     return np.where((a >= low) | (a != a), a, low) if high is None else clip(a, low, high)
 
 
-def _integer_bound(bound: Value, dtype: DType, limit: int, is_beyond: Rule) -> Value:
+def _integer_bound(bound: Value | None, dtype: DType, limit: int, is_beyond: Rule) -> Value | None:
     """A Python integer beyond the dtype's `limit` on its own side limits nothing. Any other must fit."""
     if bound is None or not is_python_integer(spec := spec_of(bound)):
         return bound
     if not isinstance(bound, Node):
         return None if is_beyond(bound, limit) else cast(bound, dtype)
     # An argument of a compiled function. Casting it would fail even where it is not chosen.
-    message = f"A bound of clip is out of bounds for {dtype}."
+    error = {"error": OverflowError, "message": f"A bound of clip is out of bounds for {dtype}."}
     if spec == HUGE_INTEGER:
-        return guarded(
-            dtype.type(limit), is_beyond(bound, limit), error=OverflowError, message=message
-        )
+        return guarded(dtype.type(limit), is_beyond(bound, limit), **error)
     held, limits = cast(bound, spec.dtype), np.iinfo(dtype)
     is_idle, fits = is_beyond(held, limit), (held >= limits.min) & (held <= limits.max)
     chosen = np.where(is_idle, dtype.type(limit), cast(held, dtype))
-    return guarded(chosen, is_idle | fits, error=OverflowError, message=message)
+    return guarded(chosen, is_idle | fits, **error)
 
 
 @implements(np.nan_to_num)
 def _nan_to_num(
-    x: Value, copy: bool = True, nan: Value = 0.0, posinf: Value = None, neginf: Value = None
+    x: Value, copy: bool = True, nan: object = 0.0, posinf: object = None, neginf: object = None
 ) -> Value:
     if not copy:
         raise UnsupportedError("A layer is immutable, so `nan_to_num` cannot take `copy=False`.")
@@ -243,20 +245,20 @@ def _nan_to_num(
         (x == math.inf, limits.max if posinf is None else posinf),
         (x == -math.inf, limits.min if neginf is None else neginf),
     ]:
-        x = np.where(found, cast(as_value(fill), x.dtype), x)
+        x = np.where(found, as_dtype(fill, x.dtype), x)
     return x
 
 
 @implements(np.ufunc)
-def _for_result_dtype(function: np.ufunc, inputs: Sequence[Any], dtype: Any) -> tuple[Value, ...]:
+def _for_result_dtype(
+    function: np.ufunc, inputs: Sequence[object], dtype: DTypeLike
+) -> tuple[Value, ...]:
     """A ufunc's inputs, cast as its `dtype` keyword asks. That names the result, not the inputs."""
-    values = [as_value(each) for each in inputs]
+    values, wanted = [as_value(each) for each in inputs], np.dtype(dtype)
     given = [int if is_python_integer(s) else operand_type(s) for s in map(spec_of, values)]
-    signature = (*[None] * function.nin, *[np.dtype(dtype)] * function.nout)
+    signature = (*[None] * function.nin, *[wanted] * function.nout)
     try:
         dtypes = function.resolve_dtypes((*given, *[None] * function.nout), signature=signature)
     except TypeError:
-        raise DTypeError(
-            f"{function.__name__} cannot give {np.dtype(dtype)} from these inputs."
-        ) from None
+        raise DTypeError(f"{function.__name__} cannot give {wanted} from these inputs.") from None
     return tuple(map(cast, values, dtypes))

@@ -55,7 +55,8 @@ def conformed(value: Value, spec: Spec) -> Value:
     if spec_of(value) == spec:
         return value
     if spec.weak:
-        return value * spec.dtype.type(1).item()
+        one: float = spec.dtype.type(1).item()
+        return value * one
     value = cast(value, spec.dtype)
     return value if value.shape == spec.shape else np.broadcast_to(value, spec.shape)
 

@@ -1,29 +1,25 @@
 """Derivatives as layers, in both modes and to any order."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from dlplugins.core.errors import DerivativeError, DTypeError, ShapeError
 from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
 from dlplugins.graph.differentiation import Sweep, push_forward
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_input, as_node
+from dlplugins.graph.op import Tangents, Values, as_input, as_node
 from dlplugins.graph.op_types import bare, identity
 from dlplugins.graph.program import flatten, rebuilt
-from dlplugins.graph.spec import Value, filled
+from dlplugins.graph.spec import Value, filled, spec_of
 from dlplugins.ops import elementwise
 from dlplugins.ops.bodies import enclosing_bodies, first_layer, or_zeros, values_like, values_of
 from dlplugins.ops.scanning import scan
-from dlplugins.ops.shapes import positions
+from dlplugins.ops.shapes import broadcast, moveaxis, positions
 
 
-def _nodes(tree: Any, role: str) -> tuple[list[Node], Structure]:
+def _nodes(tree: object, role: str) -> tuple[list[Node], Structure]:
     """A model stands for the dict of its weights."""
-    opened = map_tree(
-        lambda leaf: leaf.weights() if callable(getattr(leaf, "weights", None)) else leaf, tree
-    )
+    opened = map_tree(lambda x: x.weights() if callable(getattr(x, "weights", None)) else x, tree)
     leaves, structure = flatten_tree(opened)
     for leaf in leaves:
         if not isinstance(leaf, Node):
@@ -63,16 +59,14 @@ def _require_used(roots: Sequence[Node], targets: Iterable[Node], verb: str) -> 
             missing.pop(node, None)
             pending += [*node.operands, *node.derived_from]
     if missing:
-        node = next(iter(missing))
-        raise DerivativeError(
-            f"The layer was not built from {node.describe() or repr(node)}. {verb}"
-        )
+        name = (node := next(iter(missing))).describe() or repr(node)
+        raise DerivativeError(f"The layer was not built from {name}. {verb}")
 
 
 class _Problem:
     """Some outputs, and the nodes to differentiate them by."""
 
-    def __init__(self, out: Any, wrt: Any, allow_unused: bool) -> None:
+    def __init__(self, out: object, wrt: object, allow_unused: bool) -> None:
         self.given, self.out_structure = _nodes(out, "What is differentiated")
         targets, self.structure = _nodes(wrt, "`wrt`")
         for node in self.given + targets:
@@ -93,33 +87,26 @@ class _Problem:
     def _existing(self, slot: int) -> Node:
         return bare(self._graph[slot])
 
-    def pullback(self) -> Callable[[Sequence[Value]], list[Value]]:
-        sweep = Sweep(
-            self.program, (), {slot for slot in self.slots if slot is not None}, self._existing
-        )
+    def pullback(self) -> Callable[[Tangents], list[Value]]:
+        sources = {slot for slot in self.slots if slot is not None}
+        sweep = Sweep(self.program, (), sources, self._existing)
 
-        def pull(deltas: Sequence[Value]) -> list[Value]:
-            found: dict[Any, Value] = sweep.backward(deltas)
-            return [
-                or_zeros(found.get(slot), x.spec)
-                for slot, x in zip(self.slots, self.targets, strict=True)
-            ]
+        def pull(deltas: Tangents) -> list[Value]:
+            by_slot = sweep.backward(deltas)
+            found = [None if slot is None else by_slot.get(slot) for slot in self.slots]
+            return list(map(or_zeros, found, map(spec_of, self.targets)))
 
         return pull
 
-    def push(self, tangents: Sequence[Value]) -> list[Value]:
+    def push(self, tangents: Tangents) -> list[Value]:
         seeds: dict[int, Value] = {}
         for slot, tangent in zip(self.slots, tangents, strict=True):
             if slot is not None and tangent is not None:
                 seeds[slot] = seeds[slot] + tangent if slot in seeds else tangent
         _, found = push_forward(self.program, (), seeds, self._existing)
-        return [
-            or_zeros(tangent, root.spec) for tangent, root in zip(found, self.roots, strict=True)
-        ]
+        return list(map(or_zeros, found, map(spec_of, self.roots)))
 
-    def layers(
-        self, structure: Structure, values: Iterable[Value], also: Sequence[Node] = ()
-    ) -> Any:
+    def layers(self, structure: Structure, values: Values, also: Sequence[Node] = ()) -> object:
         def layer(value: Value) -> Node:
             node = as_node(value)
             make = Node if self._like is None else self._like.hp.make_layer
@@ -130,7 +117,7 @@ class _Problem:
         return unflatten_tree(structure, map(layer, values))
 
 
-def _seeds(given: Any, structure: Structure, like: Sequence[Node], role: str) -> list[Node]:
+def _seeds(given: object, structure: Structure, like: Sequence[Node], role: str) -> list[Node]:
     """A delta or a tangent for each of `like`. A single number stands for an array of it."""
     leaves = [given] if structure is None else values_like(given, structure)
     if leaves is None:
@@ -140,31 +127,31 @@ def _seeds(given: Any, structure: Structure, like: Sequence[Node], role: str) ->
         if seed.shape not in (node.shape, ()):
             raise ShapeError(f"`{role}` must have the shape {node.shape}, not {seed.shape}.")
     pairs = zip(seeds, like, strict=True)
-    return [np.broadcast_to(seed.astype(node.dtype), node.shape) for seed, node in pairs]  # type: ignore[misc]
+    return [as_node(broadcast(seed.astype(x.dtype), shape=x.shape)) for seed, x in pairs]
 
 
-def vjp(out: Any, wrt: Any, delta: Any, *, allow_unused: bool = False) -> Any:
+def vjp(out: object, wrt: object, delta: object, *, allow_unused: bool = False) -> Any:
     """Reverse mode: `delta`, shaped like `out`, times the Jacobian. It has the structure of `wrt`."""
     problem = _Problem(out, wrt, allow_unused)
     seeds = _seeds(delta, problem.out_structure, problem.roots, "delta")
     return problem.layers(problem.structure, problem.pullback()(seeds), seeds)
 
 
-def jvp(out: Any, wrt: Any, tangent: Any, *, allow_unused: bool = False) -> Any:
+def jvp(out: object, wrt: object, tangent: object, *, allow_unused: bool = False) -> Any:
     """Forward mode: the Jacobian times `tangent`, shaped like `wrt`. It has the structure of `out`."""
     problem = _Problem(out, wrt, allow_unused)
     seeds = _seeds(tangent, problem.structure, problem.targets, "tangent")
     return problem.layers(problem.out_structure, problem.push(seeds), seeds)
 
 
-def grad(cost: Any, wrt: Any, *, allow_unused: bool = False) -> Any:
+def grad(cost: object, wrt: object, *, allow_unused: bool = False) -> Any:
     """The derivative of a scalar by `wrt`: a weight or a layer, or a tree or a model of them."""
     problem = _Problem(cost, wrt, allow_unused)
-    if problem.out_structure is not None or cost.shape:
+    if problem.out_structure is not None or problem.given[0].shape:
         raise ShapeError(
             f"`grad` needs a scalar, not {cost!r}. Take its `.sum()`, or use `vjp` or `jacobian`."
         )
-    return problem.layers(problem.structure, problem.pullback()([filled(cost.spec, 1)]))
+    return problem.layers(problem.structure, problem.pullback()([filled(problem.given[0].spec, 1)]))
 
 
 def _for_each_unit(like: Node, linear: Callable[[Value], list[Value]]) -> list[Value]:
@@ -176,7 +163,7 @@ def _for_each_unit(like: Node, linear: Callable[[Value], list[Value]]) -> list[V
     return [stack.reshape(like.shape + stack.shape[1:]) for stack in stacks]
 
 
-def jacobian(out: Any, wrt: Any, *, allow_unused: bool = False, mode: str = "reverse") -> Any:
+def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str = "reverse") -> Any:
     """Each output's derivative by each input, shaped `out.shape + wrt.shape`.
 
     It has the structure of `wrt`, within that of `out`. "reverse" mode takes a pass for each
@@ -193,30 +180,27 @@ def jacobian(out: Any, wrt: Any, *, allow_unused: bool = False, mode: str = "rev
 
     blocks = [_for_each_unit(start, from_one(at)) for at, start in enumerate(starts)]
     if mode == "forward":
+        columns = list(zip(blocks, [x.ndim for x in starts], strict=True))
         blocks = [
-            [
-                np.moveaxis(column[row], range(x.ndim), range(-x.ndim, 0))
-                for column, x in zip(blocks, starts, strict=True)
-            ]
+            [moveaxis(column[row], range(ndim), range(-ndim, 0)) for column, ndim in columns]
             for row in range(len(problem.roots))
         ]
-    return unflatten_tree(
-        problem.out_structure, [problem.layers(problem.structure, row) for row in blocks]
-    )
+    rows = [problem.layers(problem.structure, row) for row in blocks]
+    return unflatten_tree(problem.out_structure, rows)
 
 
-def hessian(cost: Any, wrt: Any, *, allow_unused: bool = False) -> Any:
+def hessian(cost: object, wrt: object, *, allow_unused: bool = False) -> Any:
     """The second derivatives of a scalar: the Jacobian of its gradient."""
     return jacobian(grad(cost, wrt, allow_unused=allow_unused), wrt, allow_unused=True)
 
 
-def stop_gradient(x: Any) -> Any:
+def stop_gradient(x: object) -> Any:
     """The value of `x`, which may be a tree, with no derivative."""
     leaves, structure = values_of(x)
     return unflatten_tree(structure, map(elementwise.stop_gradient, leaves))
 
 
-def substitute(layer: Any, replacements: dict[Any, Any]) -> Any:
+def substitute(layer: object, replacements: Mapping[Any, object]) -> Any:
     """A copy of `layer`, which may be a tree, with some of its weights or layers replaced."""
     roots, structure = _nodes(layer, "What is substituted into")
     roots, targets = _as_written(roots, _nodes(list(replacements), "What is replaced")[0])
@@ -228,8 +212,7 @@ def substitute(layer: Any, replacements: dict[Any, Any]) -> Any:
             raise ShapeError(f"{target!r} cannot be replaced by a value of shape {new.shape}.")
         if new.spec != target.spec:
             new = bare(new).astype(target.dtype)
-        swaps[target] = (
-            new if target.hp is None else target.hp.make_layer(identity, (new,), (), new.spec)
-        )
+        hp = target.hp
+        swaps[target] = new if hp is None else hp.make_layer(identity, (new,), (), new.spec)
     copies = rebuilt(roots, swaps)
     return unflatten_tree(structure, [copies.get(root, root) for root in roots])

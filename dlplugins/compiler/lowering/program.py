@@ -1,7 +1,7 @@
 """Lowers a whole Program, with the bodies of its loops and branches, and its calls into Python."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +22,10 @@ from dlplugins.compiler.lowering import rules
 from dlplugins.compiler.lowering.builder import Builder, access_of, applied, new_buffer, zeros
 from dlplugins.compiler.lowering.rules import Result
 from dlplugins.graph.node import Params
-from dlplugins.graph.op import CONSTANT, INPUT, Op
+from dlplugins.graph.op import CONSTANT, Op
 from dlplugins.graph.op_types import Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Instruction, Program
-from dlplugins.graph.spec import Bundle, Spec
+from dlplugins.graph.spec import Bundle, Spec, parts_of
 from dlplugins.ops import branches, checks, loops, shapes
 from dlplugins.ops.reductions import Reduction
 
@@ -53,10 +53,10 @@ def lower(program: Program) -> Lowered:
 
 class _Lowering(Builder):
     def run(self, program: Program, inputs: Sequence[Lazy], outputs: Sequence[Lazy]) -> None:
-        uses = Counter(
-            slot for op, slots, _, _ in program.instructions for slot in _counted_once(op, slots)
-        )
-        uses.update(program.outputs)
+        uses = Counter(program.outputs)
+        for op, slots, _, _ in program.instructions:
+            # In `x * x`, the emitter computes `x` once without its going to memory.
+            uses.update(set(slots) if isinstance(op, Elementwise) else slots)
 
         def kept(slot: int, value: Result) -> Result:
             if isinstance(value, Lazy) and (uses[slot] > 1 or _is_large(value)):
@@ -65,11 +65,10 @@ class _Lowering(Builder):
 
         def lower(slot: int, instruction: Instruction, operands: list[Result]) -> Result:
             op, slots, params, spec = instruction
-            specs = [program.instructions[each][3] for each in slots]
+            specs = list(program.specs_at(slots))
             return kept(slot, self._lower(op, operands, specs, spec, params))
 
-        slots = (at for at, each in enumerate(program.instructions) if each[0] is INPUT)
-        values = program.walk(map(kept, slots, inputs), lower)
+        values = program.walk(map(kept, program.input_slots, inputs), lower)
         for slot, target in zip(program.outputs, outputs, strict=True):
             value = values[slot]
             assert isinstance(value, Lazy)
@@ -94,8 +93,7 @@ class _Lowering(Builder):
     def _callback(
         self, op: Op, operands: list[Lazy], specs: list[Spec], spec: Spec | Bundle, params: Params
     ) -> Result:
-        several, keywords = isinstance(spec, Bundle), dict(params)
-        parts = spec.parts if isinstance(spec, Bundle) else (spec,)
+        several, keywords, parts = isinstance(spec, Bundle), dict(params), parts_of(spec)
         outputs = [new_buffer(part) for part in parts]
 
         def call(*arrays: ArrayLike) -> Sequence[ArrayLike]:
@@ -177,11 +175,6 @@ _CONTROL_FLOW: dict[Op, Callable[..., Result]] = {
     loops.scan_op: _Lowering.scan,
     branches.cond_op: _Lowering.cond,
 }
-
-
-def _counted_once(op: Op, slots: Sequence[int]) -> Iterable[int]:
-    """In `x * x`, the emitter computes `x` once without its going to memory."""
-    return set(slots) if isinstance(op, Elementwise) else slots
 
 
 def _is_large(value: Lazy) -> bool:
