@@ -9,17 +9,22 @@ from typing import Any
 from dlplugins.core.copying import Memo
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.graph.guards.accesses import variables_of
-from dlplugins.nn.ownership import UNLISTED, Buffer, Search, is_constant
+from dlplugins.nn.buffers import Buffer, buffers_in
+from dlplugins.nn.ownership import UNLISTED, Search, is_constant
 
 
 def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -> Any:
     search = Search(model)
     parts = {id(part): path for path, part in search.everything(model._members())}
     intended = {key for key in parts if id(memo.get(key)) == key}
-    to_fill = [_start_copy(each, memo) for each in search.functions if id(each) not in memo]
+    twins: dict[int, FunctionType] = {}
+    to_fill = [_start_copy(each, memo, twins) for each in search.functions if id(each) not in memo]
     twin = copy_attributes(memo)
     for fill in to_fill:
         fill()
+    for key, made in list(memo.items()) if twins else ():
+        if key not in (id(made), id(memo)):
+            _substitute(made, twins)
     for path, part in Search(twin).everything(twin._members()):
         is_shared = id(part) in parts and id(part) not in intended
         if UNLISTED in path or (is_shared and not (is_constant(part) or isinstance(part, Buffer))):
@@ -31,11 +36,33 @@ def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -
     return twin
 
 
+def _substitute(made: Any, twins: dict[int, FunctionType]) -> None:
+    """Since Python 3.14, `deepcopy` gives a function back without looking in its memo."""
+
+    def swapped(value: Any) -> object:
+        if type(value) is tuple and any(swapped(each) is not each for each in value):
+            return tuple(map(swapped, value))
+        return twins.get(id(value), value)
+
+    if isinstance(made, list):
+        made[:] = map(swapped, made)
+    elif isinstance(made, CellType):
+        made.cell_contents = swapped(made.cell_contents)
+    elif issubclass(type(made), partial):
+        made.__setstate__((*map(swapped, (made.func, made.args)), made.keywords, vars(made)))
+    for items in (made, getattr(made, "__dict__", None)):
+        if isinstance(items, dict):
+            items.update({key: swapped(each) for key, each in items.items()})
+
+
 def _holds_parts(value: object) -> bool:
-    return next(Search().everything({"": value}), None) is not None
+    is_buffer = any(buffers_in("", Buffer([value], 0)))
+    return is_buffer or next(Search().everything({"": value}), None) is not None
 
 
-def _start_copy(function: FunctionType, memo: Memo) -> Callable[[], None]:
+def _start_copy(
+    function: FunctionType, memo: Memo, twins: dict[int, FunctionType]
+) -> Callable[[], None]:
     """Puts a copy in `memo`, and returns what completes it, since it may refer to its model."""
     own = {name: value for name, value in variables_of(function).items() if _holds_parts(value)}
     if not own:
@@ -46,7 +73,7 @@ def _start_copy(function: FunctionType, memo: Memo) -> Callable[[], None]:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
     }
     twin = FunctionType(code, function.__globals__, function.__name__, None, (*cells.values(),))
-    memo[id(function)] = twin
+    memo[id(function)] = twins[id(function)] = twin
     return partial(_fill, twin, function, cells, own, memo)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -32,19 +32,14 @@ from dlplugins.graph.guards.packages import TRUST, Trust, is_users
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.program import flatten
 from dlplugins.graph.state import State
+from dlplugins.nn.buffers import Buffer, buffers_in, in_arguments, in_closure, is_inert
 
 UNLISTED = "(unlisted)"
 """In the path of something that `forward` was seen to use, and that no search finds."""
 
 Paths = Iterator[tuple[str, Any]]
-_ABSENT: Any = object()
-
-
-class Buffer(NamedTuple):
-    """A plain array that a model's `forward` reads, and where it is kept."""
-
-    holder: Any
-    key: Any
+_ABSENT = object()
+_WRITES = {"write", "increment"}
 
 
 def is_model(thing: object) -> bool:
@@ -78,7 +73,10 @@ class Search:
         self._others: deque[tuple[str, Any]] = deque([("", root)] * is_model(root))
         self._models: list[tuple[str, Any]] = [("", root)] * is_model(root)
         self._used: dict[tuple[int, str], set[str]] = {}
-        """By model and attribute, how `forward` uses it."""
+        """By object and attribute, how `forward` uses it."""
+        self._objects: dict[int, tuple[str, object]] = {}
+        self._bound: list[tuple[str, Buffer]] = []
+        """The values that functions carry."""
 
     def direct(self, members: Mapping[Any, Any], prefix: str = "") -> Paths:
         """The models, weights and shared variables in attributes and containers."""
@@ -86,7 +84,7 @@ class Search:
         while pending:
             path, part = pending.popleft()
             is_variable = isinstance(part, Node) and is_changing(part) and not is_weight(part)
-            if id(part) in self._seen and not is_variable:
+            if (id(part) in self._seen and not is_variable) or is_inert(part):
                 continue
             self._seen[id(part)] = part
             if is_model(part) and not self._enters_models:
@@ -112,7 +110,10 @@ class Search:
         constants: list[tuple[str, Node]] = []
         while self._layers or self._others:
             layers, self._layers = self._layers, []
+            results = self._results() if layers else ()
             for path, layer in layers:
+                if f"{path}.".startswith(results):
+                    continue
                 leaves = flatten([layer]).inputs
                 yield from self._numbered(path, [leaf for leaf in leaves if is_weight(leaf)])
                 variables = [leaf for leaf in leaves if hasattr(leaf, "set_value")]
@@ -135,26 +136,32 @@ class Search:
         self._seen.update((id(node), node) for node in new)
         return ((f"{path}.{position}", node) for position, node in enumerate(new))
 
-    def _constants(self, layers: list[tuple[str, Node]]) -> Paths:
-        """What `forward` itself assigns is a cache or a result, and no constant."""
-        uses = {
-            (path, name): self._used.get((id(model), name), set())
+    def _results(self) -> tuple[str, ...]:
+        """The paths that `forward` assigns. They hold caches or activations, and no parts."""
+        alone = Search(enters_models=False)
+        for path, model in self._models:
+            deque(alone._within(path, model), maxlen=0)
+        return tuple(
+            f"{_joined(path, name)}."
             for path, model in self._models
             for name in vars(model)
-        }
-        results = tuple(f"{_joined(*key)}." for key, use in uses.items() if "write" in use)
+            if alone._used.get((id(model), name), set()) & _WRITES
+        )
+
+    def _constants(self, layers: list[tuple[str, Node]]) -> Paths:
         for path, layer in layers:
-            if not f"{path}.".startswith(results):
-                if is_constant(layer):
-                    yield path, layer
-                else:
-                    leaves = filter(is_constant, flatten([layer]).inputs)
-                    yield from self._numbered(f"{path}.constants", leaves)
-        for path, model in self._models:
-            for name in [
-                name for name in vars(model) if uses[path, name] - {"length"} == {"value"}
-            ]:
-                yield from _buffers(_joined(path, name), vars(model), name)
+            if is_constant(layer):
+                yield path, layer
+            else:
+                leaves = filter(is_constant, flatten([layer]).inputs)
+                yield from self._numbered(f"{path}.constants", leaves)
+        for path, owner in (self._objects | {id(m): (p, m) for p, m in self._models}).values():
+            for name in list(getattr(owner, "__dict__", ())):
+                uses = self._used.get((id(owner), name), set())
+                if ("value" in uses or name in self.loose_names) and not uses & _WRITES:
+                    yield from buffers_in(_joined(path, name), Buffer(vars(owner), name))
+        for path, place in self._bound:
+            yield from buffers_in(path, place)
 
     def _within(self, path: str, thing: Any) -> Paths:
         """Looks into what is no container of the usual kinds."""
@@ -171,6 +178,10 @@ class Search:
         elif isinstance(thing, partial):
             parts: dict[Any, Any] = {"function": thing.func, **thing.keywords}
             parts.update(enumerate(thing.args))
+            self._bound += [
+                (_joined(path, key), Buffer(thing.keywords, key)) for key in thing.keywords
+            ]
+            self._bound.append((path, in_arguments(thing)))
             yield from self.direct(parts, path)
             return
         elif isinstance(thing, deque) or (isinstance(thing, np.ndarray) and thing.dtype == object):
@@ -180,6 +191,7 @@ class Search:
         elif "__wrapped__" in getattr(thing, "__dict__", ()):
             yield from self.direct({"function": thing.__wrapped__}, path)
         if _is_plain_object(thing) and not is_model(thing):
+            self._objects.setdefault(id(thing), (path, thing))
             yield from self.direct(_attributes(thing), path)
             yield from self._called(path, getattr(type(thing), "__call__", None), thing, path)  # noqa: B004
 
@@ -201,6 +213,7 @@ class Search:
         self._seen[key] = function, owner
         self.functions.append(function)
         code, variables = function.__code__, variables_of(function)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         inner = [each for nested in nested_code(code) for each in accesses_of(nested)]
         accesses = [
             *accesses_of(code),
@@ -208,20 +221,21 @@ class Search:
         ]
         for (scope, name), lookups, use, _ in accesses:
             if owner is not _ABSENT and scope == "parameter" and name == code.co_varnames[0]:
-                if lookups:
-                    uses = self._used.setdefault((id(owner), lookups[0].key), set())
-                    use = "length" if use == "value" and _is_of_layout(lookups) else use
-                    uses.add("write" if use == "increment" else use)
                 yield from self._looked_up(owners_path, owner, lookups, use)
             elif scope != "global" and name not in variables:
                 if not _is_of_layout(lookups):
                     self.loose_names.update(key for _, key in lookups)
             else:
                 known = function.__globals__ if scope == "global" else variables
+                if name in cells and use == "value" and not _is_of_layout(lookups):
+                    self._bound.append((_joined(path, name), in_closure(cells.pop(name))))
                 yield from self._looked_up(_joined(path, name), known.get(name), lookups, use)
 
     def _looked_up(self, path: str, value: Any, lookups: tuple[Lookup, ...], use: str) -> Paths:
-        if use != "value" or _is_of_layout(lookups):
+        use = "length" if use == "value" and _is_of_layout(lookups) else use
+        if lookups and use != "value":
+            self._used.setdefault((id(value), lookups[0].key), set()).add(use)
+        if use != "value":
             return
         for kind, key in lookups:
             if isinstance(value, Node | Context) or _is_library(value):
@@ -232,6 +246,9 @@ class Search:
                     continue
             if kind != "attribute" or not isinstance(key, str):
                 break
+            self._used.setdefault((id(value), key), set()).add(use)
+            if is_model(value):
+                self._objects.setdefault(id(value), (path, value))
             member = inspect.getattr_static(value, key, _ABSENT)
             is_own = key in getattr(value, "__dict__", ()) and not isinstance(member, State)
             if isinstance(member, MemberDescriptorType):
@@ -243,6 +260,8 @@ class Search:
                 if function is None:
                     break
                 yield from self._method(_joined(path, key), function, value, path)
+                for base in filter(is_users, type(value).__mro__):  # What `super()` may find.
+                    yield from self._called(_joined(path, key), vars(base).get(key), value, path)
                 return
             path, value = _joined(path, key), member
         if isinstance(value, Node) or not is_immutable(value):
@@ -298,15 +317,6 @@ def _may_hold_parts(value: object) -> bool:
     if inner is None:
         return isinstance(value, Node | FunctionType) or is_model(value)
     return not inner or any(map(_may_hold_parts, inner.values()))
-
-
-def _buffers(path: str, holder: Any, key: Any) -> Paths:
-    value = holder[key]
-    if type(value) is np.ndarray and value.dtype.kind in "fiub":
-        yield path, Buffer(holder, key)
-    elif type(value) in (list, dict):
-        for inner in children(value) or ():
-            yield from _buffers(f"{path}.{inner}", value, inner)
 
 
 def strays_of(model: Any, given: Any, returned: Any) -> list[Node]:

@@ -17,8 +17,9 @@ from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.cell import atomically, refuse_if_traced
 from dlplugins.graph.locking import exclusively
 from dlplugins.graph.node import Node
-from dlplugins.graph.spec import Value
+from dlplugins.graph.spec import Operand, Value
 from dlplugins.graph.state import State
+from dlplugins.ops.checks import require
 from dlplugins.plugins.weights import Weights
 from dlplugins.runtime.computation import Run
 from dlplugins.runtime.evaluation import values_within
@@ -27,7 +28,7 @@ from dlplugins.runtime.planning import UpdatePlan
 from dlplugins.runtime.protocols import Deltas
 from dlplugins.runtime.step import Step
 from dlplugins.runtime.updates import update_context, update_outside_a_step
-from dlplugins.training.terms import Kind, Reduction, Terms
+from dlplugins.training.terms import Kind, Reduction, Term, Terms
 from dlplugins.training.windows import PLAIN, Merged, Part, Window, slot_code
 
 _MOST_SLOTS = 8
@@ -84,6 +85,9 @@ class GradientAccumulation(Weights):
             self.steps_without_update -= 1
 
         for window in exclusively([self.executor.domain], self._open_windows):
+            if not any(weight.trainable for weight in window.weights):  # A frozen snapshot's.
+                atomically(Merged([window], []).close)
+                continue
             try:
                 update_outside_a_step([self], update)
             except NonFiniteError as error:
@@ -152,11 +156,16 @@ class _Plan(UpdatePlan):
         hp, parts = self._hp, []
         if len(by_loss) != len(self._codes):
             raise UnsupportedError("Contexts in one step must have the same `accumulation_exact`.")
+
+        def size_of(term: Term) -> Operand:
+            return term.size_by(lambda node: values_within([node], run)[0])
+
+        for term, labels in self._terms.joined if self._terms else ():
+            require(np.equal(size_of(term), labels), _too_many_terms)
         for (reduction, code), deltas in zip(self._codes.items(), by_loss, strict=True):
-            size: Value = 1.0
+            size: Operand = 1.0
             if self._terms and reduction and reduction.kind in (Kind.MEAN, Kind.RATIO):
-                own = self._terms.found[reduction].size_by(lambda x: values_within([x], run)[0])
-                size = hp._over_processes(own)
+                size = hp._over_processes(size_of(self._terms.found[reduction]))
             parts.append(Part(code, size, deltas))
         merged = Merged(self._windows, parts)
         if self.updates:
@@ -175,14 +184,19 @@ def _terms_of(step: Step) -> Terms:
         terms = Terms(step.roots)
         terms.require_linear("a window's batches", _OR_PLAIN)
         owners = [owner for owner in type(step.leader()).__mro__ if "deltas" in vars(owner)]
-        if len(terms.found) > (_MOST_SLOTS if all(map(is_builtin, owners)) else 1):
-            raise UnsupportedError(
-                f"The loss has {len(terms.found)} terms that a window must weigh apart. There can be "
-                f"{_MOST_SLOTS}, or one under a plugin that overrides `deltas`. Join them{_OR_PLAIN}."
-            )
+        room = _MOST_SLOTS if all(map(is_builtin, owners)) else 1
+        if len(terms.found) > room and not terms.join():
+            raise _too_many_terms()
         step.notes["terms"] = terms
     found: Terms = step.notes["terms"]
     return found
+
+
+def _too_many_terms() -> UnsupportedError:
+    return UnsupportedError(
+        f"The loss has more terms that a window must weigh apart than the {_MOST_SLOTS} it has room "
+        f"for, or the one under a plugin that overrides `deltas`. Join them{_OR_PLAIN}."
+    )
 
 
 def _update(hp: Any, merged: Merged) -> None:

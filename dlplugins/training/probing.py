@@ -17,9 +17,12 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.columns import columns_of, matched_batch
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import flatten
+from dlplugins.nn.model import Model
 from dlplugins.training.batches import rows_between, rows_of
 from dlplugins.training.dataset import Dataset, with_columns
+from dlplugins.training.descriptions import is_library
 from dlplugins.training.rehearsal import interpreted, rehearsed
+from dlplugins.training.slots import ConstantSlot, slots_of
 from dlplugins.transforms.derivatives import grad
 
 Reading = list[float] | None
@@ -32,6 +35,7 @@ Probe = dict[str, list[Reading]]
 _ROWS, _BATCHES = 64, 3
 _ROUNDINGS = 256
 _GRADIENT_TOLERANCE = 0.02  # Rounding may tip a unit over the edge of a ReLU.
+_FIXED_TOLERANCE = 1e-4
 _LARGEST_LABELS = 1 << 20
 # Outputs are also moved and scaled, since two losses may agree wherever a trained model is right.
 _VARIANTS = ((0, 1.0), (1, 1.0), (1, 0.3), (2, 30.0))
@@ -49,11 +53,22 @@ def probe(trainer: Any, data: Any) -> Probe | None:
 
 def differences(then: Probe, now: Probe) -> list[str]:
     """The parts that compute something else. What follows a different model cannot be judged."""
-    odd = [part for part in now | then if not _are_alike(then.get(part, []), now.get(part, []))]
+    odd = [part for part in now | then if not are_alike(then.get(part, []), now.get(part, []))]
     return ["the model"] if "the model" in odd else odd
 
 
-def _are_alike(then: list[Reading], now: list[Reading]) -> bool:
+def fixed_parts(model: Model) -> Probe:
+    """What training leaves as it is, and so what a checkpoint's values must not stand in for."""
+    found = {p: w.data for p, w in model.weights().items() if not w.trainable}
+    slots = slots_of(model, []).items()
+    found |= {path: slot.read() for path, slot in slots if isinstance(slot, ConstantSlot)}
+    for path, part in {"": model, **model.models()}.items():
+        numbers = vars(part).items() if is_library(type(part)) else ()
+        found |= {f"{path}.{name}".lstrip("."): x for name, x in numbers if type(x) is float}
+    return {f"`{path}`": [_reading([np.asarray(x)], _FIXED_TOLERANCE)] for path, x in found.items()}
+
+
+def are_alike(then: list[Reading], now: list[Reading]) -> bool:
     def is_alike(old: Reading, new: Reading) -> bool:
         if old is None or new is None:
             return old is new

@@ -40,7 +40,7 @@ class FitCheckpoint:
         self._sets = data, validation
         self._contents = dict(zip(_SETS, map(identity.contents_of, self._sets), strict=True))
         self._code = identity.code_of(trainer, self._contexts)
-        self._start = self._settings()
+        self._start, self._fixed = self._settings(), probing.fixed_parts(self._model)
 
     def _settings(self, convert: Callable[[Any], Any] = plain) -> dict[str, Any]:
         found = identity.settings_of(self._model, self._contexts)
@@ -50,7 +50,7 @@ class FitCheckpoint:
         owner, _, name = key.rpartition("/")
         kind, _, path = owner.partition(" ")
         if kind == "model":
-            {"": self._model, **self._model.models()}[path]._training = value
+            {"": self._model, **self._model.models()}[path].hold_own_mode(value)
         elif kind != "weight":
             setattr(self._contexts[int(owner)], name, value)
         elif name == "trainable":
@@ -76,6 +76,7 @@ class FitCheckpoint:
             "contents": self._contents,
             "code": [self._code, identity.code_of(self._trainer, self._contexts)],
             "probe": probe,
+            "fixed": [self._fixed, probing.fixed_parts(model)],
             "start": self._start,
             "now": self._settings(),
             "history": history,
@@ -128,6 +129,7 @@ class FitCheckpoint:
             self._assign(key, value)
         if self._start == fit["now"]:
             self._start = fit["start"]
+            self._fixed = fit.get("fixed", [self._fixed])[0]
         # Without the plugin that chose it, nothing would challenge that run's best.
         keeps_best = set(chain(*fit["plugins"])) <= set(chain(*identity.plugins_of(self._contexts)))
         return Resumed(
@@ -235,6 +237,12 @@ class FitCheckpoint:
         elif codes := fit.get("code"):
             names = self._code | codes[0]
             found = [n for n in names if all(self._code.get(n) != code.get(n) for code in codes)]
+        found += [
+            name
+            for name, now in self._fixed.items()
+            if (thens := [each[name] for each in fit.get("fixed", ()) if name in each])
+            and not any(probing.are_alike(then, now) for then in thens)
+        ]
         if self._start not in (fit["start"], fit["now"]):
             then, now = fit["start"], self._start
             keys = [key for key in now | then if now.get(key) != then.get(key)]

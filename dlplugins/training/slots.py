@@ -1,41 +1,43 @@
 """Everything that a checkpoint holds of a model and its contexts, by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, CheckpointError
 from dlplugins.graph.arrays import on_host
 from dlplugins.graph.cell import Cell
-from dlplugins.graph.locking import exclusively, in_order
+from dlplugins.graph.locking import exclusively
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import State, declared_states
 from dlplugins.nn.model import Model
 from dlplugins.nn.ownership import UNLISTED, Buffer, is_changing, is_constant
+from dlplugins.plugins.training import Training
+from dlplugins.runtime.executor import domains_of
 from dlplugins.symbolic.recording import CONSTANTS
 
 T = TypeVar("T")
 
 
-class CellSlot(NamedTuple):
+@dataclass
+class CellSlot:
     """A cell, or a `State` and its owner."""
 
     holder: Any
     state: State | None = None
     is_models: bool = True
     """Whether it belongs to the model itself, and not to its training."""
+    is_constant = False
 
     def _cell(self) -> Cell | None:
-        cell: Cell | None = (
-            self.holder if self.state is None else vars(self.holder).get(self.state.name)
-        )
-        return cell
+        cell = self.holder if self.state is None else vars(self.holder).get(self.state.name)
+        return cell if isinstance(cell, Cell) else None
 
-    def read(self) -> Value:
+    def read(self) -> Value | None:
         """None for a `State` that was never used."""
         return cell.read() if (cell := self._cell()) else None
 
@@ -45,37 +47,35 @@ class CellSlot(NamedTuple):
     def write(self, value: Value) -> None:
         (self.holder if self.state is None else self.state.cell(self.holder)).write(value)
 
-    def reset(self) -> None:
-        if self.state is not None and self._cell() is not None:
-            self.state.reset(self.holder)
-
 
 @dataclass
 class ConstantSlot:
     """The array of an `hp.constant`, or one that a model keeps as it is."""
 
-    place: Buffer
+    holder: Any
+    key: object
     state = None
-    is_models = True
+    is_models = is_constant = True
 
-    def read(self) -> Value:
-        holder, key = self.place
-        return on_host(holder.get(key) if isinstance(holder, dict) else holder[key])
+    def read(self) -> Value | None:
+        value = held.get(self.key) if isinstance(held := self.holder, dict) else held[self.key]
+        return None if value is None else on_host(value)
 
     def spec(self) -> Spec | None:
         return None if (value := self.read()) is None else spec_of(value)
 
     def write(self, value: Value) -> None:
         """The array is replaced, and not changed, since its user may hold it too."""
-        if not np.array_equal(self.read(), value):
-            self.place.holder[self.place.key] = np.array(value)
+        if (old := self.read()) is None or not np.array_equal(old, value):
+            array, is_scalar = np.array(value), isinstance(self.read(), np.generic)
+            self.holder[self.key] = array[()] if is_scalar else array
             CONSTANTS.set(CONSTANTS.value + 1, "a constant that was loaded")
 
 
 Slot = CellSlot | ConstantSlot
 
 
-def contexts_of(model: Model, *others: Any) -> list[Any]:
+def contexts_of(model: Model, *others: Training) -> list[Training]:
     """The model's come first, so that `save` and `fit` number them alike."""
     if not isinstance(model, Model):
         raise ArgumentError(f"A checkpoint is of an `nn.Model`, not of {type(model).__name__}.")
@@ -84,19 +84,17 @@ def contexts_of(model: Model, *others: Any) -> list[Any]:
     return [hp for hp in dict.fromkeys(found) if hp is not None]
 
 
-def between_steps(model: Model, contexts: list[Any], action: Callable[[], T]) -> T:
+def between_steps(model: Model, contexts: list[Training], action: Callable[[], T]) -> T:
     """Calls `action` while no other thread trains the model, or predicts with it."""
-    cells = [
-        part.source
-        for part in model._parts().values()
-        if isinstance(part, Node) and is_changing(part)
-    ]
-    domains = [*(cell.domain for cell in cells), *(hp.executor.domain for hp in contexts)]
-    return exclusively(in_order(domains), action)
+    cells = (x.source for x in model._parts().values() if isinstance(x, Node) and is_changing(x))
+    return exclusively(domains_of([hp.executor for hp in contexts], cells), action)
 
 
-def slots_of(model: Model, contexts: list[Any]) -> dict[str, Slot]:
-    """What is the model's own has its path. What training adds has an `@` in its name."""
+def slots_of(model: Model, contexts: list[Training], saved: Sequence[str] = ()) -> dict[str, Slot]:
+    """What is the model's own has its path. What training adds has an `@` in its name.
+
+    `saved` constants have places though the model has yet to be given them, as its data's mean.
+    """
     slots: dict[str, Slot] = {}
     states_of: Callable[[type], list[State]] = cache(declared_states)
     for path, part in {"": model, **model._parts()}.items():
@@ -105,9 +103,8 @@ def slots_of(model: Model, contexts: list[Any]) -> dict[str, Slot]:
                 name = f"{path}@{state.name}" if state.of_training else f"{path}.{state.name}"
                 slots[name.removeprefix(".")] = CellSlot(part, state, not state.of_training)
         elif isinstance(part, Buffer) or is_constant(part):
-            slots[path] = ConstantSlot(
-                part if isinstance(part, Buffer) else Buffer(vars(part), "source")
-            )
+            place = part if isinstance(part, Buffer) else (vars(part), "source")
+            slots[path] = ConstantSlot(*place)
         else:
             slots[path] = CellSlot(part.source)
             for state in states_of(type(part)) if is_weight(part) else ():
@@ -118,6 +115,11 @@ def slots_of(model: Model, contexts: list[Any]) -> dict[str, Slot]:
         for use, stepping in (("steps", True), ("predictions", False), ("updates", None)):
             cell = hp.random.stream.cell(stepping)
             slots[f"@{number}.random.{use}"] = CellSlot(cell, is_models=False)
+    models = {"": model, **model.models()} if saved else {}
+    for path in saved:
+        owner, _, name = path.rpartition(".")
+        if owner in models and getattr(models[owner], name, path) is None:
+            slots[path] = ConstantSlot(vars(models[owner]), name)
     return slots
 
 

@@ -5,27 +5,28 @@ A window of accumulated batches and the ranks of a parallel job both go by it.
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.origins import describe_origin
-from dlplugins.graph.guards.accesses import follows_literal
 from dlplugins.graph.node import Node, is_weight
-from dlplugins.graph.op import CONSTANT, INPUT, as_node, input_node
+from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
 from dlplugins.graph.op_types import Composite, Elementwise, identity
 from dlplugins.graph.program import flatten
-from dlplugins.graph.spec import FLOAT64, Spec, Value
+from dlplugins.graph.spec import FLOAT64, Operand, Spec, Value
 from dlplugins.nn.classification import divisor_of, is_mean_over_labels
 from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
 from dlplugins.runtime.computation import Draw, Mode, Stream
+from dlplugins.training.factors import count_in
 
-_ADDING = {elementwise.add, elementwise.subtract, elementwise.negative}
-_PASSING = {identity, elementwise.astype, shapes.reshape}
+_LINEAR: set[Op] = {elementwise.add, elementwise.subtract, elementwise.negative, elementwise.astype}
+_LINEAR |= {identity, mean, total, shapes.reshape, shapes.select, shapes.concatenate}
 _SCALING = {elementwise.multiply, elementwise.divide}
+_BILINEAR = {*_SCALING, contract, matmul}
 
 
 class Kind(IntEnum):
@@ -52,15 +53,15 @@ class Reduction(NamedTuple):
 
 class Term(NamedTuple):
     reduction: Reduction
-    size: "int | Node" = 1
+    size: float | Node = 1
     """What it is a mean over: a number, or the node that divides or holds the labels."""
 
-    def size_by(self, value_of: Callable[[Node], Value]) -> Value:
+    def size_by(self, value_of: Callable[[Node], Value]) -> Operand:
         if not isinstance(self.size, Node):
             return float(self.size)
         if is_mean_over_labels(self.size):
             return divisor_of(self.size, value_of)
-        return elementwise.cast(abs(value_of(self.size)), FLOAT64)
+        return elementwise.cast(np.abs(value_of(self.size)), FLOAT64)
 
 
 _PENALTY, _WHOLE, _SUM = (Term(Reduction(kind)) for kind in (Kind.PENALTY, Kind.WHOLE, Kind.SUM))
@@ -75,19 +76,31 @@ class Terms:
         """The nodes that a derivative passes through to a weight."""
         self._of_data: set[Node] = given._of_data if given else set()
         self._with_rows: set[Node] = given._with_rows if given else set()
+        self._rows: int = given._rows if given else 0
+        """Of the first data that meets a weight."""
         self._terms: dict[Node, Term | None] = {}
-        """For each scalar, what it is, or None if it adds up terms that must be weighed apart."""
+        """For each node without rows, what it is, or None if it has terms to be weighed apart."""
+        self._culprits: dict[Node, Node] = {}
         self.nonlinear: Node | None = None
         """An operation on a mean, such as its root, that no weighing of parts can reproduce."""
         self._nodes = flatten(roots).nodes
         for node in self._nodes:
             self._trace_sources(node)
-            if type(node.spec) is Spec and not node.shape:
+            if type(node.spec) is Spec and node not in self._with_rows:
                 self._terms[node] = self._term(node) if node in self._learnt else _PENALTY
+                # An array of means that goes back into the rows only normalises them.
+                culprit = next(
+                    (self._culprits[x] for x in (node, *node.operands) if x in self._culprits), None
+                )
+                if culprit is not None:
+                    self._culprits[node] = culprit
+                    self.nonlinear = self.nonlinear if node.shape else culprit
         for root in roots:
             self._terms.setdefault(root, _SUM if root in self._with_rows else _WHOLE)
         self.found: dict[Reduction, Term] = {}
         """One term of each reduction. A penalty goes with any that is no sum."""
+        self.joined: list[tuple[Term, int]] = []
+        """The ratios that `join` took for means, each with the size that it must prove to have."""
         self._leaves: dict[Node, Reduction] = {}
         self._collect()
 
@@ -115,23 +128,41 @@ class Terms:
                 for each in node.operands
             )
         )
-        if shape and not is_weights and not self._with_rows.isdisjoint(node.operands):
+        rows = next((each for each in node.operands if each in self._with_rows), None)
+        if rows is None:
+            return
+        if not self._rows and node in self._learnt and type(rows.spec) is Spec:
+            self._rows = len(rows)
+        if shape and not is_weights and not self._reduces_rows(node):
             self._with_rows.add(node)
+
+    def _reduces_rows(self, node: Node) -> bool:
+        """As `errors.mean(axis=0)` does. A sum that leaves as many rows was over time."""
+        if node.op not in (mean, total) or 0 not in dict(node.params)["axes"]:
+            return False
+        is_of_rows = len(node.operands[0]) % (self._rows or 1) == 0
+        return is_of_rows and (node.op is mean or self._rows not in node.shape)
 
     def _term(self, node: Node) -> Term | None:
         op, operands = node.op, node.operands
-        scalars = [self._terms[each] for each in operands if each in self._terms]
-        if node not in self._of_data and all(each == _PENALTY for each in scalars):
+        terms = [self._terms[each] for each in operands if each in self._terms]
+        if node not in self._of_data and all(each == _PENALTY for each in terms):
             return _PENALTY
-        if (op in _ADDING or op in _PASSING) and len(scalars) == len(operands):
-            return _added(scalars)
-        if op in _SCALING:
-            return self._scaled(node, *operands)
+        if len(terms) == len(operands):
+            if op in _LINEAR or (op is elementwise.where and operands[0] not in self._learnt):
+                return _added([self._terms[each] for each in operands if not _is_zero(each)])
+            if op in _BILINEAR and len(operands) == 2:
+                return self._scaled(node, *operands)
         rows = next((each for each in operands if each in self._with_rows), None)
         if rows is not None and type(rows.spec) is Spec:
+            if op in _BILINEAR and terms and terms[0] not in (_PENALTY, _WHOLE):
+                return terms[0]  # It weighs the means of columns.
             return self._reduced(node, rows)
-        if any(each is None or each.reduction.kind in (Kind.MEAN, Kind.RATIO) for each in scalars):
-            self.nonlinear = self.nonlinear or node
+        return self._nonlinear(node, terms)
+
+    def _nonlinear(self, node: Node, terms: Sequence[Term | None]) -> Term:
+        if any(each is None or each.reduction.kind in (Kind.MEAN, Kind.RATIO) for each in terms):
+            self._culprits[node] = node
         return _WHOLE
 
     def _reduced(self, node: Node, rows: Node) -> Term:
@@ -141,16 +172,24 @@ class Terms:
         if op is mean:
             return Term(Reduction(Kind.MEAN), rows.size)
         if op is total:
-            inner = rows.operands
-            if rows.op is mean and 0 in dict(rows.params)["axes"]:
-                return Term(Reduction(Kind.MEAN), len(inner[0]))
-            is_scaled = rows.op in _SCALING and inner[1] not in self._learnt and not inner[1].shape
-            return self._over_count(rows, inner[1], len(rows)) or _SUM if is_scaled else _SUM
-        if op in (contract, matmul):
-            return _SUM if self._with_rows.issuperset(node.operands) else _WHOLE
-        if isinstance(op, Composite):
-            return self._within(node, op)
-        return _WHOLE
+            return self._weighted(rows) or _SUM
+        if op in (contract, matmul) and self._with_rows.issuperset(node.operands):
+            return next(filter(None, map(self._weighted, node.operands)), _SUM)
+        return self._within(node, op) if isinstance(op, Composite) else _WHOLE
+
+    def _weighted(self, rows: Node) -> Term | None:
+        """What the sum of `rows` is, if each was divided by a count or has a share of 1."""
+        if isinstance(rows.source, np.ndarray) and rows.dtype.kind == "f" and len(rows) > 1:
+            is_shares = (
+                rows.ndim == 1 and rows.source.min() > 0 and np.isclose(rows.source.sum(), 1)
+            )
+            return Term(Reduction(Kind.MEAN), len(rows)) if is_shares else None
+        if rows.op not in _SCALING:
+            return None
+        for each in rows.operands[::-1] if rows.op is elementwise.multiply else rows.operands[1:]:
+            if not each.shape and (term := self._over_count(rows, each)):
+                return term
+        return next(filter(None, map(self._weighted, rows.operands)), None)
 
     def _within(self, node: Node, op: Composite) -> Term:
         """An operation, such as a user's own loss, is what its body is, if that is simple."""
@@ -165,42 +204,34 @@ class Terms:
         term = inner._terms[out]
         if term is not None and isinstance(term.size, Node):  # Its divisor, of the real operands.
             from_outside = flatten([term.size], stand_ins).program(*node.operands)[0]
-            return Term(Reduction(Kind.RATIO, id(node)), from_outside)
+            return Term(Reduction(Kind.RATIO, id(node)), as_node(from_outside))
         return term or _WHOLE
 
     def _scaled(self, node: Node, left: Node, right: Node) -> Term | None:
-        if node.op is elementwise.multiply and self._terms[left] == _PENALTY:
+        if node.op is not elementwise.divide and self._terms[left] == _PENALTY:
             left, right = right, left
         term = self._terms[left]
         if self._terms[right] != _PENALTY or (term is None and right in self._learnt):
-            kinds = {each and each.reduction.kind for each in (term, self._terms[right])}
-            if not kinds.isdisjoint([None, Kind.MEAN, Kind.RATIO]):
-                self.nonlinear = self.nonlinear or node
-            return _WHOLE
-        if term == _SUM or (term == _WHOLE and node.op is elementwise.divide):
-            return self._over_count(node, right, self._rows_under(left)) or term
+            return self._nonlinear(node, [term, self._terms[right]])
+        divides = node.op is elementwise.divide
+        if self._holds_sum(left) or (term == _WHOLE and divides):
+            return self._over_count(node, right) or term
+        if divides and term and term.reduction.kind is Kind.MEAN and not right.spec.weak:
+            ratio = self._over_count(node, right)  # As by the mean of a mask.
+            return ratio._replace(size=right * term.size) if ratio else term
         return term
 
-    def _rows_under(self, scalar: Node) -> int:
-        while scalar not in self._with_rows and scalar.operands:
-            scalar = next((x for x in scalar.operands if x in self._of_data), scalar.operands[0])
-        return len(scalar) if scalar.shape else 1
+    def _holds_sum(self, node: Node) -> bool:
+        return self._terms[node] == _SUM or (
+            self._terms[node] is None and any(map(self._holds_sum, node.operands))
+        )
 
-    def _over_count(self, node: Node, factor: Node, rows: int) -> Term | None:
-        """A sum is a mean once it is divided by a count, and not by a mere factor such as 2."""
-        number, divides = _number_in(factor), node.op is elementwise.divide
-        if factor in self._learnt:
-            return None
-        if number is None:
-            return Term(Reduction(Kind.RATIO, id(node)), factor) if divides else None
-        count = number if divides else 1 / (number or np.inf)
-        if count < 1 or abs(count - round(count)) > 1e-6 * count:
-            return None
-        is_of_rows = round(count) % max(rows, 1) == 0 and count != 2
-        is_literal = not divides or (node.origin is not None and follows_literal(*node.origin))
-        if not is_literal or (is_of_rows and rows > 2):
-            return Term(Reduction(Kind.MEAN), round(count))
-        return None
+    def _over_count(self, node: Node, factor: Node) -> Term | None:
+        is_fixed = node.op in _SCALING and not factor.shape and factor not in self._learnt
+        count = count_in(node, factor, self._rows) if is_fixed else None
+        if isinstance(count, Node):
+            return Term(Reduction(Kind.RATIO, id(node)), count)
+        return None if count is None else Term(Reduction(Kind.MEAN), count)
 
     def _collect(self) -> None:
         pending, seen = list(self._roots[::-1]), set()
@@ -222,7 +253,19 @@ class Terms:
             self._leaves.update(dict.fromkeys(penalties, host))
 
     def _is_summand(self, operand: Node, node: Node) -> bool:
-        return node.op not in _SCALING or self._terms[operand] is None
+        if node.op in _BILINEAR:
+            return self._terms[operand] is None
+        return operand.dtype.kind != "b" and not _is_zero(operand)
+
+    def join(self) -> bool:
+        """Makes all one mean, if each is a mean or would be one with no label left out."""
+        ratios = [term for term in self.found.values() if term.reduction.kind is not Kind.MEAN]
+        nodes = [x for _, x in ratios if isinstance(x, Node) and is_mean_over_labels(x)]
+        if len(nodes) < len(ratios):
+            return False
+        self.joined = [(x, node.operands[1].size) for x, node in zip(ratios, nodes, strict=True)]
+        self.found = {Reduction(Kind.MEAN): Term(Reduction(Kind.MEAN), self.joined[0][1])}
+        return True
 
     @property
     def is_sum(self) -> bool:
@@ -260,8 +303,7 @@ def _added(terms: Sequence[Term | None]) -> Term | None:
     return others[0] if others else _PENALTY
 
 
-def _number_in(node: Node) -> Any:
-    """The Python number that a leaf was written as. A NumPy scalar was computed from the data."""
-    if node.op is CONSTANT and node.spec.weak:
-        return CONSTANT.evaluate(**dict(node.params))
-    return node.source if type(node.source) in (int, float) else None
+def _is_zero(node: Node) -> bool:
+    """As the number that Python's `sum` starts from is."""
+    number = CONSTANT.evaluate(**dict(node.params)) if node.op is CONSTANT else node.source
+    return type(number) in (int, float) and not number

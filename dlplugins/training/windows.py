@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlplugins.graph.spec import FLOAT64, Value
+from dlplugins.graph.op import sum_of
+from dlplugins.graph.spec import FLOAT64, Operand, Value
 from dlplugins.ops.elementwise import cast
 from dlplugins.training.terms import Kind
 
@@ -30,7 +31,7 @@ class Part(NamedTuple):
     """What a batch gives to one slot."""
 
     code: int
-    size: Value
+    size: Operand
     deltas: Mapping[Any, Value]
 
 
@@ -48,9 +49,10 @@ class Window(NamedTuple):
 
     def slot(self, weight: Any, code: int) -> Value:
         at = self.codes.index(code)
-        return weight.accumulated_more[at - 1] if at else weight.accumulated
+        held: Value = weight.accumulated_more[at - 1] if at else weight.accumulated
+        return held
 
-    def tally(self, code: int) -> tuple[Value, Value]:
+    def tally(self, code: int) -> tuple[Operand, Operand]:
         """The size of what a slot holds, and from how many batches."""
         if code not in self.codes:
             return 0.0, 0.0
@@ -79,7 +81,7 @@ class Merged:
         sizes, batches = zip(*tallies, strict=True)
         return cast(sum(sizes), FLOAT64), cast(sum(batches), FLOAT64)
 
-    def _slot(self, weight: Any, code: int) -> Value:
+    def _slot(self, weight: Any, code: int) -> Value | None:
         """None if nothing has reached it."""
         window, part = self._window_of.get(weight), self._parts.get(code)
         pieces = []
@@ -88,12 +90,12 @@ class Merged:
         if part is not None and weight in part.deltas:
             pieces.append((part.deltas[weight], part.size))
         if not pieces or _is_total(code):
-            return _sum([value for value, _ in pieces])
+            return sum_of(value for value, _ in pieces)
         size = self._tallies[code][0]
         divisor = np.where(size > 0, size, 1)
         # While nothing has counted, all that there can be is a penalty, the same in every batch.
         shares = [np.where(size > 0, own / divisor, 1 / len(pieces)) for _, own in pieces]
-        return _sum([x * cast(s, x.dtype) for (x, _), s in zip(pieces, shares, strict=True)])
+        return sum_of([x * cast(s, x.dtype) for (x, _), s in zip(pieces, shares, strict=True)])
 
     def deltas(self) -> dict[Any, Value]:
         """Those of one batch that had all the rows."""
@@ -108,7 +110,7 @@ class Merged:
         found = {}
         for weight in self.weights:
             slots = ((self._slot(weight, code), code) for code in self._codes)
-            found[weight] = _sum(
+            found[weight] = sum_of(
                 [counted(value, code) for value, code in slots if value is not None]
             )
         return found
@@ -132,7 +134,3 @@ class Merged:
     def close(self) -> None:
         for weight in self._window_of:
             weight.accumulations = weight.window = 0
-
-
-def _sum(values: Sequence[Value]) -> Value:
-    return sum(values[1:], values[0]) if values else None

@@ -461,3 +461,70 @@ def test_a_profiler_goes_on_after_a_trace():
         symbolic(lambda x: x * SCALE).compile()(1.0)
         afterwards()
     assert afterwards.__code__ in [entry.code for entry in profile.getstats()]
+
+
+def cached_settings(decorator):
+    settings = decorator(lambda: SimpleNamespace(scale=2.0))
+    return lambda x: x * settings().scale, lambda: setattr(settings(), "scale", 5.0)
+
+
+def matched():
+    record = Record(2.0)
+
+    def body(x):
+        match record:
+            case Record(held=scale):
+                return x * scale
+
+    return body, lambda: setattr(record, "held", 5.0)
+
+
+def in_a_template():
+    settings, template = SimpleNamespace(scale=2.0), None
+
+    def body(x):
+        return x * float((template or "{0.scale}").format(settings))
+
+    return body, lambda: setattr(settings, "scale", 5.0)
+
+
+def in_a_polynomial():
+    polynomial = np.polynomial.Polynomial([2.0])
+    return lambda x: x * polynomial(1.0), lambda: polynomial.coef.fill(5.0)
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        functools.partial(cached_settings, functools.cache),
+        functools.partial(cached_settings, functools.lru_cache(4)),
+        matched,
+        in_a_template,
+        in_a_polynomial,
+    ],
+)
+def test_a_change_is_seen_where_no_attribute_lookup_shows(route):
+    body, change = route()
+    compiled = symbolic(body).compile()
+    assert [compiled(ONE)[0] for _ in range(3)] == [2, 2, 2]
+    change()
+    assert compiled(ONE)[0] == 5
+
+
+def test_an_auxiliary_loss_kept_on_a_model_is_not_traced_at_each_call(machine):
+    class Penalised(nn.Model):
+        def forward(self, x):
+            self.penalty = np.sum(x**2)
+            return x
+
+    model, traces = Penalised(), []
+    weight = context(machine=machine).NDArrayWeight(ONE)
+
+    @symbolic
+    def total(x):
+        traces.append(None)
+        return np.sum(model(weight * x)) + model.penalty
+
+    compiled = total.compile()
+    assert [compiled(ONE * n) for n in range(6)] == [n + n * n for n in range(6)]
+    assert len(traces) <= 2

@@ -74,6 +74,17 @@ LOSSES = {
     "two means": lambda out, y, w: 2 * (nn.cross_entropy(out, y) - np.mean(out**2) / 4),
     "learnt factor": lambda out, y, w: np.exp(-w[0]) * np.mean(out**2) + w[0],
     "tuple": lambda out, y, w: (nn.cross_entropy(out, y), np.sum(out**2)),
+    "a negative share": lambda out, y, w: -1 / len(y) * np.sum(nn.log_softmax(out)),
+    "a share of a factor": lambda out, y, w: 0.3 / len(y) * np.sum(out**2),
+    "a reciprocal": lambda out, y, w: masked(out, y) * (1 / np.sum(y > -200)),
+    "a small factor": lambda out, y, w: 0.125 * np.sum(out**2) / np.sqrt(2),
+    "over a mask's mean": lambda out, y, w: np.mean(out[:, 0] * (y + 200)) / np.mean(y + 200),
+    "weighted columns": lambda out, y, w: np.mean(out**2, axis=0) @ np.array([1.0, 2.0, 3.0]),
+    "a column": lambda out, y, w: np.mean(out[:, :1] ** 2, axis=0),
+    "a loop": lambda out, y, w: sum(np.sum(row**2) for row in out) / len(y),
+    "stacked": lambda out, y, w: np.stack([nn.cross_entropy(out, y), np.mean(out**2)]).mean(),
+    "where": lambda out, y, w: np.where(len(y) > 0, np.sum(out**2) / len(y), 0),
+    "many terms": lambda out, y, w: sum(nn.cross_entropy(out * n, y % 3) for n in range(10)),
     "operation": lambda out, y, w: own_loss(out, y / 100),
 }
 
@@ -230,3 +241,11 @@ def test_a_group_takes_what_an_optimizer_reads_through_helpers(machine):
     w.hp.group(w, gain=3.0, shift=1.0)
     w.train()
     assert w.data == -6
+
+
+def test_too_many_terms_with_labels_left_out_are_refused(machine):
+    x, y = batch(rows=6)
+    y[0] = -100
+    out = windows_of(2, machine=machine).Dense(4, 3)(x)
+    with pytest.raises(UnsupportedError, match="more terms"):
+        sum(nn.cross_entropy(out * n, y) for n in range(10)).train()

@@ -5,6 +5,7 @@ instruction that a later Python adds can make a guard broader, but never lose on
 """
 
 import dis
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -138,7 +139,10 @@ class _Reader:
         named = (
             at for at, token in enumerate(self._tokens) if token.kind in ("global", "attribute")
         )
-        if any(self._tokens[at].value in _REFLECTION for at in set(named) - self._explained):
+        is_reflected = any(
+            self._tokens[at].value in _REFLECTION for at in set(named) - self._explained
+        )
+        if is_reflected or any(map(_reads_attributes, self._tokens)):
             yield Access(UNKNOWN, (EVERY_ATTRIBUTE,))
 
     def wherever_it_comes_from(self, access: Access) -> Iterator[Access]:
@@ -236,15 +240,14 @@ class _Reader:
         return last.kind == "store attribute" and [*holder, last.value] == path
 
 
+def _reads_attributes(token: _Token) -> bool:
+    """As `case Point(x=x)` does, and the template `"{0.x}"`."""
+    is_text = token.kind == "constant" and isinstance(token.value, str)
+    return token.kind == "MATCH_CLASS" or bool(is_text and re.search(r"\{\w*\.\w", token.value))
+
+
 def _attribute(name: Any) -> Lookup:
     return EVERY_ATTRIBUTE if name in ("__dict__", UNKNOWN) else Lookup("attribute", name)
-
-
-@lru_cache(maxsize=256)
-def follows_literal(code: CodeType, offset: int) -> bool:
-    """Whether the operation at `offset` has a literal as its last operand."""
-    tokens = [token for token in _tokens(code) if token.offset <= offset]
-    return len(tokens) > 1 and tokens[-2].kind == "constant"
 
 
 def parameters_of(code: CodeType) -> tuple[str, ...]:

@@ -84,9 +84,10 @@ def guard_on_data(data: Any, label: str) -> Guard | None:
 
 
 def _serialised(data: Any) -> object:
-    labels = [list(getattr(data, axis)) for axis in ("columns",) if hasattr(data, axis)]
+    axes = (getattr(data, axis, None) for axis in ("columns", "index"))
+    labels = [list(axis) for axis in axes if isinstance(axis, Iterable)]
     try:
-        numbers = np.asarray(snapshot(data))
+        numbers = np.asarray(snapshot(data.detach() if hasattr(data, "grad_fn") else data))
     except DLPluginsError:  # It holds text, objects or masked entries.
         return labels, pickle.dumps(
             data.tolist() if isinstance(data, np.ndarray) else np.asarray(data)

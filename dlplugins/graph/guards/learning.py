@@ -5,12 +5,13 @@ a guard has the value that the code saw, even if the code goes on to change it.
 """
 
 import dataclasses
+import gc
 import inspect
 import keyword
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from io import IOBase
 from types import (
     BuiltinFunctionType,
@@ -42,11 +43,13 @@ from dlplugins.graph.guards.contents import (
 from dlplugins.graph.guards.packages import TRUST, Trust, is_users
 from dlplugins.graph.guards.unwatchable import global_generators, state_reader
 from dlplugins.graph.node import Node
+from dlplugins.graph.program import flatten
 
 ABSENT: Any = object()
 Lookups = tuple[Lookup, ...]
 
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
+_CACHED = type(cache(len))
 _STORED = (MemberDescriptorType, GetSetDescriptorType, type(Lookup.kind))
 
 
@@ -59,6 +62,16 @@ def _is_named_freely(value: object) -> bool:
     return is_plain or is_users(kind) or hasattr(kind, "is_model")
 
 
+def _holds_data(value: object) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_data, value.values()))
+    return is_data(value) or TRUST[type(value).__module__] is Trust.NUMERIC
+
+
+def _is_left_by_a_trace(value: object) -> bool:
+    return isinstance(value, Node) and any(x.source is None for x in flatten([value]).inputs)
+
+
 class Increment(NamedTuple):
     """An attribute that traced code adds to, and its value before."""
 
@@ -68,7 +81,8 @@ class Increment(NamedTuple):
 
 
 class Learner:
-    def __init__(self) -> None:
+    def __init__(self, is_whole_call: bool) -> None:
+        self._is_whole_call = is_whole_call
         self.guards = Guards()
         self.old: dict[int, object] = {}
         """The objects reached so far that are from before the trace."""
@@ -104,7 +118,10 @@ class Learner:
         if subject not in self.guards:
             expected = f"{{{len(holders)}}}"
             test = f"{expression} is {expected}"
-            if not isinstance(value, Node) and (is_immutable(value) or type(value) is tuple):
+            if self._is_whole_call and _is_left_by_a_trace(value):
+                # Using it would fail, so the code must assign it first, as with an auxiliary loss.
+                test, value = f"isinstance({expression}, {expected})", Node
+            elif not isinstance(value, Node) and (is_immutable(value) or type(value) is tuple):
                 test += f" or is_same({expression}, {expected})"
             # A weight must be free to go, though code that was compiled for it stays.
             first = weakref.proxy(holders[0]) if isinstance(holders[0], Node) else holders[0]
@@ -212,7 +229,12 @@ class Learner:
             return [value.get(ABSENT)]
         if isinstance(value, type):
             return list(filter(is_users, value.__bases__))
-        if type(value).__module__ == "operator":
+        if type(value) is _CACHED:
+            self._afterwards += [partial(self._cached_results, value, path)] * is_users(value)
+        elif TRUST[type(value).__module__] is Trust.NUMERIC:
+            # Its methods are not watched, and a torch module or a polynomial holds arrays.
+            return [each for each in getattr(value, "__dict__", {}).values() if _holds_data(each)]
+        elif type(value).__module__ == "operator":
             self.float((EVERY_ATTRIBUTE,), "value")
         elif isinstance(value, Iterator) and not is_users(type(value)):
             self.iterators += [path] * (not isinstance(value, IOBase))
@@ -221,6 +243,17 @@ class Learner:
         elif dataclasses.is_dataclass(value):  # It may be read as a tree.
             self._every_attribute(value, path)
         return [type(value)] * is_users(type(value))
+
+    def _cached_results(self, function: Any, path: str) -> None:
+        """What `functools.cache` gives back, it gives with no code that can be seen."""
+        is_unbounded = function.cache_parameters()["maxsize"] is None
+        for held in gc.get_referents(function):
+            values = [*held.values()] if type(held) is dict else [held]
+            is_links = any(type(each).__module__ == "functools" for each in values)
+            if not (held is vars(function) or callable(held) or is_links):
+                for result in values if is_unbounded else [held]:
+                    self.new.pop(id(result), None)
+                    self.escape(result, f"{path}()")
 
     def _item(self, holder: Any, key: Any, rest: Lookups, use: Use, path: str) -> None:
         is_fixed = not isinstance(key, Variable)
@@ -249,6 +282,8 @@ class Learner:
         self.float(rest, use)
 
     def _attribute(self, owner: Any, name: str, rest: Lookups, use: Use, path: str) -> None:
+        if name == "_model_notes":
+            return
         shown = f"{path}.{name}"
         is_spelt = name.isidentifier() and not keyword.iskeyword(name)
         holders: tuple[Any, ...]

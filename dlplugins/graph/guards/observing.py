@@ -53,7 +53,11 @@ class _Argument(NamedTuple):
 
 class _Observer:
     def __init__(self, outer: "_Observer | None", watches_models: bool) -> None:
-        self.outer, self.learner, self._watches_models = outer, Learner(), watches_models
+        self.outer, self.learner, self._watches_models = (
+            outer,
+            Learner(watches_models),
+            watches_models,
+        )
         self.failure: Exception | None = None
         self.has_drawn = self.has_called_next = False
         self._frames: dict[FrameType, dict[str, Any]] = {}

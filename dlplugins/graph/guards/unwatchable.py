@@ -12,6 +12,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.guards.packages import TRUST, Trust
 
@@ -21,6 +23,7 @@ _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 _BUILT_IN: dict[Any, str] = {
     os.urandom: DRAW,
     io.open: "open a file",
+    np.fromfile: "open a file",
     input: "read input",
     datetime.datetime.now: "read the clock",
     datetime.date.today: "read the clock",

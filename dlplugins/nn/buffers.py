@@ -1,0 +1,79 @@
+"""The plain arrays that a model computes with, and how to replace one where it is kept."""
+
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import CellType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlplugins.core.trees import assemble, children
+
+_INERT = {str, bytes, int, float, bool, NoneType, list, tuple, dict, set}
+_DEEPEST = 4
+
+
+class Buffer(NamedTuple):
+    holder: Any
+    key: object
+
+
+@dataclass
+class _Place:
+    """A holder of one item, whatever its key."""
+
+    get: Callable[[], object]
+    set: Callable[[object], None]
+
+    def __getitem__(self, key: object) -> object:
+        return self.get()
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.set(value)
+
+
+def in_closure(cell: CellType) -> Buffer:
+    return Buffer(_Place(lambda: cell.cell_contents, partial(setattr, cell, "cell_contents")), None)
+
+
+def in_arguments(function: Any) -> Buffer:
+    """The positional ones of a `partial`."""
+
+    def bind(arguments: object) -> None:
+        function.__setstate__((function.func, arguments, function.keywords, vars(function)))
+
+    return Buffer(_Place(lambda: function.args, bind), None)
+
+
+def _in_tuple(place: Buffer, key: object) -> Buffer:
+    def items() -> dict[object, object]:
+        return dict(children(place.holder[place.key]) or {})
+
+    def replace(value: object) -> None:
+        new, kind = items() | {key: value}, type(place.holder[place.key])
+        place.holder[place.key] = assemble(kind, new, [*new.values()])
+
+    return Buffer(_Place(lambda: items()[key], replace), None)
+
+
+def buffers_in(path: str, place: Buffer) -> Iterator[tuple[str, Buffer]]:
+    value = place.holder[place.key]
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        yield from [(path, place)] * (value.dtype.kind in "fiub")
+    elif (type(value) in (list, dict) or isinstance(value, tuple)) and not is_inert(value):
+        for key in children(value) or ():
+            inner = _in_tuple(place, key) if isinstance(value, tuple) else Buffer(value, key)
+            yield from buffers_in(f"{path}.{key}", inner)
+
+
+def is_inert(container: object) -> bool:
+    """Whether it holds only text and numbers, as a vocabulary does. It is quick on a large one."""
+    level = [container]
+    for _ in range(_DEEPEST):
+        if not set(map(type, level)) <= _INERT:
+            break
+        if not (level := gc.get_referents(*level)):
+            return True
+    return False

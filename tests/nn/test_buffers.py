@@ -1,0 +1,130 @@
+"""The plain arrays that a model computes with are saved and copied, wherever it keeps them."""
+
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+
+from dlplugins import CheckpointError, Dataset, load, nn, save
+from plugins_contrib import Adam
+from tests.helpers import batch, context
+
+X, Y = batch()
+
+
+class Holding(nn.Model):
+    def __init__(self, hp, scale):
+        self.scale, self.dense = scale, hp.Dense(4, 3)
+
+    def scaled(self, x):
+        return x * self.scale
+
+    def forward(self, x):
+        return self.dense(self.scaled(x))
+
+
+class InTuple(Holding):
+    def __init__(self, hp, scale):
+        self.statistics, self.dense = (scale, scale.mean()), hp.Dense(4, 3)
+
+    def scaled(self, x):
+        scale, mean = self.statistics
+        return x * scale - mean
+
+
+class ThroughSuper(Holding):
+    def scaled(self, x):
+        return 2 * super().scaled(x)
+
+
+def scaled_by(model, x):
+    return x * model.scale
+
+
+class ThroughHelper(Holding):
+    def forward(self, x):
+        return self.dense(scaled_by(self, x))
+
+
+class ThroughParent(nn.Model):
+    def __init__(self, hp, scale):
+        self.inner, self.head = Holding(hp, scale), hp.Dense(4, 3)
+        self.inner.other = scale + 1
+
+    def forward(self, x):
+        return self.head(x * self.inner.other)
+
+
+class Scaler:
+    def __init__(self, scale):
+        self.scale = scale
+
+    def __call__(self, x):
+        return x * self.scale
+
+
+def masked(hp, scale):
+    dense = hp.Dense(4, 3)
+    dense.mask = scale[:, None]
+    return nn.Sequential(lambda x: x @ (dense.weight * dense.mask))
+
+
+MODELS = {
+    **{each.__name__: each for each in (InTuple, ThroughSuper, ThroughHelper, ThroughParent)},
+    "closure": lambda hp, scale: nn.Sequential(lambda x: x * scale, hp.Dense(4, 3)),
+    "partial": lambda hp, scale: nn.Sequential(partial(np.multiply, scale), hp.Dense(4, 3)),
+    "object": lambda hp, scale: nn.Sequential(Scaler(scale), hp.Dense(4, 3)),
+    "attached": masked,
+}
+
+
+@pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
+def test_they_are_loaded_into_a_copy_and_not_into_its_original(machine, build, tmp_path):
+    saved, other = (build(context(machine=machine), np.arange(4.0) + n) for n in (1, 5))
+    before, twin = other(X).predict(), copy.deepcopy(other)
+    save(tmp_path / "model", saved)
+    load(tmp_path / "model", twin)
+    np.testing.assert_array_equal(twin(X).predict(), saved(X).predict())
+    np.testing.assert_array_equal(other(X).predict(), before)
+    assert not np.allclose(before, saved(X).predict())
+
+
+def test_a_stored_activation_does_not_own_what_came_before_it(machine):
+    class Keeping(Holding):
+        def forward(self, x):
+            self.kept = self.dense(x)
+            return self.kept
+
+    hp = context(machine=machine)
+    first, second = hp.Dense(4, 4), Keeping(hp, 1.0)
+    second(first(X))
+    second.trainable = False
+    assert list(second.weights()) == ["dense.weight", "dense.bias"]
+    assert first.trainable
+
+
+def with_backbone(hp, number):
+    model = nn.Sequential(hp.Dense(4, 4), hp.Dense(4, 3))
+    model[0].weight.data, model[0].trainable = np.full((4, 4), number), False
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda hp, number: Holding(hp, np.full(4, number)), "`scale`"),
+        (lambda hp, n: nn.Sequential(hp.BatchNorm(4, momentum=n), hp.Dense(4, 3)), "momentum"),
+        (with_backbone, "`0.weight`"),
+    ],
+)
+def test_a_run_with_other_fixed_parts_is_not_resumed(machine, build, name, tmp_path):
+    def fit(number, epochs):
+        hp = context(Adam, machine=machine)
+        trainer = hp.Trainer(build(hp, number), nn.cross_entropy)
+        return trainer.fit(Dataset(X, Y), epochs=epochs, checkpoint=tmp_path / "run")
+
+    first = fit(0.1, 1)
+    with pytest.raises(CheckpointError, match=name):
+        fit(0.9, 2)
+    assert fit(0.1, 2)["loss"][:1] == first["loss"]
