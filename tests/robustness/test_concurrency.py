@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dlplugins import UnsupportedError, nn, symbolic
+from dlplugins import UnsupportedError, nn, operation, symbolic
 from plugins_contrib import Adam, LearningRate, WeightAverage
 from tests.helpers import batch, classifier, context
 from tests.robustness.support import linux_only, output_of, scaled, train
@@ -125,3 +125,46 @@ def test_two_threads_fit_models_of_one_context():
         list(pool.map(lambda trainer: trainer.fit([batch()] * 20, 5, progress=False), trainers))
     hp.DoubleWeight(1.0).train()
     assert hp.step == 201
+
+
+def meeting(barrier):
+    """An operation that returns only once as many threads as `barrier` wants are inside a run."""
+
+    @operation(opaque=True)
+    def meet(x):
+        if threading.current_thread() is not threading.main_thread() and x.any():
+            barrier.wait(timeout=20)
+        return x
+
+    meet.backward(lambda delta, out, x: delta)
+    return meet
+
+
+def test_two_contexts_are_inside_their_steps_at_once(machine):
+    meet = meeting(threading.Barrier(2))
+    weights = [
+        context(LearningRate, machine=machine, learning_rate=0.25).DoubleWeight(8.0) for _ in "ab"
+    ]
+    losses = [meet(weight) ** 2 for weight in weights]
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda loss: [loss.train() for _ in range(3)], losses))
+    assert found == [[64, 16, 4]] * 2
+
+
+def test_an_opaque_operation_can_wait_for_another_contexts_thread(machine):
+    teacher = context(machine=machine).DoubleWeight(3.0)
+    student = context(LearningRate, machine=machine, learning_rate=0.5).DoubleWeight(1.0)
+    with ThreadPoolExecutor(1) as pool:
+
+        @operation(opaque=True)
+        def taught(x):
+            return x * pool.submit((teacher * 2).predict).result(timeout=20)
+
+        assert ((student - taught(student.hp.constant(0.5))) ** 2).train() == 4
+    assert student.data == 3
+
+
+def test_two_contexts_train_in_two_threads_as_they_do_in_turn(machine):
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(wide_losses, [machine] * 4))
+    assert found == [wide_losses(machine)] * 4
