@@ -7,7 +7,7 @@ from importlib import import_module
 
 ON_THE_CPU = (
     *("steps", "jobs", "wide", "predict", "dynamic", "scaling", "operations"),
-    *("calls", "modes", "digits", "estimators", "memory", "processes"),
+    *("calls", "modes", "digits", "estimators", "memory", "processes", "serving"),
 )
 ON_A_GPU = ("gpu", "gpu-wide")
 
