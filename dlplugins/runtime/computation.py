@@ -21,9 +21,9 @@ from dlplugins.graph.program import Program, flatten, operation_count
 from dlplugins.graph.spec import Spec, Value
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
-from dlplugins.runtime.executor import Executor, Job
+from dlplugins.runtime.executor import Job
 from dlplugins.runtime.policy import ELEMENTS_PER_UPDATE, OPERATIONS_PER_UPDATE, Usage
-from dlplugins.runtime.protocols import Evaluator
+from dlplugins.runtime.protocols import Evaluator, Values
 
 
 class Mode(NamedTuple):
@@ -41,7 +41,7 @@ MODE = Mode()
 forced_mode: ContextVar[bool | None] = ContextVar("forced_mode", default=None)
 
 
-def mode_source(forced: bool | None = None, otherwise: Mode = MODE) -> object:
+def mode_source(forced: bool | None = None, otherwise: Mode = MODE) -> Mode | np.ndarray:
     forced = forced_mode.get() if forced is None else forced
     return otherwise if forced is None else np.asarray(bool(forced))
 
@@ -87,7 +87,7 @@ def _unseeded_stream() -> Stream:
 # Stands for the stream of whichever context runs the node.
 ANY_STREAM = object.__new__(Stream)
 
-
+Keys = Mapping[Stream, Value]
 _LIVE = (Cell, Mode, Stream)
 
 
@@ -98,7 +98,7 @@ class Run:
     training: bool
     bound: dict[Node, Value] = field(default_factory=dict)
     """Values for placeholders, and for inputs that the run has taken over."""
-    step: Any = None
+    step: object = None
     """The training step that the run belongs to, if any."""
     streams: dict[Stream, None] = field(default_factory=dict)
     """Those that the run has drawn from, and must move on when it ends."""
@@ -124,18 +124,18 @@ class Computation:
     ) -> None:
         self.roots = roots
         self.program, self.nodes, self.inputs = flatten(roots, (), is_known)
-        self.live: tuple[Any, ...] = tuple(
-            [leaf.source if type(leaf.source) in _LIVE else None for leaf in self.inputs]
-        )
+        sources = [leaf.source if type(leaf.source) in _LIVE else None for leaf in self.inputs]
+        self.live: tuple[Cell | Mode | Stream | None, ...] = tuple(sources)
         """For each input, its cell, its stream or the mode. None marks one that is an argument."""
         if ANY_STREAM in self.live:
-            contexts = (node.hp for node in reversed(self.nodes) if node.hp is not None)
-            hp: Any = next(contexts, None)
+            hp = self.context()
             stream = hp.random.stream if hp else _unseeded_stream()
             self.live = tuple(stream if live is ANY_STREAM else live for live in self.live)
-        self.arguments = [
-            leaf for leaf, live in zip(self.inputs, self.live, strict=True) if not live
-        ]
+        self.arguments = [x for x, live in zip(self.inputs, self.live, strict=True) if not live]
+
+    def context(self) -> Any:
+        """That of the last node that has one."""
+        return next((node.hp for node in reversed(self.nodes) if node.hp is not None), None)
 
     @cached_property
     def observations(self) -> list[tuple[Node, int]]:
@@ -161,50 +161,38 @@ class Computation:
         return assigned(inspecting, Inspector(hp, self.program, self.nodes) if wanted else None)
 
     def job(
-        self,
-        executor: Executor,
-        purpose: Hashable,
-        updated: Sequence[Node] = (),
-        also: tuple[Cell, ...] = (),
+        self, hp: Evaluator, kind: Hashable, updated: Sequence[Node] = (), also: Sequence[Cell] = ()
     ) -> Job:
         """For a body that also updates those weights, and uses those cells."""
         extra, program = OPERATIONS_PER_UPDATE * len(updated), self.program
+        size = len(program) + extra
 
         def usage() -> Usage:
             shapes = [spec[0] for _, _, _, spec in program.instructions if type(spec) is Spec]
-            elements = sum(map(math.prod, shapes)) + ELEMENTS_PER_UPDATE * sum(
-                w.size for w in updated
-            )
-            return Usage(len(program) + extra, operation_count(program) + extra, elements, program)
+            counts = [*map(math.prod, shapes), *(ELEMENTS_PER_UPDATE * w.size for w in updated)]
+            return Usage(size, operation_count(program) + extra, sum(counts), program)
 
-        return executor.job((program, purpose), self.live + also, len(program) + extra, usage)
+        return hp.executor.job((program, kind), self.live + tuple(also), size, usage)
 
     def argument_values(self, bound: dict[Node, Value], lazily: bool = False) -> list[Value]:
         """Numbers new draws in `bound`. If `lazily`, None stands for a placeholder."""
-        return [
-            bound[leaf] if leaf in bound else _own_value(leaf, bound, lazily)
-            for leaf in self.arguments
-        ]
+        return [bound[x] if x in bound else _own_value(x, bound, lazily) for x in self.arguments]
 
     def input_values(
-        self,
-        arguments: Sequence[Value],
-        training: bool,
-        stepping: bool,
-        keys: Mapping[Stream, Value] | None = None,
+        self, arguments: Values, training: bool, stepping: bool, keys: Keys | None = None
     ) -> list[Value]:
-        def read(live: Any) -> Value:
-            if type(live) is Mode:
-                return live.value(training)
-            if type(live) is Cell:
+        def read(live: Cell | Mode | Stream) -> Any:
+            if isinstance(live, Cell):
                 return live.read()
+            if isinstance(live, Mode):
+                return live.value(training)
             return keys[live] if keys else live.cell(stepping).read()
 
         given = iter(arguments)
         return [on_host(next(given)) if live is None else read(live) for live in self.live]
 
 
-def _own_value(leaf: Node, bound: dict[Node, Value], lazily: bool) -> Value:
+def _own_value(leaf: Node, bound: dict[Node, Any], lazily: bool) -> Any:
     source = leaf.source
     if source is Draw:
         return bound.setdefault(leaf, len(bound))

@@ -1,6 +1,5 @@
 """Finds where a failed run went wrong, by interpreting it again and looking at every value."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -13,29 +12,24 @@ from dlplugins.graph.op import INPUT
 from dlplugins.graph.program import Instruction, execute
 from dlplugins.graph.spec import Value, filled
 from dlplugins.runtime.computation import Computation
+from dlplugins.runtime.protocols import Values
 
 UNCHANGED = "The step changed nothing."
 
 
-def _parts(value: Value) -> list[Value]:
-    if isinstance(value, dict):
-        return list(value.values())
-    return list(value) if isinstance(value, tuple) else [value]
-
-
 def kind_of_fault(value: Value) -> str | None:
-    if any(np.isnan(part).any() for part in _parts(value)):
+    whole = tuple(value.values()) if isinstance(value, dict) else value
+    parts = whole if isinstance(whole, tuple) else (whole,)
+    if any(np.isnan(part).any() for part in parts):
         return "NaN"
-    return "infinity" if any(np.isinf(part).any() for part in _parts(value)) else None
+    return "infinity" if any(np.isinf(part).any() for part in parts) else None
 
 
 def _at(node: Node) -> str:
     return f"\n  It was built at {describe_origin(node.origin)}" if node.origin else ""
 
 
-def non_finite_value(
-    computation: Computation, inputs: Sequence[Value], roots: int
-) -> NonFiniteError | None:
+def non_finite_value(computation: Computation, inputs: Values, roots: int) -> NonFiniteError | None:
     """Follows the fault back from the loss, since other infinities may be harmless masks."""
     program = computation.quiet_program()
     values = program.values(inputs)
@@ -53,11 +47,9 @@ def non_finite_value(
         fault = kind_of_fault(values[slot])
     node, consumer = computation.nodes[slot], computation.nodes[user]
     if node.op is not INPUT:
-        if any(not np.size(values[each]) for each in program.instructions[slot][1]):
-            return NonFiniteError(
-                f"`{node.op.name}` of an empty batch is {fault}. {UNCHANGED}{_at(node)}"
-            )
-        return NonFiniteError(f"`{node.op.name}` gave {fault}. {UNCHANGED}{_at(node)}")
+        is_empty = any(not np.size(values[each]) for each in program.instructions[slot][1])
+        verb = "of an empty batch is" if is_empty else "gave"
+        return NonFiniteError(f"`{node.op.name}` {verb} {fault}. {UNCHANGED}{_at(node)}")
     position = [int(each) for each in np.argwhere(~np.isfinite(np.atleast_1d(values[slot])))[0]]
     subject = node.describe() or f"an input of shape {node.shape}"
     return NonFiniteError(
@@ -67,7 +59,7 @@ def non_finite_value(
 
 
 def non_finite_delta(
-    computation: Computation, inputs: Sequence[Value], roots: int, weight: Node
+    computation: Computation, inputs: Values, roots: int, weight: Node
 ) -> NonFiniteError | None:
     culprits: list[tuple[Node, str]] = []
 
@@ -75,12 +67,8 @@ def non_finite_delta(
         if not culprits and (fault := kind_of_fault(delta)):
             culprits.append((computation.nodes[slot], fault))
 
-    _, pullback = linearize(
-        computation.quiet_program(),
-        inputs,
-        [leaf is weight for leaf in computation.inputs],
-        observe,
-    )
+    wanted = [leaf is weight for leaf in computation.inputs]
+    _, pullback = linearize(computation.quiet_program(), inputs, wanted, observe)
     specs = computation.program.output_specs
     pullback([filled(spec, 1) if at < roots else None for at, spec in enumerate(specs)])
     if not culprits:
@@ -92,7 +80,7 @@ def non_finite_delta(
     )
 
 
-def locate(error: BoundsError, computation: Computation, inputs: Sequence[Value]) -> None:
+def locate(error: BoundsError, computation: Computation, inputs: Values) -> None:
     """Adds the line that built the failing operation, which may be far from the line that ran it."""
 
     def run(slot: int, instruction: Instruction, operands: list[Value]) -> Value:

@@ -1,13 +1,13 @@
 """Forward runs: `predict`, and the values that Python branches on while it builds a graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dlplugins.core.errors import BoundsError, UnsupportedError
 from dlplugins.graph.arrays import copy_out
-from dlplugins.graph.cell import Cell, assigned, current, refuse_if_traced
+from dlplugins.graph.cell import Cell, assigned, current, is_tracing, refuse_if_traced
 from dlplugins.graph.locking import Domain, exclusively, shared
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.spec import Value, filled
@@ -16,8 +16,9 @@ from dlplugins.ops.bodies import enclosing_bodies
 from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.diagnosis import locate
 from dlplugins.runtime.executor import interpret
-from dlplugins.runtime.native_call import NativeCall
-from dlplugins.runtime.protocols import Evaluator
+from dlplugins.runtime.protocols import Evaluator, Values
+
+Examples = dict[Node, Callable[[], Value]]
 
 # A graph that repeats this many nodes of the last one is taken for a loop that looks as it goes.
 _REPEATS_TOLERATED = 24
@@ -32,20 +33,19 @@ class Evaluated(NamedTuple):
     """Of its nodes."""
     values: dict[Node, Value]
 
+    def is_stale(self) -> bool:
+        return any(domain.commits != count for domain, count in list(self.commits.items()))
+
 
 class Prediction:
     """A forward run. The computation's last roots are new values for the cells in `written`."""
 
     def __init__(
-        self,
-        hp: Evaluator,
-        computation: Computation,
-        training: bool,
-        written: tuple[Cell, ...] = (),
+        self, hp: Evaluator, computation: Computation, training: bool, written: Sequence[Cell] = ()
     ) -> None:
         self.computation, self._training = computation, training
         self._hp, self._written = hp, written
-        self.job = computation.job(hp.executor, ("predict", training, written), also=written)
+        self.job = computation.job(hp, ("predict", training, *written), also=written)
 
     @property
     def only_reads(self) -> bool:
@@ -53,27 +53,34 @@ class Prediction:
         is_alone = self._written or self._hp.inspects or self._hp.executor.backend.domain
         return not (is_alone or self.job.calls_users_code)
 
-    def with_keys(self, arguments: Sequence[Value]) -> Sequence[Value]:
+    def with_keys(self, arguments: Values) -> Values:
         """Random keys are arguments, so that a prediction need write no cell."""
         return [*arguments, *(stream.next_prediction() for stream in self.computation.streams)]
 
-    def run(self, arguments: Sequence[Value]) -> Sequence[Value]:
+    def run(self, arguments: Values) -> Values:
         job, arguments = self.job, self.with_keys(arguments)
         if not self.only_reads:
             return exclusively(job.domains, job.run, self._body, arguments)
-        call = job.compiled() or self._compile_if_due(arguments)
+        if (call := job.compiled()) is None:
+            with self._hp.executor.domain.mutex:
+                call = job.compiled() or job.compile_if_due(self._body, arguments)
 
-        def read() -> Sequence[Value]:
+        def read() -> Values:
             results = call(arguments) if call and call.assumptions.hold() else None
             return interpret(self._body, arguments) if results is None else results
 
         return shared(job.domains, read)
 
-    def _compile_if_due(self, arguments: Sequence[Value]) -> NativeCall | None:
-        with self._hp.executor.domain.mutex:
-            return self.job.compiled() or self.job.compile_if_due(self._body, arguments)
+    def run_remembering(self, arguments: Values, known: dict[Node, Value]) -> list[Value]:
+        """Interprets, and adds each value to `known`, so that the next run computes only what is new."""
+        program, nodes = self.computation.program, self.computation.nodes
+        with np.errstate(all="ignore"):
+            values = program.values(self.computation.input_values(arguments, self._training, False))
+        pairs = zip(nodes, values, strict=True)
+        known.update((node, x) for node, x in pairs if node.operands and not isinstance(x, tuple))
+        return [np.array(values[slot], order="C") for slot in program.outputs]
 
-    def _body(self, arguments: Sequence[Value]) -> list[Value]:
+    def _body(self, arguments: Values) -> list[Value]:
         computation, count = self.computation, len(self.computation.arguments)
         keys = dict(zip(computation.streams, arguments[count:], strict=True))
         with computation.inspected_by(self._hp):
@@ -85,12 +92,12 @@ class Prediction:
         return results[:count]
 
 
-def evaluate(hp: Evaluator, roots: Sequence[Node], training: bool | None) -> Sequence[Value]:
+def evaluate(hp: Evaluator, roots: Sequence[Node], training: bool | None) -> Values:
     """The values of `roots`. With no mode, layers that depend on one are refused."""
     refuse_if_traced("evaluate a layer, as `predict()` and `bool(layer)` do")
     executor, last = hp.executor, hp.executor.evaluated
     # Writes that are still pending do not move the clock, so nothing is reused under them.
-    if last and (last.training != training or _has_changed(last.commits) or current.get()):
+    if last and (last.training != training or last.is_stale() or current.get()):
         last = None
     computation = Computation(roots, last.values.__contains__ if last and last.values else None)
     if training is None and (computation.has_mode or computation.streams):
@@ -98,9 +105,7 @@ def evaluate(hp: Evaluator, roots: Sequence[Node], training: bool | None) -> Seq
             "This layer depends on randomness or on the mode, so Python cannot branch on it. "
             "Use `cond` or `np.where`, or branch on `layer.predict()`."
         )
-    known = (
-        {node: last.values[node] for node in computation.arguments if node.operands} if last else {}
-    )
+    known = {x: last.values[x] for x in computation.arguments if x.operands} if last else {}
     outer = active.get()
     arguments = computation.argument_values((outer.bound if outer else {}) | known)
     prediction = Prediction(hp, computation, bool(training))
@@ -110,17 +115,11 @@ def evaluate(hp: Evaluator, roots: Sequence[Node], training: bool | None) -> Seq
     if last and is_repeatable and (known or _continues(computation, last.births)):
         executor.note_interpreted(lambda: "Python looks at its values as it is built")
         last.commits.update(commits | last.commits)
-        return exclusively(
-            domains, _remembering, computation, arguments, bool(training), last.values
-        )
+        return exclusively(domains, prediction.run_remembering, arguments, last.values)
     first = min([node.birth for node in computation.nodes if node.operands], default=0)
     made = Evaluated(training, commits, range(first, next(births)), {})
     executor.evaluated = None if current.get() else made
     return prediction.run(arguments)
-
-
-def _has_changed(commits: Mapping[Domain, int]) -> bool:
-    return any(domain.commits != count for domain, count in list(commits.items()))
 
 
 def _continues(computation: Computation, earlier: range) -> bool:
@@ -128,18 +127,7 @@ def _continues(computation: Computation, earlier: range) -> bool:
     return not all(repeats) and sum(repeats) >= _REPEATS_TOLERATED
 
 
-def _remembering(
-    computation: Computation, arguments: Sequence[Value], training: bool, known: dict[Node, Value]
-) -> list[Value]:
-    """Interprets, and adds each value to `known`, so that the next run computes only what is new."""
-    with np.errstate(all="ignore"):
-        values = computation.program.values(computation.input_values(arguments, training, False))
-    pairs = zip(computation.nodes, values, strict=True)
-    known.update((node, x) for node, x in pairs if node.operands and not isinstance(x, tuple))
-    return [np.array(values[slot], order="C") for slot in computation.program.outputs]
-
-
-def _run_forward(computation: Computation, inputs: Sequence[Value]) -> list[Value]:
+def _run_forward(computation: Computation, inputs: Values) -> list[Value]:
     try:
         return computation.program(*inputs)
     except BoundsError as error:
@@ -155,9 +143,7 @@ def values_within(roots: Sequence[Node], step: Run) -> list[Value]:
     return _run_forward(computation, inputs)
 
 
-def example_of(
-    node: Node, known: Mapping[Node, Callable[[], Value]], training: bool, stepping: bool
-) -> Value:
+def example_of(node: Node, known: Examples, training: bool, stepping: bool) -> Value:
     """Its value now, to no effect. A placeholder is as `known`, as at a scan's first turn, or ones."""
     computation, bound = Computation([node]), {}
     firsts = {x: first for body in enclosing_bodies.get() for x, first in body.firsts.items()}
@@ -166,10 +152,7 @@ def example_of(
             bound[leaf] = example_of(firsts[leaf](), known, training, stepping)
         else:
             bound[leaf] = known[leaf]() if leaf in known else filled(leaf.spec, 1)
-    transaction = current.get()
-    with (
-        assigned(current, None if transaction and transaction.traced else transaction),
-        np.errstate(all="ignore"),
-    ):
+    untraced = None if is_tracing() else current.get()
+    with assigned(current, untraced), np.errstate(all="ignore"):
         inputs = computation.input_values(computation.argument_values(bound), training, stepping)
         return copy_out(computation.quiet_program()(*inputs)[0])

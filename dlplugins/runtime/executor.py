@@ -1,7 +1,7 @@
 """The `Executor`: a context's lock and clocks, its JIT cache, and its policy of when to compile."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from dlplugins.backends.interface import Backend
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.fusible import unfused_overrides
 from dlplugins.graph.cell import Cell, atomically
-from dlplugins.graph.locking import Domain, in_order
+from dlplugins.graph.locking import Domain, Domains, in_order
 from dlplugins.graph.op_types import calls_users_code
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.runtime.native_call import Body, NativeCall
@@ -44,7 +44,7 @@ class Executor:
         """Not empty if the owner of a cell has gone since the jobs were last looked through."""
         self.recent_steps: dict[Hashable, Prepared] = {}
         self.evaluated: Evaluated | None = None
-        self.checked: set[Hashable] = set()
+        self.checked: set[object] = set()
         """What has been warned of, or found to need no warning."""
         self.growth: list[int] = []
         """For the last few steps, how many of their nodes the one before had trained."""
@@ -57,11 +57,7 @@ class Executor:
         """Whether its context's `deltas` must see every step on its weights, whichever has the loss."""
 
     def job(
-        self,
-        key: Hashable,
-        sources: tuple[object, ...],
-        operations: int,
-        usage: Callable[[], Usage],
+        self, key: Hashable, sources: tuple[object, ...], size: int, usage: Callable[[], Usage]
     ) -> "Job":
         """`key` and `sources` together must fix the arguments' specs and what the body does."""
         with self.domain.mutex:
@@ -69,9 +65,7 @@ class Executor:
                 self.collected.clear()
                 self.recent_steps.clear()
                 self.jobs.discard(lambda known: any(map(_is_abandoned, known[1])))
-            return self.jobs.get(
-                (key, sources), lambda: Job(self, sources, usage()), operations + 100
-            )
+            return self.jobs.get((key, sources), lambda: Job(self, sources, usage()), size + 100)
 
     def note_interpreted(self, reason: Callable[[], str]) -> None:
         if self.backend.eager_programs and self._machine() != "numpy":  # Else it is as expected.
@@ -92,8 +86,7 @@ class Job:
 
     def __init__(self, executor: Executor, sources: Sequence[object], usage: Usage) -> None:
         self._executor, self.usage = executor, usage
-        cells = (each.domain for each in sources if type(each) is Cell)
-        self.domains = in_order([executor.domain, *cells])
+        self.domains = domains_of([executor], sources)
         self._calls: list[NativeCall] = []
         self._resting: list[NativeCall] = []
 
@@ -140,12 +133,15 @@ class Job:
         return call
 
 
-def interpret(body: Body, arguments: Sequence[Value]) -> list[Value]:
+def domains_of(executors: Iterable[Executor], sources: Iterable[object]) -> Domains:
+    cells = (each for each in sources if type(each) is Cell)
+    return in_order([*(each.domain for each in executors), *(cell.domain for cell in cells)])
+
+
+def interpret(body: Body, given: Sequence[Value]) -> list[Any]:
     """Runs `body` on arrays, whole or not at all. Its results are copied, since they may be views."""
     with np.errstate(all="ignore"):
-        return atomically(
-            lambda: [x if x is None else np.array(x, order="C") for x in body(arguments)]
-        )
+        return atomically(lambda: [x if x is None else np.array(x, order="C") for x in body(given)])
 
 
 def _is_abandoned(cell: object) -> bool:

@@ -1,7 +1,6 @@
 """`explain`: how a layer would be trained, as text."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from dlplugins.core.errors import ArgumentError
 from dlplugins.graph.locking import exclusively
@@ -11,7 +10,7 @@ from dlplugins.runtime.policy import WARM_UP_RUNS
 from dlplugins.runtime.step import Step
 
 
-def explain(layer: Any, *, profile: bool = False) -> str:
+def explain(layer: object, *, profile: bool = False) -> str:
     """Which machine trains `layer`, its kernels and memory, and what keeps any of it in Python.
 
     With `profile`, it also times each kernel; within parallel blocks, over all threads together.
@@ -20,9 +19,8 @@ def explain(layer: Any, *, profile: bool = False) -> str:
     if not isinstance(layer, Node) or layer.hp is None:
         raise ArgumentError(f"`explain` takes a layer, not {layer!r}.")
     step = Step(layer.hp, layer)
-    heading = (
-        f"{layer!r}: {len(step.computation.program)} nodes, {len(step.weights)} trainable weights"
-    )
+    nodes = len(step.computation.program)
+    heading = f"{layer!r}: {nodes} nodes, {len(step.weights)} trainable weights"
     return "\n".join([heading, *exclusively(step.domains, list, _lines(step, profile))])
 
 
@@ -37,15 +35,15 @@ def _lines(step: Step, profile: bool) -> Iterator[str]:
     else:
         yield "update: fused into the step"
     gradient = Gradient(step.hp, step.computation, len(step.roots), step.weights)
-    job, body = (
-        (gradient.job(), gradient.body) if obstacles or not step.job else (step.job, step.body)
-    )
+    fused = None if obstacles else step.job
+    job, body = (fused, step.body) if fused else (gradient.job(), gradient.body)
     obstacle = policy.obstacle(job.usage)
     if policy.machine() == "numpy" or obstacle:
         yield "machine: numpy" + (f", since {obstacle}" if obstacle else "")
         return
-    call = job.trace(body, step.computation.arguments)
-    machine, lines = call.describe(step.computation.argument_values({}) if profile else None)
+    traced = job.trace(body, step.computation.arguments).traced
+    arguments = step.computation.argument_values({}) if profile else None
+    machine, lines = step.hp.executor.backend.describe(traced, arguments)
     if policy.compiles_at_once() or job.compiled():
         yield f"machine: {machine}"
     else:

@@ -8,6 +8,7 @@ from dlplugins.core.errors import NonFiniteError
 from dlplugins.graph.arrays import on_host
 from dlplugins.graph.cell import Cell, current
 from dlplugins.graph.node import Node
+from dlplugins.graph.op import as_node
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.checks import is_plainly_finite
@@ -29,8 +30,8 @@ def require_finite_writes(cells: Iterable[Cell] | None = None, owner: str = "") 
         if isinstance(transaction, Tracing) and isinstance(value, Node):
             # Where this fails wrongly the interpreter takes over, and decides.
             is_strict = is_plainly_finite(cell.stored()) or value.shape != cell.layout.value.shape
-            old = None if is_strict else transaction.before(cell)
-            transaction.conditions.append(_is_acceptable(value, old))
+            before = None if is_strict else transaction.before(cell)
+            transaction.conditions.append(as_node(_is_acceptable(value, before)))
         elif not is_plainly_finite(value := on_host(value)):
             old = cell.stored() if np.shape(value) == cell.layout.value.shape else None
             if not np.all(_is_acceptable(value, old)):
@@ -42,5 +43,5 @@ def require_finite_writes(cells: Iterable[Cell] | None = None, owner: str = "") 
                 )
 
 
-def _is_acceptable(new: Value, old: Value) -> Value:
+def _is_acceptable(new: Value, old: Value | None) -> Value:
     return np.isfinite(new) if old is None else np.isfinite(new) | (new == old) | (old != old)

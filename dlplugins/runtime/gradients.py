@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import compress
+from typing import Any
 
 from dlplugins.core.errors import BoundsError
 from dlplugins.graph.cell import is_tracing
@@ -27,7 +28,7 @@ class Gradient:
         self._weights: list[Trainable] = list(compress(computation.inputs, self._wanted))  # type: ignore[arg-type]
 
     def job(self) -> Job:
-        self._job = self._computation.job(self._hp.executor, ("deltas", self._losses, self._wanted))
+        self._job = self._computation.job(self._hp, ("deltas", self._losses, self._wanted))
         return self._job
 
     def find(self, run: Run, is_hot: bool) -> tuple[Sequence[Value], dict[Trainable, Value]]:
@@ -48,19 +49,16 @@ class Gradient:
         deltas = zip(self._weights, rest, strict=True)
         return results[: len(computation.roots)], {w: d for w, d in deltas if d is not None}
 
-    def body(self, arguments: Sequence[Value]) -> list[Value]:
+    def body(self, arguments: Sequence[Value]) -> list[Any]:
         """The value of each root, each statistic observed, and each weight's delta or None."""
-        computation, program, executor = (
-            self._computation,
-            self._computation.program,
-            self._hp.executor,
-        )
+        computation, executor = self._computation, self._hp.executor
+        program = computation.program
         inputs = computation.input_values(arguments, training=True, stepping=True)
         sources = chosen_inputs(program, self._wanted)
         shown = [*program.outputs, *(slot for _, slot in computation.observations)]
         if self._job and not is_tracing() and executor.policy.should_run_op_by_op(self._job.usage):
-            results = executor.op_by_op.gradient(program, inputs, sources, self._losses, shown)
-            if results is not None:
+            run = executor.op_by_op.gradient(program, sources)
+            if run and (results := run(inputs, self._losses, shown)) is not None:
                 return results
         try:
             with computation.inspected_by(self._hp):

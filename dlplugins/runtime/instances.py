@@ -39,7 +39,7 @@ interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=
 
 
 class HasInstances(Protocol):
-    def forward(self, differentiable: Any) -> Tape: ...
+    def forward(self, differentiable: object) -> Tape: ...
     def instance_for(self, differentiable: object) -> DeepLearning: ...
     def has_own_instance(self, thing: object) -> bool: ...
 
@@ -54,7 +54,7 @@ def as_layers(hp: HasInstances, tree: object) -> Any:
     return unflatten_tree(structure, [_as_layers(hp, leaf) for leaf in leaves])
 
 
-def _as_layers(hp: HasInstances, thing: object) -> Any:
+def _as_layers(hp: HasInstances, thing: object) -> object:
     if isinstance(thing, Node):
         return thing
     instance = hp.instance_for(thing)
@@ -80,7 +80,7 @@ class _Operands:
         self._deltas.append(own)
         return Tape(value if isinstance(value, Node) else copy_out(value), own.append)
 
-    def deltas(self, backward: Callable[[Any], None], delta: object) -> list[Value]:
+    def deltas(self, backward: Callable[[object], None], delta: object) -> list[Value | None]:
         """None for an operand that none reaches."""
         for own in self._deltas:
             own.clear()
@@ -89,7 +89,7 @@ class _Operands:
         return [sum_of(fitted(each, node.spec, "A delta") for each in own) for own, node in pairs]
 
 
-def _results(op: Op, operands: Sequence[Node], structure: Structure, **params: object) -> Any:
+def _results(op: Op, operands: Sequence[Node], structure: Structure, **params: object) -> object:
     items = tuple(params.items())
     spec = op.result(tuple(operands), items)
     assert isinstance(spec, Bundle)
@@ -103,14 +103,12 @@ def _fused_instance(*operands: Value, forward: Program, backward: Program) -> Va
 
 
 @_fused_instance.derivative
-def _(
-    deltas: Value, out: Value, *operands: Value, forward: Program, backward: Program
-) -> list[Value]:
+def _(deltas: Any, _: Value, *operands: Value, forward: Program, backward: Program) -> list[Value]:
     seeds = (or_zeros(deltas.get(at), spec) for at, spec in enumerate(forward.output_specs))
     return backward(*operands, *seeds)
 
 
-def _traced(hp: HasInstances, thing: object) -> Any:
+def _traced(hp: HasInstances, thing: object) -> object:
     operands, transaction = _Operands(lambda at, node: input_node(node.spec)), current.get()
 
     def intercept(inner: object, instance: DeepLearning) -> Tape | None:
@@ -125,31 +123,24 @@ def _traced(hp: HasInstances, thing: object) -> Any:
 
         return Tape(unflatten_tree(structure, [tape.data for tape in tapes]), backward)
 
-    def trace() -> Any:
+    def trace() -> object:
         tape = within(interceptor, intercept, hp.forward, thing)
         leaves, structure = flatten_tree(tape.data)
         outputs = [as_node(leaf).astype(spec_of(leaf).dtype) for leaf in leaves]
         seeds = [input_node(output.spec) for output in outputs]
         deltas = operands.deltas(tape.backward, unflatten_tree(structure, seeds))
-        pulled = [
-            as_node(or_zeros(*pair))
-            for pair in zip(deltas, map(spec_of, operands.values), strict=True)
-        ]
-        given = [*operands.values, *seeds]
+        pulled = list(map(as_node, map(or_zeros, deltas, map(spec_of, operands.values))))
+        inputs = list(map(as_node, operands.values))
+        given = inputs + seeds
         others = flatten(outputs + pulled, given).inputs[len(given) :]
         if any(map(is_weight, others)):
-            raise TracingError(
-                f"The instance for {type(thing).__name__} must pass weights to `hp.forward`."
-            )
-        inputs = operands.values + others
+            name = type(thing).__name__
+            raise TracingError(f"The instance for {name} must pass weights to `hp.forward`.")
+        inputs += others
         pulled += [as_node(filled(each.spec, 0)) for each in others]
-        forward, backward = (
-            flatten(outputs, inputs).program,
-            flatten(pulled, inputs + seeds).program,
-        )
-        return _results(
-            _fused_instance, operands.nodes + others, structure, forward=forward, backward=backward
-        )
+        forward, backward = flatten(outputs, inputs), flatten(pulled, inputs + seeds)
+        programs = {"forward": forward.program, "backward": backward.program}
+        return _results(_fused_instance, operands.nodes + others, structure, **programs)
 
     return trace() if is_tracing() else within(current, Tracing(), trace)
 
@@ -165,10 +156,10 @@ class _Call(Node):
         super().__init__(INPUT, (), (), Spec((), INT64, weak=True))
         self.__setstate__({"_context": hp, "_thing": thing})
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_last": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, source=next(_numbers), is_unused=False)
         _calls[self.source] = weakref.ref(self, partial(_calls.pop, self.source))
 
@@ -183,11 +174,9 @@ class _Call(Node):
         operands = _Operands(value_of)
 
         def intercept(inner: object, instance: DeepLearning) -> Tape | None:
-            return (
-                operands.tape(inner)
-                if isinstance(inner, Node) and is_builtin(type(instance))
-                else None
-            )
+            if isinstance(inner, Node) and is_builtin(type(instance)):
+                return operands.tape(inner)
+            return None
 
         self._last = operands, within(interceptor, intercept, self._context.forward, self._thing)
         return self._last
@@ -197,7 +186,7 @@ class _Call(Node):
             return self._last
 
         def value_of(at: int, node: Node) -> Value:
-            if self.expected[at : at + 1] != [identity_of(node)]:
+            if self.expected[at : at + 1] != [_identity_of(node)]:
                 raise UnsupportedError(
                     f"The instance for {type(self._thing).__name__} used other layers than when its "
                     "own was built. Build that layer anew for each step."
@@ -207,7 +196,7 @@ class _Call(Node):
         return self.run(value_of)
 
 
-def identity_of(node: Node) -> tuple[Op, Spec, object]:
+def _identity_of(node: Node) -> tuple[Op, Spec, object]:
     return node.op, node.spec, node.source if is_weight(node) else None
 
 
@@ -217,7 +206,7 @@ def _call(number: int) -> _Call:
     return call
 
 
-def _forward(number: int, *values: Value, name: str, result: Bundle) -> Value:
+def _forward(number: int, *values: Value, name: str, result: Bundle) -> tuple[Value, ...]:
     call = _call(number)
     may_reuse, call.is_unused = call.is_unused, False
     leaves = flatten_tree(call.run_on(values, may_reuse)[1].data)[0]
@@ -225,7 +214,7 @@ def _forward(number: int, *values: Value, name: str, result: Bundle) -> Value:
     return tuple(fitted(leaf, spec, f"The data of a {name}") for leaf, spec in pairs)
 
 
-def _backward(number: int, *values: Value, count: int) -> Value:
+def _backward(number: int, *values: Value, count: int) -> tuple[Value, ...]:
     operands, tape = _call(number).run_on(values[count:], may_reuse=True)
     delta = unflatten_tree(flatten_tree(tape.data)[1], map(copy_out, values[:count]))
     deltas = operands.deltas(tape.backward, delta)
@@ -237,19 +226,13 @@ class _Opaque(Hosted):
     is_users = True
 
     def backward(
-        self,
-        delta: Value,
-        out: Value,
-        operands: Sequence[Value],
-        wanted: Sequence[bool],
-        **params: Any,
-    ) -> Sequence[Value]:
+        self, delta: Any, out: Value, operands: Sequence[Value], wanted: object, **params: Any
+    ) -> Sequence[Value | None]:
         if self is not opaque_instance:
             raise DerivativeError("Forward mode and higher derivatives need a `@fusible` instance.")
         seeds = [or_zeros(delta.get(at), spec) for at, spec in enumerate(params["result"].parts)]
-        deltas = unbundled(
-            _pullback(operands[0], *seeds, *operands[1:], count=len(seeds)), len(operands) - 1
-        )
+        whole = _pullback(operands[0], *seeds, *operands[1:], count=len(seeds))
+        deltas = unbundled(whole, len(operands) - 1)
         return [None, *(d if carries_delta(spec_of(d)) else None for d in deltas)]
 
 
@@ -262,21 +245,18 @@ _pullback = _Opaque(
 opaque_instance.differentiable = _pullback.differentiable = True
 
 
-def _called_back(hp: HasInstances, thing: object) -> Any:
+def _called_back(hp: HasInstances, thing: object) -> object:
     call, name, transaction = _Call(hp, thing), type(thing).__name__, current.get()
     known = getattr(transaction, "examples", {})
 
     def first_run() -> tuple[_Operands, Tape]:
         return call.run(lambda at, node: example_of(node, known, training=True, stepping=True))
 
-    operands, tape = unobserved(
-        lambda: within(current, None if is_tracing() else transaction, first_run)
-    )
-    call.expected, call.is_unused = list(map(identity_of, operands.nodes)), True
+    untraced = None if is_tracing() else transaction
+    operands, tape = unobserved(lambda: within(current, untraced, first_run))
+    call.expected, call.is_unused = list(map(_identity_of, operands.nodes)), True
     try:
-        leaves, structure = flatten_tree(
-            map_tree(lambda leaf: np.asarray(snapshot(leaf)), tape.data)
-        )
+        leaves, structure = flatten_tree(map_tree(lambda x: np.asarray(snapshot(x)), tape.data))
     except DTypeError as error:
         raise DTypeError(f"The data of a {name} cannot be a layer. {error}") from None
     result = Bundle(tuple(Spec(x.shape, np.result_type(x, 1.0)) for x in leaves))

@@ -1,6 +1,6 @@
 """A Python function over cells, traced once, and then run as one native call."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, starmap
 from typing import Any
@@ -25,7 +25,7 @@ from dlplugins.ops.checks import check
 Body = Callable[[Sequence[Value]], Sequence[Value | None]]
 """From arguments to results, in which None may stand for one that does not exist."""
 
-executables: RecentlyUsed[Any] = RecentlyUsed(capacity=128)
+executables: RecentlyUsed[object] = RecentlyUsed(capacity=128)
 """By program, for every context. Each belongs to the backend that made it."""
 
 
@@ -43,36 +43,32 @@ class NativeCall:
         (tracing, results, options), guards, *_ = observe_pure(trace, "A `@fusible` method")
         self.backend, self.assumptions = backend, tracing.assumptions
         self.assumptions.guards.extend(guards)
-        patches, conditions, zeros = sparse_writes(
-            tracing.reads, tracing.writes if backend.patches_rows else {}, tracing.conditions
-        )
+        writes = {cell: as_node(value) for cell, value in tracing.writes.items()}
+        patchable = writes if backend.patches_rows else {}
+        patches, conditions, zeros = sparse_writes(tracing.reads, patchable, tracing.conditions)
         for cell in zeros:
             stays = Guard("not {0}[0].item()", (cell.buffers,), "a number that was 0")
             self.assumptions.guards.add(cell, stays)
         self.patched = list(patches)
-        writes = {cell: node for cell, node in tracing.writes.items() if cell not in patches}
+        writes = {cell: node for cell, node in writes.items() if cell not in patches}
         outputs = [as_node(result) for result in results if result is not None]
         outputs += chain.from_iterable(patches.values())
         given = [*arguments, *tracing.reads.values()]
         graph = flatten([*outputs, *writes.values(), as_node(check(*conditions))], given)
         _require_closed(graph, len(given), tracing.branches)
         written = {cell: node.spec for cell, node in writes.items()}
-        self.traced = Traced(
-            graph.program, len(specs), [*tracing.reads], [x.spec for x in outputs], written, options
-        )
-        self.executable: Any = None
+        reads, shown = list(tracing.reads), [node.spec for node in outputs]
+        self.traced = Traced(graph.program, len(specs), reads, shown, written, options)
+        self.executable: object = None
         self._gaps = [position for position, result in enumerate(results) if result is None]
         self._outputs = [(node.shape, node.dtype) for node in outputs]
         self._read_specs = [node.spec for node in tracing.reads.values()]
-        self._cells = frozenset([*tracing.reads, *writes])
+        self._cells = frozenset([*reads, *writes])
         self.domains = in_order(cell.domain for cell in self._cells)
         self._changed = in_order(cell.domain for cell in (*writes, *patches))
         self._keeps_layouts = all(cell.layout.value == spec for cell, spec in written.items())
-        self._passed, self._clock, self._bound_at = (
-            backend.passed,
-            clock(self.domains, "commits"),
-            -1,
-        )
+        self._passed, self._clock = backend.passed, clock(self.domains, "commits")
+        self._bound_at = -1
         self._bindings: list[Binding | None] = [None, None]
         self._swaps = [cell.buffers.reverse for cell in writes]
         self._swaps += [self._bindings.reverse] if self._swaps else []
@@ -81,12 +77,9 @@ class NativeCall:
         with COMPILING:
             self.executable = self.backend.compile(self.traced, executables.get)
 
-    def describe(self, arguments: Sequence[Value] | None) -> tuple[str, Iterator[str]]:
-        return self.backend.describe(self.traced, arguments)
-
     def __call__(self, arguments: Sequence[Value]) -> list[Value] | None:
         """The results; or None, with nothing changed, if the interpreter must take over."""
-        results: list[Value] = [*starmap(np.empty, self._outputs)]
+        results: list[Any] = [*starmap(np.empty, self._outputs)]
         transaction = current.get()
         if self._keeps_layouts and (transaction is None or transaction.spares(self._cells)):
             # The buffers alternate between two arrangements, until someone else commits.
@@ -110,7 +103,7 @@ class NativeCall:
         self._bindings[:] = binding, None if is_stale else self._bindings[1]
         return binding
 
-    def _commit(self, spares: Sequence[Value], results: list[Value], is_disturbed: bool) -> None:
+    def _commit(self, spares: Sequence[Value], results: list[Array], is_disturbed: bool) -> None:
         if is_disturbed:  # Python, called back, may have moved or swapped buffers.
             self._hand_over([np.array(each) for each in spares], results)
         elif (transaction := current.get()) is not None:
@@ -124,30 +117,29 @@ class NativeCall:
             uninterrupted(actions, self._changed)
             self._bound_at = self._clock()
 
-    def _take_patches(self, results: list[Value]) -> list[tuple[Cell, tuple[Array, Array]]]:
+    def _take_patches(self, results: list[Array]) -> list[tuple[Cell, tuple[Array, Array]]]:
         """Removes each patch's indices and rows from the end of `results`."""
         return [(cell, (results.pop(-2), results.pop())) for cell in reversed(self.patched)]
 
-    def _patched_values(self, results: list[Value]) -> dict[Cell, Value]:
-        values = {}
+    def _patched_values(self, results: list[Array]) -> dict[Cell, Value]:
+        values: dict[Cell, Value] = {}
         for cell, (indices, rows) in self._take_patches(results):
-            values[cell] = np.array(cell.read())
-            values[cell][indices] = rows
+            values[cell] = patched = np.array(cell.read())
+            patched[indices] = rows
         return values
 
-    def _run_on_copies(self, arguments: Sequence[Value], results: list[Value]) -> bool:
+    def _run_on_copies(self, arguments: Sequence[Value], results: list[Array]) -> bool:
         """For a run over writes that are pending, or one that changes the shape or dtype of a cell."""
         reads = list(map(self.backend.pending, self.traced.reads))
         if list(map(spec_of, reads)) != self._read_specs:
             return False  # A pending write has changed a cell's spec.
-        written = self.backend.run_on_copies(
-            self.executable, self.traced, arguments, reads, results
-        )
+        executable, traced = self.executable, self.traced
+        written = self.backend.run_on_copies(executable, traced, arguments, reads, results)
         if written is not None:
             self._hand_over(written, results)
         return written is not None
 
-    def _hand_over(self, written: Sequence[Value], results: list[Value]) -> None:
+    def _hand_over(self, written: Sequence[Value], results: list[Array]) -> None:
         pairs = zip(self.traced.writes.items(), map(np.asarray, written), strict=True)
         values = {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
         hand_over(values | self._patched_values(results), current.get())

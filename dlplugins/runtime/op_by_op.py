@@ -4,7 +4,8 @@ Each distinct operation is compiled alone, forward and backward. A run is then a
 kernels and of their buffers, which one native call walks.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -17,25 +18,28 @@ from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec, Value
 from dlplugins.runtime.policy import Policy
+from dlplugins.runtime.protocols import Values
 
 if TYPE_CHECKING:
     from dlplugins.backends.cpu.op_sequence import SequencedProgram
 
 _MOST_KERNELS = 512
 
+_Slots = Collection[int]
+_Kind = tuple[Spec, bool]
+"""An operand's spec, and whether it varies."""
+_Signature = tuple[Op, Params, tuple[_Kind, ...], Spec, Sequence[int] | None]
+"""Its last part says which operands are the same value."""
+_Calls = list[tuple[int, "_Kernel", tuple[int, ...]]]
+_Found = list[Array | None] | None
+
 
 class _Kernel:
-    """One operation on given specs. `kinds` has, for each operand, its spec and whether it varies;
-    `pattern` says which operands are the same value.
-    """
+    """One operation on given specs."""
 
-    def __init__(
-        self, op: Op, params: Params, kinds: tuple[Any, ...], spec: Spec, pattern: Any
-    ) -> None:
-        self._signature = op, params, kinds, spec, pattern
-        self.varies = (
-            op.differentiable and carries_delta(spec) and any(varies for _, varies in kinds)
-        )
+    def __init__(self, signature: _Signature) -> None:
+        op, _, kinds, spec, _ = self._signature = signature
+        self.varies = op.differentiable and carries_delta(spec) and any(v for _, v in kinds)
         self.kind = spec, self.varies
         self.nbytes = _room(spec)
         self.runs = 0
@@ -51,7 +55,7 @@ class _Kernel:
         """
         op, params, kinds, spec, pattern = self._signature
         inputs = [input_node(own) for own, _ in kinds]
-        pattern = range(len(kinds)) if pattern is None else pattern
+        pattern = pattern or tuple(range(len(kinds)))
         operands = [inputs[at] for at in pattern]
         forward = flatten([Node(op, tuple(operands), params, spec)], inputs).program
         if not self.varies:
@@ -73,10 +77,8 @@ class _Kernel:
 
         if self.forward is None:
             forward, backward = self.programs()
-            self.forward, self.backward = (
-                SequencedProgram(forward),
-                SequencedProgram(backward) if backward else None,
-            )
+            self.backward = SequencedProgram(backward) if backward else None
+            self.forward = SequencedProgram(forward)
         self.is_refused = any(each and each.calls_python for each in (self.forward, self.backward))
         self.is_ready = True
 
@@ -86,7 +88,7 @@ class OpByOp:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._kernels: dict[Any, _Kernel] = {}
+        self._kernels: dict[_Signature, _Kernel] = {}
         self._interpreted = 0
 
     def restart(self) -> None:
@@ -95,28 +97,17 @@ class OpByOp:
         for kernel in self._kernels.values():
             kernel.runs, kernel.is_ready = 0, False
 
-    def gradient(
-        self,
-        program: Program,
-        inputs: Sequence[Value],
-        sources: Collection[int],
-        losses: int,
-        shown: Sequence[int],
-    ) -> list[Value] | None:
-        """The values of the slots `shown`, then each source's delta, with the first `losses`
-        outputs seeded by ones. None leaves the run to the interpreter.
-        """
+    def gradient(self, program: Program, sources: _Slots) -> Callable[..., _Found] | None:
+        """Gives `_run` for these, unless they are left to the interpreter."""
         calls = self._calls(program, sources)
         if calls is None or not self._is_ready({kernel for _, kernel, _ in calls}, len(calls)):
             return None
-        return _run(program, calls, inputs, sources, losses, shown)
+        return partial(_run, program, calls, sources)
 
-    def _calls(
-        self, program: Program, sources: Collection[int]
-    ) -> list[tuple[int, _Kernel, Any]] | None:
+    def _calls(self, program: Program, sources: _Slots) -> _Calls | None:
         if len(self._kernels) > _MOST_KERNELS:
             self._kernels.clear()
-        kinds: list[Any] = []
+        kinds: list[_Kind] = []
         calls = []
         for slot, (op, slots, params, spec) in enumerate(program.instructions):
             if not slots:
@@ -131,7 +122,7 @@ class OpByOp:
             if kernel is None:
                 if type(spec) is not Spec:
                     return None
-                kernel = self._kernels[key] = _Kernel(*key)
+                kernel = self._kernels[key] = _Kernel(key)
             kinds.append(kernel.kind)
             calls.append((slot, kernel, slots))
         return calls
@@ -142,9 +133,8 @@ class OpByOp:
             self._interpreted += operations
             for kernel in missing:
                 kernel.runs += 1
-            if not self._policy.should_compile_operations(
-                [k.runs for k in missing], self._interpreted
-            ):
+            runs = [kernel.runs for kernel in missing]
+            if not self._policy.should_compile_operations(runs, self._interpreted):
                 return False
             self._interpreted = 0
             for kernel in missing:
@@ -153,23 +143,20 @@ class OpByOp:
 
 
 def _run(
-    program: Program,
-    calls: list[tuple[int, _Kernel, Any]],
-    inputs: Sequence[Value],
-    sources: Collection[int],
-    losses: int,
-    shown: Sequence[int],
-) -> list[Value] | None:
-    """Buffer `n` is the value of slot `n`, and buffer `n + len(program)` is its delta."""
+    program: Program, calls: _Calls, sources: _Slots, inputs: Values, losses: int, shown: _Slots
+) -> _Found:
+    """The values of the slots `shown`, then each source's delta, with the first `losses` outputs
+    seeded by ones; or None if a check failed.
+
+    Buffer `n` is the value of slot `n`, and buffer `n + len(program)` is its delta.
+    """
     from dlplugins.backends.cpu.op_sequence import run_sequence
 
     instructions, count = program.instructions, len(program)
     given = iter(inputs)
     leaves = {
-        slot: np.ascontiguousarray(
-            next(given) if op is INPUT else CONSTANT.evaluate(**dict(params))
-        )
-        for slot, (op, slots, params, _) in enumerate(instructions)
+        at: np.ascontiguousarray(next(given) if op is INPUT else CONSTANT.evaluate(**dict(params)))
+        for at, (op, slots, params, _) in enumerate(instructions)
         if not slots
     }
     sequence: list[Any] = [kernel.forward for _, kernel, _ in calls]
@@ -193,11 +180,9 @@ def _run(
 
     def view(buffer: int) -> Array:
         shape, dtype, _ = instructions[buffer % count][3]
-        return (
-            leaves[buffer].reshape(shape)
-            if buffer in leaves
-            else np.ndarray(shape, dtype, memory, offsets[buffer])
-        )
+        if buffer in leaves:
+            return leaves[buffer].reshape(shape)
+        return np.ndarray(shape, dtype, memory, offsets[buffer])
 
     for slot in program.outputs[:losses]:
         seed = view(count + slot)
@@ -206,10 +191,7 @@ def _run(
     addresses[list(leaves)] = [leaf.__array_interface__["data"][0] for leaf in leaves.values()]
     if run_sequence(sequence, addresses[buffers]):
         return None
-    return [
-        *map(view, shown),
-        *(view(count + slot) if slot in reached else None for slot in sources),
-    ]
+    return [*map(view, shown), *(view(count + at) if at in reached else None for at in sources)]
 
 
 def _room(spec: Spec) -> int:

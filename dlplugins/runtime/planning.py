@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dlplugins.core.errors import NonFiniteError
 from dlplugins.runtime.computation import Run
@@ -26,7 +26,7 @@ class UpdatePlan(ABC):
         """Plans with equal ones compile alike."""
 
     @abstractmethod
-    def losses(self) -> list[Any] | None:
+    def losses(self) -> Sequence[object] | None:
         """Parts that add up to the loss, if it needs the deltas of each apart."""
 
     @abstractmethod

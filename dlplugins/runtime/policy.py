@@ -81,11 +81,8 @@ class Policy:
         """Why a job is never compiled."""
         limit = LARGEST_COMPILED * self._backend.size_factor
         operations = usage.operations if usage.operations > limit else usage.inlined
-        return (
-            f"it has {operations} operations, over the limit of {limit}"
-            if operations > limit
-            else None
-        )
+        reason = f"it has {operations} operations, over the limit of {limit}"
+        return reason if operations > limit else None
 
     def should_compile(self, usage: Usage) -> bool:
         """Asked before each run of a job that has no code."""

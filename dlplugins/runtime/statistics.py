@@ -1,33 +1,31 @@
 """Moves the running statistics that a step has observed, in the order that their models were called."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
+from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
 from dlplugins.ops.modes import Running, moved
-from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.protocols import Trainable
-from dlplugins.runtime.updates import is_within
 
 
-def in_call_order(computation: Computation) -> list[Running]:
-    found = [leaf for leaf in computation.inputs if type(leaf) is Running]
-    return sorted(found, key=lambda running: running.birth)
-
-
-def moving_inputs(
-    computation: Computation, trained: Sequence[Trainable], only: object
-) -> list[int]:
+def moving_inputs(inputs: Sequence[Node], trained: Sequence[Trainable], only: object) -> list[int]:
     """The positions of the statistics that a step would move, in the order that it would."""
-    positions = {leaf: at for at, leaf in enumerate(computation.inputs) if type(leaf) is Running}
-    return [positions[each] for each in in_call_order(computation) if _moves(each, trained, only)]
+    found = [at for at, x in enumerate(inputs) if type(x) is Running and _moves(x, trained, only)]
+    return sorted(found, key=lambda at: inputs[at].birth)
 
 
 def _moves(running: Running, trained: Sequence[Trainable], only: object) -> bool:
     """A statistic moves with its model's weights. If it has none, with the model itself."""
     if running.weights:
         return not set(trained).isdisjoint(running.weights)
-    return running.owner is None or (running.owner.trainable and is_within(running.owner, only))
+    if running.owner is None:
+        return True
+    given = flatten_tree(only)[0]
+    inner = (part for each in given if hasattr(each, "models") for part in each.models().values())
+    is_chosen = only is None or any(each is running.owner for each in chain(given, inner))
+    return is_chosen and running.owner.trainable
 
 
 def move(observed: Mapping[Node, Value], trained: Sequence[Trainable], only: object) -> None:

@@ -5,17 +5,17 @@ Where every plugin allows it, both stages are one native call. Otherwise each is
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress
 from typing import Any, NamedTuple
 
-from toolz import merge_with
+from toolz import concat, merge_with
 
 from dlplugins.core.errors import ArgumentError, NonFiniteError, UnsupportedError
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.cell import Cell, assigned, current
-from dlplugins.graph.locking import Domains, clock, exclusively, in_order
+from dlplugins.graph.cell import assigned, current
+from dlplugins.graph.locking import Domains, clock, exclusively
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import as_input, sum_of
 from dlplugins.graph.spec import Value
@@ -23,14 +23,14 @@ from dlplugins.ops.modes import Running
 from dlplugins.runtime import diagnosis, policy, statistics, updates
 from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.evaluation import values_within
-from dlplugins.runtime.executor import Job, interpret
+from dlplugins.runtime.executor import Job, domains_of, interpret
 from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.gradients import Gradient
 from dlplugins.runtime.planning import UpdatePlan
 from dlplugins.runtime.protocols import Deltas, Trainable, Updater
 
 # Tells `aux=None`, a recurrent state that has not started yet, from no `aux` at all.
-NO_AUX: Any = object()
+NO_AUX = object()
 
 _GROWTH_TOLERATED = 4
 _RECENT_STEPS = 64
@@ -50,7 +50,9 @@ class Prepared(NamedTuple):
 class Step:
     """A tree of layers, made ready to be trained. It can run many times, with new arguments."""
 
-    def __init__(self, hp: Updater, loss: Any, only: Any = None, aux: Any = NO_AUX) -> None:
+    def __init__(
+        self, hp: Updater, loss: object, only: object = None, aux: object = NO_AUX
+    ) -> None:
         self.hp, self.loss, self.has_aux = hp, loss, aux is not NO_AUX
         aux_leaves, self.aux_structure = flatten_tree(aux) if self.has_aux else ([], None)
         self.aux = [as_input(leaf) for leaf in aux_leaves]
@@ -65,9 +67,6 @@ class Step:
         self.plans: dict[Updater, UpdatePlan] = {}
         self.notes: dict[str, Any] = {}
         """What plans have found out about the loss."""
-        self.weights: list[Trainable]
-        self.contexts: list[Updater]
-        self.job: Job | None
         if only is None and current.get() is None:
             self._recall_or_prepare()
         else:
@@ -75,21 +74,18 @@ class Step:
 
     def _prepare(self) -> None:
         if not all(root.dtype.kind == "f" for root in self.roots):
-            kinds = ", ".join(str(root.dtype) for root in self.roots)
-            raise UnsupportedError(
-                f"Only floating-point layers have derivatives to train by, not {kinds}."
-            )
+            rule = "Only floating-point layers have derivatives to train by"
+            raise UnsupportedError(f"{rule}, not {', '.join(str(x.dtype) for x in self.roots)}.")
         only = None if self.only is None else set(updates.weights_in(self.only))
         if only and only.isdisjoint(self.computation.inputs):
             raise ArgumentError("None of the weights given as `only` is part of this layer.")
         used = (leaf for leaf in self.computation.inputs if isinstance(leaf, Trainable))
         self.weights = [w for w in used if w.trainable and (only is None or w in only)]
         self.contexts = updates.contexts_of(self.hp, self.weights)
-        cells = (live.domain for live in self.computation.live if type(live) is Cell)
-        self.domains = in_order([*cells, *(hp.executor.domain for hp in self.contexts)])
+        self.domains = domains_of([hp.executor for hp in self.contexts], self.computation.live)
         self.is_planned = any(hp.executor.planner for hp in self.contexts)
         updates.warn_if_no_optimizer(self.weights)
-        self.job = None if self.is_planned else self._job()
+        self.job: Job | None = None if self.is_planned else self._job()
 
     def _recall_or_prepare(self) -> None:
         """A plain loop builds the same step again and again, and then need not ask each weight."""
@@ -99,18 +95,15 @@ class Step:
             _, _, is_trained, self.contexts, self.domains, self.job = known
             self.weights = list(compress(computation.inputs, is_trained))  # type: ignore[arg-type]
             return
-        cells = (live.domain for live in computation.live if type(live) is Cell)
-        settings = clock(in_order([self.hp.executor.domain, *cells]), "settings")
+        settings = clock(domains_of([self.hp.executor], computation.live), "settings")
         time = settings()
         self._prepare()
         if len(recent) >= _RECENT_STEPS:
             recent.clear()
         is_simple = not self.is_planned and Running not in map(type, computation.inputs)
         if is_simple and len(computation.program) <= policy.LARGEST_COMPILED:
-            is_trained = list(map(set(self.weights).__contains__, computation.inputs))
-            recent[key] = Prepared(
-                settings, time, is_trained, self.contexts, self.domains, self.job
-            )
+            trained = list(map(set(self.weights).__contains__, computation.inputs))
+            recent[key] = Prepared(settings, time, trained, self.contexts, self.domains, self.job)
 
     def plan(self) -> None:
         """Finds the job for the coming run, where a context decides anew what to do with the deltas."""
@@ -141,19 +134,16 @@ class Step:
 
     def obstacles(self) -> list[str]:
         """The overrides that keep the step from being one native call."""
-        unfused, idle = (
-            self.hp.executor.unfused_overrides,
-            {hp for hp, p in self.plans.items() if not p.updates},
-        )
+        unfused = self.hp.executor.unfused_overrides
+        idle = {hp for hp, plan in self.plans.items() if not plan.updates}
         weights = [*self.weights, *(w for plan in self.plans.values() for w in plan.waiting)]
-        owners = {type(running.owner) for running in statistics.in_call_order(self.computation)}
-        groups = [
-            unfused(type(self.leader()), "deltas"),
-            *(unfused(owner, "update_statistic") for owner in owners),
-            *(updates.unfused_updates(hp) for hp in self.contexts if hp not in idle),
-            *(updates.unfused_backward(weight) for weight in weights if weight.hp not in idle),
+        owners = {type(leaf.owner) for leaf in self.computation.inputs if type(leaf) is Running}
+        return [
+            *unfused(type(self.leader()), "deltas"),
+            *concat(unfused(owner, "update_statistic") for owner in owners),
+            *concat(updates.unfused_updates(hp) for hp in self.contexts if hp not in idle),
+            *concat(updates.unfused_backward(w) for w in weights if w.hp not in idle),
         ]
-        return [name for group in groups for name in group]
 
     def leader(self) -> Updater:
         """The context that finds the deltas."""
@@ -162,10 +152,10 @@ class Step:
     def _job(self) -> Job | None:
         if self.obstacles():
             return None
-        moving = statistics.moving_inputs(self.computation, self.weights, self.only)
+        moving = statistics.moving_inputs(self.computation.inputs, self.weights, self.only)
         plans = (plan.key for plan in self.plans.values())
         purpose = (len(self.roots), *[weight.source for weight in self.weights], *moving, *plans)
-        job = self.computation.job(self.hp.executor, purpose, self.weights)
+        job = self.computation.job(self.hp, purpose, self.weights)
         job.usage.is_hot |= self.is_hot
         return job
 
@@ -174,11 +164,9 @@ class Step:
         try:
             for hp in self.contexts:
                 if hp.hooks.implemented:
-                    return updates.observed(
-                        self.contexts,
-                        lambda: exclusively(self.domains, self._take, arguments, True),
-                        lambda result: result[0] if self.has_aux else result,
-                    )
+                    take = partial(exclusively, self.domains, self._take, arguments, True)
+                    value_of = operator.itemgetter(0) if self.has_aux else lambda value: value
+                    return updates.observed(self.contexts, take, value_of)
             return exclusively(self.domains, self._take, arguments, False)
         except Exception as error:
             if not isinstance(self.loss, Node) or self.loss.hp is None or is_weight(self.loss):
@@ -188,13 +176,11 @@ class Step:
     def _take(self, arguments: Sequence[Value], is_observed: bool) -> Any:
         if self.is_planned:
             self.plan()
-        is_split = is_observed and any(
-            "after_deltas" in hp.hooks.implemented for hp in self.contexts
-        )
+        watchers = self.contexts if is_observed else ()
+        is_split = watchers and any("after_deltas" in hp.hooks.implemented for hp in watchers)
+        run = interpret if self.job is None or is_split else self.job.run
         try:
-            arrays = (interpret if self.job is None or is_split else self.job.run)(
-                self.body, arguments
-            )
+            arrays = run(self.body, arguments)
         except NonFiniteError as error:
             for plan in self.plans.values() if self._has_deltas else ():
                 plan.fail(error)
@@ -203,7 +189,7 @@ class Step:
             return arrays[0] if arrays[0].ndim else arrays[0][()]
         return self.returned([array if array.ndim else array[()] for array in arrays])
 
-    def returned(self, results: Sequence[Value]) -> Any:
+    def returned(self, results: Sequence[Value]) -> object:
         leaves = iter(results)
         value = unflatten_tree(self.structure, leaves)
         return (value, unflatten_tree(self.aux_structure, leaves)) if self.has_aux else value
@@ -239,7 +225,7 @@ class Step:
             updates.update_contexts(deltas, self.plans, by_loss)
 
         total = by_loss[0] if len(by_loss) == 1 else merge_with(sum_of, by_loss)
-        updates.finish(self.contexts, values, total, diagnose, update)
+        updates.finish(self.contexts, values, total, update, diagnose)
         run.move_streams()
         statistics.move(run.observed, self.weights, self.only)
         require_finite_writes()
@@ -251,10 +237,8 @@ class Step:
             return
         births = {node.birth for node in self.computation.nodes if node.operands}
         old, history = len(births & executor.trained), executor.growth
-        executor.trained, executor.growth = (
-            births,
-            [*history, old] if history and old > history[-1] else [old],
-        )
+        executor.trained = births
+        executor.growth = [*history, old] if history and old > history[-1] else [old]
         if len(executor.growth) > _GROWTH_TOLERATED:
             executor.checked.add("growth")
             warn(
@@ -264,7 +248,7 @@ class Step:
 
 
 def find_deltas(
-    hp: Updater, loss: Any, weights: Sequence[Trainable]
+    hp: Updater, loss: object, weights: Sequence[Trainable]
 ) -> tuple[Any, dict[Trainable, Value]]:
     """The value of a tree of layers, and its derivative by each of `weights` that it depends on."""
     run = active.get() or Run(training=True)

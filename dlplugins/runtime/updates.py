@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from toolz import mapcat, unique
 
 from dlplugins.core.errors import ArgumentError, NonFiniteError, ShapeError
 from dlplugins.core.merging import is_builtin
@@ -24,41 +25,31 @@ from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.planning import UpdatePlan
 from dlplugins.runtime.policy import ELEMENTS_PER_UPDATE, OPERATIONS_PER_UPDATE, Usage
-from dlplugins.runtime.protocols import Deltas, Trainable, Updater
+from dlplugins.runtime.protocols import Deltas, Trainable, Updater, Values
+
+if TYPE_CHECKING:
+    from dlplugins.runtime.step import Step
 
 T = TypeVar("T")
+Update = Callable[[Deltas], None]
 
 
-def weights_in(holder: Any) -> list[Any]:
+def weights_in(holder: object) -> list[Any]:
     """The weights of a weight, a model, or any container or iterable of those."""
     if isinstance(holder, Node) and is_weight(holder):
         return [holder]
     if not isinstance(holder, Node | str | np.ndarray):
-        if callable(getattr(holder, "weights", None)):
-            return list(holder.weights().values())
-        parts = children(holder)
-        if parts is not None or isinstance(holder, Iterable):
-            found = [
-                w
-                for part in (holder if parts is None else parts.values())
-                for w in weights_in(part)
-            ]
-            return list(dict.fromkeys(found))
+        if callable(weights := getattr(holder, "weights", None)):
+            return list(weights().values())
+        parts = holder if (named := children(holder)) is None else named.values()
+        if isinstance(parts, Iterable):
+            return list(unique(mapcat(weights_in, parts)))
     raise ArgumentError(f"Expected weights or models, not {holder!r}.")
 
 
-def is_within(model: Any, holder: Any) -> bool:
-    """Whether `holder`, a model or a container of them, holds `model`. None holds everything."""
-    return holder is None or any(
-        each is model
-        or (hasattr(each, "models") and any(part is model for part in each.models().values()))
-        for each in flatten_tree(holder)[0]
-    )
-
-
-def fitted(value: Any, spec: Spec, what: str) -> Value:
+def fitted(given: object, spec: Spec, what: str) -> Value:
     """`value` in the shape and dtype of `spec`. Only a scalar is broadcast."""
-    value = storable(value, what.lower())
+    value = storable(given, what.lower())
     shape = spec_of(value).shape
     if shape not in (spec.shape, ()):
         raise ShapeError(f"{what} must have the shape {spec.shape}, not {shape}.")
@@ -66,7 +57,7 @@ def fitted(value: Any, spec: Spec, what: str) -> Value:
     return value if shape == spec.shape else np.broadcast_to(value, spec.shape)
 
 
-def fitted_delta(weight: Any, delta: Any, what: str = "The delta of") -> Value:
+def fitted_delta(weight: Trainable, delta: object, what: str = "The delta of") -> Value:
     if type(delta) is np.ndarray and (delta.shape, delta.dtype) == weight.spec[:2]:
         return delta
     return fitted(delta, weight.spec, f"{what} `{weight.name}`")
@@ -78,49 +69,44 @@ def unfused_updates(hp: Updater) -> list[str]:
 
 def unfused_backward(weight: Trainable) -> list[str]:
     """The methods that keep its update in Python."""
-    unfused, optimizer = (
-        weight.hp.executor.unfused_overrides,
-        getattr(weight.hp, weight.optimizer_name),
-    )
-    return unfused(type(weight), "backward") + unfused(optimizer, "delta")
+    unfused, hp = weight.hp.executor.unfused_overrides, weight.hp
+    return unfused(type(weight), "backward") + unfused(getattr(hp, weight.optimizer_name), "delta")
 
 
-def contexts_of(leader: Any, weights: Iterable[Any]) -> list[Any]:
+def contexts_of(leader: Updater, weights: Iterable[Trainable]) -> list[Updater]:
     """Each context counts the step, and tells its observers."""
     contexts = dict.fromkeys([leader, *(weight.hp for weight in weights)])
     return [hp for hp in contexts if hp is leader or hasattr(type(hp), "update")]
 
 
-def observed(contexts: Sequence[Any], act: Callable[[], T], value_of: Callable[[T], Any]) -> T:
+def observed(hps: Sequence[Updater], act: Callable[[], T], value_of: Callable[[T], object]) -> T:
     """Takes a step between the hooks."""
-    contexts = [hp for hp in contexts if hp.hooks.implemented]
-    steps = [hp.step for hp in contexts]
-    for hp, step in zip(contexts, steps, strict=True):
+    steps = {hp: hp.step for hp in hps if hp.hooks.implemented}
+    for hp, step in steps.items():
         if "before_train" in hp.hooks.implemented:
             hp.hooks.hook.before_train(step=step)
     result = act()
-    for hp, step in zip(contexts, steps, strict=True):
+    for hp, step in steps.items():
         if "after_train" in hp.hooks.implemented:
             hp.hooks.hook.after_train(step=step, value=value_of(result))
     return result
 
 
 def finish(
-    contexts: Sequence[Any],
-    value: Any,
+    contexts: Sequence[Updater],
+    value: object,
     deltas: Deltas,
-    diagnose: Callable[[Any], NonFiniteError | None] = lambda weight: None,
-    update: Callable[[Deltas], None] | None = None,
+    update: Update,
+    diagnose: Callable[[Trainable | None], NonFiniteError | None] = lambda weight: None,
 ) -> None:
     """Checks, updates and counts. `diagnose` explains a weight's delta, or, given None, the value."""
     deltas = {w: fitted_delta(w, delta) for w, delta in deltas.items()}
 
-    def require_finite(checked: Value, weight: Any) -> None:
+    def require_finite(checked: Any, weight: Trainable | None) -> None:
         def failure() -> NonFiniteError:
             subject = "The value" if weight is None else f"The delta of {weight.describe()}"
-            return diagnose(weight) or NonFiniteError(
-                f"{subject} holds {kind_of_fault(checked)}. {UNCHANGED}"
-            )
+            message = f"{subject} holds {kind_of_fault(checked)}. {UNCHANGED}"
+            return diagnose(weight) or NonFiniteError(message)
 
         if not is_plainly_finite(checked):
             require(np.isfinite(checked), failure)
@@ -138,15 +124,14 @@ def finish(
     run = active.get()
     assert run is not None
     run.has_deltas = True
-    if update:
-        update(deltas)
-    else:
-        update_contexts(deltas, plans_of(contexts, None, deltas), [deltas])
+    update(deltas)
     for hp in contexts:
         hp.step += 1
 
 
-def plans_of(contexts: Sequence[Any], step: Any, weights: Iterable[Any]) -> dict[Any, UpdatePlan]:
+def plans_of(
+    contexts: Sequence[Updater], step: "Step | None", weights: Iterable[Trainable]
+) -> dict[Updater, UpdatePlan]:
     """For each context that does not simply update its weights."""
     planners = {hp: hp.executor.planner for hp in contexts if hp.executor.planner}
     plans = {hp: plan(step, [w for w in weights if w.hp is hp]) for hp, plan in planners.items()}
@@ -154,24 +139,20 @@ def plans_of(contexts: Sequence[Any], step: Any, weights: Iterable[Any]) -> dict
 
 
 def update_contexts(
-    deltas: Deltas, plans: Mapping[Any, UpdatePlan], by_loss: Sequence[Deltas]
+    deltas: Deltas, plans: Mapping[Updater, UpdatePlan], by_loss: Sequence[Deltas]
 ) -> None:
     """`by_loss` are the deltas of each part of the loss, which add up to `deltas`."""
     run = active.get()
     assert run is not None
     for hp in dict.fromkeys(weight.hp for weight in deltas):
         if hp in plans:
-            own = [
-                {w: fitted_delta(w, d) for w, d in each.items() if w.hp is hp} for each in by_loss
-            ]
+            own = [{w: fitted_delta(w, d) for w, d in x.items() if w.hp is hp} for x in by_loss]
             plans[hp].receive(own, run)
         else:
-            update_context(
-                hp, {weight: delta for weight, delta in deltas.items() if weight.hp is hp}
-            )
+            update_context(hp, {w: delta for w, delta in deltas.items() if w.hp is hp})
 
 
-def update_context(hp: Any, deltas: Deltas) -> None:
+def update_context(hp: Updater, deltas: Deltas) -> None:
     if unfused_updates(hp):
         hp.update({weight: copy_out(delta) for weight, delta in deltas.items()})
     elif any(map(unfused_backward, deltas)):
@@ -184,17 +165,15 @@ def update_outside_a_step(contexts: Iterable[Updater], update: Callable[[], None
     """Runs what changes weights as a step would: whole or not at all, and leaving all finite."""
 
     def act() -> None:
-        with (
-            assigned(active, Run(training=True, step=update, has_deltas=True)),
-            np.errstate(all="ignore"),
-        ):
+        run = Run(training=True, step=update, has_deltas=True)
+        with assigned(active, run), np.errstate(all="ignore"):
             update()
             require_finite_writes()
 
     exclusively(in_order(hp.executor.domain for hp in contexts), atomically, act)
 
 
-def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas: Deltas) -> None:
+def run_fusible(hp: Updater, purpose: str, update: Update, deltas: Deltas) -> None:
     """Runs an update that is fusible throughout, natively once it has repeated."""
     run = active.get()
     assert run is not None
@@ -202,24 +181,18 @@ def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas:
         update(deltas)
         return
 
-    def body(given: Sequence[Value]) -> list[Value]:
+    def body(given: Values) -> list[Value]:
+        copies = (delta if isinstance(delta, Node) else copy_out(delta) for delta in given)
         with assigned(active, replace(run, is_updating=True)):
-            update(
-                {
-                    w: d if isinstance(d, Node) else copy_out(d)
-                    for w, d in zip(deltas, given, strict=True)
-                }
-            )
+            update(dict(zip(deltas, copies, strict=True)))
         require_finite_writes()
         return []
 
+    def usage() -> Usage:
+        return Usage(operations, operations, ELEMENTS_PER_UPDATE * sum(w.size for w in deltas))
+
     operations = OPERATIONS_PER_UPDATE * len(deltas)
-    job = hp.executor.job(
-        purpose,
-        tuple(weight.source for weight in deltas),
-        operations,
-        lambda: Usage(operations, operations, ELEMENTS_PER_UPDATE * sum(w.size for w in deltas)),
-    )
+    job = hp.executor.job(purpose, tuple(weight.source for weight in deltas), operations, usage)
     arguments, kinds = list(deltas.values()), {(purpose, type(w), w.spec) for w in deltas}
     # A broken promise is reported at the first update, on any machine, and not when it compiles.
     if not hp.executor.checked.issuperset(kinds):
@@ -228,26 +201,24 @@ def run_fusible(hp: Any, purpose: str, update: Callable[[Deltas], None], deltas:
     job.run(body, arguments)
 
 
-def step_with(
-    hp: Any, value: Any, deltas: Deltas, update: Callable[[Deltas], None] | None = None
-) -> None:
+def step_with(hp: Updater, value: object, deltas: Deltas, update: Update | None = None) -> None:
     """One whole step, from deltas that were found outside any."""
     contexts = contexts_of(hp, deltas)
 
+    def as_planned(checked: Deltas) -> None:
+        update_contexts(checked, plans_of(contexts, None, checked), [checked])
+
     warn_if_no_optimizer(deltas)
-    whole = partial(finish, contexts, value, deltas, update=update)
+    whole = partial(finish, contexts, value, deltas, update or as_planned)
     observed(contexts, lambda: update_outside_a_step(contexts, whole), lambda _: value)
 
 
-def warn_if_no_optimizer(weights: Iterable[Any]) -> None:
+def warn_if_no_optimizer(weights: Iterable[Trainable]) -> None:
     for weight in weights:
         hp = weight.hp
         if type(weight) not in hp.executor.checked:
-            chains = (
-                (getattr(hp, weight.optimizer_name), "delta"),
-                (type(weight), "backward"),
-                (type(hp), "update"),
-            )
+            optimizer = getattr(hp, weight.optimizer_name)
+            chains = (optimizer, "delta"), (type(weight), "backward"), (type(hp), "update")
             owners = (owner for cls, name in chains for owner in cls.__mro__ if name in vars(owner))
             if all(map(is_builtin, owners)) and "optimizer" not in hp.executor.checked:
                 hp.executor.checked.add("optimizer")

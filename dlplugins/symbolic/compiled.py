@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.ops.bodies import is_data
 from dlplugins.runtime.policy import EAGER_COMPILATIONS
-from dlplugins.symbolic.recording import Recording
+from dlplugins.symbolic.recording import Body, Recording, Variables
 from dlplugins.symbolic.replay import Replay
 
 _MOST_SIGNATURES = 256
@@ -32,7 +33,7 @@ _REASONS_KEPT = 20
 _LAYOUT = attrgetter("__class__", "shape", "dtype")
 # Until a call is one native run, this is how often to look whether it has become one.
 _RUNS_BETWEEN_LOOKS = 64
-_STALE: Any = object()
+_STALE = object()
 
 
 class _Variant(NamedTuple):
@@ -43,46 +44,38 @@ class _Variant(NamedTuple):
     def holds(self) -> bool:
         return self.replay.assumptions.hold()
 
-    def count_call(self) -> None:
-        for owner, name, amount in self.counters:
-            setattr(owner, name, getattr(owner, name) + amount)
-
-    def direct(self, has_gpu_arrays: bool) -> Callable[[Sequence[Value]], Any]:
+    def direct(self, has_gpu_arrays: bool) -> Callable[[Sequence[Value]], object]:
         """A call with as little Python as there can be. It gives `_STALE` if it cannot serve."""
         replay, guards = self.replay, Guards().extend(self.replay.assumptions.guards)
         shortcut = replay.shortcut(guards)
         if self.counters or (has_gpu_arrays and not (shortcut and shortcut.takes_gpu_arrays)):
             return lambda given: _STALE
         if shortcut is None:
-            runs = iter(range(_RUNS_BETWEEN_LOOKS))
-            return lambda given: (
-                replay.run(given) if next(runs, None) is not None and self.holds() else _STALE
-            )
+            runs = iter(range(_RUNS_BETWEEN_LOOKS, 0, -1))
+            return lambda given: replay.run(given) if next(runs, 0) and self.holds() else _STALE
         (run, gather, finish, _), hold = shortcut, guards.hold
 
-        def call(arguments: Sequence[Value]) -> Any:
+        def call(arguments: Sequence[Value]) -> object:
             arrays = run(gather(arguments) if gather else arguments) if hold() else None
             return _STALE if arrays is None else finish(arrays)
 
         return call
 
 
+@dataclass(frozen=True)
 class _Same:
     """An argument that is not data. The body runs again for each different one."""
 
-    def __init__(self, value: object) -> None:
-        self.value = value
-        by_value = isinstance(value, bool | str | bytes | np.dtype | range)
-        self._key = (type(value), value if by_value else id(value))
+    key: Hashable
+    value: object = field(compare=False)
 
     def __repr__(self) -> str:
         return reprlib.repr(self.value)
 
-    def __hash__(self) -> int:
-        return hash(self._key)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._key == other._key
+def _same(value: object) -> _Same:
+    by_value = isinstance(value, bool | str | bytes | np.dtype | range)
+    return _Same((type(value), value if by_value else id(value)), value)
 
 
 def _is_input(leaf: object) -> bool:
@@ -91,7 +84,7 @@ def _is_input(leaf: object) -> bool:
     return isinstance(leaf, int | float | list) or is_array(leaf)
 
 
-def _layout(argument: Any) -> Any:
+def _layout(argument: object) -> object:
     if type(argument) is float or (type(argument) is int and argument.bit_length() < 64):
         return type(argument)
     return _LAYOUT(argument)
@@ -102,41 +95,38 @@ class CompiledFunction:
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        fixed: dict[str, Any],
+        function: Callable[..., object],
+        fixed: Mapping[str, object],
         training: bool | None,
         at_once: bool = True,
     ) -> None:
         self._eager_traces = EAGER_COMPILATIONS if at_once else 0
         self.__wrapped__, self._fixed, self._training = function, fixed, training
-        self._variables: dict[Any, Any] = {}
+        self._variables: Variables = {}
         self._reasons: deque[str] = deque(maxlen=_REASONS_KEPT)
         self._traces = 0
         self._columns: Columns = {}
-        whole = inspect.signature(function)
+        whole = self._whole = inspect.signature(function)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in whole.parameters.values())
         for name in fixed:
             if name not in whole.parameters and not takes_any:
-                raise ArgumentError(
-                    f"There is no argument `{name}` to fix.{suggestion(name, whole.parameters)}"
-                )
-        self._whole = whole
-        self.__signature__ = whole.replace(
-            parameters=[each for name, each in whole.parameters.items() if name not in fixed]
-        )
+                hint = suggestion(name, whole.parameters)
+                raise ArgumentError(f"There is no argument `{name}` to fix.{hint}")
+        free = [each for name, each in whole.parameters.items() if name not in fixed]
+        self.__signature__ = whole.replace(parameters=free)
         self.reset()
 
     def reset(self) -> None:
         """Forgets every trace, so that the body reads everything anew. Shared variables stay."""
         self._variants: RecentlyUsed[list[_Variant]] = RecentlyUsed(_MOST_SIGNATURES)
-        self._direct: dict[Hashable, Callable[[Sequence[Value]], Any]] = {}
+        self._direct: dict[Hashable, Callable[[Sequence[Value]], object]] = {}
         self._tracing = threading.RLock()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Traces are of the original's weights, so a copy makes its own."""
         return vars(self) | dict.fromkeys(["_variants", "_direct", "_tracing"]) | {"_traces": 0}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.reset()
 
@@ -145,8 +135,8 @@ class CompiledFunction:
         heading = f"The body has run {self._traces} time{'s' * (self._traces != 1)}."
         return "\n".join([heading, *self._reasons])
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        layout = None
+    def __call__(self, *arguments: Any, **keywords: object) -> Any:
+        layout: tuple[object, ...] | None = None
         if not keywords and current.get() is None:
             try:
                 layout = tuple(map(_LAYOUT, arguments))
@@ -159,17 +149,15 @@ class CompiledFunction:
                 layout = direct = None
             if direct is not None and (result := direct(arguments)) is not _STALE:
                 return result
+        given = dict(self.__signature__.bind(*arguments, **keywords).arguments)
         if is_tracing():
-            return self._call_body(self._bind(arguments, keywords))
+            return self._call_body(given)
         with self._tracing:
-            variant, values = self._prepare(self._bind(arguments, keywords))
+            variant, values = self._prepare(given)
         result = variant.replay.run(values)
         # Arguments that were used just as they came can skip all of that next time.
-        if (
-            layout is not None
-            and len(values) == len(arguments)
-            and all(map(_is_as_given, values, arguments))
-        ):
+        is_whole = layout is not None and len(values) == len(arguments)
+        if is_whole and all(map(_is_as_given, values, arguments)):
             if len(self._direct) >= _MOST_SIGNATURES:
                 self._direct.clear()
             direct = variant.direct(any(map(is_on_gpu, arguments)))
@@ -177,33 +165,28 @@ class CompiledFunction:
                 self._direct[layout] = direct
         return result
 
-    def _bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(self.__signature__.bind(*arguments, **keywords).arguments)
-
-    def _call_body(self, given: Mapping[str, Any]) -> Any:
-        named = {
-            name: value for name, value in self._fixed.items() if name in self._whole.parameters
-        }
+    def _call_body(self, given: Mapping[str, object]) -> object:
+        named = {name: x for name, x in self._fixed.items() if name in self._whole.parameters}
         call = self._whole.bind_partial()
         call.arguments.update({**given, **named})
         extra = {name: value for name, value in self._fixed.items() if name not in named}
         return self.__wrapped__(*call.args, **call.kwargs, **extra)
 
-    def _prepare(self, given: dict[str, Any]) -> tuple[_Variant, list[Value]]:
+    def _prepare(self, given: dict[str, object]) -> tuple[_Variant, list[Value]]:
         leaves, structure = flatten_tree(given, is_data)
         for at, leaf in enumerate(leaves):
             require_same_order(leaf, str(at), self._columns)
-        values = [
-            input_snapshot(x) if is_on_gpu(x) else as_value(x) for x in leaves if _is_input(x)
-        ]
+        inputs = filter(_is_input, leaves)
+        values = [input_snapshot(x) if is_on_gpu(x) else as_value(x) for x in inputs]
         specs = iter(map(spec_of, values))
-        pattern = tuple(next(specs) if _is_input(leaf) else _Same(leaf) for leaf in leaves)
+        pattern = tuple(next(specs) if _is_input(leaf) else _same(leaf) for leaf in leaves)
         slot = self._variants.get((structure, pattern), list)
         if slot and slot[0].holds():
-            slot[0].count_call()
+            for owner, name, amount in slot[0].counters:
+                setattr(owner, name, getattr(owner, name) + amount)
             return slot[0], values
 
-        def body(*placeholders: Node) -> Any:
+        def body(*placeholders: Node) -> object:
             inputs = iter(placeholders)
             filled = [each.value if isinstance(each, _Same) else next(inputs) for each in pattern]
             return self._call_body(unflatten_tree(structure, filled))
@@ -212,17 +195,14 @@ class CompiledFunction:
             reason = ", ".join(slot[0].replay.assumptions.changes()) + " changed"
         else:
             reason = f"a new signature, ({', '.join(map(str, pattern))})"
-        static = [
-            *self._fixed.values(),
-            *(each.value for each in pattern if isinstance(each, _Same)),
-        ]
+        static = [each.value for each in pattern if isinstance(each, _Same)]
         slot[:] = [self._trace(body, values, static)]
         self._reasons.append(f"  {self._traces}: {reason}")
         return slot[0], values
 
-    def _trace(self, body: Callable[..., Any], values: list[Value], static: list[Any]) -> _Variant:
+    def _trace(self, body: Body, values: list[Value], static: list[object]) -> _Variant:
         recording = Recording(values, self._variables, bool(self._training))
-        given = [inspect.unwrap(self.__wrapped__), *static]
+        given = [inspect.unwrap(self.__wrapped__), *self._fixed.values(), *static]
         observed = observe(lambda: recording.run(body), given, watches_models=True)
         # If the body changed something that it read, these fail at once, and it runs at each call.
         recording.assumptions.guards.extend(observed.guards)
@@ -236,6 +216,6 @@ class CompiledFunction:
         return _Variant(Replay(recording, observed.result, self._training, is_hot), counters)
 
 
-def _is_as_given(value: Value, argument: Any) -> bool:
+def _is_as_given(value: Value, argument: object) -> bool:
     is_same_number = isinstance(argument, np.number) and value.dtype == argument.dtype
     return value is argument or is_same_number or is_on_gpu(argument)

@@ -9,10 +9,11 @@ from typing import Any
 
 from dlplugins.core.errors import ArgumentError, SymbolicFormatError
 from dlplugins.graph.cell import current
+from dlplugins.graph.node import Node
 from dlplugins.ops import effects
 from dlplugins.symbolic.compiled import CompiledFunction
 from dlplugins.symbolic.recording import Recording
-from dlplugins.symbolic.scanning import scan_function
+from dlplugins.symbolic.scanning import scan
 
 Format = Callable[[Any], object] | None
 
@@ -38,7 +39,7 @@ class SymbolicFunction:
         return function
 
 
-def _updates_so_far() -> list[tuple[Any, Any]]:
+def _updates_so_far() -> list[tuple[Node, object]]:
     scope, recording = effects.scope.get(), current.get()
     steps = recording.steps if isinstance(recording, Recording) else []
     stepped = [(weight, step.loss) for step, _ in steps for weight in step.weights]
@@ -46,20 +47,17 @@ def _updates_so_far() -> list[tuple[Any, Any]]:
 
 
 class Symbolic:
-    def __init__(self, function: Callable[..., Any], contract: SymbolicFunction) -> None:
+    def __init__(self, function: Callable[..., object], contract: SymbolicFunction) -> None:
         if not callable(function):
             raise ArgumentError(f"`symbolic` takes something callable, not {function!r}.")
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__, self._contract = function, contract
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
         contract = self._contract
         self._require("inputs", contract.input_format, (*arguments, *keywords.values()))
-        before = (
-            {tuple(map(id, update)) for update in _updates_so_far()}
-            if contract.update_format
-            else ()
-        )
+        earlier = _updates_so_far() if contract.update_format else ()
+        before = {tuple(map(id, update)) for update in earlier}
         returned = self.__wrapped__(*arguments, **keywords)
         self._require("output", contract.output_format, returned)
         if contract.update_format and effects.scope.get():
@@ -67,36 +65,22 @@ class Symbolic:
             self._require("updates", contract.update_format, made)
         return returned
 
-    def _require(self, what: str, predicate: Format, found: Any) -> None:
+    def _require(self, what: str, predicate: Format, found: object) -> None:
         if predicate is not None and not predicate(found):
             name = getattr(self, "__qualname__", repr(self.__wrapped__))
             expected = getattr(predicate, "__name__", repr(predicate))
-            raise SymbolicFormatError(
-                f"The {what} of `{name}` must be: {expected}. Found {found!r}."
-            )
+            rule = f"The {what} of `{name}` must be: {expected}."
+            raise SymbolicFormatError(f"{rule} Found {found!r}.")
 
     def __get__(self, owner: object, owner_type: type | None = None) -> "Symbolic":
-        return (
-            self if owner is None else Symbolic(MethodType(self.__wrapped__, owner), self._contract)
-        )
+        if owner is None:
+            return self
+        return Symbolic(MethodType(self.__wrapped__, owner), self._contract)
 
     def compile(
-        self, *, fixed_args: Mapping[str, Any] | None = None, training: bool | None = None
+        self, *, fixed_args: Mapping[str, object] | None = None, training: bool | None = None
     ) -> CompiledFunction:
         """Each `train()` in the body is a step. All else runs in inference mode, unless `training`."""
         return CompiledFunction(self, dict(fixed_args or {}), training)
 
-    def scan(
-        self,
-        sequences: Any = None,
-        outputs_info: Any = None,
-        non_sequences: Any = None,
-        n_steps: int | None = None,
-        go_backwards: bool = False,
-    ) -> Any:
-        """Calls the function at each step, and stacks what it returns.
-
-        It takes an item of each sequence, then each output that has a start in `outputs_info` as
-        the last step left it, then the `non_sequences`. A variable that it updates is carried.
-        """
-        return scan_function(self, sequences, outputs_info, non_sequences, n_steps, go_backwards)
+    scan = scan

@@ -1,21 +1,28 @@
 """The transaction under which a symbolic function's body runs, once for many calls."""
 
-import sys
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.arrays import on_host
-from dlplugins.graph.cell import Cell, Setting, assigned, current, within
+from dlplugins.graph.cell import Cell, Setting, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import input_node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops import effects
-from dlplugins.runtime.evaluation import example_of
+from dlplugins.runtime.evaluation import Examples, example_of
 from dlplugins.runtime.step import Step
+
+if TYPE_CHECKING:
+    from dlplugins.symbolic.shared import SharedVariable
+
+Body = Callable[..., object]
+Variables = dict[Hashable, "SharedVariable"]
+"""The shared variables that a body has made, by call site."""
 
 CONSTANTS = Setting(0)
 """Counts the constants that have been loaded: a trace keeps the array of each that it uses."""
@@ -26,34 +33,25 @@ class Recording(Tracing):
 
     defers = True
 
-    def __init__(
-        self, arguments: Sequence[Value], variables: dict[Any, Any], training: bool
-    ) -> None:
+    def __init__(self, arguments: Sequence[Value], variables: Variables, training: bool) -> None:
         super().__init__()
         self.placeholders = [input_node(spec_of(argument)) for argument in arguments]
         self.consult(CONSTANTS)
         self.variables = variables
-        """The shared variables that the body has made, by call site."""
         self.effects = effects.Effects(effects.first_token())
         self.steps: list[tuple[Step, list[Node]]] = []
         self.frame: FrameType | None = None
         self._training = training
-        self.examples: dict[Node, Callable[[], Value]] = {
-            node: partial(on_host, argument)
-            for node, argument in zip(self.placeholders, arguments, strict=True)
-        }
+        pairs = zip(self.placeholders, arguments, strict=True)
+        self.examples: Examples = {node: partial(on_host, argument) for node, argument in pairs}
         """For each placeholder, gives its value at the first call."""
 
-    def run(self, body: Callable[..., Any]) -> Any:
-        self.frame = sys._getframe()
+    def run(self, body: Body) -> object:
+        self.frame, scoped = inspect.currentframe(), partial(within, effects.scope, self.effects)
         try:
-            return within(current, self, self._with_effects, body)
+            return within(current, self, scoped, body, *self.placeholders)
         finally:
             self.frame = None
-
-    def _with_effects(self, body: Callable[..., Any]) -> Any:
-        with assigned(effects.scope, self.effects):
-            return body(*self.placeholders)
 
     def write(self, cell: Cell, value: Value) -> None:
         self.refuse("assign to a weight, `State` or a variable; `add_update` changes a variable")
@@ -64,7 +62,7 @@ class Recording(Tracing):
             "Do that outside the function, or return the layer. To branch, use `cond`."
         )
 
-    def defer(self, step: Step) -> Any:
+    def defer(self, step: Step) -> object:
         if effects.scope.get() is not self.effects:
             self.refuse("call `train()` inside a scan or a cond")
         if self.effects.fired:  # The traces so far see the values that this step does.

@@ -1,9 +1,9 @@
 """Runs, at each call, what a symbolic function's body asked for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from toolz import compose
 
@@ -12,22 +12,20 @@ from dlplugins.core.factory import Factory
 from dlplugins.core.trees import Branch, flatten_tree, unflatten_tree
 from dlplugins.graph.guards.conditions import Guard, Guards
 from dlplugins.graph.locking import exclusively, in_order, shared
-from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_input
-from dlplugins.graph.spec import Value
 from dlplugins.plugins.runtime import Runtime
 from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.evaluation import Prediction
-from dlplugins.runtime.protocols import Evaluator
+from dlplugins.runtime.protocols import Evaluator, Values
 from dlplugins.symbolic.recording import Recording
 
-Values = Sequence[Value]
+_Gather = Callable[[Values], Values]
 
 
 class Shortcut(NamedTuple):
     run: Callable[[Values], Values | None]
-    gather: Callable[[Values], Values] | None
-    finish: Callable[[Values], Any]
+    gather: _Gather | None
+    finish: Callable[[Values], object]
     takes_gpu_arrays: bool
 
 
@@ -37,28 +35,6 @@ def _plain_context() -> Runtime:
     return Factory(Runtime).new()
 
 
-def _gatherer(
-    hp: Evaluator, computation: Computation, known: Sequence[Node], given: int
-) -> Callable[[Values], Values] | None:
-    """Picks a computation's arguments from values like `known`. None if they are the first `given`."""
-    positions = {node: at for at, node in enumerate(known)}
-    wanted = [(at, leaf) for at, leaf in enumerate(computation.arguments) if leaf.source is None]
-    if any(leaf not in positions for _, leaf in wanted):
-        raise TracingError("A `@symbolic` function used a layer kept from another trace.")
-    picks = [(at, positions[leaf]) for at, leaf in wanted]
-    captured = list(map(hp.executor.backend.resident, computation.argument_values({}, lazily=True)))
-    if len(captured) == given and picks == [(at, at) for at in range(given)]:
-        return None
-
-    def gather(values: Values) -> Values:
-        arguments = captured.copy()
-        for at, position in picks:
-            arguments[at] = values[position]
-        return arguments
-
-    return gather
-
-
 class Replay:
     """The steps of one signature, in order, and then the outputs and the updates.
 
@@ -66,43 +42,54 @@ class Replay:
     """
 
     def __init__(
-        self, recording: Recording, returned: Any, training: bool | None, is_hot: bool
+        self, recording: Recording, returned: object, training: bool | None, is_hot: bool
     ) -> None:
         self.assumptions = recording.assumptions
         leaves, self._structure = flatten_tree(returned)
         outputs, effects = [as_input(leaf) for leaf in leaves], recording.effects
         results = [node for _, nodes in recording.steps for node in nodes]
-        self._known, given = [*recording.placeholders, *results], len(recording.placeholders)
-        self._given, self._count = given, len(outputs)
-        self._steps = [
-            (step, _gatherer(step.hp, step.computation, self._known, given))
-            for step, _ in recording.steps
-        ]
+        self._positions = {node: at for at, node in enumerate([*recording.placeholders, *results])}
+        self._given, self._count = len(recording.placeholders), len(outputs)
+        self._steps = [(x, self._gatherer(x.hp, x.computation)) for x, _ in recording.steps]
         for step, _ in self._steps if is_hot else ():
             step.hint_hot()
 
         self._prediction: Prediction | None = None
         if set(outputs) <= set(results) and not (effects.updates or effects.fired):
-            positions = {node: at for at, node in enumerate(self._known)}
-            self._outputs = [positions[node] for node in outputs]
+            self._outputs = [self._positions[node] for node in outputs]
             return
-        computation = Computation(
-            [*outputs, *[effects.token] * effects.fired, *effects.updates.values()]
-        )
+        tokens = [effects.token] * effects.fired
+        computation = Computation([*outputs, *tokens, *effects.updates.values()])
         if effects.updates and training is None and computation.has_mode:
             raise TracingError(
                 "This function updates a variable, and uses a layer that depends on the mode, such "
                 "as dropout. Say which you mean: `compile(training=True)` or `training=False`."
             )
-        hp = next(
-            (node.hp for node in computation.nodes[::-1] if node.hp is not None), _plain_context()
-        )
+        hp = computation.context() or _plain_context()
         written = tuple(variable.source for variable in effects.updates)
         self._prediction = Prediction(hp, computation, bool(training), written)
         self._prediction.job.usage.is_hot |= is_hot
-        self._gather = _gatherer(hp, computation, self._known, given)
+        self._gather = self._gatherer(hp, computation)
 
-    def run(self, arguments: Values) -> Any:
+    def _gatherer(self, hp: Evaluator, computation: Computation) -> _Gather | None:
+        """Picks a computation's arguments from the values. None if they are the call's own."""
+        wanted = {at: leaf for at, leaf in enumerate(computation.arguments) if leaf.source is None}
+        if any(leaf not in self._positions for leaf in wanted.values()):
+            raise TracingError("A `@symbolic` function used a layer kept from another trace.")
+        picks = [(at, self._positions[leaf]) for at, leaf in wanted.items()]
+        captured = [*map(hp.executor.backend.resident, computation.argument_values({}, True))]
+        if len(captured) == self._given and picks == [(at, at) for at in range(self._given)]:
+            return None
+
+        def gather(values: Values) -> Values:
+            arguments = captured.copy()
+            for at, position in picks:
+                arguments[at] = values[position]
+            return arguments
+
+        return gather
+
+    def run(self, arguments: Values) -> object:
         values = list(arguments)
         for step, gather in self._steps:
             results = flatten_tree(step.run(gather(values) if gather else arguments))[0]
@@ -114,7 +101,7 @@ class Replay:
             return unflatten_tree(self._structure, [values[at] for at in self._outputs])
         return self._returned(prediction.run(self._gather(values) if self._gather else arguments))
 
-    def _returned(self, arrays: Values) -> Any:
+    def _returned(self, arrays: Values) -> object:
         return unflatten_tree(self._structure, [x if x.ndim else x[()] for x in arrays])
 
     def shortcut(self, guards: Guards) -> Shortcut | None:
@@ -126,10 +113,8 @@ class Replay:
                 gather = compose(prediction.with_keys, gather) if gather else prediction.with_keys
         elif prediction is None and len(self._steps) == 1:
             ((step, gather),) = self._steps
-            is_plain = (
-                self._outputs == list(range(self._given, len(self._known))) and not step.is_planned
-            )
-            is_plain &= not any(hp.hooks.implemented for hp in step.contexts)
+            is_plain = self._outputs == list(range(self._given, len(self._positions)))
+            is_plain &= not (step.is_planned or any(hp.hooks.implemented for hp in step.contexts))
             call, domains = step.job.compiled() if step.job and is_plain else None, step.domains
             for hp in step.contexts:
                 guards.add(id(hp), Guard("not {0}.implemented", (hp.hooks,), "a hook"))
@@ -144,16 +129,8 @@ class Replay:
         if self._structure == Branch(tuple, tuple(range(count)), (None,) * count):
             finish = lambda arrays: tuple([x if x.ndim else x[()] for x in arrays[:count]])  # noqa: E731
         elif self._structure is None:
-            finish = _first if call.traced.results[0].shape else _first_as_scalar
-        lock: Callable[..., Values | None] = (
-            shared if prediction is not None and prediction.only_reads else exclusively
-        )
+            finish = itemgetter(0) if call.traced.results[0].shape else lambda xs: xs[0][()]
+        only_reads = prediction is not None and prediction.only_reads
+        lock: Callable[..., Values | None] = shared if only_reads else exclusively
         run = partial(lock, in_order([*domains, *call.domains]), call)
         return Shortcut(run, gather, finish, call.backend.takes_gpu_arrays)
-
-
-_first = itemgetter(0)
-
-
-def _first_as_scalar(arrays: Values) -> Any:
-    return arrays[0][()]

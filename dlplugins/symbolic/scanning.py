@@ -7,22 +7,27 @@ from typing import Any
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
-from dlplugins.ops.scanning import scan
+from dlplugins.ops import scanning
 from dlplugins.ops.shapes import integers, shape_of
 
 
-def _listed(given: Any) -> list[Any]:
+def _listed(given: object) -> list[object]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
-def scan_function(
-    step: Callable[..., Any],
-    sequences: Any = None,
-    outputs_info: Any = None,
-    non_sequences: Any = None,
-    n_steps: Any = None,
+def scan(
+    step: Callable[..., object],
+    sequences: object = None,
+    outputs_info: object = None,
+    non_sequences: object = None,
+    n_steps: int | None = None,
     go_backwards: bool = False,
 ) -> Any:
+    """Calls the function at each step, and stacks what it returns.
+
+    It takes an item of each sequence, then each output that has a start in `outputs_info` as the
+    last step left it, then the `non_sequences`. A variable that it updates is carried.
+    """
     if any(isinstance(each, dict) for each in _listed(sequences) + _listed(outputs_info)):
         raise ArgumentError("`scan` has no taps. Carry each earlier value as an output of its own.")
     walked, starts = [as_value(each) for each in _listed(sequences)], _listed(outputs_info)
@@ -37,16 +42,15 @@ def scan_function(
     recurrent = [at for at, start in enumerate(starts) if start is not None]
 
     @wraps(step, updated=())  # So that it counts as the user's code.
-    def body(carried: tuple[Node, ...], items: tuple[Node, ...]) -> tuple[Any, Any]:
+    def body(carried: tuple[Node, ...], items: tuple[Node, ...]) -> tuple[object, object]:
         returned = step(*items, *carried, *_listed(non_sequences))
         outputs = list(returned.values()) if isinstance(returned, dict) else _listed(returned)
         if starts and len(outputs) != len(starts):
-            raise ShapeError(
-                f"`outputs_info` has {len(starts)} entries, for {len(outputs)} outputs."
-            )
-        return tuple(outputs[at] for at in recurrent), tuple(outputs) if isinstance(
-            returned, list
-        ) else returned
+            counts = f"{len(starts)} entries, for {len(outputs)} outputs"
+            raise ShapeError(f"`outputs_info` has {counts}.")
+        stacked = tuple(outputs) if isinstance(returned, list) else returned
+        return tuple(outputs[at] for at in recurrent), stacked
 
     taken = tuple((each[::-1] if go_backwards else each)[:count] for each in walked)
-    return scan(body, tuple(as_value(starts[at]) for at in recurrent), taken, length=count)[1]
+    firsts = tuple(as_value(starts[at]) for at in recurrent)
+    return scanning.scan(body, firsts, taken, length=count)[1]

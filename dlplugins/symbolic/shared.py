@@ -1,10 +1,9 @@
 """Shared variables: state that compiled functions read and update."""
 
+import inspect
 import itertools
-import sys
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any
+from traceback import walk_stack
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class SharedVariable(Node):
 
     source: Cell
 
-    def __init__(self, initial_value: Any, name: str | None = None) -> None:
+    def __init__(self, initial_value: object, name: str | None = None) -> None:
         array = np.asarray(storable(initial_value, "a shared variable"))
         super().__init__(INPUT, (), (), spec_of(array))
         self.source, self.birth = Cell(array), -1
@@ -37,16 +36,14 @@ class SharedVariable(Node):
         refuse_if_traced(f"read `{self.name}.get_value()`; the variable itself stays live")
         return self.source.copy_out()
 
-    def set_value(self, value: Any) -> None:
+    def set_value(self, value: object) -> None:
         """Keeps the shape and dtype. Floats are rounded to fit; nothing else may be lost."""
         given = storable(value, self.describe())
         self._require_shape(spec_of(given))
-        stored = (
-            np.asarray(given).astype(self.dtype)
-            if np.all(np.isfinite(given)) or self.dtype.kind == "f"
-            else None
-        )
-        if stored is None or (self.dtype.kind != "f" and np.any(stored != given)):
+        is_float = self.dtype.kind == "f"
+        is_castable = is_float or np.all(np.isfinite(given))
+        stored = np.asarray(given).astype(self.dtype) if is_castable else None
+        if stored is None or (not is_float and np.any(stored != given)):
             raise DTypeError(f"That value does not fit {self.describe()}, which is {self.dtype}.")
         self.source.write(stored)
 
@@ -70,7 +67,7 @@ class SharedVariable(Node):
             )
         return cast(value, self.dtype)
 
-    def _refuse_in_place(self, other: Any) -> Any:
+    def _refuse_in_place(self, other: object) -> NoReturn:
         raise TracingError(
             "Changing a shared variable in place would only rebind its name. "
             "Write `add_update(variable, variable + x)`."
@@ -89,25 +86,19 @@ def create_shared_variable(initial_value: Any, name: str | None = None) -> Share
         return SharedVariable(initial_value, name)
     if isinstance(initial_value, Node):
         initial_value = initial_value.ival
-    frames = itertools.takewhile(lambda frame: frame is not recording.frame, _callers())
+    callers = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    frames = itertools.takewhile(lambda frame: frame is not recording.frame, callers)
     site = tuple((frame.f_code, frame.f_lasti) for frame in frames if not is_ours(frame))
     scope.sites[site] = turn = scope.sites.get(site, 0) + 1
     if (site, turn) not in recording.variables:
         recording.variables[site, turn] = SharedVariable(initial_value, name)
-    variable: SharedVariable = recording.variables[site, turn]
+    variable = recording.variables[site, turn]
     if variable.shape != np.shape(initial_value):
         raise ShapeError(
             f"The first call made {variable.describe()} with the shape {variable.shape}, and this "
             f"one asks for {np.shape(initial_value)}. Compile the function again for new state."
         )
     return variable
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def current_scope(function: str) -> effects.Effects:
@@ -120,10 +111,10 @@ def current_scope(function: str) -> effects.Effects:
     return scope
 
 
-def add_update(variable: SharedVariable, value: Any) -> None:
+def add_update(variable: SharedVariable, value: object) -> None:
     """Gives `variable` this value when the call ends. Until then, it keeps its old one."""
     if not isinstance(variable, SharedVariable):
         raise ArgumentError(
             f"`add_update` takes a shared variable, not {variable!r}. A weight is updated by `.train()`."
         )
-    current_scope("add_update").update(variable, variable.fitted(as_node(value)))
+    current_scope("add_update").update(variable, as_node(variable.fitted(as_node(value))))

@@ -1,19 +1,24 @@
 """Checks that the ranks of a job have the same data and the same model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from dlplugins.core.errors import DataError, RankError
 from dlplugins.core.trees import flatten_tree
+from dlplugins.graph.spec import Shape
 from dlplugins.ops.bodies import is_data
+from dlplugins.runtime.protocols import Trainable
+from dlplugins.training.batches import Batch
 from dlplugins.training.dataset import as_numbers, digest
+
+Layout = list[tuple[str, Shape]]
+Sample = list[tuple[float, ...]]
 
 _CURE = "Load, assign and retry on every rank alike."
 
 
-def target_digest(batch: Sequence[Any], running: int = 0) -> int:
+def target_digest(batch: Batch, running: int = 0) -> int:
     """Inputs are left out, since each rank may augment its own."""
     return digest(map(as_numbers, flatten_tree(batch[-1], is_data)[0]), running)
 
@@ -26,11 +31,11 @@ def require_same_data(digests: Sequence[int]) -> None:
         )
 
 
-def layout_of(weights: Any) -> list[Any]:
-    return [(weight._name.value, weight.spec.shape) for weight in weights]
+def layout_of(weights: Sequence[Trainable]) -> Layout:
+    return [(weight.name, weight.spec.shape) for weight in weights]
 
 
-def require_same_layout(layouts: Sequence[list[Any]]) -> None:
+def require_same_layout(layouts: Sequence[Layout]) -> None:
     for rank, layout in enumerate(layouts):
         if layout != layouts[0]:
             odd = sorted(set(layout) ^ set(layouts[0])) or layout
@@ -40,14 +45,14 @@ def require_same_layout(layouts: Sequence[list[Any]]) -> None:
             )
 
 
-def sample_of(weights: Sequence[Any]) -> list[tuple[float, ...]]:
+def sample_of(weights: Sequence[Trainable]) -> Sample:
     """A few values of each weight: enough to tell that one was replaced, and quick to send."""
-    arrays = (weight.source.read() for weight in weights)
+    arrays = (np.asarray(weight.source.read()) for weight in weights)
     return [(x.item(0), x.item(x.size // 2), x.item(-1)) if x.size else () for x in arrays]
 
 
 def require_same_progress(
-    weights: Sequence[Any], steps: Sequence[int], samples: Sequence[list[tuple[float, ...]]]
+    weights: Sequence[Trainable], steps: Sequence[int], samples: Sequence[Sample]
 ) -> None:
     for rank, (step, sample) in enumerate(zip(steps, samples, strict=True)):
         if step != steps[0]:
@@ -55,6 +60,5 @@ def require_same_progress(
         for weight, ours, theirs in zip(weights, samples[0], sample, strict=True):
             # Ranks may round their updates differently.
             if ours != theirs and not np.allclose(theirs, ours, 1e-3, 1e-5, equal_nan=True):
-                raise RankError(
-                    f"Ranks 0 and {rank} have different values of `{weight.name}`. {_CURE}"
-                )
+                fault = f"Ranks 0 and {rank} have different values of `{weight.name}`."
+                raise RankError(f"{fault} {_CURE}")

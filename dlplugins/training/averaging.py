@@ -2,14 +2,14 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from dlplugins.core.errors import RankError
-from dlplugins.core.trees import flatten_tree, map_tree
+from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.spec import Value
 from dlplugins.ops.elementwise import stop_gradient
+from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.training.ranks import ranks
 from dlplugins.training.terms import Kind, Reduction, Terms
 
@@ -28,16 +28,15 @@ def shares_of(
         if reduction.kind is Kind.RATIO and sum(own):
             found[reduction] = [size / sum(own) for size in own]
         else:
-            found[reduction] = (
-                [1.0] * len(own) if reduction.kind is Kind.SUM and not are_copies else shares
-            )
+            is_added = reduction.kind is Kind.SUM and not are_copies
+            found[reduction] = [1.0] * len(own) if is_added else shares
     return found
 
 
 def reweighted(terms: Terms, dues: Mapping[Reduction, float], share: float) -> list[Value]:
     """The roots of a loss that counts for `share`, though each of its terms is due another."""
 
-    def scaled(term: Any, reduction: Reduction) -> Value:
+    def scaled(term: Value, reduction: Reduction) -> Value:
         extra = dues[reduction] / share - 1
         # An array is reported as it is, since it holds this rank's own rows.
         return term + extra * (term - stop_gradient(term) if term.shape else term)
@@ -45,17 +44,15 @@ def reweighted(terms: Terms, dues: Mapping[Reduction, float], share: float) -> l
     return terms.changed(scaled)
 
 
-def mean_value(trees: Sequence[Any], shares: Sequence[float]) -> Any:
+def mean_value(trees: Sequence[object], shares: Sequence[float]) -> object:
     """A value with axes has the rank's own rows, and stays as it is."""
-    columns = zip(*(flatten_tree(tree)[0] for tree in trees), strict=True)
-    means = (
-        column[ranks().rank] if np.ndim(column[0]) else sum(map(operator.mul, column, shares))
-        for column in columns
-    )
-    return map_tree(lambda _: next(means), trees[0])
+    leaves, structures = zip(*map(flatten_tree, trees), strict=True)
+    columns, rank = zip(*leaves, strict=True), ranks().rank
+    means = (x[rank] if np.ndim(x[0]) else sum(map(operator.mul, x, shares)) for x in columns)
+    return unflatten_tree(structures[0], means)
 
 
-def mean_deltas(deltas: dict[Any, Value], share: float) -> dict[Any, Value]:
+def mean_deltas(deltas: Deltas, share: float) -> dict[Trainable, Value]:
     """All of the deltas travel in one buffer."""
     arrays = list(map(np.asarray, deltas.values()))
     dtype = np.result_type(np.float32, *{array.dtype for array in arrays})

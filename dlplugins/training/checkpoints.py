@@ -1,8 +1,7 @@
 """`save` and `load`: a model's weights, all `State`, and its contexts' steps and random state."""
 
-import os
 from collections.abc import Container, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,34 +9,18 @@ from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
 from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array, snapshot
 from dlplugins.graph.cell import atomically
+from dlplugins.graph.columns import COLUMNS
 from dlplugins.graph.spec import Value
 from dlplugins.nn.model import Model
-from dlplugins.nn.ownership import Buffer
+from dlplugins.plugins.training import Training
 from dlplugins.training.definitions import definitions_of, require_same_definitions
-from dlplugins.training.files import TRANSPOSING_BY_HAND, read_file, write_file
+from dlplugins.training.files import TRANSPOSING_BY_HAND, PathLike, read_file, write_file
 from dlplugins.training.migrations import absent_from_format_1
-from dlplugins.training.slots import (
-    CellSlot,
-    ConstantSlot,
-    Slot,
-    between_steps,
-    contexts_of,
-    require_listed,
-    slots_of,
-)
+from dlplugins.training.records import Record, Tensors
+from dlplugins.training.slots import Slot, between_steps, contexts_of, require_listed, slots_of
 
-__all__ = [
-    "BEST_PREFIX",
-    "Mismatch",
-    "PathLike",
-    "contexts_of",
-    "gather",
-    "load",
-    "restore",
-    "save",
-]
+__all__ = ["PathLike", "contexts_of", "gather", "load", "restore", "save"]
 
-PathLike = str | os.PathLike[str]
 BEST_PREFIX = "@best/"
 """Starts the names of tensors that `fit` keeps for itself, and that `restore` ignores."""
 _NAMES_SHOWN = 6
@@ -51,26 +34,24 @@ class Mismatch(NamedTuple):
 
 
 def gather(
-    model: Model, contexts: list[Any], left_out: Container[str] = ()
-) -> tuple[dict[str, Array], dict[str, Any]]:
+    model: Model, contexts: list[Training], left_out: Container[str] = ()
+) -> tuple[Tensors, Record]:
     """The tensors and the record of a checkpoint, all from between the same two steps.
 
     Weights whose paths are `left_out` are omitted, with their `State`.
     """
 
-    def read_all() -> tuple[dict[str, Array], dict[str, Any]]:
+    def read_all() -> tuple[Tensors, Record]:
         slots = slots_of(model, contexts).items()
         read = {n: slot.read() for n, slot in slots if n.partition("@")[0] not in left_out}
         values = {name: value for name, value in read.items() if value is not None}
-        record = {
+        record: Record = {
             "unused": [name for name in read if name not in values],
-            "numbers": [
-                name for name, value in values.items() if not isinstance(value, np.ndarray)
-            ],
-            "constants": [name for name, slot in slots if isinstance(slot, ConstantSlot)],
+            "numbers": [name for name, x in values.items() if not isinstance(x, np.ndarray)],
+            "constants": [name for name, slot in slots if slot.is_constant],
             "generators": [hp.rng.bit_generator.state for hp in contexts],
             "defining": definitions_of(model, contexts),
-            "columns": vars(model).get("_model_columns"),
+            "columns": vars(model).get(COLUMNS),
         }
         return {name: np.array(value, order="C") for name, value in values.items()}, record
 
@@ -85,7 +66,7 @@ def save(path: PathLike, model: Model) -> None:
 
 
 def load(
-    source: PathLike | Mapping[str, Any],
+    source: PathLike | Mapping[str, object],
     model: Model,
     *,
     weights_only: bool = False,
@@ -129,78 +110,60 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names[:_NAMES_SHOWN]) + more
 
 
-def _refusal(mismatch: Mismatch, option: str) -> CheckpointError:
-    titled = zip(("lacks", "also has"), mismatch, strict=True)
+def _refusal(missing: list[str], extra: list[str], option: str) -> CheckpointError:
+    titled = ("lacks", missing), ("also has", extra)
     faults = " and ".join(f"{title} {_listed(names)}" for title, names in titled if names)
-    return CheckpointError(
-        f"The checkpoint {faults}. Nothing was loaded. To load the rest, pass `{option}`."
-    )
+    cure = f"To load the rest, pass `{option}`."
+    return CheckpointError(f"The checkpoint {faults}. Nothing was loaded. {cure}")
 
 
 def restore(
-    tensors: dict[str, Array],
-    record: dict[str, Any],
+    tensors: Tensors,
+    record: Record,
     model: Model,
-    contexts: list[Any],
+    contexts: list[Training],
     weights_only: bool,
     strict: bool | Literal["model"],
 ) -> Mismatch:
     """With `strict="model"`, only the names that training adds may differ."""
-    every = slots_of(model, contexts) | _unset_constants(record, model)
+    every = slots_of(model, contexts, record.get("constants", ()))
     slots = {name: slot for name, slot in every.items() if slot.is_models or not weights_only}
-    offered = dict.fromkeys(
-        name for name in (*tensors, *record.get("unused", ())) if not name.startswith(BEST_PREFIX)
-    )
+    unused = record.get("unused", [])
+    offered = dict.fromkeys(n for n in (*tensors, *unused) if not n.startswith(BEST_PREFIX))
     lacking = {name: slot for name, slot in slots.items() if name not in offered}
     if not record:  # A dict of weights need not repeat the constants.
-        excused = [name for name, slot in lacking.items() if isinstance(slot, ConstantSlot)]
+        excused = [name for name, slot in lacking.items() if slot.is_constant]
     else:
         excused = absent_from_format_1(lacking, record, model) if record.get("format") == 1 else []
     # Where a constant has another shape, the model is for other data, and keeps its own.
-    misfits = [
-        name
-        for name in record.get("constants", ())
-        if not strict
-        and name in slots
-        and name in tensors
-        and np.shape(slots[name].read()) not in ((), tensors[name].shape)
-    ]
-    slots = {name: slot for name, slot in slots.items() if name not in misfits}
-    mismatch = Mismatch(
-        [name for name in lacking if name not in excused],
-        [name for name in offered if name not in slots and not (weights_only and "@" in name)],
-    )
-    is_trainings = all("@" in name for names in mismatch for name in names)
-    if strict and any(mismatch) and not (strict == "model" and is_trainings):
-        raise _refusal(mismatch, "weights_only=True" if is_trainings else "strict=False")
+    for name in () if strict else slots.keys() & tensors.keys() & {*record.get("constants", ())}:
+        if (spec := slots[name].spec()) and spec.shape not in ((), tensors[name].shape):
+            del slots[name]
+    missing = [name for name in lacking if name not in excused]
+    extra = [name for name in offered if name not in slots and not (weights_only and "@" in name)]
+    is_trainings = all("@" in name for name in missing + extra)
+    if strict and (missing or extra) and not (strict == "model" and is_trainings):
+        raise _refusal(missing, extra, "weights_only=True" if is_trainings else "strict=False")
     arrays = {name: tensors[name] for name in slots if name in tensors}
     # `State` may have changed its shape or dtype in training. This very model takes it as it was.
-    is_same_model = (
-        bool(record)
-        and is_trainings
-        and all(
-            (slots[name].spec() or array).dtype == array.dtype
-            for name, array in arrays.items()
-            if slots[name].state is None
-        )
-    )
+    specs = ((slots[name].spec(), x) for name, x in arrays.items() if slots[name].state is None)
+    is_same = bool(record) and is_trainings and all((s or x).dtype == x.dtype for s, x in specs)
     numbers = set(record.get("numbers", ()))
     values = {
-        name: array.item() if name in numbers else _fitted(name, array, slots[name], is_same_model)
+        name: array.item() if name in numbers else _fitted(name, array, slots[name], is_same)
         for name, array in arrays.items()
     }
 
-    constants = {name: values.pop(name) for name in arrays if isinstance(slots[name], ConstantSlot)}
-    restarted = [*record.get("unused", ()), *excused]
+    constants = {name: values.pop(name) for name in arrays if slots[name].is_constant}
+    restarted = [*unused, *excused]
     if weights_only:  # A model's `State` of training goes with the rest of that model.
         loaded = {name.rpartition(".")[0] for name in values}
         restarted += [name for name in every if name.partition("@")[0] in loaded and "@" in name]
 
     def write() -> None:
-        for name in restarted:
-            slot = every.get(name)
-            if isinstance(slot, CellSlot) and (name in slots or isinstance(slot.holder, Model)):
-                slot.reset()
+        for name, slot in ((name, every[name]) for name in restarted if name in every):
+            if slot.state and slot.spec() and (name in slots or isinstance(slot.holder, Model)):
+                slot.state.reset(slot.holder)
         for name, value in values.items():
             slots[name].write(value)
         for name, weight in model.weights().items() if weights_only else ():
@@ -219,34 +182,21 @@ def restore(
             slots[name].write(value)
         for hp, state in zip(contexts, () if weights_only else record["generators"], strict=False):
             hp.rng.bit_generator.state = state
-        if values and record.get("columns") is not None:
-            vars(model)["_model_columns"] = record["columns"]
+        if values and (columns := record.get("columns")) is not None:
+            vars(model)[COLUMNS] = columns
         elif "columns" in record and is_trainings:  # Every weight is from a model that had none.
-            vars(model).pop("_model_columns", None)
+            vars(model).pop(COLUMNS, None)
 
     between_steps(model, contexts, commit)
-    return Mismatch(mismatch.missing + lost, mismatch.unexpected)
-
-
-def _unset_constants(record: dict[str, Any], model: Model) -> dict[str, Slot]:
-    """Places for the saved arrays that this model has yet to be given, such as its data's mean."""
-    models = {"": model, **model.models()}
-    places = {path: path.rpartition(".") for path in record.get("constants", ())}
-    return {
-        path: ConstantSlot(Buffer(vars(models[owner]), name))
-        for path, (owner, _, name) in places.items()
-        if owner in models and getattr(models[owner], name, path) is None
-    }
+    return Mismatch(missing + lost, extra)
 
 
 def _fitted(name: str, array: Array, slot: Slot, is_same_model: bool) -> Value:
     """A weight keeps its shape and dtype, and so does an array of `State` from another model."""
     spec = slot.spec()
-    if spec is None or not slot.is_models:
+    if spec is None or not slot.is_models or (slot.state and (is_same_model or not spec.shape)):
         return array
     shape, dtype, _ = spec
-    if slot.state is not None and (is_same_model or not shape):
-        return array
     if array.shape != shape:
         raise CheckpointError(
             f"`{name}` has the shape {array.shape} there, but {shape} in the model. "

@@ -1,10 +1,10 @@
 """`Dataset`: arrays that are checked once, and then served in batches."""
 
-import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
-from typing import Any
+from typing import Any, Self, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
 from dlplugins.graph.arrays import Array, is_masked, snapshot
 from dlplugins.graph.columns import Columns, Names, names_of, order_of, places
 from dlplugins.nn.convolution import positive
+
+T = TypeVar("T")
 
 # Arrays are scanned in pieces of about this size, so that one may be larger than memory.
 _PIECE_BYTES = 1 << 24
@@ -22,7 +24,7 @@ def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
     return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
 
 
-def _place(given: Any, title: str, position: Sequence[int]) -> str:
+def _place(given: object, title: str, position: Sequence[int]) -> str:
     row, *within = map(int, position)
     if hasattr(given, "columns") and within:
         return f"row {row}, column {given.columns[within[0]]!r} of {title}"
@@ -46,31 +48,32 @@ def _fault(given: Any, title: str) -> str | None:
             return _odd_row(given, title)
         if not isinstance(item, int | float | np.number | np.bool_):
             fault = f"Expected a number in {_place(given, title, position)}, not {item!r}."
-            if isinstance(item, str | bytes):
-                return f"{fault} Encode it, as with `np.unique(labels, return_inverse=True)`."
-            return fault
+            hint = " Encode it, as with `np.unique(labels, return_inverse=True)`."
+            return fault + hint * isinstance(item, str | bytes)
     return None
 
 
 def _odd_row(given: Any, title: str) -> str | None:
-    try:
+    with suppress(ValueError):
         shapes = [np.shape(row) for row in given]
-    except ValueError:
-        return None
-    for row, shape in enumerate(shapes):
-        if shape != shapes[0]:
-            return f"Row {row} of {title} has the shape {shape}, but row 0 has {shapes[0]}."
+        for row, shape in enumerate(shapes):
+            if shape != shapes[0]:
+                return f"Row {row} of {title} has the shape {shape}, but row 0 has {shapes[0]}."
     return None
 
 
-def _checked(given: Any, title: str) -> Array:
+def as_array(given: object) -> Array:
     """Arrays are used where they lie. Anything else is converted."""
+    is_usable = isinstance(given, np.ndarray) and given.dtype.kind in "fiub"
+    return np.asarray(given if is_usable else snapshot(given))
+
+
+def _checked(given: Any, title: str) -> Array:
     if is_masked(given):
         position = np.argwhere(np.atleast_1d(given.mask))[0].tolist()
         raise DataError(f"A value is missing in {_place(given, title, position)}.")
-    is_usable = isinstance(given, np.ndarray) and given.dtype.kind in "fiub"
     try:
-        array = np.asarray(given if is_usable else snapshot(given))
+        array = as_array(given)
     except DLPluginsError as error:
         raise DataError(_fault(given, title) or f"Cannot use {title}. {error}") from None
     if not array.ndim:
@@ -88,9 +91,8 @@ def digest(arrays: Iterable[Array], running: int = 0) -> int:
     for array in arrays:
         running = zlib.crc32(f"{array.dtype.name}{array.shape}".encode(), running)
         for _, piece in _pieces(np.atleast_1d(array)):
-            running = zlib.crc32(
-                np.ascontiguousarray(piece, piece.dtype.newbyteorder("<")).data, running
-            )
+            little_endian = np.ascontiguousarray(piece, piece.dtype.newbyteorder("<"))
+            running = zlib.crc32(little_endian.data, running)
     return running
 
 
@@ -99,9 +101,8 @@ def digest_by_column(array: Array, names: Names | None) -> int:
     if names is None:
         return digest([array])
     order = sorted(range(len(names)), key=lambda at: ascii(names[at]))
-    return digest(
-        (array[:, at] for at in order), zlib.crc32(ascii(sorted(map(str, names))).encode())
-    )
+    of_names = zlib.crc32(ascii(sorted(map(str, names))).encode())
+    return digest((array[:, at] for at in order), of_names)
 
 
 class Dataset:
@@ -116,7 +117,7 @@ class Dataset:
 
     def __init__(
         self,
-        *arrays: Any,
+        *arrays: object,
         batch_size: int = 32,
         shuffle: bool = False,
         seed: int | None = None,
@@ -128,11 +129,8 @@ class Dataset:
         if len(set(lengths)) > 1:
             counts = ", ".join(f"array {at} has {length}" for at, length in enumerate(lengths))
             raise DataError(f"The arrays must have the same number of rows, but {counts}.")
-        tables = [given for given in arrays if hasattr(given, "iloc")]
-        if any(
-            not t.index.equals(tables[0].index) and set(t.index) == set(tables[0].index)
-            for t in tables
-        ):
+        indexes = [x.index for x in arrays if hasattr(x, "iloc") and hasattr(x, "index")]
+        if any(not each.equals(indexes[0]) and set(each) == set(indexes[0]) for each in indexes):
             raise DataError(
                 "The pandas objects have the same rows in different orders. Align them with `.loc`."
             )
@@ -152,11 +150,8 @@ class Dataset:
 
     def __len__(self) -> int:
         """The number of batches."""
-        return (
-            self.rows // self.batch_size
-            if self.drop_last
-            else math.ceil(self.rows / self.batch_size)
-        )
+        whole, rest = divmod(self.rows, self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
         self._passes += 1
@@ -165,37 +160,32 @@ class Dataset:
     def batches(self, turn: int, default_seed: int | None) -> Iterator[tuple[Array, ...]]:
         """One pass. Its order depends on the seed and on `turn` alone."""
         seed = default_seed if self.seed is None else self.seed
-        order = None
-        if self.shuffle:
-            order = np.random.default_rng(None if seed is None else [seed, turn]).permutation(
-                self.rows
-            )
+        entropy = None if seed is None else [seed, turn]
+        order = np.random.default_rng(entropy).permutation(self.rows) if self.shuffle else None
         for start in range(0, len(self) * self.batch_size, self.batch_size):
             rows = slice(start, start + self.batch_size)
-            yield tuple(
-                [
-                    array[rows].copy() if order is None else array[order[rows]]
-                    for array in self.arrays
-                ]
-            )
+            yield tuple([x[rows].copy() if order is None else x[order[rows]] for x in self.arrays])
+
+    def in_column_order(self, known: Columns) -> Self:
+        """Itself, or a copy whose columns are in the known order."""
+        named = dict(zip(places(len(self._columns), True), self._columns, strict=False))
+        orders = {place: order_of(names, place, known) for place, names in named.items()}
+        if not any(orders.values()):
+            return self
+        twin: Self = copy(self)
+        pairs = zip(self.arrays, orders.values(), strict=True)
+        twin.arrays = tuple(x if order is None else x.take(order, 1) for x, order in pairs)
+        twin._columns = tuple(known[at] if orders[at] else names for at, names in named.items())
+        return twin
+
+    def names_of_columns(self) -> Sequence[Names | None]:
+        """For each array. A subclass may have replaced those that were given."""
+        is_intact = len(self._columns) == len(self.arrays)
+        return self._columns if is_intact else [None] * len(self.arrays)
 
 
-def with_columns(data: Dataset, known: Columns, has_target: bool = True) -> Dataset:
-    """`data`, or a copy whose columns are in the known order."""
-    if not any(data._columns):
-        return data
-    named = list(zip(data._columns, places(len(data._columns), has_target), strict=True))
-    orders = [order_of(names, place, known) for names, place in named]
-    if not any(orders):
-        return data
-    twin = copy(data)
-    pairs = zip(data.arrays, orders, strict=True)
-    twin.arrays = tuple(x if order is None else x.take(order, 1) for x, order in pairs)
-    twin._columns = tuple(
-        known[place] if order else names
-        for (names, place), order in zip(named, orders, strict=True)
-    )
-    return twin
+def with_columns(data: T, known: Columns) -> T:
+    return data.in_column_order(known) if isinstance(data, Dataset) else data
 
 
 def require_batch(batch: object, number: int, name: str = "the data") -> None:
@@ -207,7 +197,7 @@ def require_batch(batch: object, number: int, name: str = "the data") -> None:
         )
 
 
-def require_batches(name: str, data: Any, passes: int) -> None:
+def require_batches(name: str, data: object, passes: int) -> None:
     """Refuses at once what can be seen to be wrong without iterating."""
     if hasattr(data, "shape") or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise DataError(
@@ -224,7 +214,7 @@ def require_batches(name: str, data: Any, passes: int) -> None:
             require_batch(batch, number, f"`{name}`")
 
 
-def is_plain_dataset(data: object) -> bool:
+def is_plain_dataset(data: object) -> TypeGuard[Dataset]:
     """Whether `batches` gives what iterating would. A subclass may have its own `__iter__`."""
     return isinstance(data, Dataset) and type(data).__iter__ is Dataset.__iter__
 
@@ -236,7 +226,5 @@ def as_numbers(leaf: object) -> Array:
     except DLPluginsError:
         is_table = isinstance(leaf, np.ndarray) or hasattr(leaf, "iloc")
         items = np.asarray(leaf, object).flat if is_table else [leaf]
-        text = ascii(
-            [str(item) if isinstance(item, str) else type(item).__name__ for item in items]
-        )
+        text = ascii([str(x) if isinstance(x, str) else type(x).__name__ for x in items])
         return np.frombuffer(text.encode(), np.uint8)

@@ -4,19 +4,20 @@ import re
 from collections.abc import Container
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dlplugins.core.errors import CheckpointError
 from dlplugins.core.trees import children
 from dlplugins.nn.model import Model
+from dlplugins.plugins.training import Training
 from dlplugins.training.dataset import digest
+from dlplugins.training.records import Record
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -36,26 +37,26 @@ def _as_json(value: Any) -> Any:
     return getattr(value, "__qualname__", None) or _ADDRESS.sub("", repr(value))
 
 
-def _defining_values(hp: Any) -> dict[str, Any]:
+def _defining_values(hp: Training) -> dict[str, object]:
     declared = hp.hyperparameters.items()
     return {name: _as_json(getattr(hp, name)) for name, each in declared if each.is_defining}
 
 
-def _context_numbers(model: Model, contexts: list[Any]) -> dict[str, int]:
+def _context_numbers(model: Model, contexts: list[Training]) -> dict[str, int]:
     """For each weight and inner model, by path."""
     owners = {"": model, **model.weights(), **model.models()}
     found = {path: getattr(type(owner), "hp", None) for path, owner in owners.items()}
     return {path: contexts.index(hp) for path, hp in found.items() if hp in contexts}
 
 
-def definitions_of(model: Model, contexts: list[Any]) -> dict[str, Any]:
+def definitions_of(model: Model, contexts: list[Training]) -> dict[str, object]:
     """The values in each context, and whose context each is: another model may number them anew."""
     values = [_defining_values(hp) for hp in contexts]
     return {"contexts": values, "numbers": _context_numbers(model, contexts) if any(values) else {}}
 
 
 def require_same_definitions(
-    names: Container[str], record: dict[str, Any], model: Model, contexts: list[Any]
+    names: Container[str], record: Record, model: Model, contexts: list[Training]
 ) -> None:
     """Refuses a checkpoint whose tensors, of these `names`, would compute something else here."""
     if "defining" not in record:

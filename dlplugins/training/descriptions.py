@@ -18,13 +18,13 @@ import numpy as np
 
 from dlplugins.core.context import Context
 from dlplugins.core.errors import DLPluginsError
-from dlplugins.graph.arrays import is_array, snapshot
+from dlplugins.graph.arrays import is_array
 from dlplugins.graph.columns import names_of
 from dlplugins.graph.guards.accesses import names_in
 from dlplugins.graph.node import Node
 from dlplugins.graph.state import State
 from dlplugins.nn.model import Model
-from dlplugins.training.dataset import Dataset, digest, digest_by_column
+from dlplugins.training.dataset import Dataset, as_array, digest, digest_by_column
 
 UNKNOWN = "unknown"
 """The description of what cannot be compared."""
@@ -33,17 +33,16 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 
 
-def is_library(definition: Any) -> bool:
+def is_library(definition: object) -> bool:
     """Its code goes by its name, since a run must resume under a later release."""
     name = getattr(definition, "__name__" if inspect.ismodule(definition) else "__module__") or ""
     package = name.partition(".")[0]
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return package in ("dlplugins", "plugins_contrib", "builtins") or (
-        name != "__main__" and (package in sys.stdlib_module_names or file.startswith(_INSTALLED))
-    )
+    is_installed = package in sys.stdlib_module_names or file.startswith(_INSTALLED)
+    return package in ("dlplugins", "plugins_contrib") or (name != "__main__" and is_installed)
 
 
-def describe(value: Any, is_lenient: bool = False) -> str:
+def describe(value: object, is_lenient: bool = False) -> str:
     """If `is_lenient`, lists and sets, which code mostly logs to, and what is opaque, are left out."""
     try:
         text = ascii(_Describer(is_lenient).of(value))
@@ -62,7 +61,7 @@ class _Describer:
         self._open: list[int] = []
         self._definitions: set[int] = set()
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: object) -> object:
         if type(value) in _PLAIN:
             return value
         if id(value) in self._open or id(value) in self._definitions:
@@ -75,7 +74,7 @@ class _Describer:
         finally:
             self._open.pop()
 
-    def _of_new(self, value: Any) -> Any:
+    def _of_new(self, value: Any) -> object:
         if isinstance(value, Node) and isinstance(value.source, np.ndarray):
             return self.of(value.source)
         if isinstance(value, Context | Model | Node):  # A checkpoint holds their contents.
@@ -104,16 +103,13 @@ class _Describer:
             return value.shape, digest([entries.row, entries.col, entries.data])
         return self._of_array(value) if is_array(value) else self._of_object(value)
 
-    def _of_array(self, value: Any) -> Any:
+    def _of_array(self, value: object) -> object:
         try:
-            is_usable = isinstance(value, np.ndarray) and value.dtype.kind in "fiub"
-            return digest_by_column(
-                np.asarray(value if is_usable else snapshot(value)), names_of(value)
-            )
+            return digest_by_column(as_array(value), names_of(value))
         except DLPluginsError:
             return names_of(value), self.of(tuple(np.asarray(value, object).flat))
 
-    def _of_object(self, value: Any) -> Any:
+    def _of_object(self, value: Any) -> object:
         for kind, names in (
             (partial, ("func", "args", "keywords")),
             (MethodType, ("__func__", "__self__")),
@@ -144,19 +140,16 @@ class _Describer:
         constants = {name: getattr(value, name, None) for name in _annotated(type(value))}
         return self.of((type(value), constants, *contents))
 
-    def _of_class(self, cls: type) -> Any:
+    def _of_class(self, cls: type) -> object:
         if is_library(cls):
             return cls.__qualname__
         settings = inspect.get_annotations(cls)  # Hyperparameters are compared by their values.
-        members = {
-            name: member
-            for name, member in vars(cls).items()
-            if not _is_derived(name, member)
-            and (isinstance(member, FunctionType | State) or name not in settings)
-        }
+        own = {name: x for name, x in vars(cls).items() if not _is_derived(name, x)}
+        kept = (FunctionType, State)
+        members = {n: x for n, x in own.items() if isinstance(x, kept) or n not in settings}
         return [self.of(base) for base in cls.__bases__ if not is_library(base)], self.of(members)
 
-    def _of_function(self, function: FunctionType) -> Any:
+    def _of_function(self, function: FunctionType) -> object:
         code, captured = function.__code__, []
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # It is empty.
@@ -182,14 +175,14 @@ def _annotated(cls: type) -> list[str]:
     return [name for base in own for name in inspect.get_annotations(base)]
 
 
-def _is_derived(name: str, member: Any) -> bool:
+def _is_derived(name: str, member: object) -> bool:
     """What Python or the Factory adds to a class."""
     if isinstance(member, FunctionType):
         return name in ("__repr__", "__annotate_func__")
     return name.startswith(("__", "_abc")) or name == "hp" or inspect.ismemberdescriptor(member)
 
 
-def _of_code(code: CodeType, known: dict[str, Any]) -> Any:
+def _of_code(code: CodeType, known: dict[str, object]) -> object:
     """Without its lines, its docstring and the names of its variables."""
     found = []
     for step in dis.get_instructions(code):

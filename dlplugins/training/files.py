@@ -9,16 +9,22 @@ import stat
 import tempfile
 import time
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dlplugins.core.errors import ArgumentError, CheckpointError
 from dlplugins.core.paths import local_path
 from dlplugins.graph.arrays import Array
 from dlplugins.training.dataset import digest
 from dlplugins.training.migrations import migrate
+from dlplugins.training.records import Record, Tensors
+
+PathLike = str | os.PathLike[str]
 
 FORMAT = 2
 TRANSPOSING_BY_HAND = (
@@ -30,7 +36,7 @@ _HEADER_LENGTH_BYTES = 8
 _ABANDONED_AFTER_SECONDS = 3600
 
 
-def _checksum(record: str, tensors: dict[str, Array]) -> str:
+def _checksum(record: str, tensors: Tensors) -> str:
     names = sorted(tensors)
     of_text = zlib.crc32(json.dumps([record, names]).encode())
     return f"{digest(map(tensors.__getitem__, names), of_text):08x}"
@@ -54,7 +60,7 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
                 left.unlink()
 
 
-def destination(path: str | os.PathLike[str]) -> Path:
+def destination(path: PathLike) -> Path:
     """The file that writing `path` makes or replaces. A symbolic link leads to its target."""
     target = Path(os.path.realpath(local_path(path)))
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
@@ -67,24 +73,19 @@ def destination(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def require_writable(path: str | os.PathLike[str]) -> None:
+def require_writable(path: PathLike) -> None:
     """Raises now what writing `path` would raise after an epoch."""
     folder = destination(path).parent
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
 
 
-def write_file(
-    path: str | os.PathLike[str], tensors: dict[str, Array], record: dict[str, Any]
-) -> None:
+def write_file(path: PathLike, tensors: Tensors, record: Mapping[str, object]) -> None:
     from safetensors.numpy import save
 
     text = json.dumps(record)
-    content = save(
-        tensors,
-        {"dlplugins_format": str(FORMAT), "record": text, "checksum": _checksum(text, tensors)},
-    )
-    replace_file(path, content)
+    metadata = {"dlplugins_format": str(FORMAT), "record": text}
+    replace_file(path, save(tensors, metadata | {"checksum": _checksum(text, tensors)}))
 
 
 def _copy_permissions(target: Path, old: os.stat_result, temporary: Path) -> None:
@@ -106,7 +107,7 @@ def _copy_permissions(target: Path, old: os.stat_result, temporary: Path) -> Non
             os.chown(temporary, old.st_uid, -1)
 
 
-def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
+def replace_file(path: PathLike, content: bytes) -> None:
     """Whatever happens, `path` is left as the old file or as the whole of the new one."""
     target = destination(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -128,9 +129,7 @@ def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
     _sync_folder(target.parent)
 
 
-def read_file(
-    path: str | os.PathLike[str], takes_foreign: bool = False
-) -> tuple[dict[str, Array], dict[str, Any]]:
+def read_file(path: PathLike, takes_foreign: bool = False) -> tuple[Tensors, Record]:
     """The tensors and the record, as the current format has them. A foreign file has no record."""
     from safetensors import SafetensorError, safe_open
 
@@ -145,11 +144,10 @@ def read_file(
                 _require_known_format(path, metadata.get("dlplugins_format"))
             tensors = {name: _tensor(opened, name) for name in list(opened.keys())}
     except SafetensorError as error:
+        fault = f"is truncated or damaged: {error}"
         if start[_HEADER_LENGTH_BYTES:] not in (b"{", b""):
-            raise CheckpointError(
-                f"{path} is a foreign file: it is not in safetensors format."
-            ) from None
-        raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
+            fault = "is a foreign file: it is not in safetensors format."
+        raise CheckpointError(f"{path} {fault}") from None
     if is_taken_as_foreign:
         return tensors, {}
     if metadata.get("checksum") != _checksum(metadata.get("record", ""), tensors):
@@ -161,13 +159,12 @@ def read_file(
 
 def _tensor(opened: Any, name: str) -> Array:
     try:
-        tensor: Array = opened.get_tensor(name)
+        return np.asarray(opened.get_tensor(name))
     except (TypeError, AttributeError):
         raise CheckpointError(
             f"`{name}` has the dtype {opened.get_slice(name).get_dtype()}, which NumPy lacks. "
             "Convert the file to float32."
         ) from None
-    return tensor
 
 
 def _require_known_format(path: object, version: str | None) -> None:

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dlplugins.core.errors import DataError
 from dlplugins.core.trees import assemble, children
 from dlplugins.graph.arrays import Array, is_array
 
-Join = Callable[[list[Array], int], Any]
+Join = Callable[[list[Array], int], object]
 """Joins arrays along an axis, though their other axes differ."""
 
 
@@ -20,12 +20,12 @@ class RaggedError(DataError):
     """Batches differ in more than their number of rows."""
 
 
-def _refuse(arrays: list[Array], axis: int) -> Any:
+def _refuse(arrays: list[Array], axis: int) -> NoReturn:
     shapes = list(dict.fromkeys(array.shape for array in arrays))
     raise RaggedError(f"the batches have shapes such as {shapes[0]} and {shapes[-1]}")
 
 
-def joined(parts: Sequence[Any], rows: Sequence[int], ragged: Join = _refuse) -> Any:
+def joined(parts: Sequence[Any], rows: Sequence[int], ragged: Join = _refuse) -> object:
     """`parts` are trees of one structure, with `rows` in each. A number with no rows is averaged."""
     first = parts[0]
     if hasattr(first, "iloc"):
@@ -52,15 +52,16 @@ def joined(parts: Sequence[Any], rows: Sequence[int], ragged: Join = _refuse) ->
     return first
 
 
-def _lists_rows(part: Any, rows: int) -> bool:
-    is_flat = type(part) is tuple and all(isinstance(x, int | float | str) for x in part)
-    return (is_flat or isinstance(part, list)) and len(part) == rows
+def _lists_rows(part: object, rows: int) -> bool:
+    if type(part) is tuple:
+        return len(part) == rows and all(isinstance(x, int | float | str) for x in part)
+    return isinstance(part, list) and len(part) == rows
 
 
-def _joined_arrays(arrays: list[Array], rows: Sequence[int], ragged: Join) -> Any:
+def _joined_arrays(arrays: list[Array], rows: Sequence[int], ragged: Join) -> object:
     first, pairs = arrays[0], list(zip(arrays, rows, strict=True))
     if any(array.ndim != first.ndim for array in arrays):
-        return _refuse(arrays, 0)
+        _refuse(arrays, 0)
     axis = next((at for at in range(first.ndim) if all(x.shape[at] == n for x, n in pairs)), None)
     # An output of (rows * tokens, classes) has rows too.
     is_flattened = first.ndim and len(set(rows)) == 1 and len(first) % max(rows[0], 1) == 0
@@ -83,9 +84,8 @@ def by_token(arrays: list[Array], axis: int) -> list[Array]:
     def flat(array: Array) -> Array:
         moved = np.moveaxis(array, spread, range(len(spread)))
         shape = (math.prod(moved.shape[: len(spread)]), *[1] * (len(spread) - 1))
-        return np.moveaxis(
-            moved.reshape(shape + moved.shape[len(spread) :]), range(len(spread)), spread
-        )
+        folded = moved.reshape(shape + moved.shape[len(spread) :])
+        return np.moveaxis(folded, range(len(spread)), spread)
 
     return list(map(flat, arrays))
 

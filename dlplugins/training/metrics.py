@@ -16,25 +16,16 @@ from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.node import Node
 from dlplugins.nn.classification import is_mean_over_labels, labels_counted
-from dlplugins.training.batches import rows_of
+from dlplugins.training.batches import Batch, Metrics, Report, rows_of
 from dlplugins.training.dataset import require_batch
 from dlplugins.training.whole_set import Metric, Pending, as_number, of_whole_set
-
-Report = tuple[int, Mapping[str, Any] | None]
-"""A batch's count of rows, and its metrics."""
 
 # During a pass over the data: what the current batch has put by for metrics of the whole set.
 put_by: ContextVar[list[Pending] | None] = ContextVar("put_by", default=None)
 
 _OVER_LABELS = (nn.accuracy, nn.cross_entropy, nn.nll_loss)
-_OVER_ELEMENTS = (
-    nn.binary_cross_entropy,
-    nn.binary_cross_entropy_with_logits,
-    nn.huber_loss,
-    nn.kl_div,
-    nn.l1_loss,
-    nn.mse_loss,
-)
+_OVER_PROBABILITIES = (nn.binary_cross_entropy, nn.binary_cross_entropy_with_logits, nn.kl_div)
+_OVER_ELEMENTS = (*_OVER_PROBABILITIES, nn.huber_loss, nn.l1_loss, nn.mse_loss)
 
 
 class mean_over_rows:
@@ -46,7 +37,7 @@ class mean_over_rows:
         update_wrapper(self, metric, updated=())
         self._metric, self.__name__ = metric, _name_of(metric)
 
-    def __call__(self, output: Any, target: Any) -> Any:
+    def __call__(self, output: object, target: object) -> Any:
         return self._metric(output, target)
 
 
@@ -63,7 +54,7 @@ class Sum(float):
     __slots__ = ()
 
 
-def _mean(name: str, value: Any, count: float) -> Mean:
+def _mean(name: str, value: object, count: float) -> Mean:
     mean = Mean(as_number(name, value))
     mean.count = count
     return mean
@@ -83,7 +74,7 @@ class Measure:
         self._streams = is_ours or isinstance(inner, mean_over_rows)
         self._is_sum = is_ours and options.get("reduction") == "sum"
 
-    def __call__(self, output: Any, target: Any) -> Any:
+    def __call__(self, output: object, target: object) -> Any:
         made = put_by.get()
         if made is None or (type(output) is not np.ndarray and _has_layers(output)):
             return self.function(output, target)
@@ -93,7 +84,7 @@ class Measure:
         value = self.function(output, target)
         return Sum(value) if self._is_sum else _mean(self.name, value, self._count(output, target))
 
-    def _count(self, output: Any, target: Any) -> float:
+    def _count(self, output: Any, target: object) -> float:
         """What it divides by."""
         options = self._options
         if isinstance(self._inner, mean_over_rows) or options.get("reduction") == "batchmean":
@@ -109,11 +100,11 @@ class Measure:
         return float(np.asarray(snapshot(weight), float)[labels[counts].astype(int)].sum())
 
 
-def _has_layers(output: Any) -> bool:
+def _has_layers(output: object) -> bool:
     return any(isinstance(leaf, Node) for leaf in flatten_tree(output)[0])
 
 
-def _name_of(metric: Any) -> str:
+def _name_of(metric: object) -> str:
     return getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
 
 
@@ -125,13 +116,11 @@ def by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Measu
         raise ArgumentError(
             'Metrics are functions with distinct names, none "loss". Pass a dict to name them.'
         )
-    return {
-        name: Measure(name, each.function if isinstance(each, Measure) else each)
-        for name, each in named.items()
-    }
+    bare = {name: x.function if isinstance(x, Measure) else x for name, x in named.items()}
+    return {name: Measure(name, function) for name, function in bare.items()}
 
 
-def _scalar_terms(loss: Any) -> list[Any]:
+def _scalars(loss: Node) -> list[Node]:
     """The layers that reach the loss through arithmetic on scalars, and the loss itself."""
     scalars, seen = [loss], {id(loss)}
     for layer in scalars:
@@ -142,14 +131,11 @@ def _scalar_terms(loss: Any) -> list[Any]:
     return scalars
 
 
-def counted(value: Any, loss: Any, target: Any) -> Any:
+def counted(value: object, loss: Node, target: object) -> object:
     """The value of a loss that is a mean. Padding and class weights decide what it counts for."""
-    if is_mean_over_labels(loss):
-        means = [loss]
-    else:
-        means = list(filter(is_mean_over_labels, _scalar_terms(loss)))
     if is_tracing():
         return value
+    means = [loss] if is_mean_over_labels(loss) else [*filter(is_mean_over_labels, _scalars(loss))]
     if len(means) == 1:
         return _mean("loss", value, labels_counted(means[0], loss.hp.predict)[1])
     shape = getattr(target, "shape", ())
@@ -158,19 +144,19 @@ def counted(value: Any, loss: Any, target: Any) -> Any:
     return value
 
 
-def reports_on(batches: Iterable[Any], measure: Callable[..., Any]) -> Iterator[Report]:
+def reports_on(batches: Iterable[Batch], step: Callable[..., Metrics | None]) -> Iterator[Report]:
     made = put_by.get()
     for number, batch in enumerate(batches):
         if type(batch) is not tuple or not batch:
             require_batch(batch, number)
-        rows, metrics = rows_of(batch), measure(*batch)
+        rows, metrics = rows_of(batch), step(*batch)
         if made:
             metrics = metrics and _kept(metrics, made)
             made.clear()
         yield rows, metrics
 
 
-def _kept(metrics: Mapping[str, Any], made: list[Pending]) -> dict[str, Any]:
+def _kept(metrics: Metrics, made: list[Pending]) -> Metrics:
     """An override of `step` may have passed one through `float`, and a loader may reuse its arrays."""
     kept = dict(metrics)
     for part in made:
@@ -184,26 +170,26 @@ def _kept(metrics: Mapping[str, Any], made: list[Pending]) -> dict[str, Any]:
     return kept
 
 
-def _copied(leaf: Any) -> Any:
+def _copied(leaf: object) -> object:
     is_foreign = hasattr(leaf, "__dlpack__") and not isinstance(leaf, np.ndarray)
     return snapshot(leaf) if is_foreign else deepcopy(leaf)
 
 
-def summarised(reports: Iterable[Report], metrics: Mapping[str, Any]) -> dict[str, float]:
+def summarised(reports: Iterable[Report], metrics: Mapping[str, Measure]) -> dict[str, float]:
     """Each metric over all of the batches. A plain number counts by its batch's rows."""
     sums: dict[str, list[float]] = {}
     pending: dict[str, list[Pending]] = {}
     rows = None
     for rows, report in reports:
         for name, value in (report or {}).items():
-            entry, kind = sums.get(name) or sums.setdefault(name, [0.0, 0, 0]), type(value)
-            if kind is Pending:
+            entry = sums.get(name) or sums.setdefault(name, [0.0, 0, 0])
+            if type(value) is Pending:
                 pending.setdefault(name, []).append(value)
-            elif kind is Sum:
+            elif type(value) is Sum:
                 entry[0] += value
                 entry[2] += rows
-            elif count := value.count if kind is Mean else rows:
-                entry[0] += (value if kind is Mean else as_number(name, value)) * count
+            elif count := value.count if type(value) is Mean else rows:
+                entry[0] += (value if type(value) is Mean else as_number(name, value)) * count
                 entry[1] += count
     if rows is None:
         raise DataError("The data is empty: it gave no batch.")

@@ -1,33 +1,30 @@
 """Data-parallel training: each process of an MPI job takes a share of every batch."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain, compress
 from typing import Any, TypeVar
 
 from dlplugins.core.hooks import hookimpl
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current
-from dlplugins.graph.node import is_weight
+from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
+from dlplugins.nn.model import Model
 from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.evaluation import values_within
 from dlplugins.runtime.executor import Executor
 from dlplugins.runtime.instances import as_layers
+from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.runtime.step import Step
-from dlplugins.training.agreement import (
-    layout_of,
-    require_same_data,
-    require_same_layout,
-    require_same_progress,
-    sample_of,
-    target_digest,
-)
+from dlplugins.training import agreement
 from dlplugins.training.averaging import mean_deltas, mean_value, reweighted, shares_of
-from dlplugins.training.batches import rows_between, rows_of
-from dlplugins.training.checkpoints import contexts_of, gather, restore
+from dlplugins.training.batches import Batch, Report, rows_between, rows_of
+from dlplugins.training.checkpoints import gather, restore
 from dlplugins.training.dataset import require_batch
-from dlplugins.training.metrics import Report, Sum, reports_on, summarised
+from dlplugins.training.metrics import Sum, reports_on, summarised
 from dlplugins.training.ranks import ranks
+from dlplugins.training.slots import contexts_of
 from dlplugins.training.terms import Terms
 from dlplugins.training.trainer import Trainers
 
@@ -44,9 +41,9 @@ class DataParallel(Trainers):
     plugin sees them: a mean's are averaged, and a sum's are added.
     """
 
-    _rows = 0
+    shard_rows = 0
     """How many rows `shard` last gave this rank. Until it has, all ranks count equally."""
-    _has_whole_batch = False
+    has_whole_batch = False
 
     def __init__(self) -> None:
         ranks()
@@ -72,76 +69,75 @@ class DataParallel(Trainers):
     def on_leader(self, action: Callable[[], T]) -> T:
         return ranks().from_leader("waiting for rank 0", action)
 
-    def shard(self, *batch: Any) -> tuple[Any, ...]:
+    def shard(self, *batch: object) -> tuple[Any, ...]:
         """This rank's rows of a batch. The next steps weigh its gradients by their number."""
-        own: list[Any] = []
+        own: list[object] = []
 
         def split() -> int:
             rows = rows_of(batch)
             start, end = (rows * rank // self.ranks for rank in (self.rank, self.rank + 1))
-            is_shared = self._shares_out(rows)
+            is_shared = self.is_shared_out(rows)
             own.extend(rows_between(batch, start, end) if is_shared else batch)
-            self._rows, self._has_whole_batch = end - start if is_shared else rows, not is_shared
-            return target_digest(batch)
+            self.shard_rows = end - start if is_shared else rows
+            self.has_whole_batch = not is_shared
+            return agreement.target_digest(batch)
 
-        require_same_data(ranks().gather("starting a batch", split))
+        agreement.require_same_data(ranks().gather("starting a batch", split))
         return tuple(own)
 
-    def _shares_out(self, rows: int) -> bool:
+    def is_shared_out(self, rows: int) -> bool:
         return self.ranks > 1 and rows >= _FEWEST_ROWS * self.ranks
 
-    def deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
+    def deltas(self, loss: object, weights: Sequence[Any]) -> tuple[object, dict[Trainable, Value]]:
         if self.ranks == 1:
             return super().deltas(loss, weights)
         run = active.get() or Run(training=True)
         step = run.step if isinstance(run.step, Step) else None
-        inputs = step.computation.inputs if step else []
-        used = list(dict.fromkeys([*weights, *filter(is_weight, inputs)]))  # Frozen ones too.
+        inputs = [x for x in step.computation.inputs if isinstance(x, Trainable)] if step else []
+        used = list(dict.fromkeys([*weights, *inputs]))  # Frozen ones too.
         self._start_alike(used)
         roots, structure = flatten_tree(loss := as_layers(self, loss))
         terms = Terms(roots)
+        parallel = [hp for hp in (step.contexts if step else ()) if isinstance(hp, DataParallel)]
+        sharer = max([self, *parallel], key=lambda hp: hp.shard_rows)  # Its `shard` gave the rows.
 
-        def position() -> tuple[Any, ...]:
+        def value_of(node: Node) -> Value:
+            return values_within([node], run)[0]
+
+        def position() -> tuple[object, ...]:
             terms.require_linear("the ranks' rows", "")
-            sizes = [
-                float(term.size_by(lambda node: values_within([node], run)[0]))
-                for term in terms.found.values()
-            ]
-            return self._sharer(step)._rows or 1, sizes, layout_of(used), self.step, sample_of(used)
+            sizes = [float(term.size_by(value_of)) for term in terms.found.values()]
+            layout, sample = agreement.layout_of(used), agreement.sample_of(used)
+            return sharer.shard_rows or 1, sizes, layout, self.step, sample
 
         reports = ranks().gather("starting a step", position)
         rows, sizes, layouts, steps, samples = zip(*reports, strict=True)
-        require_same_layout(layouts)
-        require_same_progress(used, steps, samples)
+        agreement.require_same_layout(layouts)
+        agreement.require_same_progress(used, steps, samples)
         shares: Sequence[float] = [count / sum(rows) for count in rows]
-        dues = shares_of(terms, sizes, shares, self._sharer(step)._has_whole_batch)
+        dues = shares_of(terms, sizes, shares, sharer.has_whole_batch)
         if len(dues) == 1:
             (shares,) = dues.values()
         elif dues:
             own_dues = {reduction: each[self.rank] for reduction, each in dues.items()}
             loss = unflatten_tree(structure, reweighted(terms, own_dues, shares[self.rank]))
-        own: dict[Any, Value] = {}
+        own: dict[Trainable, Value] = {}
 
-        def report() -> tuple[Any, list[bool]]:
+        def report() -> tuple[object, list[bool]]:
             value, found = self._own_deltas(loss, weights)
             own.update(found)
             return value, [weight in own for weight in used]
 
         values, reached = zip(*ranks().gather("taking a step", report), strict=True)
-        require_same_layout([list(compress(layouts[0], each)) for each in reached])
+        agreement.require_same_layout([list(compress(layouts[0], each)) for each in reached])
         return mean_value(values, shares), mean_deltas(own, shares[self.rank])
 
-    def _sharer(self, step: Step | None) -> "DataParallel":
-        """The context of the step whose `shard` gave its rows."""
-        parallel = [hp for hp in (step.contexts if step else ()) if isinstance(hp, DataParallel)]
-        return max([self, *parallel], key=lambda hp: hp._rows)
-
-    def _over_processes(self, size: Value) -> Value:
-        if self.ranks == 1 or self._has_whole_batch:
+    def _over_processes(self, size: Value) -> Any:
+        if self.ranks == 1 or self.has_whole_batch:
             return size
         return sum(ranks().gather("weighing a batch", lambda: float(size)))
 
-    def _own_deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
+    def _own_deltas(self, loss: object, weights: Sequence[Trainable]) -> tuple[object, Deltas]:
         """Each rank draws masks of its own, from a stream that is the same on all of them."""
         cell = self.random.stream.cell(stepping=True)
         cell.write(cell.read() + self.rank * _STREAM_SPACING)
@@ -155,7 +151,8 @@ class DataParallel(Trainers):
         new = [w for w in weights if "_is_shared" not in vars(w)]
         if not new:
             return
-        require_same_layout(ranks().gather("sharing new weights", lambda: layout_of(new)))
+        layouts = ranks().gather("sharing new weights", lambda: agreement.layout_of(new))
+        agreement.require_same_layout(layouts)
         starts = self.on_leader(lambda: [weight.data for weight in new])
         with assigned(current, None):  # It stands even if this step fails.
             for weight, start in zip(new, starts, strict=True):
@@ -164,35 +161,32 @@ class DataParallel(Trainers):
             cell = self.random.stream.cell(stepping=None)
             cell.write(self.on_leader(cell.read))
 
-    def _align(self, model: Any, with_weights: bool) -> None:
+    def align_ranks(self, model: Model, with_weights: bool) -> None:
         """Gives every rank what a checkpoint of rank 0 would hold."""
         if self.ranks == 1:
             return
         contexts, weights = contexts_of(model, self), model.weights()
-
         leaders = self.on_leader(lambda: gather(model, contexts, () if with_weights else weights))
-        ranks().gather(
-            "taking rank 0's model",
-            lambda: self.is_leader or bool(restore(*leaders, model, contexts, False, with_weights)),
-        )
+        take = partial(restore, *leaders, model, contexts, False, with_weights)
+        ranks().gather("taking rank 0's model", lambda: self.is_leader or bool(take()))
         for weight in weights.values():
             vars(weight)["_is_shared"] = True
 
     @hookimpl(tryfirst=True)
-    def before_fit(self, trainer: Any) -> None:
+    def before_fit(self, trainer: Trainers.Trainer) -> None:
         self.shuffle_seed = self.on_leader(lambda: self.shuffle_seed)
-        self._align(trainer.model, with_weights=True)
+        self.align_ranks(trainer.model, with_weights=True)
 
     @hookimpl(trylast=True)
-    def after_epoch(self, trainer: Any) -> None:
-        if any(ranks().gather("ending an epoch", lambda: trainer._stopped)):
+    def after_epoch(self, trainer: Trainers.Trainer) -> None:
+        if any(ranks().gather("ending an epoch", lambda: trainer.is_stopped)):
             trainer.stop()
 
     class Trainer(Trainers.Trainer):
         hp: "DataParallel"
         _is_validating = False
 
-        def _train_epoch(self, batches: Iterable[Any]) -> dict[str, float]:
+        def _train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
             hp = self.hp
             own: list[tuple[int, Report]] = []
             try:
@@ -200,23 +194,23 @@ class DataParallel(Trainers):
                 for number, (rows, metrics) in enumerate(reports):
                     if metrics and not hp.is_leader and type(metrics.get("loss")) is Sum:
                         metrics = {**metrics, "loss": Sum()}  # Every rank has the whole batch's.
-                    if hp.is_leader or hp._shares_out(rows):
-                        own.append((number, (hp._rows, metrics)))
+                    if hp.is_leader or hp.is_shared_out(rows):
+                        own.append((number, (hp.shard_rows, metrics)))
             finally:
-                hp._rows, hp._has_whole_batch = 0, False
+                hp.shard_rows, hp.has_whole_batch = 0, False
             by_rank = ranks().gather("ending its batches", lambda: own)
             return summarised(_in_order(by_rank), self.metrics)
 
-        def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
+        def _conclude_epoch(self, validation: Iterable[Batch] | None) -> dict[str, float]:
             # Each rank has moved its own running statistics.
-            self.hp._align(self.model, with_weights=False)
+            self.hp.align_ranks(self.model, with_weights=False)
             self._is_validating = True
             try:
                 return super()._conclude_epoch(validation)
             finally:
                 self._is_validating = False
 
-        def _evaluated(self, batches: Iterable[Any]) -> Iterable[Report]:
+        def _evaluated(self, batches: Iterable[Batch]) -> Iterable[Report]:
             """In `fit`, ranks take whole batches in turn, so metrics come out as in one process."""
             alone = super()._evaluated
             if not self._is_validating:
@@ -227,13 +221,13 @@ class DataParallel(Trainers):
                 reports: list[tuple[int, Report]] = []
                 for number, batch in enumerate(batches):
                     require_batch(batch, number, "`validation`")
-                    seen = target_digest(batch, seen)
+                    seen = agreement.target_digest(batch, seen)
                     if number % self.hp.ranks == self.hp.rank:
                         reports.extend((number, report) for report in alone([batch]))
                 return seen, reports
 
             digests, by_rank = zip(*ranks().gather("validating", measured), strict=True)
-            require_same_data(digests)
+            agreement.require_same_data(digests)
             return _in_order(by_rank)
 
 

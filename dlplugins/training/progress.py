@@ -3,28 +3,27 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from operator import length_hint
-from typing import Any
+
+from toolz import valmap
+
+from dlplugins.training.batches import Batch
 
 
-def _is_in_notebook() -> bool:
-    """A script may import Jupyter's packages too, so it takes a running kernel."""
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
-
-
-class Progress:
+class Progress(AbstractContextManager["Progress"]):
     """One bar over the batches of every epoch. Output that is not a terminal or a notebook gets none."""
 
-    def __init__(self, data: Any, done: int, epochs: int, shown: bool) -> None:
+    def __init__(self, data: object, done: int, epochs: int, shown: bool) -> None:
         self._done, self._epochs = done, epochs
-        self._bar: Any = None
+        self._bar = None
         if shown:
             with warnings.catch_warnings(action="ignore"):  # Without widgets, a text bar will do.
                 from tqdm.auto import tqdm
 
-            length = length_hint(data)
-            in_notebook = _is_in_notebook()
+            # A script may import Jupyter's packages too, so it takes a running kernel.
+            ipython, length = sys.modules.get("IPython"), length_hint(data)
+            in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
             self._bar = tqdm(
                 total=length * max(epochs, done) or None,
                 initial=length * done,
@@ -33,14 +32,11 @@ class Progress:
                 file=sys.stdout if in_notebook else None,  # There, standard error is shown in red.
             )
 
-    def __enter__(self) -> "Progress":
-        return self
-
     def __exit__(self, *exception: object) -> None:
         if self._bar is not None:
             self._bar.close()
 
-    def counting(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def counting(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self._done += 1
         if self._bar is not None:
             self._bar.set_description(f"epoch {self._done}/{self._epochs}", refresh=False)
@@ -51,6 +47,4 @@ class Progress:
 
     def show(self, metrics: Mapping[str, float]) -> None:
         if self._bar is not None:
-            self._bar.set_postfix(
-                {name: f"{value:.4g}" for name, value in metrics.items()}, refresh=False
-            )
+            self._bar.set_postfix(valmap("{:.4g}".format, metrics), refresh=False)

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from dlplugins.core.errors import RankError
 from dlplugins.core.extras import import_extra
@@ -73,7 +73,7 @@ class Ranks:
         if process != os.getpid() or self._mpi.Is_finalized():
             return
         _abort_after_error(process)
-        ending: tuple[Any, ...] = (_ENDING, None, None)
+        ending = (_ENDING, None, None)
         while any(report[0] != _ENDING for report in self._world.allgather(ending)):
             pass
 
@@ -85,9 +85,7 @@ def _abort_after_error(process: int) -> None:
         is_running = mpi.Is_initialized() and not mpi.Is_finalized()
         if is_running and mpi.COMM_WORLD.Get_size() > 1:
             sys.stdout.flush()
-            time.sleep(
-                1
-            )  # An abort drops whatever of the traceback the launcher has yet to pass on.
+            time.sleep(1)  # An abort drops what the launcher has yet to pass on of the traceback.
             mpi.COMM_WORLD.Abort(1)
 
 

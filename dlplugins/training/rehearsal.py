@@ -3,7 +3,8 @@
 import random
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -12,10 +13,13 @@ from dlplugins.graph.cell import Transaction, current, within
 from dlplugins.graph.node import Node
 from dlplugins.runtime.computation import Computation
 
+if TYPE_CHECKING:
+    from dlplugins.training.trainer import Trainers
+
 T = TypeVar("T")
 
 
-def rehearsed(trainer: Any, action: Callable[[], T]) -> T:
+def rehearsed(trainer: "Trainers.Trainer", action: Callable[[], T]) -> T:
     """What `action` gives, with the global generators seeded.
 
     Cells, generators, and the attributes of models, the loss and the metrics are then as before.
@@ -23,25 +27,20 @@ def rehearsed(trainer: Any, action: Callable[[], T]) -> T:
     model = trainer.model
     metrics = (getattr(metric, "function", metric) for metric in trainer.metrics.values())
     owners = [model, *model.models().values(), trainer.loss, *metrics]
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        undo = attributes_kept(owners)
-        held = [x for each in filter(_has_own_attributes, owners) for x in vars(each).values()]
-        generators = [x for x in (trainer.hp.rng, *held) if isinstance(x, np.random.Generator)]
-        own = {each.bit_generator: each.bit_generator.state for each in generators}
-        states = np.random.get_state(), random.getstate()
-        try:
-            np.random.seed(0)
-            random.seed(0)
-            return within(current, Transaction(), action)
-        finally:
-            np.random.set_state(states[0])
-            random.setstate(states[1])
-            for generator, state in own.items():
-                generator.state = state
-            undo()
+    held = [x for each in filter(_has_own_attributes, owners) for x in vars(each).values()]
+    generators = [x for x in (trainer.hp.rng, *held) if isinstance(x, np.random.Generator)]
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), ExitStack() as undo:
+        undo.callback(attributes_kept(owners))
+        for each in generators:
+            undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        np.random.seed(0)
+        random.seed(0)
+        return within(current, Transaction(), action)
 
 
-def attributes_kept(owners: Iterable[Any]) -> Callable[[], None]:
+def attributes_kept(owners: Iterable[object]) -> Callable[[], None]:
     """Gives what puts their attributes back as they are now."""
     kept = [(vars(each), dict(vars(each))) for each in owners if _has_own_attributes(each)]
 

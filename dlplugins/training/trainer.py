@@ -13,66 +13,52 @@ from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import is_tracing, within
 from dlplugins.graph.columns import Columns, columns_of, matched_batch, remember_columns
+from dlplugins.graph.node import Node
 from dlplugins.graph.state import State
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
-from dlplugins.plugins.training import auditor
+from dlplugins.plugins.differentiable import Layer
+from dlplugins.plugins.training import Training, auditor
 from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.runtime.step import Step
+from dlplugins.training.batches import Batch, Metrics, Report
 from dlplugins.training.best import Best
-from dlplugins.training.checkpoints import PathLike, contexts_of
-from dlplugins.training.dataset import (
-    Dataset,
-    is_plain_dataset,
-    require_batches,
-    with_columns,
-)
-from dlplugins.training.files import require_writable
+from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batches, with_columns
+from dlplugins.training.files import PathLike, require_writable
 from dlplugins.training.history import History
-from dlplugins.training.metrics import Report, Sum, by_name, counted, put_by, reports_on, summarised
+from dlplugins.training.metrics import Sum, by_name, counted, put_by, reports_on, summarised
 from dlplugins.training.progress import Progress
 from dlplugins.training.resuming import FitCheckpoint, Resumed
-from dlplugins.training.slots import require_listed
+from dlplugins.training.slots import contexts_of, require_listed
 from dlplugins.training.terms import Terms
 from dlplugins.training.whole_set import Metric
 
 
-def _only_arrays(batch: Iterable[Any]) -> bool:
+def _only_arrays(batch: Batch) -> bool:
     for part in batch:  # noqa: SIM110 - every step asks, and a generator is slower.
         if type(part) is not np.ndarray:
             return False
     return True
 
 
-def _matched(batches: Iterable[Any], known: Columns) -> Iterator[Any]:
+def _matched(batches: Iterable[Batch], known: Columns) -> Iterator[Batch]:
     for batch in batches:
         is_batch = isinstance(batch, tuple | list) and batch
         yield matched_batch(batch, known) if is_batch and not _only_arrays(batch) else batch
 
 
-def _checked(data: Any, known: Columns) -> Any:
+def _checked(data: Iterable[Batch], known: Columns) -> Iterable[Batch]:
     """Refuses at once the columns that can be seen without disturbing a loader."""
     if isinstance(data, list | tuple):
         deque(_matched(data, known), maxlen=0)
-    return with_columns(data, known) if isinstance(data, Dataset) else data
+    return with_columns(data, known)
 
 
-def _compile_as_a_new_process(contexts: list[Any]) -> None:
-    """Interpreted and native steps round differently, so every epoch must choose as a resumed one."""
+def _hurry(contexts: list[Training], jobs: int, anew: bool = False) -> None:
     for hp in contexts:
-        hp.executor.restart()
-        hp.executor.policy.hurry = EAGER_COMPILATIONS
-
-
-@contextmanager
-def _compiling_early(contexts: list[Any]) -> Iterator[None]:
-    try:
-        for hp in contexts:
-            hp.executor.policy.hurry = EAGER_COMPILATIONS
-        yield
-    finally:
-        for hp in contexts:
-            hp.executor.policy.hurry = 0
+        if anew:
+            hp.executor.restart()
+        hp.executor.policy.hurry = jobs
 
 
 class Trainers(Models):
@@ -99,11 +85,11 @@ class Trainers(Models):
                 raise ArgumentError(f"A trainer takes an `nn.Model`, not {type(model).__name__}.")
             self.model, self.loss, self.metrics = model, loss, by_name(metrics)
             self.history = History()
-            self._stopped = False
+            self.is_stopped = False
             if not any(weight.hp is self.hp for weight in model.weights().values()):
                 self._require_own()
 
-        def step(self, *batch: Any) -> dict[str, Any] | None:
+        def step(self, *batch: object) -> dict[str, Any] | None:
             """Trains on one batch, `(*inputs, target)`, and gives its metrics."""
             if _only_arrays(batch) or is_tracing():
                 return self._step(batch)
@@ -112,7 +98,7 @@ class Trainers(Models):
             remember_columns(self.model, known)
             return metrics
 
-        def _step(self, batch: Sequence[Any]) -> dict[str, Any] | None:
+        def _step(self, batch: Batch) -> Metrics | None:
             output, target = self.model(*batch[:-1]), batch[-1]
             loss = self._scalar(self.loss(output, target))
             # A frozen part may have given the loss its own context, whose plugins would then lead.
@@ -127,16 +113,13 @@ class Trainers(Models):
             """The loss and the metrics over all of `data`, in inference mode."""
             require_batches("data", data, 1)
             self.metrics, known = by_name(self.metrics), columns_of(self.model)
-            data = with_columns(data, known) if isinstance(data, Dataset) else data
+            data = with_columns(data, known)
             batches = data.batches(0, 0) if is_plain_dataset(data) else data
-            return within(
-                put_by,
-                [],
-                lambda: summarised(self._evaluated(_matched(batches, known)), self.metrics),
-            )
+            reports = partial(self._evaluated, _matched(batches, known))
+            return within(put_by, [], lambda: summarised(reports(), self.metrics))
 
-        def _evaluated(self, batches: Iterable[Any]) -> Iterable[Report]:
-            def measure(*batch: Any) -> dict[str, Any]:
+        def _evaluated(self, batches: Iterable[Batch]) -> Iterable[Report]:
+            def measure(*batch: object) -> Metrics:
                 output, target = self.model(*batch[:-1]), batch[-1]
                 loss = self._scalar(self.loss(output, target))
                 if not self.metrics:
@@ -146,7 +129,7 @@ class Trainers(Models):
 
             return reports_on(batches, measure)
 
-        def predict(self, *inputs: Any, batch_size: int = 256) -> Any:
+        def predict(self, *inputs: object, batch_size: int = 256) -> Any:
             """The model's output for every row, in order, computed a batch at a time."""
             outputs, known = [], columns_of(self.model)
             tables = matched_batch(inputs, known, has_target=False)
@@ -163,7 +146,7 @@ class Trainers(Models):
 
         def stop(self) -> None:
             """Ends `fit` with the current epoch."""
-            self._stopped = True
+            self.is_stopped = True
 
         def keep_best(self, badness: float, measure: str = "", *, rewinds: bool = False) -> None:
             """Offers the model as it is now, from a hook. `fit` ends on the least bad one offered.
@@ -178,9 +161,9 @@ class Trainers(Models):
 
         def fit(
             self,
-            data: Iterable[Any],
+            data: Iterable[Batch],
             epochs: int = 1,
-            validation: Iterable[Any] | None = None,
+            validation: Iterable[Batch] | None = None,
             checkpoint: PathLike | None = None,
             resume: bool | None = None,
             progress: bool = True,
@@ -201,9 +184,8 @@ class Trainers(Models):
             file = None if checkpoint is None else FitCheckpoint(checkpoint, self, data, validation)
             try:
                 self._start(file, resume, epochs)
-                with self._learning_columns(data, validation) as (known, data, validation):
-                    self._run(data, validation, known, epochs, file, progress)
-                self._best_so_far().put_back(self.model, self.hp)
+                self._run(data, validation, epochs, file, progress)
+                (self._best or Best()).put_back(self.model, self.hp)
             finally:
                 self._best, self._summed = None, (None, None)
             self.hp.hooks.hook.after_fit(trainer=self, history=self.history)
@@ -218,7 +200,7 @@ class Trainers(Models):
                     news += " That run was stopped there. To train on, pass `resume=True`."
                 if self.hp.is_leader:
                     print(news, file=sys.stderr)
-            self.history, self._stopped, self._best = start.history, start.stopped, start.best
+            self.history, self.is_stopped, self._best = start.history, start.stopped, start.best
             self._summed = (None if start.is_summed is None else self.loss), start.is_summed
             if file and self._goes_on(epochs):
                 self.hp.on_leader(lambda: require_writable(file.path))
@@ -227,36 +209,38 @@ class Trainers(Models):
                 self._best = Best()
 
         @contextmanager
-        def _learning_columns(self, data: Any, validation: Any) -> Iterator[tuple[Any, ...]]:
-            """Gives the columns, and the sets in their order. A fit that takes no step learns none."""
-            before, known, step = columns_of(self.model), columns_of(self.model), self.hp.step
-            ordered = known, _checked(data, known), _checked(validation, dict(known))
+        def _fitting(self, contexts: list[Training], known: Columns) -> Iterator[None]:
+            """Compiles early, and learns the columns, unless it fails before any step."""
+            before, step = columns_of(self.model), self.hp.step
             try:
                 remember_columns(self.model, known)
-                yield ordered
+                _hurry(contexts, EAGER_COMPILATIONS)
+                yield
             except BaseException:
                 if self.hp.step == step:
                     remember_columns(self.model, before)
                 raise
+            finally:
+                _hurry(contexts, 0)
 
         def _run(
             self,
-            data: Any,
-            validation: Any,
-            known: Columns,
+            data: Iterable[Batch],
+            validation: Iterable[Batch] | None,
             epochs: int,
             file: FitCheckpoint | None,
             progress: bool,
         ) -> None:
+            known = columns_of(self.model)
+            data = _checked(data, known)
+            validation = None if validation is None else _checked(validation, dict(known))
             contexts = contexts_of(self.model, self.hp)
             audit = partial(self._audit, contexts, set(), is_new=not self.history.epochs)
-            with (
-                _compiling_early(contexts),
-                Progress(data, self.history.epochs, epochs, progress and self.hp.is_leader) as bar,
-            ):
+            done, is_shown = self.history.epochs, progress and self.hp.is_leader
+            with self._fitting(contexts, known), Progress(data, done, epochs, is_shown) as bar:
                 while self._goes_on(epochs):
-                    if file:
-                        _compile_as_a_new_process(contexts)
+                    if file:  # Native steps round differently, so it must choose as if resumed.
+                        _hurry(contexts, EAGER_COMPILATIONS, anew=True)
                     batches = bar.counting(self._epoch_of(data, known))
                     metrics = within(auditor, audit, within, put_by, [], self._train_epoch, batches)
                     for hp in contexts:
@@ -264,46 +248,42 @@ class Trainers(Models):
                     remember_columns(self.model, columns_of(self.model) | known)
                     validated = self._conclude_epoch(validation)
                     metrics |= {f"val_{name}": value for name, value in validated.items()}
-                    self.hp.hooks.hook.after_epoch(
-                        trainer=self, epoch=self.history.epochs, metrics=metrics
-                    )
+                    epoch = self.history.epochs
+                    self.hp.hooks.hook.after_epoch(trainer=self, epoch=epoch, metrics=metrics)
                     self.history.add(metrics or {"loss": float("nan")})
                     bar.show(metrics)
                     if file:
-                        self._save(file)
+                        self._save(file, self._best or Best())
 
-        def _save(self, file: FitCheckpoint) -> None:
-            best = self._best_so_far()
-            if self._stopped:  # The run is over, and its result is what `load` should give.
+        def _save(self, file: FitCheckpoint, best: Best) -> None:
+            if self.is_stopped:  # The run is over, and its result is what `load` should give.
                 best.put_back(self.model, self.hp)
-            self.hp.on_leader(lambda: file.save(self.history, self._stopped, best, self._summed[1]))
+            is_summed = self._summed[1]
+            self.hp.on_leader(lambda: file.save(self.history, self.is_stopped, best, is_summed))
 
-        def _best_so_far(self) -> Best:
-            return self._best or Best()
-
-        def _train_epoch(self, batches: Iterable[Any]) -> dict[str, float]:
+        def _train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
             return summarised(reports_on(batches, self.step), self.metrics)
 
-        def _conclude_epoch(self, validation: Iterable[Any] | None) -> dict[str, float]:
+        def _conclude_epoch(self, validation: Iterable[Batch] | None) -> dict[str, float]:
             return {} if validation is None else self.evaluate(validation)
 
         def _goes_on(self, epochs: int) -> bool:
-            return self.history.epochs < epochs and not self._stopped
+            return self.history.epochs < epochs and not self.is_stopped
 
-        def _epoch_of(self, data: Any, known: Columns) -> Any:
+        def _epoch_of(self, data: Iterable[Batch], known: Columns) -> Iterable[Batch]:
             if not is_plain_dataset(data):
                 return _matched(data, known)
             self.hp.shuffles += 1
             return data.batches(self.hp.shuffles - 1, self.hp.shuffle_seed)
 
-        def _scalar(self, loss: Any) -> Any:
-            if getattr(loss, "shape", None) != () or not hasattr(loss, "train"):
+        def _scalar(self, loss: object) -> Layer:
+            if not isinstance(loss, Layer) or loss.shape:
                 raise ArgumentError(f"The loss must give a scalar layer, not {loss!r}.")
             if self._summed[0] is not self.loss and put_by.get() is not None and not is_tracing():
                 self._summed = self.loss, Terms([loss]).is_sum
             return loss
 
-        def _measured(self, loss: Any, value: Any, output: Any, target: Any) -> dict[str, Any]:
+        def _measured(self, loss: Node, value: float, output: object, target: object) -> Metrics:
             is_sum = self._summed[1] is not False and put_by.get() is not None and not is_tracing()
             found = {"loss": Sum(value) if is_sum else counted(value, loss, target)}
             for name, metric in self.metrics.items():
@@ -319,9 +299,9 @@ class Trainers(Models):
                         "`hp`, or freeze it. A model that was pickled has a context of its own."
                     )
 
-        def _audit(self, contexts: list[Any], known: set[Any], step: Step, is_new: bool) -> None:
+        def _audit(self, hps: list[Training], known: set[Node], step: Step, is_new: bool) -> None:
             """Refuses to train a weight that a checkpoint would then lose, or that plugins miss."""
-            if not known.issuperset(step.weights) and step.hp in contexts:
+            if not known.issuperset(step.weights) and step.hp in hps:
                 for weight in set(step.weights).difference(self.model.weights().values()):
                     raise ArgumentError(
                         f"`fit` would train {weight.describe()}, which `model.weights()` misses, "

@@ -7,21 +7,30 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from dlplugins.core.errors import ArgumentError, DataError
 from dlplugins.core.trees import assemble, children, map_tree
 from dlplugins.graph.arrays import Array
 from dlplugins.training.batches import rows_between, rows_of
-from dlplugins.training.joining import RaggedError, by_token, joined, padded
+from dlplugins.training.joining import Join, RaggedError, by_token, joined, padded
 
 Metric = Callable[[Any, Any], Any]
-Pair = tuple[Any, Any]
+Pair = tuple[object, ...]
 """An output and its target."""
+_Measure = Callable[[Pair], float]
+_Reshape = Callable[[list[Array], int], list[Array]]
+_Operation = Callable[[float, float], float]
+_Changes = tuple[tuple[_Operation, float, bool], ...]
+"""Arithmetic that is yet to be done: each operation, its other operand, and whether that is first."""
+
+T = TypeVar("T")
 
 _USUAL_PADDING = (-100, 0, -1)
+_RESHAPES: list[_Reshape] = [by_token, *(partial(padded, label=x) for x in _USUAL_PADDING)]
 
 
 def as_number(name: str, value: Any) -> float:
@@ -31,21 +40,23 @@ def as_number(name: str, value: Any) -> float:
         raise ArgumentError(f"The metric `{name}` must give one number, not {value!r}.") from None
 
 
-def _arithmetic(operation: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
-    def method(self: "Pending", other: Any) -> Any:
+def _arithmetic(operation: _Operation) -> list[Callable[["Pending", float], "Pending | float"]]:
+    """An operator's method, and its reflected one."""
+
+    def apply(self: "Pending", other: float, is_reflected: bool) -> "Pending | float":
         change = (operation, other, is_reflected)
         if isinstance(other, Real):
             return Pending(self.name, self.metric, self.pair, (*self.changes, change))
-        return _changed(float(self), [change])
+        return _changed(float(self), (change,))
 
-    return method
+    return [lambda self, x: apply(self, x, False), lambda self, x: apply(self, x, True)]
 
 
-def _on_its_number(function: Callable[..., Any]) -> Any:
+def _on_its_number(function: Callable[..., T]) -> Callable[..., T]:
     return lambda self, *others: function(float(self), *others)
 
 
-def _changed(value: float, changes: Sequence[Any]) -> Any:
+def _changed(value: float, changes: _Changes) -> float:
     for operation, other, is_reflected in changes:
         value = operation(other, value) if is_reflected else operation(value, other)
     return value
@@ -58,7 +69,7 @@ class Pending:
     since a metric such as the area under a curve need not exist for one batch.
     """
 
-    def __init__(self, name: str, metric: Any, pair: Pair, changes: tuple[Any, ...] = ()) -> None:
+    def __init__(self, name: str, metric: Any, pair: Pair, changes: _Changes = ()) -> None:
         self.name, self.metric, self.pair, self.changes = name, metric, pair, changes
         self.value: float | None = None
 
@@ -67,25 +78,25 @@ class Pending:
             self.value = _changed(as_number(self.name, self.metric(*self.pair)), self.changes)
         return float(self.value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """For another rank, which has the function under the same name."""
         return Pending, (self.name, None, self.pair, self.changes)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(float(self), dtype)
 
-    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
-    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
-    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, True)
-    __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, True)
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
     __lt__, __le__ = _on_its_number(operator.lt), _on_its_number(operator.le)
     __gt__, __ge__ = _on_its_number(operator.gt), _on_its_number(operator.ge)
     __eq__, __bool__ = _on_its_number(operator.eq), _on_its_number(bool)
     __abs__, __round__, __int__ = _on_its_number(abs), _on_its_number(round), _on_its_number(int)
     __format__, __repr__ = _on_its_number(format), _on_its_number(repr)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> "Pending | float":
         return self * -1
 
 
@@ -114,23 +125,20 @@ def of_whole_set(parts: Sequence[Pending], metric: Metric) -> float:
     return float(_changed(value, changes))
 
 
-def _joined_pair(pairs: Sequence[Pair], rows: Sequence[int], *ragged: Any) -> Pair:
-    outputs, targets = (joined(parts, rows, *ragged) for parts in zip(*pairs, strict=True))
-    return outputs, targets
+def _joined_pair(pairs: Sequence[Pair], rows: Sequence[int], *ragged: Join) -> Pair:
+    return tuple(joined(parts, rows, *ragged) for parts in zip(*pairs, strict=True))
 
 
-def _of_ragged(measure: Callable[[Pair], float], pairs: list[Pair], rows: list[int]) -> Any:
+def _of_ragged(measure: _Measure, pairs: list[Pair], rows: list[int]) -> float | None:
     """Joins them in the first way that changes no batch's own value. None if there is no such way."""
+    from returns.result import safe  # Slow to import, and seldom needed.
 
     def tried(pair: Pair) -> float:
-        try:
-            return measure(pair)
-        except Exception:
-            return math.nan
+        return safe(measure)(pair).value_or(math.nan)
 
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         own = np.array(list(map(tried, pairs)))
-        for reshape in (by_token, *(partial(padded, label=label) for label in _USUAL_PADDING)):
+        for reshape in _RESHAPES:
             with suppress(RaggedError, ValueError, OverflowError):
                 reshaped, whole = _reshaped(pairs, rows, reshape)
                 found = list(map(tried, reshaped))
@@ -140,7 +148,7 @@ def _of_ragged(measure: Callable[[Pair], float], pairs: list[Pair], rows: list[i
     return np.average(list(map(measure, pairs)), weights=rows) if is_mean else None
 
 
-def _agree(found: Any, expected: Any) -> bool:
+def _agree(found: ArrayLike, expected: ArrayLike) -> bool:
     return bool(np.allclose(found, expected, rtol=1e-4, atol=1e-9, equal_nan=True))
 
 
@@ -148,14 +156,14 @@ class _Reshaped:
     """A leaf that stands for one array of each batch."""
 
     def __init__(self, arrays: list[Array], axis: int) -> None:
-        self.arrays, self.axis = arrays, axis
+        self.arrays, self.joined = arrays, partial(np.concatenate, arrays, axis)
 
 
-def _reshaped(pairs: list[Pair], rows: list[int], reshape: Any) -> tuple[list[Pair], Pair]:
+def _reshaped(pairs: list[Pair], rows: list[int], reshape: _Reshape) -> tuple[list[Pair], Pair]:
     """Each batch with its ragged arrays reshaped, and all of those as one batch."""
     tree = _joined_pair(pairs, rows, lambda arrays, axis: _Reshaped(reshape(arrays, axis), axis))
 
-    def with_arrays(own: Any, marked: Any, number: int) -> Any:
+    def with_arrays(own: object, marked: object, number: int) -> Any:
         if isinstance(marked, _Reshaped):
             return marked.arrays[number]
         branches, others = children(own), children(marked)
@@ -164,13 +172,11 @@ def _reshaped(pairs: list[Pair], rows: list[int], reshape: Any) -> tuple[list[Pa
         parts = [with_arrays(each, others[key], number) for key, each in branches.items()]
         return assemble(type(own), branches, parts)
 
-    whole = map_tree(
-        lambda x: np.concatenate(x.arrays, x.axis) if isinstance(x, _Reshaped) else x, tree
-    )
+    whole = map_tree(lambda x: x.joined() if isinstance(x, _Reshaped) else x, tree)
     return [with_arrays(pair, tree, number) for number, pair in enumerate(pairs)], whole
 
 
-def _is_mean_over_rows(measure: Callable[[Pair], float], pair: Pair) -> bool:
+def _is_mean_over_rows(measure: _Measure, pair: Pair) -> bool:
     """Tried on a batch's halves, and on a copy with other outputs, since it may have one row."""
     rows = rows_of(pair)
     other = map_tree(lambda x: np.roll(x, 1) if isinstance(x, np.ndarray) else x, pair[0])
