@@ -4,7 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell
@@ -13,15 +13,17 @@ from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Spec, Value
 
 E = TypeVar("E")
+Values = Sequence[object]
+"""Numbers and arrays, which may lie on a GPU."""
+Arrays = Sequence[Array]
+Cached = Callable[[Hashable, Callable[[], E]], E]
+"""`cached(key, make)` gives what `make` gave for that key, in any context."""
 
 COMPILING = threading.RLock()
 """Held while machine code is made or freed. Nothing that holds it takes another lock."""
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=COMPILING.acquire,
-        after_in_parent=COMPILING.release,
-        after_in_child=COMPILING.release,
-    )
+    _release = COMPILING.release
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=_release, after_in_child=_release)
 
 
 class Traced(NamedTuple):
@@ -39,10 +41,10 @@ class Traced(NamedTuple):
 class Binding(NamedTuple):
     """Code for the cells as they lie now. `run` takes arguments, `before`, results and `after`."""
 
-    run: Callable[[tuple[Value, ...]], int]
-    before: Sequence[Array]
-    after: Sequence[Array]
-    spares: Sequence[Value]
+    run: Callable[[tuple[Any, ...]], int]
+    before: Arrays
+    after: Arrays
+    spares: Sequence[Any]
     """The buffers that it writes."""
 
 
@@ -59,18 +61,18 @@ class Backend(ABC, Generic[E]):
     domain: ClassVar[Domain | None] = None
     """If it runs one program at a time: the domain that all of its contexts share."""
 
-    passed: Callable[[Sequence[Value]], Iterable[Value]]
+    passed: Callable[[Values], Iterable[Any]]
     """Arguments, in the form that its executables take."""
 
     def options(self) -> Hashable:
         """Whatever besides the program decides the code. It is read while tracing."""
         return None
 
-    def resident(self, value: Value) -> Value:
+    def resident(self, value: Value) -> Any:
         """An argument that never changes, in the form that is quickest to pass again and again."""
         return value
 
-    def pending(self, cell: Cell) -> Value:
+    def pending(self, cell: Cell) -> Any:
         """A cell's value in the current transaction, for `run_on_copies`."""
         return cell.read()
 
@@ -78,26 +80,18 @@ class Backend(ABC, Generic[E]):
         """Hears of work that the interpreter does in its place."""
 
     @abstractmethod
-    def compile(self, traced: Traced, cached: Callable[[Hashable, Callable[[], E]], E]) -> E:
-        """`cached(key, make)` gives what `make` gave for that key, in any context."""
+    def compile(self, traced: Traced, cached: Cached[E]) -> E: ...
 
     @abstractmethod
-    def bind(self, executable: E, traced: Traced) -> Binding:
+    def bind(self, code: E, traced: Traced) -> Binding:
         """Moves the cells to its device."""
 
     @abstractmethod
     def run_on_copies(
-        self,
-        executable: E,
-        traced: Traced,
-        arguments: Sequence[Value],
-        reads: list[Value],
-        results: list[Array],
-    ) -> list[Value] | None:
+        self, code: E, traced: Traced, arguments: Values, reads: Values, results: Arrays
+    ) -> list[Any] | None:
         """New arrays for the cells that it writes, unless a check failed."""
 
     @abstractmethod
-    def describe(
-        self, traced: Traced, arguments: Sequence[Value] | None
-    ) -> tuple[str, Iterator[str]]:
+    def describe(self, traced: Traced, arguments: Values | None) -> tuple[str, Iterator[str]]:
         """Its device, and lines on its kernels. Given arguments it times them, to no other effect."""

@@ -19,10 +19,8 @@ _LEAST_WORK = 60_000
 class CacheBlocking:
     def count(self, stage: Stage, axis: int, in_loop: bool) -> int | None:
         moving = {each.buffer: each for each in stage.in_memory if each.varies(axis)}.values()
-        nbytes = sum(
-            min(footprint(each, stage.extents) * each.dtype.itemsize, each.buffer.nbytes)
-            for each in moving
-        )
+        sizes = (min(footprint(x, stage.extents), x.buffer.size) * x.dtype.itemsize for x in moving)
+        nbytes = sum(sizes)
         extent, rows = stage.extents[axis], _rows(stage, axis)
         divisors = (n for n in range(2, min(extent, 256) + 1) if extent % n == 0)
         counts = [n for n in divisors if rows // n >= _FEWEST_ROWS]

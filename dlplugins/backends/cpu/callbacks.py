@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Generator, Sequence
+from ctypes import c_void_p
 from functools import lru_cache
 from typing import Any
 
@@ -13,8 +14,9 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import Spec
 
 Run = Callable[[tuple[Array, ...]], int]
+Entry = Callable[[c_void_p, c_void_p, tuple[Array, ...]], int]
 
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.POINTER(c_void_p))
 
 
 @lru_cache(maxsize=256)
@@ -36,9 +38,8 @@ def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Genera
             table = yield 1
             callback, own = callbacks[table[0] or 0], specs[table[0] or 0]
             views, count = list(map(_view, table[1 : 1 + len(own)], own)), len(callback.inputs)
-            operands = [
-                x.item() if spec.weak else x for x, spec in zip(views[:count], own, strict=False)
-            ]
+            given = zip(views[:count], own, strict=False)
+            operands = [x.item() if spec.weak else x for x, spec in given]
             for view, result in zip(views[count:], callback.function(*operands), strict=True):
                 view[...] = result
     except GeneratorExit:
@@ -48,12 +49,7 @@ def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Genera
     yield 0
 
 
-Entry = Callable[[ctypes.c_void_p, ctypes.c_void_p, tuple[Array, ...]], int]
-
-
-def calling_back(
-    callbacks: Sequence[Callback], entry: Entry
-) -> Callable[[Array, ctypes.c_void_p, ctypes.c_void_p, tuple[Array, ...]], int]:
+def calling_back(callbacks: Sequence[Callback], entry: Entry) -> Callable[..., int]:
     """Python may run anything, this code included, so each call in progress has its own server."""
     idle: list[tuple[bytes, list[BaseException], object]] = []
 
@@ -62,11 +58,9 @@ def calling_back(
         server = _serve(callbacks, errors)
         next(server)
         pointer = _SIGNATURE(server.send)
-        return bytes(ctypes.cast(pointer, ctypes.c_void_p)), errors, pointer
+        return bytes(ctypes.cast(pointer, c_void_p)), errors, pointer
 
-    def run(
-        arena: Array, start_at: ctypes.c_void_p, way: ctypes.c_void_p, arrays: tuple[Array, ...]
-    ) -> int:
+    def run(arena: Array, start_at: c_void_p, way: c_void_p, arrays: tuple[Array, ...]) -> int:
         address, errors, _ = server = idle.pop() if idle else start()
         arena.data[CALLBACK_AT : CALLBACK_AT + len(address)] = address
         with np.errstate(all="ignore"):

@@ -78,7 +78,8 @@ class _Emitter:
         return Position(code, dict(zip(touched, code.parameters, strict=False)), self.columns_axis)
 
     def _cell(self, corner: Position, row: int, column: int, width: int) -> Position:
-        return corner.shifted({self.rows_axis: row, self.columns_axis: column}).wide(width)
+        moved = corner.shifted({self.rows_axis: row, self.columns_axis: column})
+        return moved._replace(width=width)
 
     def emit(self, grid: int) -> str:
         code, stage = self.code, self.stage
@@ -92,12 +93,11 @@ class _Emitter:
                     is_square = width == self.nest.lanes and self.rows % width == 0
                     across = (self.rows_axis, row) if is_square else None
                     self._store(self._cell(corner, row, column, width)._replace(across=across), {})
-            elif not stage.factors and len(self.cells) <= 4 and arithmetic_cost(stage.values) < 2:
+            elif len(self.cells) == 1 or (
+                len(self.cells) <= 4 and not stage.factors and arithmetic_cost(stage.values) < 2
+            ):
                 for cell, total in zip(self.cells, self._totals(corner, stage.body), strict=True):
                     self._store(self._cell(corner, *cell), {Accumulator(total.dtype): total})
-            elif len(self.cells) == 1:
-                (total,) = self._totals(corner, stage.body)
-                self._store(corner.wide(self.columns), {Accumulator(total.dtype): total})
             else:
                 self._prefetch(corner, stage.body)
                 self._store_tile(corner, self._spilled_tile(corner, stage.body), stage.body.dtype)
@@ -167,12 +167,11 @@ class _Emitter:
             if each.is_contiguous(self.columns_axis) and each.varies(self.rows_axis)
         ]
         if far:
-            self.module.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             with corner.only(far).loops(self.stage.extents, [self.rows_axis]) as row:
                 for each, pointer in row.pointers.items():
                     for nbytes in range(0, self.columns * each.dtype.itemsize, CACHE_LINE):
-                        line = row.code.offset(pointer, nbytes)
-                        row.code.do(f"call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 3, i32 1)")
+                        line = f"ptr {row.code.offset(pointer, nbytes)}", "i32 0", "i32 3", "i32 1"
+                        row.code.do(self.module.intrinsic("void", "prefetch.p0", *line))
 
     def _store_tile(self, corner: Position, tile: str, dtype: DType) -> None:
         """Loops over the tile, so that the stores are compiled once and not for each cell."""
@@ -187,7 +186,7 @@ class _Emitter:
                     with code.loop(count) as vector:
                         at = code.advance(code.offset(spilled, first * size), vector, lanes * size)
                         here = position.shifted({self.columns_axis: first})
-                        here = here.advanced(self.columns_axis, vector, lanes).wide(width)
+                        here = here.advanced(self.columns_axis, vector, lanes)._replace(width=width)
                         total = read(code, at, dtype, width, changes=True)
                         self._store(here, {Accumulator(dtype): total})
 

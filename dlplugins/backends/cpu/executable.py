@@ -1,4 +1,4 @@
-"""From a program to machine code for this processor, and the memory that a call of it needs."""
+"""A program's plan for this processor, its compiled code, and the memory that a call needs."""
 
 import ctypes
 import time
@@ -12,7 +12,7 @@ from dlplugins.backends.cpu.autotune import ThreadAutotuner
 from dlplugins.backends.cpu.blocking import CacheBlocking
 from dlplugins.backends.cpu.callbacks import Run, calling_back
 from dlplugins.backends.cpu.jit import MachineCode
-from dlplugins.backends.cpu.launcher import ENTRY, Addresses, emit_plan
+from dlplugins.backends.cpu.launcher import ENTRY, emit_plan
 from dlplugins.backends.cpu.pool import Launches, launches
 from dlplugins.backends.cpu.schedule import schedule
 from dlplugins.backends.cpu.target import Target, host
@@ -43,27 +43,19 @@ class Plan:
         self.target, self.takes_pointers = target or host(), takes_pointers
         self.arguments, stages = lower(simplify(program))
         self.statements = schedule(merge_rows(fuse(stages), CacheBlocking()), self.target)
-        self.kernels = [step for step in walk(self.statements) if isinstance(step, Kernel)]
-        self.timed = [
-            step
-            for step in walk(self.statements)
-            if isinstance(step, Kernel) or (isinstance(step, Loop) and step.parallel)
-        ]
-        self.callbacks = [step for step in walk(self.statements) if isinstance(step, Callback)]
+        statements = list(walk(self.statements))
+        self.kernels = [each for each in statements if isinstance(each, Kernel)]
+        loops = [each for each in statements if isinstance(each, Loop) and each.parallel]
+        self.timers = len(self.kernels) + len(loops)
+        self.is_parallel = bool(loops) or any(kernel.parallel for kernel in self.kernels)
+        self.callbacks = [each for each in statements if isinstance(each, Callback)]
         self.memory = Memory(self.statements)
         self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * self.target.threads
-        buffers = (buffer for step in walk(self.statements) for buffer in step.buffers())
+        buffers = (buffer for statement in statements for buffer in statement.buffers())
         self.constants = {buffer: buffer.data for buffer in buffers if buffer.data is not None}
 
     def ir(self, timers: int = 0) -> str:
-        constants = {buffer: data.ctypes.data for buffer, data in self.constants.items()}
-        return emit_plan(
-            self.arguments,
-            self.statements,
-            self.memory,
-            Addresses(constants, timers),
-            self.takes_pointers,
-        )
+        return emit_plan(self, timers)
 
 
 class _Arenas(list[tuple[ctypes.c_void_p, Array]]):
@@ -78,12 +70,9 @@ class Executable:
     def __init__(self, plan: Plan, timers: Array | None = None) -> None:
         with COMPILING:
             code = MachineCode(plan.ir(0 if timers is None else timers.ctypes.data), plan.target)
-            ways = launches() if any(each.parallel for each in plan.timed) else Launches(0, 0)
-            self.entry, self.launch, self.nbytes = (
-                code.address(ENTRY),
-                ways.shared,
-                size_class(plan.nbytes),
-            )
+            ways = launches() if plan.is_parallel else Launches(0, 0)
+            self.entry, self.launch = code.address(ENTRY), ways.shared
+            self.nbytes = size_class(plan.nbytes)
             idle = _idle_arenas(self.nbytes)
         entry, size, callbacks = _SIGNATURE(self.entry), self.nbytes, plan.callbacks
         call = calling_back(callbacks, entry) if callbacks else None
@@ -125,8 +114,8 @@ def describe(plan: Plan, turns: list[tuple[Array, ...]] | None) -> Iterator[str]
 
 
 def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 0.3) -> list[float]:
-    """The seconds of each of `plan.timed` in a run, then of the whole: medians over `budget` seconds."""
-    timers = np.zeros(len(plan.timed) + 1, np.int64)
+    """The median seconds, over `budget`, of each kernel and parallel loop, and then of a whole run."""
+    timers = np.zeros(plan.timers + 1, np.int64)
     executable = Executable(plan, timers)
     samples: list[tuple[float, Array]] = []
     start = time.perf_counter()

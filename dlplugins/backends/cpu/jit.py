@@ -3,12 +3,11 @@
 import weakref
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 from llvmlite import binding
 
 from dlplugins.backends.cpu.target import Target
-from dlplugins.backends.llvm.interrupts import holding_ctrl_c
+from dlplugins.backends.llvm.toolchain import holding_ctrl_c, run_passes
 
 _resources: dict["weakref.ref[MachineCode]", ExitStack] = {}
 
@@ -26,11 +25,11 @@ class MachineCode:
         self._context = resources.enter_context(binding.create_context())
         module = resources.enter_context(binding.parse_assembly(ir, self._context))
         module.triple = target.triple
-        machine = binding.Target.from_triple(target.triple).create_target_machine(
-            cpu=target.cpu, features=target.features, opt=1, jit=True
-        )
+        family = binding.Target.from_triple(target.triple)
+        machine = family.create_target_machine(target.cpu, target.features, opt=1, jit=True)
         module.data_layout = str(machine.target_data)
-        _promote_variables(module, machine)
+        # The emitter writes vectors, tiles and hoisting itself, so little is left to optimise.
+        run_passes(module, machine, "always_inliner", "sroa")
         self._engine = resources.enter_context(binding.create_mcjit_compiler(module, machine))
         self._engine.finalize_object()
 
@@ -46,15 +45,3 @@ def _free_unused() -> None:
     for code in list(_resources):
         if code() is None and (resources := _resources.pop(code, None)):
             resources.close()
-
-
-def _promote_variables(module: Any, machine: Any) -> None:
-    """The emitter writes vectors, tiles and hoisting itself, so little is left to optimise."""
-    with (
-        binding.create_pipeline_tuning_options(speed_level=1) as options,
-        binding.create_pass_builder(machine, options) as builder,
-        binding.create_new_module_pass_manager() as passes,
-    ):
-        passes.add_always_inliner_pass()
-        passes.add_sroa_pass()
-        passes.run(module, builder)

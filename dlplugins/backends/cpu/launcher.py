@@ -5,15 +5,18 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from toolz import unique
 
 from dlplugins.backends.cpu.emitter import emit_nest
-from dlplugins.backends.llvm.builder import Function, Module
+from dlplugins.backends.llvm.builder import Function, Module, fixed_pointer
 from dlplugins.backends.llvm.codegen import moved_slices, turns
 from dlplugins.compiler.loop_ir import COUNTER, STATUS, Buffer, Callback, Loop, MemorySpace, walk
-from dlplugins.compiler.memory_plan import Kernel, Memory, Part, Scheduled
+from dlplugins.compiler.memory_plan import Kernel, Part, Scheduled
+
+if TYPE_CHECKING:
+    from dlplugins.backends.cpu.executable import Plan
 
 ENTRY = "run"
 CALLBACK_AT = 8
@@ -21,41 +24,30 @@ CALLBACK_AT = 8
 
 # In a loop, a kernel this small is inlined, which lets single numbers stay in registers.
 _LARGEST_INLINED = 16
+# The addresses of the timers to come, if there are any, and the numbers of the callbacks.
+_Numbering = tuple[Iterator[int] | None, Iterator[int]]
 
 
-class Addresses(NamedTuple):
-    """The addresses of what a plan's code refers to outside itself."""
-
-    constants: dict[Buffer, int]
-    timers: int = 0
-    """If not 0, the ticks of each kernel are added to one, and the last is set to the counter."""
-
-
-def emit_plan(
-    arguments: Sequence[Buffer],
-    statements: Sequence[Scheduled],
-    memory: Memory,
-    addresses: Addresses,
-    takes_pointers: bool,
-) -> str:
+def emit_plan(plan: "Plan", timers: int) -> str:
     """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless something failed.
 
     `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
     for one in Python costs more than a small step does. With `takes_pointers`, it is a table of them.
+    Unless `timers` is 0, each kernel adds its ticks to one there, and the last is set to the counter.
     """
     code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
     arena, _, arrays = code.parameters
-    counters = itertools.count(addresses.timers, 8), itertools.count()
-    launcher = _Launcher(code, memory, addresses, counters, code.offset(arena, memory.arena_bytes))
+    numbering = itertools.count(timers, 8) if timers else None, itertools.count()
+    launcher = _Launcher(code, plan, code.offset(arena, plan.memory.arena_bytes), numbering)
     launcher.pointers[STATUS] = arena
     launcher.arguments = {
-        buffer: partial(_data_pointer, code, arrays, position, takes_pointers)
-        for position, buffer in enumerate(arguments)
+        buffer: partial(_data_pointer, code, arrays, position, plan.takes_pointers)
+        for position, buffer in enumerate(plan.arguments)
     }
     code.do(f"store i64 0, ptr {arena}")
-    launcher.emit(statements)
-    if addresses.timers:
-        code.do(f"store i64 {launcher.ticks()}, ptr {launcher.next_timer()}")
+    launcher.emit(plan.statements)
+    if launcher.timers:
+        code.do(f"store i64 {_ticks(code)}, ptr {fixed_pointer(next(launcher.timers))}")
     code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
     code.module.define(code, ENTRY)
     return code.module.text()
@@ -68,8 +60,8 @@ def _data_pointer(code: Function, arrays: str, position: int, is_pointer: bool) 
     return code.pure(f"load ptr, ptr {data}")
 
 
-def _constant_pointer(address: int) -> str:
-    return f"inttoptr (i64 {address} to ptr)"
+def _ticks(code: Function) -> str:
+    return code.effect(code.module.intrinsic("i64", "readcyclecounter"))
 
 
 def _is_tiny(statement: Scheduled) -> bool:
@@ -86,17 +78,9 @@ def _numbers_in_loops(statements: Sequence[Scheduled]) -> set[Buffer]:
 class _Launcher:
     """Writes statements into the entry point, or into the function for one turn of a parallel loop."""
 
-    def __init__(
-        self,
-        code: Function,
-        memory: Memory,
-        addresses: Addresses,
-        counters: tuple[Iterator[int], Iterator[int]],
-        scratch: str,
-    ) -> None:
-        self.code, self.memory, self.addresses = code, memory, addresses
-        self._timers, self._callbacks = self._counters = counters
-        self._scratch = scratch
+    def __init__(self, code: Function, plan: "Plan", scratch: str, numbering: _Numbering) -> None:
+        self.code, self.plan, self.memory, self._scratch = code, plan, plan.memory, scratch
+        self.timers, self._callbacks = self._numbering = numbering
         self.pointers: dict[Buffer, str] = {COUNTER: "null"}
         self.arguments: dict[Buffer, Callable[[], str]] = {}
         """Each argument's pointer is loaded by the statement that uses it."""
@@ -111,7 +95,7 @@ class _Launcher:
         if buffer in self.arguments:
             return self.arguments[buffer]()
         if buffer.space is MemorySpace.CONSTANT:
-            return _constant_pointer(self.addresses.constants[buffer])
+            return fixed_pointer(self.plan.constants[buffer].ctypes.data)
         if buffer.space is MemorySpace.ARENA and buffer.size == 1:
             # On the stack, LLVM can keep it in a register once its kernels are inlined.
             return self.pointers.setdefault(buffer, self.code.variable(f"[{buffer.nbytes} x i8]"))
@@ -131,42 +115,30 @@ class _Launcher:
                 self._emit_one(statement)
 
     def _emit_one(self, statement: Scheduled) -> None:
-        if isinstance(statement, Loop) and statement.parallel:
-            with self._timed():
-                self._launch_loop(statement)
-        elif isinstance(statement, Loop):
-            self._loop(statement)
-        elif isinstance(statement, Callback):
+        if isinstance(statement, Callback):
             self._call_back(statement)
+        elif isinstance(statement, Loop):
+            (self._launch_loop if statement.parallel else self._loop)(statement)
         else:
+            is_shared = statement.parallel and statement.tasks > 1
             with self._timed():
-                if statement.parallel and statement.tasks > 1:
-                    self._launch(statement)
-                else:
-                    self._run_here(statement)
+                (self._launch if is_shared else self._run_here)(statement)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        start, timer = self.addresses.timers and self.ticks(), self.next_timer()
+        code, timer = self.code, next(self.timers) if self.timers else 0
+        start = timer and _ticks(code)
         yield
-        if start:
-            code = self.code
-            spent = code.effect(f"sub i64 {self.ticks()}, {start}")
-            code.effect(f"atomicrmw add ptr {timer}, i64 {spent} monotonic")
-
-    def ticks(self) -> str:
-        self.code.module.declare("declare i64 @llvm.readcyclecounter()")
-        return self.code.effect("call i64 @llvm.readcyclecounter()")
-
-    def next_timer(self) -> str:
-        return _constant_pointer(next(self._timers))
+        if timer:
+            spent = code.effect(f"sub i64 {_ticks(code)}, {start}")
+            code.effect(f"atomicrmw add ptr {fixed_pointer(timer)}, i64 {spent} monotonic")
 
     def _call_back(self, callback: Callback) -> None:
         """Python never sees values that follow a failed check."""
         code = self.code
         status = code.effect(f"load i64, ptr {self.pointers[STATUS]}")
         code.return_if(code.effect(f"icmp ne i64 {status}, 0"), "i64 1")
-        number = _constant_pointer(next(self._callbacks))
+        number = fixed_pointer(next(self._callbacks))
         table = self._table([number, *map(self.pointer, callback.buffers())])
         function = code.effect(f"load ptr, ptr {code.offset(self.pointers[STATUS], CALLBACK_AT)}")
         succeeded = code.effect(f"call i64 {function}(ptr {table})")
@@ -208,7 +180,7 @@ class _Launcher:
         loaded = [code.effect(f"load ptr, ptr {slot}") for slot in slots]
         arena_end = code.offset(loaded[0], self.memory.arena_bytes)
         scratch = code.advance(arena_end, thread, self.memory.scratch_bytes)
-        inner = _Launcher(code, self.memory, self.addresses, self._counters, scratch)
+        inner = _Launcher(code, self.plan, scratch, self._numbering)
         inner.pointers |= dict(zip(shared, loaded, strict=True))
         yield inner, task
         code.do("ret void")
@@ -218,7 +190,7 @@ class _Launcher:
 
     def _launch_loop(self, loop: Loop[Scheduled]) -> None:
         buffers = [buffer for statement in walk([loop]) for buffer in statement.buffers()]
-        with self._tasks(buffers, loop.length) as (inner, counter):
+        with self._timed(), self._tasks(buffers, loop.length) as (inner, counter):
             inner.turn(loop, counter)
 
     def _launch(self, kernel: Kernel) -> None:
@@ -232,16 +204,12 @@ class _Launcher:
                     for extent in reversed(part.nests[0].stage.extents[: part.grid]):
                         position.append(code.pure(f"urem i64 {index}, {extent}"))
                         index = code.pure(f"udiv i64 {index}, {extent}")
-                    _call_nests(code, part, position[::-1], pointers)
+                    _call_nests(code, part, position[::-1], pointers, inline=False)
                 first += part.tasks
 
 
 def _call_nests(
-    code: Function,
-    part: Part,
-    position: Sequence[str],
-    pointers: dict[Buffer, str],
-    inline: bool = False,
+    code: Function, part: Part, position: list[str], pointers: dict[Buffer, str], inline: bool
 ) -> None:
     for nest in part.nests:
         arguments = []

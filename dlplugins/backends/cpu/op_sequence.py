@@ -1,7 +1,7 @@
 """Calls many small compiled programs, one after another, from one native loop."""
 
-import ctypes
 from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, c_char_p, c_int64, c_void_p
 from functools import cache
 
 import numpy as np
@@ -57,9 +57,7 @@ class SequencedProgram:
 def _walker() -> tuple[Callable[[bytes, int, bytes, int], int], MachineCode]:
     with COMPILING:
         code = MachineCode(_IR, host())
-    signature = ctypes.CFUNCTYPE(
-        ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
-    )
+    signature = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p, c_void_p)
     return signature(code.address("walk")), code
 
 

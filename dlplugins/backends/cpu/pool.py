@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 
 from dlplugins.backends.cpu.jit import MachineCode
 from dlplugins.backends.cpu.target import host
+from dlplugins.backends.llvm.builder import fixed_pointer
 from dlplugins.graph.arrays import CACHE_LINE
 
 _SPINS_BEFORE_SLEEP = 16384
 
-# The shared state is one cache line for each of these, then one for each thread.
-_EPOCH, _REMAINING, _JOB, _BUSY, _THREADS = range(5)
+# The shared state is one cache line for each of these, and from the last, one for each thread.
+_LINES = ("epoch", "remaining", "function", "busy", "threads")
+_JOB, _THREADS = map(_LINES.index, ("function", "threads"))
 # A thread's line holds its share, as (end << 32) | next, whether it sleeps, and its lock.
 _SHARE, _SLEEPS, _LOCK = 0, 8, 16
 
 _IR = """
 declare i32 @sched_yield()
-{pause_declaration}
+declare void @llvm.{pause}()
 
 define internal ptr @line(i64 %thread, i64 %field) {{
   %start = mul i64 %thread, {line}
@@ -34,7 +36,7 @@ define internal ptr @line(i64 %thread, i64 %field) {{
 
 ; Gives way now and then, in case the thread that is waited for needs this processor.
 define internal void @wait(i64 %spins) {{
-  {pause}
+  call void @llvm.{pause}()
   %phase = and i64 %spins, 255
   %long = icmp eq i64 %phase, 255
   br i1 %long, label %yield, label %done
@@ -202,12 +204,8 @@ def _python(name: str, result: type | None, *parameters: type) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-def _pointer(address: int | None) -> str:
-    return f"inttoptr (i64 {address} to ptr)"
-
-
 def _address(name: str) -> str:
-    return _pointer(ctypes.cast(_python(name, None), ctypes.c_void_p).value)
+    return fixed_pointer(ctypes.cast(_python(name, None), ctypes.c_void_p).value)
 
 
 @cache
@@ -218,28 +216,20 @@ def launches() -> Launches:
     # Neither the state nor the code is ever freed, since workers outlive the interpreter's objects.
     raw: int = _python("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(size + CACHE_LINE)
     state = raw + -raw % CACHE_LINE
-    pause = "@llvm.x86.sse2.pause(" if target.triple.startswith("x86") else "@llvm.donothing("
-    code = MachineCode(
-        _IR.format(
-            epoch_at=_pointer(state + _EPOCH * CACHE_LINE),
-            remaining_at=_pointer(state + _REMAINING * CACHE_LINE),
-            function_at=_pointer(state + _JOB * CACHE_LINE),
-            table_at=_pointer(state + _JOB * CACHE_LINE + 8),
-            busy_at=_pointer(state + _BUSY * CACHE_LINE),
-            threads_at=_pointer(state + _THREADS * CACHE_LINE),
-            threads=target.threads,
-            line=CACHE_LINE,
-            share=_SHARE,
-            sleeps=_SLEEPS,
-            lock=_LOCK,
-            spins=_SPINS_BEFORE_SLEEP,
-            acquire=_address("PyThread_acquire_lock"),
-            release=_address("PyThread_release_lock"),
-            pause=f"call void {pause})",
-            pause_declaration=f"declare void {pause})",
-        ),
-        target,
+    ir = _IR.format(
+        **{f"{name}_at": fixed_pointer(state + at * CACHE_LINE) for at, name in enumerate(_LINES)},
+        table_at=fixed_pointer(state + _JOB * CACHE_LINE + 8),
+        threads=target.threads,
+        line=CACHE_LINE,
+        share=_SHARE,
+        sleeps=_SLEEPS,
+        lock=_LOCK,
+        spins=_SPINS_BEFORE_SLEEP,
+        acquire=_address("PyThread_acquire_lock"),
+        release=_address("PyThread_release_lock"),
+        pause="x86.sse2.pause" if target.triple.startswith("x86") else "donothing",
     )
+    code = MachineCode(ir, target)
     worker, launch, launch_alone = map(code.address, ("worker", "launch", "launch_alone"))
     code.keep_forever()
 

@@ -23,10 +23,8 @@ def interleaving(stage: Stage) -> int:
 
 def memory_cost(touched: Iterable[Access], axis: int | None, width: int) -> float:
     """The cost of moving a vector along `axis`. What is not contiguous moves a lane at a time."""
-    return sum(
-        width if axis is not None and each.varies(axis) and not each.is_contiguous(axis) else 0.6
-        for each in touched
-    )
+    apart = (axis is not None and x.varies(axis) and not x.is_contiguous(axis) for x in touched)
+    return sum(width if is_apart else 0.6 for is_apart in apart)
 
 
 def stores_cost(stage: Stage, axis: int | None, lanes: int) -> float:
@@ -59,11 +57,8 @@ def with_last(
 def tiles(stage: Stage, rows: int, columns: int) -> list[Stage]:
     """Cuts the last two axes that are not reduced into tiles."""
     at = stage.rank - 2
-    return [
-        with_last(piece, at + 1, at + 3)
-        for strip in stage.cut(at + 1, columns)
-        for piece in strip.cut(at, rows)
-    ]
+    pieces = (piece for strip in stage.cut(at + 1, columns) for piece in strip.cut(at, rows))
+    return [with_last(piece, at + 1, at + 3) for piece in pieces]
 
 
 def task_count(cost: float, target: Target) -> int:

@@ -1,6 +1,6 @@
 """The CUDA backend, as the runtime sees it. Cells live on the GPU between runs."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -8,9 +8,8 @@ from dlplugins.backends.cuda.executable import Executable
 from dlplugins.backends.cuda.gpu import DeviceArray, gpu
 from dlplugins.backends.cuda.listing import describe
 from dlplugins.backends.cuda.plan import Plan
-from dlplugins.backends.interface import Backend, Binding, Traced
+from dlplugins.backends.interface import Arrays, Backend, Binding, Cached, Traced, Values
 from dlplugins.core.origins import warn
-from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell, current
 from dlplugins.graph.locking import named_domain
 from dlplugins.graph.spec import Spec, Value
@@ -36,10 +35,10 @@ class CudaBackend(Backend[Executable]):
     def options(self) -> bool:
         return self._tf32()
 
-    def resident(self, value: Value) -> Value:
+    def resident(self, value: Value) -> Value | DeviceArray:
         return gpu().holding(value) if type(value) is np.ndarray and value.size > 1 else value
 
-    def pending(self, cell: Cell) -> Value:
+    def pending(self, cell: Cell) -> Value | DeviceArray:
         """An array that is on the GPU stays there."""
         transaction = current.get()
         holder = transaction.holder(cell) if transaction else cell.buffers[0]
@@ -53,9 +52,7 @@ class CudaBackend(Backend[Executable]):
             self._warned.add(message)
             warn(message)
 
-    def compile(
-        self, traced: Traced, cached: Callable[[Hashable, Callable[[], Executable]], Executable]
-    ) -> Executable:
+    def compile(self, traced: Traced, cached: Cached[Executable]) -> Executable:
         key = traced.program, traced.arguments, len(traced.results), traced.options
         executable = cached(key, lambda: Executable(_plan(traced), gpu(), bool(traced.options)))
         for operation in executable.plan.left_to_numpy:
@@ -65,31 +62,22 @@ class CudaBackend(Backend[Executable]):
             )
         return executable
 
-    def bind(self, executable: Executable, traced: Traced) -> Binding:
+    def bind(self, code: Executable, traced: Traced) -> Binding:
         for cell in (*traced.reads, *traced.writes):
             if type(cell.buffers[0]) is not DeviceArray:
                 cell.move_to([gpu().holding(cell.stored()), _empty(cell.layout.value)])
         fronts = [cell.buffers[0] for cell in traced.reads]
         spares = [cell.buffers[1] for cell in traced.writes]
-        return Binding(executable.bind(fronts + spares), (), (), spares)
+        return Binding(code.bind(fronts + spares), (), (), spares)
 
     def run_on_copies(
-        self,
-        executable: Executable,
-        traced: Traced,
-        arguments: Sequence[Value],
-        reads: list[Value],
-        results: list[Array],
-    ) -> list[Value] | None:
+        self, code: Executable, traced: Traced, arguments: Values, reads: Values, results: Arrays
+    ) -> list[DeviceArray] | None:
         written = list(map(_empty, traced.writes.values()))
-        run = executable.bind(
-            [x if type(x) is DeviceArray else gpu().holding(x) for x in reads] + written
-        )
-        return None if run((*arguments, *results)) else written
+        held = [x if type(x) is DeviceArray else gpu().holding(x) for x in reads]
+        return None if code.bind(held + written)((*arguments, *results)) else written
 
-    def describe(
-        self, traced: Traced, arguments: Sequence[Value] | None
-    ) -> tuple[str, Iterator[str]]:
+    def describe(self, traced: Traced, arguments: Values | None) -> tuple[str, Iterator[str]]:
         plan, rehearsal = _plan(traced), None
         if arguments is not None:
             cells = [gpu().holding(cell.read()) for cell in traced.reads]

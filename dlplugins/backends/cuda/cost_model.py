@@ -88,13 +88,9 @@ def best_split(problem: Problem, target: Target) -> Split:
     ways = _ways(target.threads, problem.tiled)
     lanes, slices, threads, tiles = ways[0], ways[1], ways[2 : 2 + count], ways[2 + count :]
     cells = tiles.prod(0) * problem.itemsize
-    ways = ways[
-        :,
-        (threads * tiles < 2 * sizes).all(0)
-        & (lanes * slices * vector < 2 * problem.extent)
-        & (cells <= _LARGEST_TILE_BYTES)
-        & (cells * slices * threads.prod(0) <= EXCHANGE_BYTES),
-    ]
+    useful = (threads * tiles < 2 * sizes).all(0) & (lanes * slices * vector < 2 * problem.extent)
+    fitting = (cells <= _LARGEST_TILE_BYTES) & (cells * slices * threads.prod(0) <= EXCHANGE_BYTES)
+    ways = ways[:, useful & fitting]
     lanes, slices, threads, tiles = ways[0], ways[1], ways[2 : 2 + count], ways[2 + count :]
     spans, cells = threads * tiles, tiles.prod(0)
     warps = np.ceil(lanes * slices * threads.prod(0) / WARP)

@@ -8,14 +8,7 @@ from typing import NamedTuple
 from dlplugins.backends.cuda.mapping import Group, Nest, vector_width
 from dlplugins.backends.cuda.scatters import emit_scatter
 from dlplugins.backends.cuda.target import WARP
-from dlplugins.backends.cuda.threads import (
-    Index,
-    barrier,
-    counting,
-    from_other_lane,
-    located,
-    only_if,
-)
+from dlplugins.backends.cuda.threads import Index, barrier, counting, from_other_lane, located
 from dlplugins.backends.llvm.codegen import Known, Position, read, write
 from dlplugins.backends.llvm.functions import combination
 from dlplugins.backends.llvm.vectors import Variable, Vector
@@ -96,20 +89,20 @@ class Emitter:
                 write(Vector.constant(self.code, 1, INT64), self.start.pointers[status])
 
     def _map(self, group: Group, corner: Index) -> None:
-        with only_if(self.code, [self.thread.is_under(group.threads)]):
+        with self.code.when(self.thread.is_under(group.threads)):
             first = corner.plus(self.thread.known_under(group.threads))
             indices = [first.plus(run * group.threads) for run in range(group.tile)]
             positions = [self._at([index]) for index in indices]
             for position in positions:
                 self._load_ahead(position)
             for index, position in zip(indices, positions, strict=True):
-                with only_if(self.code, self._are_inside([index])):
+                with self.code.when(index.is_under(group.size)):
                     self._store(position, {})
 
     def _reduce(self, corners: list[Index], body: Expr) -> None:
         nest, code, groups = self.nest, self.code, self.nest.groups
         whole_warps = -(-nest.threads // WARP) * WARP
-        with only_if(code, [self.thread.is_under(whole_warps)]):
+        with code.when(self.thread.is_under(whole_warps)):
             thread = self.thread.known_under(whole_warps)
             radices = [nest.slices, *(group.threads for group in groups), nest.lanes]
             part, *own, lane = thread.digits(radices)
@@ -124,10 +117,10 @@ class Emitter:
             totals = self._totals(positions, lanes, part.times(nest.lanes).plus(lane), body)
             leads = [lane.is_under(1), thread.is_under(nest.threads)]
             if not nest.exchange_bytes:
-                with only_if(code, leads + self._are_inside(starts[0])):
+                with code.when(*leads, *self._are_inside(starts[0])):
                     self._store(self._at(starts[0]), {Accumulator(body.dtype): totals[0]})
                 return
-            with only_if(code, leads):
+            with code.when(*leads):
                 for cell, total in zip(tile, totals, strict=True):
                     slot = part
                     for (start, within), group in zip(cell, groups, strict=True):
@@ -166,7 +159,7 @@ class Emitter:
             if whole:
                 accumulate(positions, [*others, _Run(axis, whole, stride)])
             if rest:
-                with only_if(code, [sharer.is_under(rest // nest.vector)]):
+                with code.when(sharer.is_under(rest // nest.vector)):
                     accumulate([each.shifted({axis: whole * stride}) for each in positions], others)
         totals = [each.get() for each in sums]
         for bit in range(nest.lanes.bit_length() - 1):
@@ -216,7 +209,7 @@ class Emitter:
         with code.loop(turns) as turn:
             slot = counting(code, turn, turns).times(threads).plus(self.thread)
             indices = list(map(Index.plus, corners, slot.digits(spans)))
-            with only_if(code, [slot.is_under(count), *self._are_inside(indices)]):
+            with code.when(slot.is_under(count), *self._are_inside(indices)):
                 position = self._at(indices)
                 self._load_ahead(position)
                 first = code.advance(self.exchange, slot.in_bits(64), size)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from toolz import partitionby
@@ -16,7 +16,7 @@ from dlplugins.backends.cuda.ptx import to_ptx
 from dlplugins.backends.cuda.workspace import Workspace
 from dlplugins.compiler.loop_ir import Buffer, Callback, Loop
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.graph.spec import BOOL, Value
+from dlplugins.graph.spec import BOOL
 
 _MOST_CAPTURED = 50_000
 """A longer loop is launched a kernel at a time, since a graph holds every turn."""
@@ -42,6 +42,7 @@ class _Binding:
 
 
 _Bindings = dict[Workspace, _Binding]
+Cells = Sequence[DeviceArray]
 
 
 class Executable:
@@ -59,14 +60,12 @@ class Executable:
         self._constants = {buffer: gpu.holding(data) for buffer, data in plan.constants.items()}
         self._bindings: RecentlyUsed[_Bindings] = RecentlyUsed(_BINDINGS_KEPT)
 
-    def bind(self, cells: Sequence[DeviceArray]) -> Callable[[Sequence[Value]], int]:
+    def bind(self, cells: Cells) -> Callable[[Sequence[Any]], int]:
         """Gives a function of the arguments and the results, which returns 0 unless a check failed."""
         bindings = self._bindings.get(tuple([each.address for each in cells]), dict)
         return partial(self._run, cells, bindings)
 
-    def _run(
-        self, cells: Sequence[DeviceArray], bindings: _Bindings, arrays: Sequence[Value]
-    ) -> int:
+    def _run(self, cells: Cells, bindings: _Bindings, arrays: Sequence[Any]) -> int:
         gpu = self.gpu
         with gpu:
             stream = gpu.stream()
@@ -101,9 +100,7 @@ class Executable:
             graphs += [self.gpu.captured(run)] if callable(run[0]) else run
         return graphs
 
-    def addresses(
-        self, cells: Sequence[DeviceArray], workspace: Workspace, arena: int
-    ) -> dict[Buffer, int]:
+    def addresses(self, cells: Cells, workspace: Workspace, arena: int) -> dict[Buffer, int]:
         held = self._constants | dict(zip(self.plan.cells, cells, strict=True))
         return workspace.addresses(arena) | {buffer: each.address for buffer, each in held.items()}
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from types import EllipsisType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dlplugins.backends.cuda.blas import Blas, Handle
 from dlplugins.backends.cuda.ptx import OLDEST_CAPABILITY
@@ -15,7 +15,7 @@ from dlplugins.compiler.memory_plan import size_class
 from dlplugins.core.errors import DeviceError, DTypeError
 from dlplugins.core.extras import import_extra
 from dlplugins.graph.arrays import Array, GpuArray, is_on_gpu, snapshot
-from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec, spec_of
 
 _ON_HOST = frozenset([np.ndarray, *PYTHON_NUMBERS])
 _PACKAGES = '"cupy-cuda13x[ctk]" nvidia-nvvm'
@@ -120,7 +120,7 @@ class Gpu:
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
         stream.synchronize()
 
-    def upload(self, address: int, value: Value, shape: Shape, dtype: DType) -> None:
+    def upload(self, address: int, value: ArrayLike, shape: Shape, dtype: DType) -> None:
         array = np.ascontiguousarray(np.broadcast_to(value, shape), dtype)
         self.copy(address, array.ctypes.data, array.nbytes)
 
@@ -129,7 +129,7 @@ class Gpu:
         self.copy(array.ctypes.data, address, array.nbytes)
         return array
 
-    def borrowed(self, data: Value) -> tuple[int | None, Value]:
+    def borrowed(self, data: Any) -> tuple[int | None, Any]:
         """An array's address on this GPU, in C order, and what keeps that alive.
 
         For an array that lies anywhere else, None and its values.
@@ -150,7 +150,7 @@ class Gpu:
             return None, snapshot(data)
         return (memory.ptr, data) if data.flags.c_contiguous else self.borrowed(data.copy())
 
-    def copy_of(self, data: Value) -> Value:
+    def copy_of(self, data: object) -> Any:
         with self:
             address, array = self.borrowed(data)
             if address is None or not (array.ndim and array.size):
@@ -159,7 +159,7 @@ class Gpu:
             self.copy(copy.address, address, copy.nbytes)
         return copy
 
-    def holding(self, value: Value) -> "DeviceArray":
+    def holding(self, value: Any) -> "DeviceArray":
         array = DeviceArray(self, *spec_of(value)[:2])
         array[...] = value
         return array
@@ -214,7 +214,7 @@ class DeviceArray(GpuArray):
         number: float = np.asarray(self).item()
         return number
 
-    def __setitem__(self, everything: EllipsisType, value: Value) -> None:
+    def __setitem__(self, everything: EllipsisType, value: ArrayLike) -> None:
         self._seen = None
         with self._gpu:
             self._gpu.upload(self.address, value, *self.spec[:2])

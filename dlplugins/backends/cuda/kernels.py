@@ -1,7 +1,6 @@
 """Writes a kernel for each launch: which blocks run which part, and the rounds within a block."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from dlplugins.backends.cuda.emitter import Emitter
 from dlplugins.backends.cuda.launches import Blocks, Launch, Round
@@ -15,23 +14,16 @@ from dlplugins.compiler.loop_ir import COUNTER, Loop
 LIBRARY = "__nv_"
 
 
-class Kernels(NamedTuple):
-    ir: str
-    names: list[str]
-    """The kernel of each launch. Launches that differ only in their buffers have one kernel."""
-
-
-def emit_kernels(launches: Sequence[Launch], target: Target) -> Kernels:
+def emit_kernels(launches: Sequence[Launch], target: Target) -> tuple[str, list[str]]:
+    """The IR, and each launch's kernel. Launches that differ only in their buffers have one."""
     module = Module(is_aligned=True, library=LIBRARY)
     module.declare("@shared = external addrspace(3) global [0 x i8], align 16")
-    names = [
-        module.define(_Writer(module, launch, target).code, f"launch{number}")
-        for number, launch in enumerate(launches)
-    ]
+    functions = (_Writer(module, launch, target).code for launch in launches)
+    names = [module.define(code, f"launch{number}") for number, code in enumerate(functions)]
     limits = f'!"maxntidx", i32 {target.threads}, !"minctasm", i32 {target.resident}'
     notes = ", ".join(f"!{number}" for number in range(len(set(names))))
     lines = [f"!{at} = !{{ptr @{name}, {limits}}}" for at, name in enumerate(dict.fromkeys(names))]
-    return Kernels("\n".join([module.text(), f"!nvvm.annotations = !{{{notes}}}", *lines]), names)
+    return "\n".join([module.text(), f"!nvvm.annotations = !{{{notes}}}", *lines]), names
 
 
 class _Writer:

@@ -1,22 +1,21 @@
 """A CUDA plan as text, a line for each launch and each of its parts."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from dlplugins.backends.cuda.executable import Executable
-from dlplugins.backends.cuda.gpu import DeviceArray
+from dlplugins.backends.cuda.executable import Cells, Executable
 from dlplugins.backends.cuda.launches import Blocks, Scheduled, within
 from dlplugins.backends.cuda.mapping import Nest
 from dlplugins.backends.cuda.plan import Plan
 from dlplugins.backends.cuda.products import Gemm
 from dlplugins.backends.cuda.workspace import Workspace
+from dlplugins.backends.interface import Values
 from dlplugins.compiler.listing import describe_loop, describe_stage, time_column
 from dlplugins.compiler.loop_ir import Callback, Loop
-from dlplugins.graph.spec import Value
 
 _REPEATS = 50
 
-Rehearsal = tuple[Executable, Sequence[DeviceArray], Sequence[Value]]
+Rehearsal = tuple[Executable, Cells, Values]
 
 
 def describe(plan: Plan, rehearsal: Rehearsal | None) -> Iterator[str]:
@@ -27,9 +26,7 @@ def describe(plan: Plan, rehearsal: Rehearsal | None) -> Iterator[str]:
     yield from _lines(plan.statements, iter(seconds) if seconds else None, "  ")
 
 
-def _profile(
-    executable: Executable, cells: Sequence[DeviceArray], arguments: Sequence[Value]
-) -> list[float]:
+def _profile(executable: Executable, cells: Cells, arguments: Values) -> list[float]:
     """The seconds of each outermost statement, when a graph repeats it."""
     gpu, plan, seconds = executable.gpu, executable.plan, []
     with gpu:

@@ -171,11 +171,8 @@ class _Reduction:
             strides = (abs(access.strides[each]) for each in reversed(axes))
             return next(filter(None, strides), 0) * access.dtype.itemsize
 
-        vector_groups = (
-            at
-            for at, (axes, is_tiled) in enumerate(self._grouped)
-            if is_tiled and self._is_vector(access, axes[-1])
-        )
+        tiled = [(at, axes) for at, (axes, is_tiled) in enumerate(self._grouped) if is_tiled]
+        vector_groups = (at for at, axes in tiled if self._is_vector(access, axes[-1]))
         return Load(
             itemsize=access.dtype.itemsize,
             nbytes=access.buffer.nbytes,
@@ -202,11 +199,8 @@ class _Reduction:
             ending=_SERIAL * arithmetic_cost(stage.values),
         )
         cycles, lanes, slices, threads, tiles, unroll = best_split(problem, target)
-        by_group = {
-            group: load
-            for load, (*_, group) in zip(loads, problem.loads, strict=True)
-            if group is not None and tiles[group] >= vector_width(load)
-        }
+        along = zip(loads, (each.vector_group for each in problem.loads), strict=True)
+        by_group = {at: x for x, at in along if at is not None and tiles[at] >= vector_width(x)}
         groups = tuple(
             Group(axes, problem.sizes[at], threads[at], tiles[at], by_group.get(at))
             for at, (axes, _) in enumerate(self._grouped)

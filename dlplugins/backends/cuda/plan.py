@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dlplugins.backends.cuda.kernels import Kernels, emit_kernels
+from dlplugins.backends.cuda.kernels import emit_kernels
 from dlplugins.backends.cuda.launches import Launch, Scheduled
 from dlplugins.backends.cuda.schedule import schedule
 from dlplugins.backends.cuda.target import Target
@@ -56,7 +56,7 @@ class Plan:
         self.actions = _count_actions(self.statements)
         """How many launches and calls it makes, with its loops unrolled."""
 
-    def kernels(self) -> Kernels:
+    def kernels(self) -> tuple[str, list[str]]:
         return emit_kernels(self.launches, self.target)
 
 

@@ -9,7 +9,7 @@ from llvmlite import binding
 
 from dlplugins.backends.cuda.kernels import LIBRARY
 from dlplugins.backends.cuda.target import Target
-from dlplugins.backends.llvm.interrupts import holding_ctrl_c
+from dlplugins.backends.llvm.toolchain import holding_ctrl_c, run_passes
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 # PTX for one architecture runs on all later ones.
@@ -23,9 +23,8 @@ def _machine(capability: int) -> binding.TargetMachine:
     binding.initialize_all_asmprinters()
     architecture = next(each for each in _ARCHITECTURES if each <= capability)
     # From version 8.1, a kernel may take 32 KiB of parameters.
-    return binding.Target.from_triple(_TRIPLE).create_target_machine(
-        cpu=f"sm_{architecture}", features="+ptx81", opt=2
-    )
+    nvptx = binding.Target.from_triple(_TRIPLE)
+    return nvptx.create_target_machine(cpu=f"sm_{architecture}", features="+ptx81", opt=2)
 
 
 def to_ptx(ir: str, target: Target, libdevice: Callable[[], str] | None) -> str:
@@ -55,11 +54,5 @@ def _library(path: str, functions: frozenset[str], capability: int) -> bytes:
         for each in (*module.functions, *module.global_variables):
             if not each.is_declaration:
                 each.linkage = "external" if each.name in functions else "internal"
-        with (
-            binding.create_pipeline_tuning_options(speed_level=1) as options,
-            binding.create_pass_builder(machine, options) as builder,
-            binding.create_new_module_pass_manager() as passes,
-        ):
-            passes.add_global_dead_code_eliminate_pass()
-            passes.run(module, builder)
+        run_passes(module, machine, "global_dead_code_eliminate")
         return bytes(module.as_bitcode())

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from dlplugins.backends.cuda.mapping import Nest, scatter_groups
 from dlplugins.backends.cuda.target import WARP
-from dlplugins.backends.cuda.threads import Index, ballot, counting, located, only_if, prefetch
+from dlplugins.backends.cuda.threads import Index, ballot, counting, located, prefetch
 from dlplugins.backends.llvm.builder import Function
 from dlplugins.backends.llvm.codegen import Position, read, write
 from dlplugins.backends.llvm.vectors import Variable, Vector
@@ -34,10 +34,8 @@ def emit_scatter(nest: Nest, start: Position, thread: Index, first_warp: Index) 
         return located(position, stage.extents, across.axes, column.clamped(columns))
 
     corner, total = run.times(WARP), _RunningSum(code, target)
-    with (
-        only_if(code, [thread.is_under(nest.threads), warp.is_under(warps.size)]),
-        code.loop(looks) as look,
-    ):
+    is_working = thread.is_under(nest.threads), warp.is_under(warps.size)
+    with code.when(*is_working), code.loop(looks) as look:
         first = counting(code, look, looks).times(WARP)
         pick = first.plus(lane)
         for index, _ in target.indices:
@@ -49,10 +47,8 @@ def emit_scatter(nest: Nest, start: Position, thread: Index, first_warp: Index) 
             for load in (target, *accesses(value)):
                 if not load.is_counter:
                     prefetch(code, seen.address(load, {}))
-        with (
-            _each_bit(code, ballot(code, is_owned)) as bit,
-            only_if(code, [corner.plus(lane).is_under(columns)]),
-        ):
+        owned = ballot(code, is_owned)
+        with _each_bit(code, owned) as bit, code.when(corner.plus(lane).is_under(columns)):
             position = at(first.plus(bit), corner.plus(lane))
             address, term = position.address(target, {}), position.value(value, {})
             write(total.after(address, term) if mode is Write.ADD else term, address)
@@ -80,7 +76,6 @@ class _RunningSum:
 @contextmanager
 def _each_bit(code: Function, bits: str) -> Iterator[Index]:
     """Runs its block for the position of each one that is set, lowest first."""
-    code.module.declare("declare i32 @llvm.cttz.i32(i32, i1)")
     waiting = code.variable("i32")
     code.do(f"store i32 {bits}, ptr {waiting}")
 
@@ -91,7 +86,8 @@ def _each_bit(code: Function, bits: str) -> Iterator[Index]:
         bits = left()
         rest = code.effect(f"and i32 {bits}, {code.effect(f'sub i32 {bits}, 1')}")
         code.do(f"store i32 {rest}, ptr {waiting}")
-        yield Index(code, code.effect(f"call i32 @llvm.cttz.i32(i32 {bits}, i1 true)"), WARP)
+        lowest = code.module.intrinsic("i32", "cttz.i32", f"i32 {bits}", "i1 true")
+        yield Index(code, code.effect(lowest), WARP)
 
 
 def _owner(position: Position, target: Access, owners: int) -> str:

@@ -50,13 +50,8 @@ def _short_scatters(stage: Stage, target: Target) -> list[Stage]:
     if picks.size <= _LONGEST_UNSPLIT:
         return [stage]
     axis, size, dtype = max(picks.axes, key=stage.extents.__getitem__), into.buffer.size, into.dtype
-    count = min(
-        target.processors,
-        picks.size // _SHORTEST_PIECE,
-        _MOST_PARTIALS // size,
-        math.isqrt(picks.size * _PARTIALS_PER_PICK // size),
-        stage.extents[axis],
-    )
+    count = min(target.processors, picks.size // _SHORTEST_PIECE, stage.extents[axis])
+    count = min(count, _MOST_PARTIALS // size, math.isqrt(picks.size * _PARTIALS_PER_PICK // size))
     if count < 2 or not any(index.varies(axis) for index, _ in into.indices):
         return [stage]
     pieces = stage.cut(axis, math.ceil(stage.extents[axis] / count))

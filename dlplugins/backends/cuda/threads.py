@@ -1,7 +1,6 @@
 """What threads of a block know of themselves, and how they work together."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,10 +30,13 @@ class Index(NamedTuple):
         change = "zext" if bits > self.bits else "trunc"
         return self.code.pure(f"{change} i{self.bits} {self.name} to i{bits}")
 
+    def _like(self, other: "Index | int") -> "Index":
+        return Index(self.code, str(other), other + 1) if isinstance(other, int) else other
+
     def _made(self, instruction: str, other: "Index | int", bound: int) -> "Index":
         if bound == 1:
             return Index(self.code, "0", 1)
-        other = constant(self.code, other) if isinstance(other, int) else other
+        other = self._like(other)
         widest = self._replace(bound=max(bound, self.bound, other.bound))
         bits = widest.bits
         name = self.code.pure(f"{instruction} i{bits} {self.in_bits(bits)}, {other.in_bits(bits)}")
@@ -44,7 +46,7 @@ class Index(NamedTuple):
         return Index(self.code, self.in_bits(self._replace(bound=bound).bits), bound)
 
     def plus(self, other: "Index | int") -> "Index":
-        other = constant(self.code, other) if isinstance(other, int) else other
+        other = self._like(other)
         if 1 in (self.bound, other.bound):
             return self if other.bound == 1 else other
         return self._made("add nuw", other, self.bound + other.bound - 1)
@@ -80,20 +82,9 @@ class Index(NamedTuple):
         return self._replace(name=name).known_under(n)
 
 
-def constant(code: Function, number: int) -> Index:
-    return Index(code, str(number), number + 1)
-
-
 def counting(code: Function, counter: str, count: int) -> Index:
     """The counter of a loop, as an index."""
     return Index(code, counter, 2 * _NARROW).known_under(count)
-
-
-def only_if(code: Function, conditions: Iterable[str]) -> AbstractContextManager[None]:
-    combined = "true"
-    for condition in (each for each in conditions if each != "true"):
-        combined = condition if combined == "true" else code.pure(f"and i1 {combined}, {condition}")
-    return nullcontext() if combined == "true" else code.when(combined)
 
 
 def located(position: Position, extents: Shape, axes: Sequence[int], index: Index) -> Position:
@@ -104,19 +95,14 @@ def located(position: Position, extents: Shape, axes: Sequence[int], index: Inde
     return position
 
 
-def _call(code: Function, result: str, name: str, *arguments: str) -> str:
-    kinds = ", ".join(argument.split()[0] for argument in arguments)
-    code.module.declare(f"declare {result} @llvm.nvvm.{name}({kinds})")
-    return f"call {result} @llvm.nvvm.{name}({', '.join(arguments)})"
-
-
 def special_register(code: Function, name: str, bound: int) -> Index:
-    return Index(code, code.pure(_call(code, "i32", f"read.ptx.sreg.{name}.x")), bound)
+    read = code.module.intrinsic("i32", f"nvvm.read.ptx.sreg.{name}.x")
+    return Index(code, code.pure(read), bound)
 
 
 def barrier(code: Function) -> None:
     """Every thread of the block must reach it. Each then sees what the others stored."""
-    code.do(_call(code, "void", "barrier0"))
+    code.do(code.module.intrinsic("void", "nvvm.barrier0"))
 
 
 def prefetch(code: Function, pointer: str) -> None:
@@ -126,7 +112,8 @@ def prefetch(code: Function, pointer: str) -> None:
 
 def ballot(code: Function, condition: str) -> str:
     """A bit for each lane of the warp."""
-    return code.effect(_call(code, "i32", "vote.ballot.sync", "i32 -1", f"i1 {condition}"))
+    vote = code.module.intrinsic("i32", "nvvm.vote.ballot.sync", "i32 -1", f"i1 {condition}")
+    return code.effect(vote)
 
 
 def from_other_lane(value: Vector, flipped: int) -> Vector:
@@ -134,13 +121,11 @@ def from_other_lane(value: Vector, flipped: int) -> Vector:
     code, size = value.code, value.dtype.itemsize
     if size == 8:
         bits = value.view(np.uint64)
-        low, high = (
-            from_other_lane(half.astype(np.uint32), flipped).astype(np.uint64)
-            for half in (bits, bits >> 32)
-        )
+        halves = (half.astype(np.uint32) for half in (bits, bits >> 32))
+        low, high = (from_other_lane(half, flipped).astype(np.uint64) for half in halves)
         return (low | (high << 32)).view(value.dtype)
     word = value.view(np.int32) if size == 4 else value.astype(np.int32)
     arguments = "i32 -1", f"i32 {word.lane(0)}", f"i32 {flipped}", "i32 31"
-    other = code.effect(_call(code, "i32", "shfl.sync.bfly.i32", *arguments))
+    other = code.effect(code.module.intrinsic("i32", "nvvm.shfl.sync.bfly.i32", *arguments))
     word = word.made(f"bitcast i32 {other} to <1 x i32>")
     return word.view(value.dtype) if size == 4 else word.astype(value.dtype)

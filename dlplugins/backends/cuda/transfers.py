@@ -4,7 +4,6 @@ A graph's addresses are fixed. So small arguments are fetched by its first kerne
 table in the host's memory points, and small results are stored straight into the host's memory.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from dlplugins.compiler.dependences import user_counts
@@ -24,23 +23,25 @@ _LARGEST_FETCHED = 2 << 20
 _LARGEST_POSTED = 64 << 10
 _FETCHED_BY_A_BLOCK = 1024  # In elements.
 
+Numbered = dict[int, Buffer]
+
 
 class Transfers(NamedTuple):
     """Arguments and results are known by their positions. What is not listed is empty or unused."""
 
     table: Buffer
     """For each fetched argument, its address over the size of an element."""
-    fetched: dict[int, Buffer]
+    fetched: Numbered
     origins: list[Buffer]
     """These start at address 0, so that an entry of the table is an index into one."""
-    uploaded: dict[int, Buffer]
-    posted: dict[int, Buffer]
-    downloaded: dict[int, Buffer]
+    uploaded: Numbered
+    posted: Numbered
+    downloaded: Numbered
     fetches: list[Statement]
 
 
 def transfers_for(
-    statements: list[Statement], arguments: Sequence[Buffer], results: Sequence[Buffer]
+    statements: list[Statement], arguments: list[Buffer], results: list[Buffer]
 ) -> Transfers:
     used = set(user_counts(statements))
     for buffer in (*arguments, *results):
@@ -57,9 +58,7 @@ def transfers_for(
     return Transfers(table, fetched, origins, uploaded, posted, downloaded, fetches)
 
 
-def _by_size(
-    buffers: Sequence[Buffer], used: set[Buffer], limit: int
-) -> tuple[dict[int, Buffer], dict[int, Buffer]]:
+def _by_size(buffers: list[Buffer], used: set[Buffer], limit: int) -> tuple[Numbered, Numbered]:
     needed = {at: buffer for at, buffer in enumerate(buffers) if buffer in used and buffer.size}
     small = {at: buffer for at, buffer in needed.items() if buffer.nbytes <= limit}
     return small, {at: buffer for at, buffer in needed.items() if at not in small}
@@ -71,10 +70,8 @@ def _fetch(entry: Access, origin: Buffer, target: Buffer) -> list[Statement]:
     def stages(source: Buffer, copy: Buffer, size: int, space: MemorySpace) -> list[Statement]:
         held = Buffer(1, INT64, space)
         value = Access(source, 0, (1,), ((Access(held, 0, (0,)), 1),))
-        return [
-            Stage((), (Store(Access(held, 0, ()), entry),)),
-            Stage((size,), (Store(Access(copy, 0, (1,)), value),)),
-        ]
+        reading = Stage((), (Store(Access(held, 0, ()), entry),))
+        return [reading, Stage((size,), (Store(Access(copy, 0, (1,)), value),))]
 
     blocks = -(-target.size // _FETCHED_BY_A_BLOCK)
     if blocks == 1:

@@ -8,7 +8,6 @@ from dlplugins.backends.cuda.plan import Plan
 from dlplugins.compiler.loop_ir import STATUS, Buffer
 from dlplugins.compiler.memory_plan import padded
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.spec import Value
 
 
 class _Fetch(NamedTuple):
@@ -44,7 +43,7 @@ class Workspace:
         offsets = self._plan.memory.offsets
         return self._fixed | {buffer: arena + offset for buffer, offset in offsets.items()}
 
-    def take(self, arrays: Sequence[Value], addresses: dict[Buffer, int]) -> list[Value]:
+    def take(self, arrays: Sequence[object], addresses: dict[Buffer, int]) -> list[object]:
         """Readies the arguments. Keep what it gives until the run has ended."""
         gpu, table, borrowed = self._gpu, self._table, []
         self.status[0] = 0

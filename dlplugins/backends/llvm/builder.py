@@ -2,6 +2,11 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import reduce
+
+
+def fixed_pointer(address: int | None) -> str:
+    return f"inttoptr (i64 {address} to ptr)"
 
 
 class Module:
@@ -23,6 +28,12 @@ class Module:
     def define(self, function: "Function", name: str | None = None) -> str:
         """Returns the function's name. Only one that is given a name can be called from outside."""
         return self._functions.setdefault(function.text(), name or f"f{len(self._functions)}.own")
+
+    def intrinsic(self, result: str, name: str, *arguments: str) -> str:
+        """Declares it, and gives the instruction that calls it. Arguments start with their types."""
+        kinds = ", ".join(argument.split()[0] for argument in arguments)
+        self.declare(f"declare {result} @llvm.{name}({kinds})")
+        return f"call {result} @llvm.{name}({', '.join(arguments)})"
 
     def text(self) -> str:
         definitions = [
@@ -106,6 +117,10 @@ class Function:
         self._lines.append(f"{block}:")
         self._block = block
 
+    def _go_on(self, block: str) -> None:
+        self.do(f"br label %{block}")
+        self._enter(block)
+
     @contextmanager
     def _scope(self) -> Iterator[None]:
         known = len(self._known)
@@ -118,9 +133,7 @@ class Function:
         """Its values are not reused, and it has a block of its own: LLVM's time is quadratic in
         the length of a block, and in the number of values that live at once.
         """
-        block = self._fresh("part")
-        self.do(f"br label %{block}")
-        self._enter(block)
+        self._go_on(self._fresh("part"))
         with self._scope():
             yield
 
@@ -132,8 +145,7 @@ class Function:
             return
         body, after = self._fresh("loop"), self._fresh("after")
         counter, before = self._fresh("%i"), self._block
-        self.do(f"br label %{body}")
-        self._enter(body)
+        self._go_on(body)
         phi = len(self._lines)
         self.do("")
         with self._scope():
@@ -148,19 +160,22 @@ class Function:
     def repeated(self, condition: Callable[[], str]) -> Iterator[None]:
         """Runs its block for as long as the condition that the function writes is true."""
         test = self._fresh("test")
-        self.do(f"br label %{test}")
-        self._enter(test)
+        self._go_on(test)
         with self._scope(), self.when(condition()):
             yield
             self.do(f"br label %{test}")
             self._enter(self._fresh("unreached"))
 
     @contextmanager
-    def when(self, condition: str) -> Iterator[None]:
+    def when(self, *conditions: str) -> Iterator[None]:
+        """Runs its block if all are true."""
+        if not (unknown := [each for each in conditions if each != "true"]):
+            yield
+            return
+        condition = reduce(lambda left, right: self.pure(f"and i1 {left}, {right}"), unknown)
         then, after = self._fresh("then"), self._fresh("after")
         self.do(f"br i1 {condition}, label %{then}, label %{after}")
         self._enter(then)
         with self._scope():
             yield
-        self.do(f"br label %{after}")
-        self._enter(after)
+        self._go_on(after)

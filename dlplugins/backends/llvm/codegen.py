@@ -1,7 +1,7 @@
 """A position in a nest, and the evaluation of expressions and stores there, a vector at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -57,8 +57,8 @@ def is_true(code: Function, pointer: str) -> str:
 @contextmanager
 def turns(code: Function, loop: Loop[Item], pointer_to: Callable[[Buffer], str]) -> Iterator[str]:
     """Runs its block at each turn of a loop, if the loop's guard is true. Yields the counter."""
-    guard = code.when(is_true(code, pointer_to(loop.guard))) if loop.guard else nullcontext()
-    with guard, code.loop(loop.length) as counter:
+    guard = is_true(code, pointer_to(loop.guard)) if loop.guard else "true"
+    with code.when(guard), code.loop(loop.length) as counter:
         yield counter
 
 
@@ -86,9 +86,6 @@ class Position(NamedTuple):
     def only(self, kept: Iterable[Access]) -> "Position":
         """With no other pointers, so that moving it writes no needless code."""
         return self._replace(pointers={each: self.pointers[each] for each in kept})
-
-    def wide(self, width: int) -> "Position":
-        return self._replace(width=width)
 
     def advanced(self, axis: int, counter: str, scale: int = 1) -> "Position":
         pointers = {

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -12,12 +13,9 @@ from dlplugins.backends.llvm.vectors import Operand, Vector
 from dlplugins.graph.spec import BOOL, DType
 
 
-def _extreme(beats: Callable[[Vector, Vector], Vector]) -> Callable[[Vector, Vector], Vector]:
-    def pick(a: Vector, b: Vector) -> Vector:
-        winner = beats(b, a).where(b, a)
-        return b.differs(b).where(b, winner) if a.dtype.kind == "f" else winner
-
-    return pick
+def _extreme(beats: Callable[[Vector, Vector], Vector], a: Vector, b: Vector) -> Vector:
+    winner = beats(b, a).where(b, a)
+    return b.differs(b).where(b, winner) if a.dtype.kind == "f" else winner
 
 
 def _sign(x: Vector) -> Vector:
@@ -72,27 +70,15 @@ def _divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
     return quotient, rest.equals(0).where(a.like(0).intrinsic("copysign", b), rest_after)
 
 
-def _shift(shift: Callable[[Vector, Operand], Vector]) -> Callable[[Vector, Vector], Vector]:
+def _shift(shift: Callable[[Vector, Operand], Vector], a: Vector, by: Vector) -> Vector:
     """LLVM leaves a shift by the width or more undefined. NumPy shifts everything out."""
-
-    def shifted(a: Vector, by: Vector) -> Vector:
-        last = 8 * a.dtype.itemsize - 1
-        in_range = by.binary("icmp ule", last, BOOL)
-        return in_range.where(shift(a, by & last), shift(shift(a, last), 1))
-
-    return shifted
+    last = 8 * a.dtype.itemsize - 1
+    in_range = by.binary("icmp ule", last, BOOL)
+    return in_range.where(shift(a, by & last), shift(shift(a, last), 1))
 
 
-def _rounding(name: str) -> Callable[[Vector], Vector]:
-    return lambda x: x.intrinsic(name) if x.dtype.kind == "f" else x
-
-
-def _reciprocal(x: Vector) -> Vector:
-    return 1 / x if x.dtype.kind == "f" else _truncated(x.like(1), x)[0]
-
-
-def _isfinite(x: Vector) -> Vector:
-    return abs(x) < math.inf if x.dtype.kind == "f" else x.equals(x)
+def _rounded(name: str, x: Vector) -> Vector:
+    return x.intrinsic(name) if x.dtype.kind == "f" else x
 
 
 FUNCTIONS: dict[str, Callable[..., Vector]] = {
@@ -104,9 +90,9 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "absolute": abs,
     "sign": _sign,
     "power": _power,
-    "chain": lambda delta, partial: delta.equals(0).where(0, delta * partial),
-    "maximum": _extreme(operator.gt),
-    "minimum": _extreme(operator.lt),
+    "chain": lambda delta, slope: delta.equals(0).where(0, delta * slope),
+    "maximum": partial(_extreme, operator.gt),
+    "minimum": partial(_extreme, operator.lt),
     "where": Vector.where,
     "choose": Vector.where,
     "less": operator.lt,
@@ -119,18 +105,18 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
     "invert": operator.invert,
-    "isfinite": _isfinite,
+    "isfinite": lambda x: abs(x) < math.inf if x.dtype.kind == "f" else x.equals(x),
     "sqrt": lambda x: x.intrinsic("sqrt"),
-    "reciprocal": _reciprocal,
+    "reciprocal": lambda x: 1 / x if x.dtype.kind == "f" else _truncated(x.like(1), x)[0],
     "fmod": _fmod,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
-    "left_shift": _shift(operator.lshift),
-    "right_shift": _shift(operator.rshift),
+    "left_shift": partial(_shift, operator.lshift),
+    "right_shift": partial(_shift, operator.rshift),
     "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
     "copysign": lambda a, b: a.intrinsic("copysign", b),
     "nextafter": lambda a, b: a.library("nextafter", b),
-    **{name: _rounding(name) for name in ("floor", "ceil", "trunc", "rint")},
+    **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc", "rint")},
     **transcendental.FUNCTIONS,
     **trigonometric.FUNCTIONS,
 }

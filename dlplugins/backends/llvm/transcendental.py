@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -173,19 +173,14 @@ def exp2(x: Vector) -> Vector:
     return exp(x.astype(float) * math.log(2)).astype(x.dtype)
 
 
-def _logarithm(base: int) -> Callable[..., Vector]:
+def _logarithm(base: int, x: Vector) -> Vector:
     """Through double precision, so that it is exact at powers of the base."""
-    return in_single(f"log{base}")(
-        lambda x: (log(x.astype(float)) * (1 / math.log(base))).astype(x.dtype)
-    )
+    return (log(x.astype(float)) * (1 / math.log(base))).astype(x.dtype)
 
 
-def _log_sum(scale: float) -> Callable[[Vector, Vector], Vector]:
-    def log_sum(a: Vector, b: Vector) -> Vector:
-        excess = log1p(exp(-abs(a - b) * scale)) * (1 / scale)
-        return a.equals(b).where(a + math.log(2) / scale, (a > b).where(a, b) + excess)
-
-    return log_sum
+def _log_sum(scale: float, a: Vector, b: Vector) -> Vector:
+    excess = log1p(exp(-abs(a - b) * scale)) * (1 / scale)
+    return a.equals(b).where(a + math.log(2) / scale, (a > b).where(a, b) + excess)
 
 
 def _with_huge(x: Vector, ordinary: Vector, library: str) -> Vector:
@@ -222,21 +217,13 @@ def arctanh(x: Vector) -> Vector:
 
 
 FUNCTIONS: dict[str, Callable[..., Vector]] = {
-    "exp": exp,
-    "expm1": expm1,
+    **{each.__name__: each for each in (exp, expm1, log, log1p)},
+    **{each.__name__: each for each in (sinh, cosh, tanh, arcsinh, arccosh, arctanh)},
     "exp2": exp2,
-    "log": log,
-    "log1p": log1p,
-    "log2": _logarithm(2),
-    "log10": _logarithm(10),
-    "logaddexp": _log_sum(1.0),
-    "logaddexp2": _log_sum(math.log(2)),
-    "sinh": sinh,
-    "cosh": cosh,
-    "tanh": tanh,
-    "arcsinh": arcsinh,
-    "arccosh": arccosh,
-    "arctanh": arctanh,
+    "log2": in_single("log2")(partial(_logarithm, 2)),
+    "log10": in_single("log10")(partial(_logarithm, 10)),
+    "logaddexp": partial(_log_sum, 1.0),
+    "logaddexp2": partial(_log_sum, math.log(2)),
     "erf": erf,
     "cbrt": cbrt,
     "hypot": hypot,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
@@ -35,12 +36,8 @@ def _quadrant(x: Vector) -> tuple[Vector, Vector, Vector]:
     return (n + rounder).view(f"i{x.dtype.itemsize}"), x.equals(0).where(x, sine), cosine
 
 
-def _periodic(
-    library: str, formula: Callable[[Vector, Vector, Vector], Vector]
-) -> Callable[[Vector], Vector]:
-    return lambda x: formula(*_quadrant(x)).patched(
-        abs(x) > _LARGEST_REDUCED, lambda: x.library(library)
-    )
+def _periodic(library: str, formula: Callable[..., Vector], x: Vector) -> Vector:
+    return formula(*_quadrant(x)).patched(abs(x) > _LARGEST_REDUCED, lambda: x.library(library))
 
 
 def _sine(n: Vector, sine: Vector, cosine: Vector) -> Vector:
@@ -75,9 +72,9 @@ def _other_side(x: Vector) -> Vector:
 
 
 FUNCTIONS: dict[str, Callable[..., Vector]] = {
-    "sin": _periodic("sin", _sine),
-    "cos": _periodic("cos", lambda n, sine, cosine: _sine(n + 1, sine, cosine)),
-    "tan": _periodic("tan", _tangent),
+    "sin": partial(_periodic, "sin", _sine),
+    "cos": partial(_periodic, "cos", lambda n, sine, cosine: _sine(n + 1, sine, cosine)),
+    "tan": partial(_periodic, "tan", _tangent),
     "arctan2": arctan2,
     "arctan": in_single("atan")(lambda x: arctan2(x, x.like(1))),
     "arcsin": in_single("asin")(lambda x: arctan2(x, _other_side(x))),

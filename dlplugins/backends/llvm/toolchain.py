@@ -1,12 +1,13 @@
-"""llvmlite's objects have finalizers written in Python, which drop a Ctrl-C that falls in them.
-
-So they are made and freed only while compiling, when Ctrl-C is held back.
+"""Calls into llvmlite. Its objects have finalizers written in Python, which drop a Ctrl-C that falls
+in them. So they are made and freed only while compiling, when Ctrl-C is held back.
 """
 
 import signal
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
+
+from llvmlite import binding
 
 T = TypeVar("T")
 
@@ -26,3 +27,14 @@ def holding_ctrl_c(action: Callable[[], T]) -> T:
             signal.signal(signal.SIGINT, handler)
         if held:
             handler(signal.SIGINT, None)
+
+
+def run_passes(module: binding.ModuleRef, machine: binding.TargetMachine, *names: str) -> None:
+    with (
+        binding.create_pipeline_tuning_options(speed_level=1) as options,
+        binding.create_pass_builder(machine, options) as builder,
+        binding.create_new_module_pass_manager() as passes,
+    ):
+        for name in names:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, builder)
