@@ -5,20 +5,20 @@ The traces must be the same operators, and each constant that differs must follo
 
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.node import Node, births
-from dlplugins.graph.op import input_node
+from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.op_types import unbundled
 from dlplugins.graph.program import Graph, Program, flatten
 from dlplugins.graph.spec import INT64, Spec
 from dlplugins.onnx.fitting import FITTED_SIZES, Formula, fit, reproduces
 from dlplugins.onnx.lowering import branch, lower, lowered_since
 from dlplugins.onnx.numbers import with_numbers_seen
-from dlplugins.onnx.operators import ExportError, int64s, operator, operator_named
+from dlplugins.onnx.operators import ExportError, holds_array, int64s, operator, operator_named
 from dlplugins.onnx.signature import Signature
 from dlplugins.onnx.tracing import Trace
 
@@ -40,7 +40,7 @@ class Exported(NamedTuple):
     """An extent that varies is "batch", or None if it is not the batch size itself."""
 
 
-def _outline(program: Program) -> list[Any]:
+def _outline(program: Program) -> list[object]:
     """Each instruction without its extents, and then the outputs."""
     rows = [
         (
@@ -61,13 +61,9 @@ def _difference(first: Trace, other: Trace) -> list[Node] | None:
         if mine != theirs:
             return first.graph.nodes[slot:] + other.graph.nodes[slot:]
     for one, another in zip(first.graph.inputs, other.graph.inputs, strict=True):
-        if one.source is not another.source and not _holds_array(one) & _holds_array(another):
+        if one.source is not another.source and not holds_array(one) & holds_array(another):
             return []
     return None if first.output_names == other.output_names else []
-
-
-def _holds_array(leaf: Node) -> bool:
-    return isinstance(leaf.source, np.ndarray)
 
 
 def _refusal(message: str, suspects: list[Node]) -> ExportError:
@@ -113,10 +109,8 @@ def _constants(traces: dict[int, Trace], at: int, is_shape: bool) -> dict[int, A
     if is_shape:  # `Reshape` can work out one extent by itself.
         varies = np.ptp([x for size, x in samples.items() if size not in _SMALL_SIZES], axis=0) > 0
         if varies.sum() == 1:
-            return {
-                size: np.where(varies, -1, value) if value.shape == varies.shape else value
-                for size, value in samples.items()
-            }
+            alike = {size: x for size, x in samples.items() if x.shape == varies.shape}
+            samples |= {size: np.where(varies, -1, x) for size, x in alike.items()}
     return samples
 
 
@@ -125,7 +119,7 @@ def _formulas(traces: dict[int, Trace]) -> tuple[dict[int, Formula], set[int]]:
     graph, served, formulas = traces[FITTED_SIZES[0]].graph, set(traces), {}
     shapes = {node.operands[1] for node in graph.nodes if node.op is operator_named("Reshape")}
     for at, leaf in enumerate(graph.inputs):
-        if not _holds_array(leaf):
+        if not holds_array(leaf):
             continue
         samples = _constants(traces, at, leaf in shapes)
         small = {size: samples.pop(size) for size in _SMALL_SIZES if size in samples}
@@ -141,11 +135,8 @@ def _formulas(traces: dict[int, Trace]) -> tuple[dict[int, Formula], set[int]]:
 
 
 def _batch_size(signature: Signature, inputs: list[Node]) -> Node:
-    x, axis = next(
-        (node, each.batch_axis)
-        for node, each in zip(inputs, signature.inputs, strict=True)
-        if each.batch_axis is not None
-    )
+    axes = zip(inputs, (each.batch_axis for each in signature.inputs), strict=True)
+    x, axis = next((node, axis) for node, axis in axes if axis is not None)
     extent = operator("Shape", Spec((1,), INT64), x, start=axis, end=axis + 1)
     return lowered_since(extent.birth, operator("Squeeze", Spec((), INT64), extent, int64s([0])))
 
@@ -155,9 +146,7 @@ def _output_shapes(traces: dict[int, Trace]) -> list[tuple[int | str | None, ...
         return values[0] if len(set(values)) == 1 else "batch" if values == tuple(traces) else None
 
     outputs = zip(*(each.graph.program.output_specs for each in traces.values()), strict=True)
-    return [
-        tuple(map(extent, zip(*(spec.shape for spec in specs), strict=True))) for specs in outputs
-    ]
+    return [tuple(map(extent, zip(*(x.shape for x in specs), strict=True))) for specs in outputs]
 
 
 def _require_alike_outputs(first: Trace, small: Trace) -> None:
@@ -188,17 +177,16 @@ def for_any_batch(trace: Callable[[int], Trace], example: Trace, signature: Sign
     formulas, served = _formulas(alike)
     inputs = first.graph.inputs[: len(signature.inputs)]
     batch, start = _batch_size(signature, inputs), next(births)
-    leaves = [
-        _built(formulas[at], batch) if at in formulas else leaf
-        for at, leaf in enumerate(first.graph.inputs)
-    ]
+    leaves = list(first.graph.inputs)
+    for at, formula in formulas.items():
+        leaves[at] = _built(formula, batch)
     roots = lower(first.graph.program, leaves)
     for size in sorted(traces.keys() - served):
         _require_alike_outputs(first, traces[size])
         program, _, own = traces[size].graph
         test = lowered_since(next(births), batch == size)
         either = branch(test, lower(program, inputs + own[len(inputs) :]), roots, start)
-        roots = unbundled(either, len(roots))
+        roots = list(map(as_node, unbundled(either, len(roots))))
     return Exported(flatten(roots, inputs), first.output_names, _output_shapes(traces))
 
 
@@ -212,8 +200,7 @@ def _built(formula: Formula, batch: Node) -> Node:
 def for_one_batch(first: Trace, second: Trace) -> Exported:
     """Two calls must agree, or the file would freeze something that changes."""
     pairs = zip(first.graph.inputs, second.graph.inputs, strict=False)
-    if _difference(first, second) is not None or any(
-        _holds_array(one) and one.source.tobytes() != other.source.tobytes() for one, other in pairs
-    ):
+    alike = (a.source.tobytes() == b.source.tobytes() for a, b in pairs if holds_array(a))
+    if _difference(first, second) is not None or not all(alike):
         raise ExportError("The model changes from call to call, which an ONNX file cannot.")
     return Exported(first.graph, first.output_names, _output_shapes({first.batch: first}))

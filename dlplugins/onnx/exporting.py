@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from dlplugins.builtins import Builtins
 from dlplugins.core.errors import ArgumentError
@@ -20,7 +19,6 @@ from dlplugins.onnx.batching import Exported, for_any_batch, for_one_batch
 from dlplugins.onnx.operators import ExportError
 from dlplugins.onnx.signature import Names, Signature, chosen_names
 from dlplugins.onnx.tracing import trace
-from dlplugins.onnx.writing import Writer
 from dlplugins.training.files import destination, replace_file
 
 # A protocol buffer holds 2 GiB, and the graph needs some of that.
@@ -28,13 +26,13 @@ _LARGEST_DATA = 2**31 - 2**24
 
 
 def export(
-    model: Callable[..., Any],
-    example: Any,
+    model: Callable[..., object],
+    example: object,
     path: str | os.PathLike[str],
     *,
     input_names: Names = None,
     output_names: Names = None,
-    batch_axes: Any = 0,
+    batch_axes: object = 0,
 ) -> None:
     """Writes what `model(example).predict()` computes, for any batch size, as an ONNX file.
 
@@ -45,6 +43,8 @@ def export(
     What a file cannot express raises `ExportError`, and leaves `path` as it was.
     """
     onnx = import_extra("onnx", "Exporting a model")
+    from dlplugins.onnx.writing import Writer
+
     refuse_if_traced("export a model")
     if not callable(model):
         raise ArgumentError(f"`export` takes a model or a function of layers, not {model!r}.")
@@ -56,10 +56,7 @@ def export(
         outputs = chosen_names("output_names", output_names, exported.output_names)
         if twice := [name for name, n in Counter(signature.names + outputs).items() if n > 1]:
             raise ArgumentError(f"Inputs and outputs need names of their own, but {twice} repeat.")
-        content: bytes = (
-            Writer(onnx, _paths(model)).model(exported, signature, outputs).SerializeToString()
-        )
-        return content
+        return bytes(Writer(_paths(model)).model(exported, signature, outputs).SerializeToString())
 
     weights = model.weights().values() if isinstance(model, Model) else ()
     content = exclusively(in_order(weight.source.domain for weight in weights), serialised)
@@ -67,7 +64,7 @@ def export(
     replace_file(target, content)
 
 
-def _exported(model: Callable[..., Any], signature: Signature, like: Node | None) -> Exported:
+def _exported(model: Callable[..., object], signature: Signature, like: Node | None) -> Exported:
     traced = partial(trace, model, signature, like)
     example = traced(signature.batch or 1)
     if example.data_size > _LARGEST_DATA:
@@ -104,10 +101,7 @@ def _paths(model: object) -> dict[Cell, str]:
     if not isinstance(model, Model):
         return {}
     parts = {"": model} | {f"{path}.": part for path, part in model.models().items()}
-    members = [
-        (prefix + name, member.source if isinstance(member, Node) else member)
-        for prefix, part in parts.items()
-        for name, member in vars(part).items()
-    ]
+    members = [(at + name, x) for at, part in parts.items() for name, x in vars(part).items()]
+    members = [(path, x.source if isinstance(x, Node) else x) for path, x in members]
     weights = {weight.source: path for path, weight in model.weights().items()}
     return {cell: path for path, cell in members if isinstance(cell, Cell)} | weights

@@ -37,7 +37,7 @@ def reproduces(formula: Formula, samples: Samples, dtype: DType) -> bool:
         return _is_same(made, value) or np.allclose(made, value, tolerance, 0, equal_nan=True)
 
     with np.errstate(all="ignore"):
-        return all(is_close(np.asarray(formula(np.int64(n))), x) for n, x in samples.items())
+        return all(is_close(np.asarray(formula(np.array(n, INT64))), x) for n, x in samples.items())
 
 
 def _polynomial(coefficients: list[Array], batch: Value) -> Value:
@@ -78,16 +78,14 @@ def _curve(samples: Samples, dtype: DType) -> Formula | None:
     first = samples[FITTED_SIZES[0]]
     if all(_is_same(first, each) for each in samples.values()):
         return lambda batch: first
-    return next(
-        (each for each in _curves(samples, dtype) if reproduces(each, samples, dtype)), None
-    )
+    return next((f for f in _curves(samples, dtype) if reproduces(f, samples, dtype)), None)
 
 
 def _counting(length: Value, trailing: int) -> Value:
     """`arange(length)`, with more axes after it. As a node, its own length is nominal."""
     shape = (-1, *[1] * trailing)
     if not isinstance(length, Node):
-        return np.arange(length).reshape(shape)
+        return np.arange(int(length)).reshape(shape)
     counted = operator("Range", Spec((1,), INT64), 0, length, 1)
     return operator("Reshape", Spec((1,) * len(shape), INT64), counted, int64s(shape))
 
@@ -105,11 +103,10 @@ def _ramp(samples: Samples, axes: list[int], dtype: DType) -> Formula | None:
         ends = {axis: slice(-1, None) if axis == far else slice(1) for axis in axes}
         return x[tuple(ends.get(axis, slice(None)) for axis in range(x.ndim))]
 
-    def step(x: Array, axis: int) -> Value:
-        gaps = max(x.shape[axis] - 1, 1)
-        if dtype.kind == "f":
-            return (corner(x, axis).astype(FLOAT64) - corner(x)) / gaps
-        return (corner(x, axis).astype(INT64) - corner(x).astype(INT64)) // gaps
+    def step(x: Array, axis: int) -> Array:
+        wide, divide = (FLOAT64, np.divide) if dtype.kind == "f" else (INT64, np.floor_divide)
+        rise = corner(x, axis).astype(wide) - corner(x).astype(wide)
+        return np.asarray(divide(rise, max(x.shape[axis] - 1, 1)))
 
     def fitted(part: Callable[[Array], Array], kind: DType = dtype) -> Formula | None:
         return _curve({size: part(x) for size, x in samples.items()}, kind)

@@ -5,7 +5,6 @@ that may depend on the batch.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from dlplugins.graph.op_types import Composite, Elementwise, Hosted, bundle, pic
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import BOOL, Bundle, Spec, Value, filled
 from dlplugins.onnx import arithmetic, networks, structure  # noqa: F401  They register the rules.
-from dlplugins.onnx.operators import RULES, ExportError, Operator, operator
+from dlplugins.onnx.operators import RULES, ExportError, Operator, holds_array, operator
 from dlplugins.ops import draws
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.elementwise import astype
@@ -62,7 +61,7 @@ def lower(
 
 def _respecified(node: Node, spec: Spec) -> Node:
     assert node.spec[:2] == spec[:2]
-    return input_node(spec, node.source) if _is_known(node) else Node(ALIAS, (node,), (), spec)
+    return input_node(spec, node.source) if holds_array(node) else Node(ALIAS, (node,), (), spec)
 
 
 def _inlined(body: Program, inputs: Sequence[Node], origin: Origin | None) -> list[Node]:
@@ -75,13 +74,9 @@ def lowered_since(start: int, value: Value, origin: Origin | None = None) -> Nod
     return _inlined(program, older, origin)[0]
 
 
-def _is_known(node: Node) -> bool:
-    return isinstance(node.source, np.ndarray)
-
-
 def _folds(node: Node) -> bool:
     """Tests of the mode do, and so do casts of literals. Other constants are easier to fit apart."""
-    if not all(_is_known(each) and not each.shape for each in node.operands):
+    if not all(holds_array(each) and not each.shape for each in node.operands):
         return False
     if node.op is astype and node.operands[0].spec.weak:
         return True
@@ -117,7 +112,7 @@ def _lowered(node: Node) -> Node:
     return refused(op.name, _reason(op, params), node.spec, node.origin)
 
 
-def _reason(op: Op, params: dict[str, Any]) -> str:
+def _reason(op: Op, params: dict[str, object]) -> str:
     if isinstance(op, Composite):
         return (
             "it is a random draw that inference uses, as dropout is in a model held with "
@@ -133,19 +128,13 @@ def _reason(op: Op, params: dict[str, Any]) -> str:
 def branch(test: Node, then: list[Node], otherwise: list[Node], start: int) -> Node:
     """An `If`, whose sides hold the nodes born after `start`. What they use follows the test."""
     outside = flatten(then + otherwise, is_known=lambda node: node.birth < start).inputs
-    made: Node = operator(
-        "If",
-        Bundle(tuple(each.spec for each in then)),
-        test,
-        *outside,
-        then_branch=flatten(then, outside).program,
-        else_branch=flatten(otherwise, outside).program,
-    )
-    return made
+    sides = {"then_branch": then, "else_branch": otherwise}
+    bodies = {name: flatten(side, outside).program for name, side in sides.items()}
+    return operator("If", Bundle(tuple(each.spec for each in then)), test, *outside, **bodies)
 
 
 def _cond(node: Node, test: Node, *operands: Node, then: Program, otherwise: Program) -> Node:
-    if _is_known(test):
+    if holds_array(test):
         taken = _inlined(then if test.source else otherwise, operands, node.origin)
         return Node(bundle, tuple(taken), (), node.spec)
     first, second = (_inlined(side, operands, node.origin) for side in (then, otherwise))
@@ -155,10 +144,8 @@ def _cond(node: Node, test: Node, *operands: Node, then: Program, otherwise: Pro
 def _scan(
     node: Node, body: Program, carries: int, sequences: int, length: int, reverse: bool
 ) -> Node:
-    moving, shared = (
-        list(node.operands[: carries + sequences]),
-        node.operands[carries + sequences :],
-    )
+    moving = list(node.operands[: carries + sequences])
+    shared = node.operands[len(moving) :]
     if not length:
         stacks = [Spec((0, *each.shape), each.dtype) for each in body.output_specs[carries:]]
         empty = [input_node(spec, filled(spec, 0)) for spec in stacks]
@@ -172,14 +159,6 @@ def _scan(
     step = flatten(results, held, is_known=lambda each: each.birth < start)
     walked, stacked = len(moving) - carries, len(results) - carries
     directions = {"scan_input_directions": walked, "scan_output_directions": stacked}
-    made: Node = operator(
-        "Scan",
-        node.spec,
-        *moving,
-        *step.inputs[len(held) :],
-        body=step.program,
-        num_scan_inputs=walked,
-        scanned=len(held),
-        **{name: (1,) * count for name, count in directions.items() if reverse and count},
-    )
-    return made
+    params = {"body": step.program, "num_scan_inputs": walked, "scanned": len(held)}
+    params |= {name: (1,) * count for name, count in directions.items() if reverse and count}
+    return operator("Scan", node.spec, *moving, *step.inputs[len(held) :], **params)

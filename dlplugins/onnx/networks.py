@@ -4,6 +4,8 @@ Most of those kernels are for float32 alone. For another dtype, a rule leaves th
 """
 
 import math
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,51 +16,43 @@ from dlplugins.graph.program import Instruction, Program
 from dlplugins.graph.spec import FLOAT32, Value
 from dlplugins.nn.convolution import Padding
 from dlplugins.nn.pooling import Geometry
-from dlplugins.onnx.operators import RULES, Rule, operator, rule
+from dlplugins.onnx.operators import RULES, operator, rule
 from dlplugins.onnx.structure import are_last, reduced
 from dlplugins.ops.convolution import Steps
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.reductions import Axes
 
 
-def _activation(name: str, **attributes: Any) -> Rule:
-    return lambda node, x: (
-        operator(name, node.spec, x, **attributes) if x.dtype == FLOAT32 else None
-    )
+def _activation(name: str, node: Node, x: Node, **attributes: object) -> Value | None:
+    return operator(name, node.spec, x, **attributes) if x.dtype == FLOAT32 else None
 
 
-rule("relu")(_activation("Relu"))
-rule("sigmoid")(_activation("Sigmoid"))
-rule("softplus")(_activation("Softplus"))
-rule("gelu")(_activation("Gelu"))
-rule("gelu_tanh")(_activation("Gelu", approximate="tanh"))
+for _name in ("relu", "sigmoid", "softplus", "gelu"):
+    rule(_name)(partial(_activation, _name.title()))
+rule("gelu_tanh")(partial(_activation, "Gelu", approximate="tanh"))
 
 
-def _normalised(name: str, when_masked: float) -> Rule:
+def _normalised(name: str, when_masked: float, node: Node, x: Node, axes: Axes) -> Value | None:
     """ONNX gives NaN for a row that is all -inf, as a padded query's is."""
-
-    def apply(node: Node, x: Node, axes: Axes) -> Value:
-        if x.dtype != FLOAT32 or len(axes) != 1:
-            return None
-        is_masked = reduced("ReduceMax", x, axes, keepdims=True) == -math.inf
-        return np.where(is_masked, when_masked, operator(name, node.spec, x, axis=axes[0]))
-
-    return apply
+    if x.dtype != FLOAT32 or len(axes) != 1:
+        return None
+    is_masked = reduced("ReduceMax", x, axes, keepdims=True) == -math.inf
+    return np.where(is_masked, when_masked, operator(name, node.spec, x, axis=axes[0]))
 
 
-rule("softmax")(_normalised("Softmax", 0.0))
-rule("log_softmax")(_normalised("LogSoftmax", -math.inf))
+rule("softmax")(partial(_normalised, "Softmax", 0.0))
+rule("log_softmax")(partial(_normalised, "LogSoftmax", -math.inf))
 
 
 @rule("dense")
-def _dense(node: Node, x: Node, weight: Node, *bias: Node) -> Value:
+def _dense(node: Node, x: Node, weight: Node, *bias: Node) -> Value | None:
     if (x.ndim, weight.ndim) != (2, 2) or any(each.dtype != FLOAT32 for each in (weight, *bias)):
         return None
     return operator("Gemm", node.spec, cast(x, FLOAT32), weight, *bias)
 
 
 @rule("standardize")
-def _standardize(node: Node, x: Node, axes: Axes, eps: float) -> Value:
+def _standardize(node: Node, x: Node, axes: Axes, eps: float) -> Value | None:
     if x.dtype != FLOAT32 or not are_last(axes, x):
         return None
     gain = np.ones(x.shape[axes[0] :], FLOAT32)
@@ -68,7 +62,7 @@ def _standardize(node: Node, x: Node, axes: Axes, eps: float) -> Value:
 
 
 @rule("batch_norm in one mode")
-def _batch_norm(node: Node, x: Node, *statistics: Node, eps: float, training: bool) -> Value:
+def _batch_norm(node: Node, x: Node, *statistics: Node, eps: float, training: bool) -> Value | None:
     if training or x.dtype != FLOAT32:
         return None
     gain, bias = np.ones(x.shape[1], FLOAT32), np.zeros(x.shape[1], FLOAT32)
@@ -77,15 +71,11 @@ def _batch_norm(node: Node, x: Node, *statistics: Node, eps: float, training: bo
 
 
 @rule("pool")
-def _pool(node: Node, x: Node, geometry: Geometry, ceil_mode: bool, kind: str) -> Value:
+def _pool(node: Node, x: Node, geometry: Geometry, ceil_mode: bool, kind: str) -> Value | None:
     sizes, strides, before, dilations = zip(*geometry, strict=True)
     # What `ceil_mode` adds is written as padding, since runtimes differ on its last window.
-    after = tuple(
-        max((count - 1) * stride + size - length - padding, padding)
-        for count, length, (size, stride, padding, _) in zip(
-            node.shape[2:], x.shape[2:], geometry, strict=True
-        )
-    )
+    axes = zip(node.shape[2:], x.shape[2:], sizes, strides, before, strict=True)
+    after = tuple(max((out - 1) * by + size - n - pad, pad) for out, n, size, by, pad in axes)
     counts_padding = kind == "mean with padding"
     if x.dtype != FLOAT32 or max(dilations) > 1 or (counts_padding and after != before):
         return None
@@ -97,19 +87,12 @@ def _pool(node: Node, x: Node, geometry: Geometry, ceil_mode: bool, kind: str) -
 
 @rule("convolution")
 def _convolution(
-    node: Node,
-    x: Node,
-    weight: Node,
-    strides: Steps,
-    padding: Padding,
-    dilations: Steps,
-    groups: int,
-) -> Value:
+    node: Node, x: Node, weight: Node, padding: Padding, groups: int, **steps: Steps
+) -> Value | None:
     if x.dtype != FLOAT32:
         return None
     before, after = zip(*padding, strict=True)
-    window = {"strides": strides, "pads": before + after, "dilations": dilations}
-    return operator("Conv", node.spec, x, weight, group=groups, **window)
+    return operator("Conv", node.spec, x, weight, group=groups, pads=before + after, **steps)
 
 
 def _transposed_convolution(node: Node, x: Node, flipped: Node, **attributes: Any) -> Value:
@@ -121,23 +104,18 @@ def _transposed_convolution(node: Node, x: Node, flipped: Node, **attributes: An
 
 _TRANSPOSED = Op("conv_transpose2d", listed=False)
 RULES[_TRANSPOSED] = _transposed_convolution
-_SPREADING = [
-    OPERATIONS[name] for name in ("convolution", "transpose", "index", "embed", "transpose")
-]
+_SPREADING = itemgetter("convolution", "transpose", "index", "embed", "transpose")(OPERATIONS)
 
 
 def with_transposed_convolutions(program: Program) -> list[Instruction]:
     """`conv_transpose2d` is not one node: it spreads its input among zeros, and convolves that."""
-    return [
-        (each[0] is _SPREADING[0] and _as_transposed(program, each)) or each
-        for each in program.instructions
-    ]
+    return [_as_transposed(program, each) or each for each in program.instructions]
 
 
 def _as_transposed(program: Program, convolution: Instruction) -> Instruction | None:
-    chain = [convolution]
-    for op in _SPREADING[1:]:
-        chain.append(program.instructions[chain[-1][1][0]])
+    chain: list[Instruction] = []
+    for op in _SPREADING:
+        chain.append(program.instructions[chain[-1][1][0]] if chain else convolution)
         if chain[-1][0] is not op:
             return None
     sliding, back, crop, spread, forth = (dict(params) for _, _, params, _ in chain)
@@ -153,10 +131,8 @@ def _as_transposed(program: Program, convolution: Instruction) -> Instruction | 
     ):
         return None
     weight = convolution[1][1]
-    sizes, axes = program.instructions[weight][3].shape[2:], []
-    for size, gap, window, span in zip(
-        sizes, sliding["dilations"], kept[1:3], placed[1:3], strict=True
-    ):
+    sizes, gaps, axes = program.instructions[weight][3].shape[2:], sliding["dilations"], []
+    for size, gap, window, span in zip(sizes, gaps, kept[1:3], placed[1:3], strict=True):
         halo = (size - 1) * gap
         before, after = halo - (span[0] - window[0]), halo - (window[-1] - span[-1])
         if before < 0 or -after >= span.step:
@@ -164,5 +140,5 @@ def _as_transposed(program: Program, convolution: Instruction) -> Instruction | 
         axes.append((span.step, before, max(after, 0), max(-after, 0)))
     strides, starts, ends, extras = zip(*axes, strict=True)
     attributes = {"strides": strides, "pads": starts + ends, "output_padding": extras}
-    attributes |= {"dilations": sliding["dilations"], "group": sliding["groups"]}
+    attributes |= {"dilations": gaps, "group": sliding["groups"]}
     return _TRANSPOSED, (chain[-1][1][0], weight), tuple(attributes.items()), spec

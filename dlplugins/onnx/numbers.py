@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from inspect import getattr_static
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def with_numbers_seen(call: Callable[[], T]) -> tuple[T, set[int]]:
     """The result, and the literals, variables and attributes of the users' functions that ran."""
     frames: list[FrameType] = []
 
-    def note(frame: FrameType, event: str, argument: Any) -> None:
+    def note(frame: FrameType, event: str, argument: object) -> None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if not (is_ours(frame) or package == "numpy" or package in sys.stdlib_module_names):
             frames.append(frame)
@@ -43,7 +43,7 @@ def _numbers_of(frame: FrameType) -> Iterator[int]:
         yield from _reached(root, names, _DEEPEST)
 
 
-def _reached(value: Any, names: set[str], depth: int) -> Iterator[int]:
+def _reached(value: object, names: set[str], depth: int) -> Iterator[int]:
     """Follows only what the code names, and runs no property."""
     if isinstance(value, int | np.integer):
         yield int(value)

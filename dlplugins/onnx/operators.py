@@ -11,12 +11,12 @@ from dlplugins.core.origins import Origin, describe_origin
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import OPERATIONS, Op, as_node
-from dlplugins.graph.spec import FLOAT32, INT64, DType, Shape, Value
+from dlplugins.graph.spec import FLOAT32, INT64, DType, Operand, Shape, Value
 from dlplugins.ops.elementwise import cast
 
 # Takes a node, its operands and its parameters. It gives the same value from operators and simpler
 # operations, or None to have a composite's body used.
-Rule = Callable[..., Value]
+Rule = Callable[..., Value | None]
 
 RULES: dict[Op, Rule] = {}
 
@@ -38,7 +38,7 @@ def operator_named(name: str) -> Operator:
     return Operator(name, listed=False)
 
 
-def operator(name: str, spec: Any, /, *operands: Value, **attributes: Any) -> Value:
+def operator(name: str, spec: Any, /, *operands: Operand, **attributes: object) -> Node:
     """`spec` is that of the result."""
     nodes = tuple(map(as_node, operands))
     return Node(operator_named(name), nodes, tuple(attributes.items()), spec)
@@ -70,6 +70,10 @@ def widened(x: Value, modular: bool = True, dtype: DType | None = None) -> Value
     if dtype == np.uint64 and not modular:
         raise ExportError("runtimes cannot order or divide uint64. Cast with `.astype(np.int64)`")
     return cast(x, dtype if dtype == np.int32 else INT64)
+
+
+def holds_array(node: Node) -> bool:
+    return isinstance(node.source, np.ndarray)
 
 
 def reshaped(x: Value, shape: Shape) -> Value:

@@ -1,7 +1,7 @@
 """A model's inputs and outputs: their names, and where each input has its batch axis."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.trees import Structure, children, flatten_tree, unflatten_tree
@@ -10,6 +10,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Spec, spec_of
 from dlplugins.ops.shapes import normal_axis
 
+T = TypeVar("T")
 Names = str | Sequence[str] | None
 
 
@@ -17,12 +18,8 @@ class Input(NamedTuple):
     spec: Spec
     batch_axis: int | None
 
-    def shape_for(self, batch: Any) -> tuple[Any, ...]:
+    def shape_for(self, batch: T) -> tuple[T | int, ...]:
         return tuple(batch if at == self.batch_axis else n for at, n in enumerate(self.spec.shape))
-
-
-def _is_array(tree: object) -> bool:
-    return isinstance(tree, list)
 
 
 def _is_setting(leaf: object) -> bool:
@@ -46,7 +43,7 @@ def chosen_names(keyword: str, given: Names, defaults: list[str]) -> list[str]:
     return names
 
 
-def _axes(given: Any, structure: Structure) -> list[Any]:
+def _axes(given: object, structure: Structure) -> list[object]:
     """One for each leaf. An axis or None stands for all the leaves under it."""
     parts = None if given is None else children(given)
     if parts is None:
@@ -57,29 +54,23 @@ def _axes(given: Any, structure: Structure) -> list[Any]:
     return [axis for key, child in pairs for axis in _axes(parts[key], child)]
 
 
-def _input(example: Any, axis: Any) -> Input:
+def _input(example: object, axis: Any) -> Input:
     spec = example.spec if isinstance(example, Node) else spec_of(snapshot(example))
     is_batched = axis is not None and spec.shape
     return Input(spec, normal_axis(axis, len(spec.shape)) if is_batched else None)
 
 
 class Signature:
-    def __init__(self, example: Any, batch_axes: Any, names: Names) -> None:
+    def __init__(self, example: object, batch_axes: object, names: Names) -> None:
         self._is_spread = isinstance(example, tuple)
-        self._leaves, self._structure = flatten_tree(example, _is_array)
+        self._leaves, self._structure = flatten_tree(example, lambda x: isinstance(x, list))
         paths, axes = leaf_names("input", self._structure), _axes(batch_axes, self._structure)
-        found = [
-            (path, _input(leaf, axis))
-            for leaf, path, axis in zip(self._leaves, paths, axes, strict=True)
-            if not _is_setting(leaf)
-        ]
+        arrays = zip(self._leaves, paths, axes, strict=True)
+        found = [(path, _input(x, axis)) for x, path, axis in arrays if not _is_setting(x)]
         self.names = chosen_names("input_names", names, [path for path, _ in found])
         self.inputs = [each for _, each in found]
-        sizes = {
-            name: spec.shape[axis]
-            for name, (spec, axis) in zip(self.names, self.inputs, strict=True)
-            if axis is not None
-        }
+        named = zip(self.names, self.inputs, strict=True)
+        sizes = {name: spec.shape[axis] for name, (spec, axis) in named if axis is not None}
         if len(set(sizes.values())) > 1:
             raise ShapeError(
                 f"The inputs must have one batch size, not {sizes}. In `batch_axes`, give each "
@@ -88,7 +79,7 @@ class Signature:
         self.batch = next(iter(sizes.values()), None)
         """The example's batch size. None if no input has a batch axis."""
 
-    def arguments(self, placeholders: Sequence[Node]) -> tuple[Any, ...]:
+    def arguments(self, placeholders: Sequence[Node]) -> tuple[object, ...]:
         given = iter(placeholders)
         leaves = [leaf if _is_setting(leaf) else next(given) for leaf in self._leaves]
         tree = unflatten_tree(self._structure, leaves)

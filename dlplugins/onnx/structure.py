@@ -75,7 +75,7 @@ def _embed(node: Node, x: Value, shape: Shape, region: Region) -> Value:
 def _windows(node: Node, x: Value, windows: tuple[Window, ...]) -> Value:
     for axis, size, stride, dilation in windows:
         places = np.arange(node.shape[axis])[:, None] * stride + np.arange(size) * dilation
-        x = np.moveaxis(_taken(x, places, axis), axis + 1, -1)
+        x = np.moveaxis(_taken(x, places, axis), axis + 1, -1)  # type: ignore[type-var]
     return x
 
 
@@ -94,7 +94,7 @@ def _bounded(node: Node, index: Node, size: int, wraps: bool, noun: str) -> Valu
 @rule("index")
 def _index(
     node: Node, x: Node, *indices: Node, shape: Shape, pattern: Pattern, place: int
-) -> Value:
+) -> Value | None:
     """One index needs none of the body's transposes."""
     if len(indices) > 1:
         return None
@@ -117,11 +117,11 @@ def _gather(node: Node, x: Node, *indices: Node) -> Value:
     return _taken(reshaped(x, shape), flat, 0)
 
 
-def _scattered(start: Value, places: Value, values: Value, reduction: str) -> Value:
+def _scattered(start: Node, places: Value, values: Value, reduction: str) -> Value:
     return operator("ScatterElements", start.spec, start, places, values, reduction=reduction)
 
 
-def _repeated(number: int, spec: Spec) -> Value:
+def _repeated(number: int, spec: Spec) -> Node:
     """Made at run time, so that it takes no room in the file."""
     return operator("Expand", spec, spec.dtype.type(number), int64s(spec.shape))
 
@@ -172,12 +172,12 @@ def _sum(node: Node, x: Value, axes: Axes, keepdims: bool) -> Value:
 
 
 @rule("mean")
-def _mean(node: Node, x: Node, axes: Axes, keepdims: bool) -> Value:
+def _mean(node: Node, x: Node, axes: Axes, keepdims: bool) -> Value | None:
     return _summed("ReduceMean", x, axes, keepdims) if x.dtype.kind == "f" and x.size else None
 
 
 @rule("prod")
-def _prod(node: Node, x: Node, axes: Axes, keepdims: bool) -> Value:
+def _prod(node: Node, x: Node, axes: Axes, keepdims: bool) -> Value | None:
     return reduced("ReduceProd", x, axes, keepdims) if x.dtype == FLOAT32 and x.size else None
 
 
@@ -193,19 +193,20 @@ def _extreme(node: Node, x: Value, axes: Axes, keepdims: bool) -> Value:
 @rule("cumsum")
 def _cumsum(node: Node, x: Value, axis: int, reverse: bool) -> Value:
     x = widened(x)
-    return cast(operator("CumSum", x.spec, x, axis, reverse=int(reverse)), node.dtype)
+    return cast(
+        operator("CumSum", Spec(x.shape, x.dtype), x, axis, reverse=int(reverse)), node.dtype
+    )
 
 
 def _ascending(keys: Value, axis: int) -> Value:
     """The order that sorts. `TopK` is stable."""
-    spec = Bundle((keys.spec, Spec(keys.shape, INT64)))
-    return pick(
-        operator("TopK", spec, keys, int64s([keys.shape[axis]]), axis=axis, largest=0), part=1
-    )
+    spec = Bundle((Spec(keys.shape, keys.dtype), Spec(keys.shape, INT64)))
+    top = operator("TopK", spec, keys, int64s([keys.shape[axis]]), axis=axis, largest=0)
+    return pick(top, part=1)
 
 
 def _in_order(x: Value, order: Value, axis: int) -> Value:
-    return operator("GatherElements", x.spec, x, order, axis=axis)
+    return operator("GatherElements", Spec(x.shape, x.dtype), x, order, axis=axis)
 
 
 @rule("argsort")
@@ -230,13 +231,13 @@ def _matmul(node: Node, a: Value, b: Value) -> Value:
 
 
 @rule("contract")
-def _contract(node: Node, a: Node, b: Node, labels: Labels) -> Value:
+def _contract(node: Node, a: Node, b: Node, labels: Labels) -> Any:
     """The interpreter's own way, as one `matmul`."""
     return contract.evaluate(a, b, labels=labels)
 
 
 @rule("einsum")
-def _einsum(node: Node, *operands: Any, terms: tuple[str, ...], result: str) -> Value:
+def _einsum(node: Node, *operands: Node, terms: tuple[str, ...], result: str) -> Value | None:
     """From left to right, since the body's order depends on extents, and so on the batch."""
     if len(operands) < 3:
         return None

@@ -1,7 +1,7 @@
 """Runs a model's Python on placeholders of one batch size, and lowers what it builds."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,16 +58,13 @@ def _leaf(node: Node) -> Node:
 
 def _origins(nodes: list[Node]) -> list[Origin | None]:
     """A loop or a branch has no line of its own, but its results do."""
-    borrowed = {
-        operand: node.origin
-        for node in nodes
-        for operand in node.operands
-        if isinstance(operand.spec, Bundle)
-    }
+    borrowed = {x: n.origin for n in nodes for x in n.operands if isinstance(x.spec, Bundle)}
     return [node.origin or borrowed.get(node) for node in nodes]
 
 
-def trace(model: Callable[..., Any], signature: Signature, like: Node | None, batch: int) -> Trace:
+def trace(
+    model: Callable[..., object], signature: Signature, like: Node | None, batch: int
+) -> Trace:
     """The placeholders are layers of the context of `like`, or else bare."""
     specs = [each.spec._replace(shape=each.shape_for(batch)) for each in signature.inputs]
     placeholders = [placeholder(spec, like) for spec in specs]
