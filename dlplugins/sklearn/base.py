@@ -2,36 +2,42 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import ExitStack
 from functools import cache
 from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.model_selection import train_test_split
-from sklearn.utils import check_random_state, check_scalar, gen_batches
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import Tags, check_random_state, check_scalar, gen_batches
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from dlplugins import nn
 from dlplugins.builtins import Builtins
 from dlplugins.core.discovery import load_plugin
-from dlplugins.core.errors import ArgumentError, CompositionError, DataError, closest
+from dlplugins.core.errors import ArgumentError, CompositionError, DataError, ShapeError, closest
 from dlplugins.core.factory import Factory
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.columns import Columns, matched, names_of
-from dlplugins.sklearn.fitting import BestEpoch, Loss, Rows, dense, rows_at_once
+from dlplugins.graph.spec import DType, Value
+from dlplugins.sklearn.fitting import BestEpoch, Features, Loss, Rows, Sparse, dense, rows_at_once
 from dlplugins.training.history import History
 
+T = TypeVar("T")
 Plugin = type | str
+Table = ArrayLike | Sparse
+Column = ArrayLike | None
 
-FEATURES: dict[str, Any] = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 """What `validate_data` is to make of `X`."""
 
 _ACTIVATIONS = {"relu": nn.relu, "gelu": nn.gelu, "tanh": nn.tanh, "logistic": nn.sigmoid}
 
 # Reading the installed packages' entry points takes longer than a small fit.
-_installed: Callable[[str], Any] = cache(load_plugin)
+_installed = cache(load_plugin)
 
 
 class Network(BaseEstimator):  # type: ignore[misc]
@@ -42,8 +48,8 @@ class Network(BaseEstimator):  # type: ignore[misc]
         plugins: Plugin | Sequence[Plugin] = ("Adam",),
         *,
         hidden_layer_sizes: int | Sequence[int] = (100,),
-        activation: str | Callable[[Any], Any] = "relu",
-        model: Callable[[Any, int, int], nn.Model] | None = None,
+        activation: str | Callable[..., Value] = "relu",
+        model: Callable[[Builtins, int, int], nn.Model] | None = None,
         learning_rate: float | None = None,
         epochs: int = 100,
         batch_size: int = 64,
@@ -54,7 +60,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         tol: float = 1e-4,
         random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
-        **hyperparameters: Any,
+        **hyperparameters: object,
     ) -> None:
         self.plugins = plugins
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -76,7 +82,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         """The estimator's own parameters, and the plugins' hyperparameters that were given."""
         return {**super().get_params(deep), **self._hyperparameters}
 
-    def set_params(self, **params: Any) -> Self:
+    def set_params(self, **params: object) -> Self:
         """Any other name is a plugin's. `fit` checks it, since a search may yet change `plugins`."""
         own = self._get_param_names()
         others = {name: params.pop(name) for name in [*params] if name.split("__")[0] not in own}
@@ -84,7 +90,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         self._hyperparameters = self._hyperparameters | others
         return self
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
@@ -92,24 +98,26 @@ class Network(BaseEstimator):  # type: ignore[misc]
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "history_")
 
-    def _forget(self) -> None:
-        """So that a fit which fails leaves no old network beside the new data's classes."""
+    def fit(self, X: Table, y: ArrayLike, sample_weight: Column = None) -> Self:
+        """Trains a new network for `epochs`. A regressor's `y` is (rows,) or (rows, outputs)."""
+        # So that a fit which fails leaves no old network beside the new data's classes.
         for name in ("hp_", "model_", "history_", "loss_curve_", "n_iter_", "_trainer"):
             self.__dict__.pop(name, None)
+        self._check_parameters(incremental=False)
+        return self._learn(X, y, sample_weight, self.epochs)
 
-    def _note_columns(self, features: Any, y: Any) -> None:
+    def _learn(self, X: Table, y: ArrayLike, sample_weight: Column, epochs: int) -> Self:
+        raise NotImplementedError
+
+    def _note_columns(self, features: Table, y: ArrayLike) -> None:
         named = {"input": names_of(features), "target": names_of(y)}
         self._columns = {place: names for place, names in named.items() if names}
 
-    def _matched(self, table: Any, place: str = "input") -> Any:
+    def _matched(self, table: Table, place: str = "input") -> object:
         """scikit-learn itself refuses other features, but only if their names are text."""
-        if place == "input" and hasattr(self, "feature_names_in_"):
+        if not names_of(table) or (place == "input" and hasattr(self, "feature_names_in_")):
             return table
-        return (
-            matched(table, place, dict(vars(self).get("_columns", ())))
-            if names_of(table)
-            else table
-        )
+        return matched(table, place, dict(vars(self).get("_columns", ())))
 
     def _check_parameters(self, incremental: bool) -> None:
         for name in ("epochs", "batch_size", "n_iter_no_change"):
@@ -124,28 +132,27 @@ class Network(BaseEstimator):  # type: ignore[misc]
         if "seed" in self._hyperparameters:
             raise ArgumentError("An estimator takes its `seed` from `random_state`. Set that.")
 
-    def _given_hyperparameters(self, declared: Container[str]) -> dict[str, Any]:
+    def _given_hyperparameters(self, declared: Container[str]) -> dict[str, object]:
         """A plugin that declares one of the estimator's own parameters is given its value."""
         shared = [name for name in self._get_param_names() if name in declared]
         values = {name: getattr(self, name) for name in ("learning_rate", *shared)}
         given = {name: value for name, value in values.items() if value is not None}
         return given | self._hyperparameters
 
-    def _new_context(self, dtype: Any) -> Any:
-        listed = _several(self.plugins)
+    def _new_context(self, dtype: DType) -> Builtins:
+        listed: list[Plugin] = _several(self.plugins)
         plugins = [_installed(each) if isinstance(each, str) else each for each in listed]
         factory = Factory(Builtins, *plugins)
         # The Factory would suggest only the plugins' names for a misspelling of the estimator's.
-        own, declared = self._get_param_names(), factory._class.hyperparameters
+        own, declared = self._get_param_names(), factory.context_class.hyperparameters
         for name in self._hyperparameters:
             if (match := closest(name, [*own, *declared])) in own:
                 raise CompositionError(f"`{name}` is not a parameter. Did you mean `{match}`?")
         seed = check_random_state(self.random_state).randint(np.iinfo(np.int32).max)
-        return factory.new(
-            **{"dtype": dtype, "seed": seed, **self._given_hyperparameters(declared)}
-        )
+        values = {"dtype": dtype, "seed": seed, **self._given_hyperparameters(declared)}
+        return factory.new(**values)
 
-    def _new_model(self, hp: Any, outputs: int) -> nn.Model:
+    def _new_model(self, hp: Builtins, outputs: int) -> nn.Model:
         if self.model is None:
             return self._new_perceptron(hp, outputs)
         is_builder = callable(self.model) and not isinstance(self.model, nn.Model)
@@ -162,7 +169,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
             )
         return built
 
-    def _new_perceptron(self, hp: Any, outputs: int) -> nn.Model:
+    def _new_perceptron(self, hp: Builtins, outputs: int) -> nn.Model:
         sizes = _several(self.hidden_layer_sizes)
         for size in sizes:
             check_scalar(size, "hidden_layer_sizes", Integral, min_val=1)
@@ -176,7 +183,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
             parts += [hp.Dense(*widths), activation]
         return nn.Sequential(*parts[:-1])
 
-    def _start(self, dtype: Any, outputs: int, loss: Callable[..., Any]) -> None:
+    def _start(self, dtype: DType, outputs: int, loss: Callable[..., Value]) -> None:
         self.hp_ = hp = self._new_context(dtype)
         self.model_ = self._new_model(hp, outputs)
         self._trainer = hp.Trainer(self.model_, loss)
@@ -199,29 +206,28 @@ class Network(BaseEstimator):  # type: ignore[misc]
                 setattr(self.hp_, name, value)
         self._applied = given
 
-    def _checked_weights(self, sample_weight: Any, x: Any) -> Array | None:
-        if sample_weight is None:
+    def _checked_weights(self, given: Column, rows: int) -> Array | None:
+        if given is None:
             return None
-        weights: Array = _check_sample_weight(
-            sample_weight, x, dtype=np.float64, ensure_non_negative=True
-        )
+        each = np.full(rows, given) if isinstance(given, Real) else given
+        checks = {"dtype": np.float64, "ensure_2d": False, "ensure_non_negative": True}
+        weights: Array = check_array(each, input_name="sample_weight", **checks)
+        if weights.shape != (rows,):
+            raise ShapeError(f"sample_weight.shape == {weights.shape}, expected {(rows,)}!")
         if not weights.any():
             raise DataError("Every `sample_weight` is zero, so there is nothing to learn from.")
         return weights
 
-    def _train(self, x: Any, target: Array, weights: Array | None, epochs: int) -> Self:
+    def _train(self, x: Features, target: Array, weights: Array | None, epochs: int) -> Self:
         self._apply_changes()
         rows = np.arange(len(target)) if weights is None else np.flatnonzero(weights)
         self._rows_seen += len(rows)
         self._weight_seen += len(rows) if weights is None else weights.sum()
         held_out = None
         if self.early_stopping:
-            rows, held_out = train_test_split(
-                rows,
-                test_size=self.validation_fraction,
-                random_state=self.hp_.seed,
-                stratify=target[rows] if is_classifier(self) else None,
-            )
+            classes = target[rows] if is_classifier(self) else None
+            split = {"test_size": self.validation_fraction, "random_state": self.hp_.seed}
+            rows, held_out = train_test_split(rows, stratify=classes, **split)
         # Weights are relative to the mean of all seen, and not to that of a batch or of one call.
         mean_weight = self._weight_seen / self._rows_seen
         is_weighted = weights is not None or mean_weight != 1
@@ -229,27 +235,17 @@ class Network(BaseEstimator):  # type: ignore[misc]
             given = np.ones(len(target)) if weights is None else weights
             target = np.column_stack([target, given / mean_weight])
         self._trainer.loss = Loss(self._loss, self._outputs, is_weighted)
-        data = Rows(
-            x, target, rows, self._announce, batch_size=self.batch_size, shuffle=self.shuffle
-        )
+        data = Rows(x, target, rows, self.batch_size, self.shuffle)
+        data.announce = self._announce
         whole, rest = divmod(data.rows, data.batch_size)
         self._batches.update({data.batch_size: whole * epochs, rest: epochs})
-        validation = (
-            None if held_out is None else Rows(x, target, held_out, batch_size=rows_at_once(x))
-        )
-        self._record(self._run(data, validation, epochs))
+        val_data = None if held_out is None else Rows(x, target, held_out, rows_at_once(x), False)
+        with ExitStack() as afterwards:
+            if val_data is not None:
+                self.hp_.hooks.register(stopper := BestEpoch(self.n_iter_no_change, self.tol))
+                afterwards.callback(self.hp_.hooks.unregister, stopper)
+            self._record(self._trainer.fit(data, epochs, val_data, progress=self.verbose))
         return self
-
-    def _run(self, data: Rows, validation: Rows | None, epochs: int) -> History:
-        stopper = BestEpoch(self.n_iter_no_change, self.tol)
-        if validation is not None:
-            self.hp_.hooks.register(stopper)
-        try:
-            history: History = self._trainer.fit(data, epochs, validation, progress=self.verbose)
-        finally:
-            if validation is not None:
-                self.hp_.hooks.unregister(stopper)
-        return history
 
     def _record(self, latest: History) -> None:
         history: History = self.__dict__.setdefault("history_", History())
@@ -257,7 +253,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
             history.add({name: values[epoch] for name, values in latest.items()})
         self.loss_curve_, self.n_iter_ = history["loss"], history.epochs
 
-    def _predict_outputs(self, features: Any) -> Array:
+    def _predict_outputs(self, features: Table) -> Array:
         check_is_fitted(self)
         self._announce(0)
         x = validate_data(self, self._matched(features), reset=False, **FEATURES)
@@ -268,7 +264,7 @@ class Network(BaseEstimator):  # type: ignore[misc]
         return np.concatenate(outputs, dtype=np.float64)
 
 
-def _several(given: Any) -> list[Any]:
+def _several(given: T | Sequence[T]) -> list[T]:
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 

@@ -4,27 +4,33 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlplugins.core.merging import is_builtin
+from dlplugins.graph.guards.accesses import nested_code
+
+_CONTAINERS = (dict, list, set, deque, np.ndarray)
 
 
 class Variable(NamedTuple):
     """An item of a dict or a list, or an attribute of anything else."""
 
-    holder: Any
+    holder: object
     key: Any
+
+    @property
+    def place(self) -> tuple[int, object]:
+        return id(self.holder), self.key
 
     def read(self) -> Any:
         if isinstance(self.holder, dict | list):
             return self.holder[self.key]
         return getattr(self.holder, self.key)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         if isinstance(self.holder, dict | list):
             self.holder[self.key] = value
         else:
@@ -41,7 +47,7 @@ class PluginCode:
     def __init__(self, plugins: Iterable[type]) -> None:
         self.names: set[str] = set()
         """Every name and string that the code has."""
-        self.constants: list[Any] = []
+        self.constants: list[object] = []
         self._classes: list[type] = []
         self._outer: list[Variable] = []
         self._seen: set[int] = set()
@@ -50,11 +56,12 @@ class PluginCode:
         for plugin in optional:
             self._visit(plugin)
 
-    def _visit(self, member: Any) -> None:
+    def _visit(self, member: object) -> None:
         if isinstance(member, property | staticmethod | classmethod):
             member = member.fget if isinstance(member, property) else member.__func__
-        is_code = isinstance(member, type | FunctionType)
-        if not is_code or member.__module__ not in self._modules or id(member) in self._seen:
+        if not isinstance(member, type | FunctionType):
+            return
+        if member.__module__ not in self._modules or id(member) in self._seen:
             return
         self._seen.add(id(member))
         if isinstance(member, type):
@@ -71,16 +78,15 @@ class PluginCode:
             self._visit(each)
 
     def _read(self, code: CodeType) -> set[str]:
-        names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                names |= self._read(constant)
-            else:
+        names: set[str] = set()
+        for each in (code, *nested_code(code)):
+            names.update(each.co_names, (x for x in each.co_consts if isinstance(x, str)))
+            for constant in each.co_consts:
                 self.constants += constant if isinstance(constant, tuple) else [constant]
         self.names |= names
         return names
 
-    def variables(self, owners: Iterable[Any] = ()) -> Iterator[Variable]:
+    def variables(self, owners: Iterable[object] = ()) -> Iterator[Variable]:
         """What the code names in `owners`, its classes and its globals, and all within that."""
         pending = deque(self._outer)
         for owner in (*owners, *self._classes):
@@ -88,9 +94,9 @@ class PluginCode:
         seen = set()
         while pending:
             variable = pending.popleft()
-            if (id(variable.holder), variable.key) in seen:
+            if variable.place in seen:
                 continue
-            seen.add((id(variable.holder), variable.key))
+            seen.add(variable.place)
             yield variable
             value = variable.read()
             if isinstance(value, dict | list):
@@ -99,28 +105,26 @@ class PluginCode:
             elif isinstance(value, SimpleNamespace) or type(value).__module__ in self._modules:
                 pending += self._attributes(value)
 
-    def _attributes(self, owner: Any) -> list[Variable]:
-        members = getattr(owner, "__dict__", {}).items()
-        return [
-            Variable(owner, name)
-            for name, value in members
-            if name in self.names and not name.startswith("__") and _is_data(value)
-        ]
+    def _attributes(self, owner: object) -> list[Variable]:
+        members = getattr(owner, "__dict__", {})
+        named = [name for name in members if name in self.names and not name.startswith("__")]
+        return [Variable(owner, name) for name in named if _is_data(members[name])]
 
     def remember(self) -> Callable[[], None]:
         """A function that makes classes and globals as they are now, as a new process would."""
-        undo: list[Callable[[], None]] = [
-            partial(_drop_new_attributes, kind, {*vars(kind)}) for kind in self._classes
-        ]
-        for variable in self.variables():
-            value = variable.read()
-            undo.append(partial(_put_back, variable, value))
-            if isinstance(value, dict | list | set | deque | np.ndarray):
-                undo.append(partial(_refill, value, value.copy()))
+        names = {kind: {*vars(kind)} for kind in self._classes}
+        values = [(variable, variable.read()) for variable in self.variables()]
+        copies = [(x, x.copy()) for _, x in values if isinstance(x, _CONTAINERS)]
 
         def restore() -> None:
-            for action in undo:
-                action()
+            for kind, known in names.items():
+                for name in vars(kind).keys() - known:
+                    delattr(kind, name)
+            for container, contents in copies:
+                _refill(container, contents)
+            for variable, value in values:
+                with suppress(AttributeError):  # It is frozen, and so has not changed.
+                    variable.write(value)
 
         return restore
 
@@ -129,16 +133,6 @@ def _is_set(cell: CellType) -> bool:
     with suppress(ValueError):
         return cell.cell_contents is not cell
     return False
-
-
-def _drop_new_attributes(kind: type, names: set[str]) -> None:
-    for name in vars(kind).keys() - names:
-        delattr(kind, name)
-
-
-def _put_back(variable: Variable, value: Any) -> None:
-    with suppress(AttributeError):  # It is frozen, and so has not changed.
-        variable.write(value)
 
 
 def _refill(container: Any, contents: Any) -> None:

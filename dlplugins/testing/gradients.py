@@ -1,9 +1,10 @@
 """Checks derivatives against finite differences."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dlplugins.builtins import Builtins
 from dlplugins.core.errors import DLPluginsError
@@ -11,9 +12,11 @@ from dlplugins.core.factory import Factory
 from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.arrays import Array, snapshot
 from dlplugins.graph.node import Node
+from dlplugins.graph.spec import Value
 from dlplugins.transforms.derivatives import jvp, vjp
 
 _STEP = 1e-5
+Layers = Sequence[Value]
 
 
 class GradientMismatchError(DLPluginsError, AssertionError):
@@ -21,8 +24,8 @@ class GradientMismatchError(DLPluginsError, AssertionError):
 
 
 def check_gradients(
-    fn: Callable[..., Any],
-    *arrays: Any,
+    fn: Callable[..., object],
+    *arrays: ArrayLike,
     order: int = 2,
     modes: Sequence[str] = ("reverse", "forward"),
     machine: str = "numpy",
@@ -38,58 +41,48 @@ def check_gradients(
     hp = Factory(Builtins).new(machine=machine, dtype=np.float64, seed=seed)
     given = [np.asarray(snapshot(array)) for array in arrays]
     operands = [hp.NDArrayWeight(x.astype(float)) if x.dtype.kind == "f" else x for x in given]
-    weights = [operand for operand in operands if isinstance(operand, Node)]
-    outputs = [
-        x for x in flatten_tree(fn(*operands))[0] if isinstance(x, Node) and x.dtype.kind == "f"
-    ]
+    weights = [operand for operand in operands if isinstance(operand, hp.Weight)]
+    leaves, _ = flatten_tree(fn(*operands))
+    outputs = [x for x in leaves if isinstance(x, Node) and x.dtype.kind == "f"]
     if not outputs:
         raise GradientMismatchError("The function gave no floating-point layer to differentiate.")
-    _Checker(hp, weights, modes, (rtol, atol), seed).check(outputs, order, "")
+    _Checker(hp, weights, modes, rtol, atol, np.random.default_rng(seed)).check(outputs, order, "")
 
 
-class _Checker:
-    def __init__(
-        self,
-        hp: Any,
-        weights: list[Any],
-        modes: Sequence[str],
-        tolerances: tuple[float, float],
-        seed: int,
-    ) -> None:
-        self._hp, self._weights, self._modes = hp, weights, modes
-        self._rtol, self._atol = tolerances
-        self._rng = np.random.default_rng(seed)
+class _Checker(NamedTuple):
+    hp: Builtins
+    weights: Sequence[Builtins.NDArrayWeight[Array]]
+    modes: Sequence[str]
+    rtol: float
+    atol: float
+    rng: np.random.Generator
 
-    def _predict(
-        self, layers: list[Any], direction: Sequence[Array] = (), step: float = 0
-    ) -> list[Array]:
-        """With the weights moved along `direction`, and always with the same random draws."""
-        originals = [weight.data for weight in self._weights]
-        for weight, data, towards in zip(self._weights, originals, direction, strict=False):
+    def _predict(self, layers: Layers, way: Sequence[Array] = (), step: float = 0) -> list[Array]:
+        """With the weights moved along `way`, and always with the same random draws."""
+        originals = [weight.data for weight in self.weights]
+        for weight, data, towards in zip(self.weights, originals, way, strict=False):
             weight.data = data + step * towards
-        self._hp.seed = self._hp.seed
-        values: list[Array] = self._hp.predict(layers)
-        for weight, data in zip(self._weights, originals, strict=True):
+        self.hp.seed = self.hp.seed
+        values: list[Array] = self.hp.predict(layers)
+        for weight, data in zip(self.weights, originals, strict=True):
             weight.data = data
         return values
 
-    def check(self, outputs: list[Any], order: int, inner: str) -> None:
-        direction = [self._rng.normal(size=weight.shape) for weight in self._weights]
+    def check(self, outputs: Layers, order: int, inner: str) -> None:
+        direction = [self.rng.normal(size=weight.shape) for weight in self.weights]
         samples = [self._predict(outputs, direction, count * _STEP) for count in (-2, -1, 1, 2)]
-        slopes = [
-            (8 * (c - b) - (d - a)) / (12 * _STEP) for a, b, c, d in zip(*samples, strict=True)
-        ]
-        for mode in self._modes:
+        slopes = list(map(lambda a, b, c, d: (8 * (c - b) - (d - a)) / (12 * _STEP), *samples))
+        for mode in self.modes:
             title = f"{mode} mode{inner}"
             if mode == "forward":
-                derivatives = jvp(outputs, self._weights, direction, allow_unused=True)
+                derivatives = jvp(outputs, self.weights, direction, allow_unused=True)
                 pairs = list(zip(self._predict(derivatives), slopes, strict=True))
             else:
-                deltas = [self._rng.normal(size=output.shape) for output in outputs]
-                derivatives = vjp(outputs, self._weights, deltas, allow_unused=True)
+                deltas = [self.rng.normal(size=output.shape) for output in outputs]
+                derivatives = vjp(outputs, self.weights, deltas, allow_unused=True)
                 pairs = [(_dot(self._predict(derivatives), direction), _dot(deltas, slopes))]
             for found, expected in pairs:
-                limit = self._atol + self._rtol * np.max(np.abs(expected), initial=0)
+                limit = self.atol + self.rtol * np.max(np.abs(expected), initial=0)
                 if not np.all(np.abs(found - expected) <= limit):
                     raise GradientMismatchError(
                         f"In {title} it gives {found}, but finite differences give {expected}."
@@ -98,5 +91,5 @@ class _Checker:
                 self.check(derivatives, order - 1, f" over {title}")
 
 
-def _dot(left: Sequence[Array], right: Sequence[Array]) -> Any:
-    return sum(np.vdot(a, b) for a, b in zip(left, right, strict=True))
+def _dot(left: Sequence[Array], right: Sequence[Array]) -> Array:
+    return np.asarray(sum(np.vdot(a, b) for a, b in zip(left, right, strict=True)))

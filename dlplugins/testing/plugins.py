@@ -5,11 +5,9 @@ import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
-from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +20,7 @@ from dlplugins.core.merging import is_builtin
 from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.guards.accesses import names_in
+from dlplugins.graph.spec import Value
 from dlplugins.testing.attributes import PluginCode
 from dlplugins.testing.skipping import SKIPS_AFTER, Skipper
 from dlplugins.training.checkpoints import gather
@@ -33,12 +32,15 @@ _RESUMED_TOLERANCE = 1e-10
 # Each method that plugins wrap, by the nested class that has it, in the order that a step calls.
 _CHAINS = {"apply": "", "deltas": "", "update": "", "backward": "Weight", "delta": "Optimizer"}
 
+Saved = dict[str, Array]
+"""Everything that a checkpoint would hold."""
+
 
 class PluginCheckError(DLPluginsError, AssertionError):
     """A plugin would not work as its users expect."""
 
 
-def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
+def check_plugin(*plugins: type | str, **hyperparameters: object) -> None:
     """Raises `PluginCheckError` unless a plugin, or several together, behave as plugins must.
 
     They must compose with the built-in ones, pass each call on to `super()`, repeat under a seed,
@@ -55,29 +57,18 @@ def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
         expected = first.fitted(_EPOCHS)
     _require_super(first.hp, reached)
 
-    def compare(fault: str, cure: str, run: Any) -> None:
+    def compare(machine: str, fault: str, cure: str, *outer: type) -> None:
         with _checking(fault):
-            found = run()
+            found = _Run((*stack, *outer), options | {"machine": machine}).fitted(_EPOCHS)
         _require_close(found, expected, _TOLERANCE, fault, cure)
 
-    def trained(machine: str, *outer: type) -> dict[str, Array]:
-        return _Run((*stack, *outer), options | {"machine": machine}).fitted(_EPOCHS)
-
-    compare(
-        "does not repeat under a seed",
-        "Draw from `hp.random`, and keep nothing in a class or a global.",
-        lambda: trained("numpy"),
-    )
-    compare(
-        "trains differently with `@fusible` off",
-        "Its results must not depend on rounding, or on when its methods run.",
-        lambda: trained("native", _passing_on(set(), is_fusible=False)),
-    )
-    compare(
-        "trains differently on the native machine",
-        "A `@fusible` method runs once, on traced values: keep what changes in `State`.",
-        lambda: trained("native"),
-    )
+    cure = "Draw from `hp.random`, and keep nothing in a class or a global."
+    compare("numpy", "does not repeat under a seed", cure)
+    cure = "Its results must not depend on rounding, or on when its methods run."
+    unfused = _passing_on(set(), is_fusible=False)
+    compare("native", "trains differently with `@fusible` off", cure, unfused)
+    cure = "A `@fusible` method runs once, on traced values: keep what changes in `State`."
+    compare("native", "trains differently on the native machine", cure)
     as_before = code.remember()
 
     def new_run() -> _Run:
@@ -88,36 +79,28 @@ def check_plugin(*plugins: type | str, **hyperparameters: Any) -> None:
         skipper = Skipper(code, 0)
         with _checking("fails in training"):
             whole = new_run().fitted(_EPOCHS, skipper=skipper)
-        _require_resuming(new_run, partial(Skipper, code, 0), whole)
-        for epochs in skipper.worthwhile_skips():
-            _require_resuming_later(new_run, partial(Skipper, code, epochs))
+        _require_resuming(new_run, code, 0, whole)
+        for skip in skipper.worthwhile_skips():
+            with warnings.catch_warnings(action="ignore"):
+                try:
+                    whole = new_run().fitted(_EPOCHS, skipper=Skipper(code, skip))
+                except Exception:  # A plugin need not work at a step that its runs never reach.
+                    continue
+                _require_resuming(new_run, code, skip, whole)
     finally:
         as_before()
 
 
-def _require_resuming(
-    new_run: Callable[[], "_Run"], skipper: Callable[[], Skipper], whole: dict[str, Array]
-) -> None:
+def _require_resuming(new: Callable[[], "_Run"], code: PluginCode, skip: int, whole: Saved) -> None:
     """Resumes after every epoch, so that whatever was not saved is soon missed."""
     fault = "does not survive a checkpoint"
     with _checking(fault), TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         for epochs in range(SKIPS_AFTER, _EPOCHS + 1):
-            found = new_run().fitted(epochs, Path(folder) / "run.safetensors", skipper())
+            found = new().fitted(epochs, Path(folder) / "run.safetensors", Skipper(code, skip))
     _require_close(found, whole, _RESUMED_TOLERANCE, fault, "Keep what changes in `State`.")
 
 
-def _require_resuming_later(new_run: Callable[[], "_Run"], skipper: Callable[[], Skipper]) -> None:
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            whole = new_run().fitted(_EPOCHS, skipper=skipper())
-        except Exception:  # A plugin need not work at a step that its runs never reach.
-            return
-        _require_resuming(new_run, skipper, whole)
-
-
-def _require_close(
-    found: dict[str, Array], expected: dict[str, Array], tolerance: float, fault: str, cure: str
-) -> None:
+def _require_close(found: Saved, expected: Saved, tolerance: float, fault: str, cure: str) -> None:
     for name in expected | found:
         in_both = name in found and name in expected
         if not (in_both and _close(found[name], expected[name], tolerance)):
@@ -142,23 +125,22 @@ def _close(found: Array, expected: Array, tolerance: float) -> bool:
 class _Network(nn.Model):
     """It has each kind of weight."""
 
-    def __init__(self, hp: Any) -> None:
+    def __init__(self, hp: Builtins) -> None:
         self.hidden, self.head = hp.Dense(4, 5), hp.Dense(5, 3)
         self.gain, self.slope = hp.DoubleWeight(1.0), hp.FloatWeight(0.5)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Value) -> Value:
         return self.head(np.tanh(self.hidden(x) * self.slope)) * self.gain
 
 
 class _Run:
-    def __init__(self, plugins: tuple[type | str, ...], options: Mapping[str, Any]) -> None:
+    def __init__(self, plugins: tuple[type | str, ...], options: Mapping[str, object]) -> None:
         self.hp = Factory(Builtins, *plugins).new(**options)
         self._model = _Network(self.hp)
 
     def fitted(
-        self, epochs: int, checkpoint: Path | None = None, skipper: Skipper | None = None
-    ) -> dict[str, Array]:
-        """Everything that a checkpoint would hold afterwards."""
+        self, epochs: int, path: Path | None = None, skipper: Skipper | None = None
+    ) -> Saved:
         if skipper:
             self.hp.hooks.register(skipper)
             epochs += skipper.added_to_history
@@ -166,7 +148,7 @@ class _Run:
         y = x[:, :3].argmax(axis=1)
         trainer = self.hp.Trainer(self._model, nn.cross_entropy, metrics=[nn.accuracy])
         data = Dataset(x, y, batch_size=8, shuffle=True)
-        trainer.fit(data, epochs, Dataset(x[:8], y[:8]), checkpoint, progress=False)
+        trainer.fit(data, epochs, Dataset(x[:8], y[:8]), path, progress=False)
         return gather(self._model, [self.hp])[0]
 
 
@@ -175,7 +157,7 @@ def _passing_on(reached: set[tuple[type, str]], is_fusible: bool) -> type:
     plugin = type("PassingOn", (), {"__module__": "check_plugin"})
 
     def override(owner: type, name: str) -> None:
-        def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        def method(self: object, *arguments: object, **keywords: object) -> object:
             reached.add((type(self), name))
             return getattr(super(owner, self), name)(*arguments, **keywords)
 
@@ -189,7 +171,7 @@ def _passing_on(reached: set[tuple[type, str]], is_fusible: bool) -> type:
     return plugin
 
 
-def _require_super(hp: Any, reached: set[tuple[type, str]]) -> None:
+def _require_super(hp: Builtins, reached: set[tuple[type, str]]) -> None:
     """An override that passes nothing on switches off every plugin that is listed before it."""
     for name, nested in _CHAINS.items():
         kinds = [getattr(hp, kind + nested) for kind in ("NDArray", "Double", "Float") if nested]

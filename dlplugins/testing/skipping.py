@@ -1,14 +1,13 @@
 """Skips a short run ahead, to just before what a plugin does only once in many steps."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from dlplugins.core.hooks import hookimpl
 from dlplugins.graph.state import declared_states
 from dlplugins.testing.attributes import PluginCode, Variable
+from dlplugins.training.trainer import Trainers
 
 SKIPS_AFTER = 2
 """Two epochs show how fast each counter goes."""
@@ -18,14 +17,15 @@ _LONGEST_LIST = 20_000
 _ROUND_PERIOD = 6000
 
 
-def _count(value: Any) -> int | None:
+def _count(value: object) -> int | None:
     """A whole number, in any type, or the length of a list."""
     if isinstance(value, list):
         return len(value)
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
-    is_whole = type(value) is int or (type(value) is float and value.is_integer())
-    return int(value) if is_whole else None
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None
 
 
 class Skipper:
@@ -34,9 +34,9 @@ class Skipper:
     def __init__(self, code: PluginCode, epochs: int) -> None:
         self._code, self._epochs = code, epochs
         self.added_to_history = epochs if epochs <= _LONGEST_LIST else 0
-        self._first: dict[tuple[int, Any], int] = {}
+        self._first: dict[tuple[int, object], int] = {}
         self._counters: list[tuple[int, int]] = []
-        self._numbers: list[Any] = [_ROUND_PERIOD, *code.constants]
+        self._numbers: list[object] = [_ROUND_PERIOD, *code.constants]
 
     def worthwhile_skips(self) -> list[int]:
         """After a run: the skips that leave some counter within an epoch of some period."""
@@ -50,20 +50,20 @@ class Skipper:
         return sorted(skip for skip in skips if skip > 0)
 
     @hookimpl(trylast=True)
-    def after_epoch(self, trainer: Any, epoch: int, metrics: dict[str, float]) -> None:
+    def after_epoch(self, trainer: Trainers.Trainer, epoch: int, metrics: dict[str, float]) -> None:
         if epoch >= SKIPS_AFTER:
             return
-        plain = {(id(each.holder), each.key): each for each in self._plain(trainer)}
-        states = {(id(each.holder), each.key): each for each in _states(trainer)}
-        counts = {
-            key: (variable, count)
-            for key, variable in (plain | states).items()
-            if (count := _count(variable.read())) is not None
-        }
+        model = trainer.model
+        owners = [trainer.hp, trainer, model, *model.models().values(), *model.weights().values()]
+        plain = {each.place: each for each in self._code.variables([*owners, *map(type, owners)])}
+        states = {each.place: each for owner in owners for each in _states(owner)}
+        variables = plain | states
+        counts = {key: n for key, x in variables.items() if (n := _count(x.read())) is not None}
         if epoch == 0:
-            self._first = {key: count for key, (_, count) in counts.items()}
+            self._first = counts
             return
-        for key, (variable, count) in counts.items():
+        for key, count in counts.items():
+            variable = variables[key]
             if rate := count - self._first.get(key, count):
                 self._counters.append((count, rate))
                 self._advance(variable, rate)
@@ -73,10 +73,6 @@ class Skipper:
         for _ in range(self.added_to_history):
             trainer.history.add(metrics)
 
-    def _plain(self, trainer: Any) -> Iterator[Variable]:
-        owners = _owners(trainer)
-        return self._code.variables([*owners, *map(type, owners)])
-
     def _advance(self, variable: Variable, rate: int) -> None:
         value = variable.read()
         if not isinstance(value, list):
@@ -85,13 +81,5 @@ class Skipper:
             value += value[-rate:] * self.added_to_history
 
 
-def _owners(trainer: Any) -> list[Any]:
-    model = trainer.model
-    return [trainer.hp, trainer, model, *model.models().values(), *model.weights().values()]
-
-
-def _states(trainer: Any) -> Iterator[Variable]:
-    for owner in _owners(trainer):
-        for state in declared_states(type(owner)):
-            if state.name in vars(owner):
-                yield Variable(owner, state.name)
+def _states(owner: object) -> list[Variable]:
+    return [Variable(owner, s.name) for s in declared_states(type(owner)) if s.name in vars(owner)]

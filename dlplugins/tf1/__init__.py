@@ -1,17 +1,17 @@
 """A small front in the style of TensorFlow 1, on forward mode: `import dlplugins.tf1 as tf`."""
 
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy import float32, float64, int32, int64
+from numpy.typing import ArrayLike, DTypeLike
 
 from dlplugins import nn
 from dlplugins.graph.arrays import snapshot
 from dlplugins.tf1 import train
 from dlplugins.tf1.sessions import Initializer, Session
-from dlplugins.tf1.tensors import Placeholder, Tensor, Variable
+from dlplugins.tf1.tensors import Extents, Placeholder, Tensor, Variable
 
 __all__ = [
     "Session",
@@ -43,13 +43,13 @@ __all__ = [
 ]
 
 
-def constant(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None) -> Tensor:
     data = snapshot(value) if dtype is None else np.asarray(snapshot(value), dtype)
     return Tensor(lambda data: data, data, name=name or "constant")
 
 
 def placeholder(
-    dtype: Any = float64, shape: Iterable[int | None] | None = None, name: str | None = None
+    dtype: DTypeLike = float64, shape: Extents = None, name: str | None = None
 ) -> Tensor:
     """A tensor that each run is fed. An axis that is None in `shape` may have any length."""
     return Placeholder(dtype, shape, name)
@@ -59,15 +59,15 @@ def global_variables_initializer() -> Initializer:
     return Initializer()
 
 
-def _unary(function: Callable[[Any], Any]) -> Callable[..., Tensor]:
+def _unary(function: Callable[..., object]) -> Callable[..., Tensor]:
     return lambda x, name=None: Tensor(function, x, name=name)
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[..., Tensor]:
+def _binary(function: Callable[..., object]) -> Callable[..., Tensor]:
     return lambda x, y, name=None: Tensor(function, x, y, name=name)
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Tensor]:
+def _reduction(function: Callable[..., object]) -> Callable[..., Tensor]:
     return lambda input_tensor, axis=None, keepdims=False, name=None: Tensor(
         lambda x: function(x, tuple(axis) if isinstance(axis, list) else axis, keepdims=keepdims),
         input_tensor,

@@ -1,19 +1,21 @@
 """Sessions, which compile each set of fetches as a symbolic function."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
+from numpy.typing import ArrayLike
 
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import ArgumentError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
 from dlplugins.symbolic.compiled import CompiledFunction
-from dlplugins.tf1.tensors import Placeholder, Tensor, Variable, build, in_order
+from dlplugins.tf1.tensors import Tensor, Variable, build, in_order
 from dlplugins.tf1.train import Descent, gradients
+
+_Maker = Callable[[dict[Tensor, Node]], object]
+"""It takes the nodes of its inputs, by tensor."""
 
 
 class Initializer:
@@ -24,11 +26,8 @@ class Initializer:
         self.variables = [variable for variable in found if variable is not None]
 
 
-def _compiled(make: Any, inputs: Sequence[Tensor], at_once: bool = True) -> CompiledFunction:
-    """`make` takes the nodes of `inputs` by tensor."""
-    return CompiledFunction(
-        lambda *values: make(dict(zip(inputs, values, strict=True))), {}, False, at_once
-    )
+def _compiled(make: _Maker, inputs: Sequence[Tensor], at_once: bool = True) -> CompiledFunction:
+    return CompiledFunction(lambda *x: make(dict(zip(inputs, x, strict=True))), {}, False, at_once)
 
 
 class _Plan:
@@ -40,32 +39,29 @@ class _Plan:
         self.function = _compiled(lambda given: tuple(map(build(fetches, given).get, fetches)), fed)
 
 
-class _Run:
+class Run:
     """The inputs of a run, from which any of its values and gradients can be found when asked."""
 
     def __init__(self, inputs: dict[Tensor, Value]) -> None:
         self._inputs = inputs
 
-    def _compute(self, make: Any) -> Any:
+    def _compute(self, make: _Maker) -> Any:
         return _compiled(make, list(self._inputs), at_once=False)(*self._inputs.values())
 
     def value_of(self, tensor: Tensor) -> Any:
-        return (
-            None
-            if isinstance(tensor, Descent)
-            else self._compute(lambda given: build([tensor], given)[tensor])
-        )
+        if isinstance(tensor, Descent):
+            return None
+        return self._compute(lambda given: build([tensor], given)[tensor])
 
-    def gradients_of(self, tensor: Tensor) -> dict[Variable, Any]:
+    def gradients_of(self, tensor: Tensor) -> dict[Variable, Value]:
         fed = [each for each in self._inputs if not isinstance(each, Variable)]
         variables = [each for each in in_order([tensor], fed) if isinstance(each, Variable)]
         if not variables:
             return {}
 
         def make(given: dict[Tensor, Node]) -> list[Value]:
-            return gradients(
-                build([tensor], given)[tensor], [given[x] for x in variables], "forward"
-            )
+            cost = build([tensor], given)[tensor]
+            return gradients(cost, [given[x] for x in variables], "forward")
 
         return dict(zip(variables, self._compute(make), strict=True))
 
@@ -85,7 +81,7 @@ class Session:
     def close(self) -> None:
         self._closed = True
 
-    def run(self, fetches: Any, feed_dict: Mapping[Tensor, Any] | None = None) -> Any:
+    def run(self, fetches: object, feed_dict: Mapping[Tensor, ArrayLike] | None = None) -> Any:
         """The value of a tensor, or of each in a list, tuple or dict. An operation gives None.
 
         All values are those from before any update that the run makes.
@@ -96,15 +92,9 @@ class Session:
         for leaf in [*leaves, *(feed_dict or ())]:
             if not isinstance(leaf, Tensor | Initializer):
                 raise ArgumentError(f"A session runs and feeds tensors, not {leaf!r}.")
-        feeds = {
-            tensor: tensor.checked(given)
-            if isinstance(tensor, Placeholder)
-            else np.asarray(snapshot(given))
-            for tensor, given in (feed_dict or {}).items()
-        }
-        for variable in (
-            v for leaf in leaves if isinstance(leaf, Initializer) for v in leaf.variables
-        ):
+        feeds = {tensor: tensor.checked(given) for tensor, given in (feed_dict or {}).items()}
+        initializers = [leaf for leaf in leaves if isinstance(leaf, Initializer)]
+        for variable in (each for leaf in initializers for each in leaf.variables):
             variable.shared.set_value(variable.initial_value)
             self._initialised.add(variable)
         tensors = tuple(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Tensor)))
@@ -119,7 +109,7 @@ class Session:
                     f"The variable `{variable.name}` is not initialised. "
                     "Run `tf.global_variables_initializer()`, made after it."
                 )
-        run = _Run(feeds | {variable: variable.value for variable in plan.variables})
+        run = Run(feeds | {variable: variable.value for variable in plan.variables})
         values = plan.function(*feeds.values())
         for tensor in plan.tensors:
             tensor.last_run = run

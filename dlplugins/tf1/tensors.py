@@ -3,9 +3,10 @@
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from dlplugins.core.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from dlplugins.graph.arrays import snapshot
@@ -13,10 +14,14 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
 from dlplugins.symbolic.shared import SharedVariable
 
+if TYPE_CHECKING:
+    from dlplugins.tf1.sessions import Run
 
-def _binary(
-    function: Callable[..., Any], reflected: bool = False
-) -> Callable[["Tensor", Any], "Tensor"]:
+_Call = Callable[..., Any]
+Extents = Iterable[int | None] | None
+
+
+def _binary(function: _Call, reflected: bool = False) -> Callable[["Tensor", object], "Tensor"]:
     return lambda self, other: Tensor(function, *((other, self) if reflected else (self, other)))
 
 
@@ -25,12 +30,10 @@ class Tensor:
 
     __array_ufunc__ = None  # So that `array * tensor` comes here.
 
-    def __init__(
-        self, function: Callable[..., Any], *operands: Any, name: str | None = None
-    ) -> None:
+    def __init__(self, function: _Call, *operands: object, name: str | None = None) -> None:
         self.function, self.name = function, name or getattr(function, "__name__", "tensor")
         self.operands = [each if isinstance(each, Tensor) else snapshot(each) for each in operands]
-        self.last_run: Any = None
+        self.last_run: Run | None = None
 
     @property
     def value(self) -> Any:
@@ -43,10 +46,14 @@ class Tensor:
         gradients = self._run().gradients_of(self)
         return next(iter(gradients.values())) if len(gradients) == 1 else gradients
 
-    def _run(self) -> Any:
+    def _run(self) -> "Run":
         if self.last_run is None:
             raise ArgumentError(f"`{self.name}` has no value yet. Pass it to `session.run` first.")
         return self.last_run
+
+    def checked(self, given: ArrayLike) -> Value:
+        """What it is fed, as an array."""
+        return np.asarray(snapshot(given))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -56,10 +63,10 @@ class Tensor:
             "A tensor has no truth value until it is run. Use `session.run(tensor)`."
         )
 
-    def __getitem__(self, key: Any) -> "Tensor":
+    def __getitem__(self, key: object) -> "Tensor":
         return Tensor(operator.itemgetter(key), self, name="index")
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise UnsupportedError("A tensor cannot be iterated until it is run. Index it instead.")
 
     def __neg__(self) -> "Tensor":
@@ -102,15 +109,15 @@ class Variable(Tensor):
 
 
 class Placeholder(Tensor):
-    def __init__(self, dtype: Any, shape: Iterable[int | None] | None, name: str | None) -> None:
+    def __init__(self, dtype: DTypeLike, shape: Extents, name: str | None) -> None:
         super().__init__(self._refuse, name=name or "placeholder")
         self.dtype, self.shape = np.dtype(dtype), None if shape is None else tuple(shape)
 
     def _refuse(self) -> None:
         raise ArgumentError(f"The placeholder `{self.name}` needs a value in `feed_dict`.")
 
-    def checked(self, given: Any) -> Value:
-        array = np.asarray(snapshot(given))
+    def checked(self, given: ArrayLike) -> Value:
+        array = super().checked(given)
         fits = self.shape is None or (
             len(self.shape) == array.ndim
             and all(n in (None, m) for n, m in zip(self.shape, array.shape, strict=True))
@@ -134,9 +141,7 @@ def in_order(roots: Iterable[Tensor], fed: Iterable[Tensor] = ()) -> list[Tensor
     pending = list(roots)[::-1]
     while pending:
         tensor = pending.pop()
-        missing = [
-            each for each in tensor.operands if isinstance(each, Tensor) and each not in order
-        ]
+        missing = [x for x in tensor.operands if isinstance(x, Tensor) and x not in order]
         if missing and tensor not in order:
             pending += [tensor, *missing[::-1]]
         else:
@@ -149,7 +154,6 @@ def build(roots: Iterable[Tensor], fed: Mapping[Tensor, Value]) -> dict[Tensor, 
     built = dict(fed)
     for tensor in in_order(roots, fed):
         if tensor not in built:
-            built[tensor] = tensor.function(
-                *(built[x] if isinstance(x, Tensor) else x for x in tensor.operands)
-            )
+            operands = [built[x] if isinstance(x, Tensor) else x for x in tensor.operands]
+            built[tensor] = tensor.function(*operands)
     return built

@@ -1,14 +1,14 @@
 """`tf.train`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dlplugins.core.errors import ArgumentError, NonFiniteError
 from dlplugins.graph.spec import Value
 from dlplugins.ops.checks import guarded
-from dlplugins.symbolic.shared import add_update
+from dlplugins.symbolic.shared import SharedVariable, add_update
 from dlplugins.tf1.tensors import Tensor, Variable, in_order
 from dlplugins.transforms.derivatives import jacobian
 
@@ -29,7 +29,7 @@ class Descent(Tensor):
 
 
 class GradientDescentOptimizer:
-    def __init__(self, learning_rate: Any) -> None:
+    def __init__(self, learning_rate: ArrayLike | Tensor) -> None:
         self._learning_rate = learning_rate
 
     def minimize(
@@ -40,9 +40,7 @@ class GradientDescentOptimizer:
         `mode` is "forward" or "reverse". By default it is the cheaper for the number of parameters.
         """
         if var_list is None:
-            var_list = [
-                each for each in in_order([loss]) if isinstance(each, Variable) and each.trainable
-            ]
+            var_list = [x for x in in_order([loss]) if isinstance(x, Variable) and x.trainable]
         if not var_list:
             raise ArgumentError("The loss depends on no trainable variable.")
         if mode is None:
@@ -51,16 +49,12 @@ class GradientDescentOptimizer:
         if mode not in ("forward", "reverse"):
             raise ArgumentError(f'`mode` must be "forward" or "reverse", not {mode!r}.')
 
-        def descend(cost: Value, rate: Value, *variables: Value) -> None:
+        def descend(cost: Value, rate: Value, *variables: SharedVariable) -> None:
             for variable, gradient in zip(variables, gradients(cost, variables, mode), strict=True):
                 moved = (variable - rate * gradient).astype(variable.dtype)
-                message = (
-                    f"The loss or the step of `{variable.name}` is not finite. Nothing changed."
-                )
+                text = f"The loss or the step of `{variable.name}` is not finite. Nothing changed."
                 is_finite = np.isfinite(moved) & np.isfinite(cost).all()
-                add_update(
-                    variable, guarded(moved, is_finite, error=NonFiniteError, message=message)
-                )
+                add_update(variable, guarded(moved, is_finite, error=NonFiniteError, message=text))
 
         operation = Descent(descend, loss, self._learning_rate, *var_list)
         operation.mode = mode
