@@ -11,18 +11,18 @@ from dlplugins.compiler.memory_plan import Kernel, Scheduled
 def listing(
     body: Sequence[Scheduled], seconds: Iterator[float] | None, depth: int = 1
 ) -> Iterator[str]:
+    indent = "  " * depth
     for statement in body:
-        if isinstance(statement, Loop) and statement.parallel:
-            yield f"{'  ' * depth}{time_column(seconds)}{statement.length} parallel blocks of rows"
-            yield from listing(statement.body, seconds, depth + 1)
-        elif isinstance(statement, Loop):
-            if statement.guard or statement.length > 1:
-                yield "  " * depth + describe_loop(statement)
+        if isinstance(statement, Loop):
+            if statement.parallel:
+                yield f"{indent}{time_column(seconds)}{statement.length} parallel blocks of rows"
+            elif statement.guard or statement.length > 1:
+                yield indent + describe_loop(statement)
             yield from listing(statement.body, seconds, depth + 1)
         elif isinstance(statement, Callback):
-            yield f"{'  ' * depth}{statement.name}, in Python"
+            yield f"{indent}{statement.name}, in Python"
         else:
-            yield "  " * depth + time_column(seconds) + _describe_kernel(statement)
+            yield indent + time_column(seconds) + _describe_kernel(statement)
 
 
 def time_column(seconds: Iterator[float] | None) -> str:

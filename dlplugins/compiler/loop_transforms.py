@@ -4,28 +4,16 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from dlplugins.compiler.loop_ir import (
-    Access,
-    Accumulator,
-    Buffer,
-    Expr,
-    Rewriter,
-    Stage,
-    Store,
-    Write,
-    accesses,
-    converted,
-    dense_strides,
-)
+from dlplugins.compiler import loop_ir as ir
 from dlplugins.graph.spec import FLOAT64
 
 
-def canonical(stage: Stage, fixed: int = 0) -> Stage:
+def canonical(stage: ir.Stage, fixed: int = 0) -> ir.Stage:
     """Orders the axes after the first `fixed` as they lie in memory, and merges those that it can."""
     used = list(dict.fromkeys([*stage.in_memory, *stage.loads]))
-    guides = stage.targets(Write.SET) + used
+    guides = stage.targets(ir.Write.SET) + used
     if stage.body is not None:
-        guides = accesses(stage.body) + guides
+        guides = ir.accesses(stage.body) + guides
 
     def merged(axes: Iterable[int]) -> list[tuple[int, int]]:
         axes = [axis for axis in axes if stage.extents[axis] > 1]
@@ -43,7 +31,7 @@ def canonical(stage: Stage, fixed: int = 0) -> Stage:
     order = [axis for axis, _ in kept]
     if order == list(range(len(stage.extents))):
         return stage  # Often so, and then its cached accesses serve again.
-    rewriter = Rewriter(lambda access: access.permuted(order))
+    rewriter = ir.Rewriter(lambda access: access.permuted(order))
     return rewriter.stage(stage, tuple(extent for _, extent in kept), len(reduced))
 
 
@@ -54,32 +42,34 @@ def even_size(extent: int, ideal: int) -> int:
     return next((size for size in candidates if extent % size == 0), ideal)
 
 
-def split_reduction(stage: Stage, size: int) -> list[Stage]:
+def split_reduction(stage: ir.Stage, size: int) -> list[ir.Stage]:
     """Stages that reduce pieces of `size` along the first reduced axis, then one that joins them."""
     assert stage.body is not None
     axis, dtype = stage.rank, stage.body.dtype
     extent = stage.extents[axis]
     count, outputs = math.ceil(extent / size), stage.outputs
-    partials = Buffer(count * outputs, dtype)
-    within = dense_strides(stage.extents[:axis])
+    partials = ir.Buffer(count * outputs, dtype)
+    within = ir.dense_strides(stage.extents[:axis])
 
     stages, done = [], 0
     for piece in stage.cut(axis, size):
         order = [axis, *range(axis), *range(axis + 1, len(piece.extents))]
         piece = piece.permuted(order, stage.reduced)
-        target = Access(partials, done * outputs, (outputs, *within, *[0] * stage.reduced))
+        target = ir.Access(partials, done * outputs, (outputs, *within, *[0] * stage.reduced))
         done += piece.extents[0]
-        stages.append(canonical(piece.with_stores([Store(target, Accumulator(dtype))])))
+        stages.append(canonical(piece.with_stores([ir.Store(target, ir.Accumulator(dtype))])))
 
     wide = FLOAT64 if dtype.kind == "f" else dtype
     last = stage.permuted([*range(axis), None], reduced=1)
-    stores = stores_from(last, Accumulator(wide))
-    body = converted(Access(partials, 0, (*within, outputs)), wide)
+    stores = stores_from(last, ir.Accumulator(wide))
+    body = ir.converted(ir.Access(partials, 0, (*within, outputs)), wide)
     extents = (*stage.extents[:axis], count)
     return [*stages, replace(last, extents=extents, body=body, stores=stores)]
 
 
-def stores_from(stage: Stage, total: Expr) -> tuple[Store, ...]:
+def stores_from(stage: ir.Stage, total: ir.Expr) -> tuple[ir.Store, ...]:
     """A stage's stores, reading `total` in place of its own accumulator."""
-    rewriter = Rewriter(on_accumulator=lambda accumulator: converted(total, accumulator.dtype))
+    rewriter = ir.Rewriter(
+        on_accumulator=lambda accumulator: ir.converted(total, accumulator.dtype)
+    )
     return rewriter.stage(stage).stores

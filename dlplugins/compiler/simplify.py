@@ -140,11 +140,6 @@ def _folded(node: Node) -> Node | None:
     return None
 
 
-def _first_operand(node: Node, x: Node) -> Node:
-    """Taken only where it has the node's spec."""
-    return x
-
-
 def _unguarded(node: Node, delta: Node, partial: Node) -> Value | None:
     """`chain` needs no guard if the delta is never zero, or the partial is always finite."""
     known_delta = _repeated_number(delta)
@@ -202,16 +197,14 @@ def _power_by_products(node: Node, base: Node, exponent: Node) -> Value | None:
     return reduce(operator.mul, [base] * int(number)) if is_unrolled else None
 
 
+# Each of these gives way to its first operand, where that has the node's spec.
+_IDLE: list[Op] = [identity, moving, shapes.reshape, shapes.broadcast]
+_IDLE += [elementwise.stop_gradient, elementwise.astype]
 _REWRITES: dict[Op, Callable[..., Value | None]] = {
-    identity: _first_operand,
-    elementwise.stop_gradient: _first_operand,
-    elementwise.astype: _first_operand,
-    shapes.reshape: _first_operand,
-    shapes.broadcast: _first_operand,
+    **dict.fromkeys(_IDLE, lambda node, x, *_: x),
     elementwise.add: _joined,
     elementwise.chain: _unguarded,
     elementwise.where: _known_side,
-    moving: lambda node, out, *_: out,
     elementwise.multiply: _without_unit,
     elementwise.power: _power_by_products,
 }

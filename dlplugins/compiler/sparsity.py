@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from toolz import unique
 
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.node import Node
@@ -70,15 +71,12 @@ def sparse_writes(
         if region and _elsewhere(region, zeros) is _Fact.TRUE and _holds_on_zeros(region, now)
     }
     narrowed = [*unchanged.values(), *holding.values()]
-    used = [leaf for region in narrowed for leaf in region.inputs]
-    assumed = [leaf for leaf in dict.fromkeys(used) if leaf in zeros]
-    return Sparse(
-        {cell: _patch(region) for cell, region in unchanged.items()},
-        [_patch(holding[each]).rows if each in holding else each for each in conditions]
-        + [as_node(ops.equal(leaf, 0)) for leaf in assumed]
-        + [as_node(_holds_on_zeros(region, lambda leaf: leaf)) for region in narrowed],
-        [zeros[leaf] for leaf in assumed],
-    )
+    assumed = list(unique(leaf for region in narrowed for leaf in region.inputs if leaf in zeros))
+    patches = {cell: _patch(region) for cell, region in unchanged.items()}
+    checks = [_patch(holding[each]).rows if each in holding else each for each in conditions]
+    checks += [as_node(ops.equal(leaf, 0)) for leaf in assumed]
+    checks += [as_node(_holds_on_zeros(region, lambda leaf: leaf)) for region in narrowed]
+    return Sparse(patches, checks, [zeros[leaf] for leaf in assumed])
 
 
 def _region(root: Node) -> Graph | None:

@@ -54,10 +54,9 @@ def order_of(names: Names | None, place: str, known: Columns) -> list[int] | Non
     given, expected = set(names), set(wanted)
     if given.isdisjoint(expected) and (_is_unnamed(names) or _is_unnamed(wanted)):
         return None
-    missing, extra = [x for x in wanted if x not in given], [x for x in names if x not in expected]
-    faults = [
-        f"{it} {_listed(odd)}" for it, odd in (("lacks", missing), ("also has", extra)) if odd
-    ]
+    lacked, added = [x for x in wanted if x not in given], [x for x in names if x not in expected]
+    differences = {"lacks": lacked, "also has": added}
+    faults = [f"{verb} {_listed(odd)}" for verb, odd in differences.items() if odd]
     if not faults and max(len(names), len(wanted)) > len(given):
         repeated = [name for name in given if max(names.count(name), wanted.count(name)) > 1]
         faults = [f"cannot be put in their order, since {_listed(repeated)} names several"]

@@ -194,11 +194,7 @@ def conform(delta: Delta, spec: Spec) -> Value:
         if shape != delta.shape:
             delta = np.broadcast_to(delta, shape)
         added = len(shape) - len(spec.shape)
-        axes = tuple(
-            axis
-            for axis, extent in enumerate(shape)
-            if axis < added or spec.shape[axis - added] != extent
-        )
+        axes = (*range(added), *(at for at, n in enumerate(spec.shape, added) if n != shape[at]))
         if math.prod(shape) != spec.size or not spec.size:
             # Our sum, even on arrays: NumPy's own drifts along a long first axis.
             delta = OPERATIONS["sum"](delta, axes=axes, keepdims=False)

@@ -50,9 +50,6 @@ def layer_html(layer: Node) -> str:
             labels.append(own or f"%{len(rows) + 1}")
             call = f"{op.name}({', '.join(labels[slot] for slot in operands)})"
             rows.append((labels[-1], call, str(spec) if isinstance(spec, Spec) else ""))
-    weights = sum(map(is_weight, inputs))
-    return card(
-        type(layer).__name__,
-        f"{layer.spec}, from {weights} weight{'s' * (weights != 1)}. For its value, call predict().",
-        table(("", "operation", "result"), rows),
-    )
+    count = sum(map(is_weight, inputs))
+    note = f"{layer.spec}, from {count} weight{'s' * (count != 1)}. For its value, call predict()."
+    return card(type(layer).__name__, note, table(("", "operation", "result"), rows))

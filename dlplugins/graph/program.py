@@ -30,11 +30,9 @@ class Program:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Program)
-            and self.outputs == other.outputs
-            and self.instructions == other.instructions
-        )
+        if not isinstance(other, Program):
+            return False
+        return self.outputs == other.outputs and self.instructions == other.instructions
 
     def __reduce__(self) -> tuple[object, ...]:
         return Program, (self.instructions, self.outputs)
@@ -52,7 +50,7 @@ class Program:
 
     @property
     def output_specs(self) -> list[Spec]:
-        return [self.instructions[slot][3] for slot in self.outputs]
+        return list(self.specs_at(self.outputs))
 
     def specs_at(self, slots: Iterable[int]) -> tuple[Spec, ...]:
         return tuple([self.instructions[slot][3] for slot in slots])

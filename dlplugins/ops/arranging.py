@@ -13,22 +13,11 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, as_value, holds_node
 from dlplugins.graph.op_types import broadcast_shape
 from dlplugins.graph.spec import Value
+from dlplugins.ops import shapes
 from dlplugins.ops.bodies import in_context
 from dlplugins.ops.elementwise import as_dtype
 from dlplugins.ops.reductions import axes_of
-from dlplugins.ops.shapes import (
-    along,
-    broadcast,
-    embed,
-    integers,
-    moveaxis,
-    normal_axis,
-    positions,
-    reshape,
-    select,
-    shape_of,
-    sliced,
-)
+from dlplugins.ops.shapes import broadcast, integers, normal_axis, shape_of, sliced
 
 
 def _at_least(ndim: int, x: object) -> Value:
@@ -37,7 +26,7 @@ def _at_least(ndim: int, x: object) -> Value:
     if len(shape) >= ndim:
         return x
     grown = (1,) * (min(ndim, 2) - len(shape)) + shape
-    return reshape(x, shape=grown + (1,) * (ndim - len(grown)))
+    return shapes.reshape(x, shape=grown + (1,) * (ndim - len(grown)))
 
 
 def _at_least_each(ndim: int, /, *xs: object) -> Value | tuple[Value, ...]:
@@ -144,7 +133,7 @@ def _repeat(a: Value, repeats: object, axis: int | None = None) -> Value:
 def _flip(m: Value, axis: object = None) -> Value:
     axes = axes_of(m, axis)
     region = tuple(range(n)[:: -1 if each in axes else 1] for each, n in enumerate(m.shape))
-    return select(m, region=region)
+    return shapes.select(m, region=region)
 
 
 implements(np.flipud)(lambda m: _flip(m, 0))
@@ -185,15 +174,14 @@ def _pad(
     if mode == "constant" and not (holds_node(fills) or np.any(fills)):
         pairs = list(zip(widths, array.shape, strict=True))
         region = tuple(range(before, before + n) for (before, _), n in pairs)
-        return embed(array, shape=tuple(sum(width) + n for width, n in pairs), region=region)
+        return shapes.embed(array, shape=tuple(sum(width) + n for width, n in pairs), region=region)
     for axis, width in enumerate(widths):
         if not any(width):
             continue
         if mode == "constant":
-            sides = [
-                np.full_like(array, fill, shape=tuple(map(len, along(array.shape, axis, range(n)))))
-                for fill, n in zip(fills[axis], width, strict=True)
-            ]
+            before, after = array.shape[:axis], array.shape[axis + 1 :]
+            margins = zip(fills[axis], width, strict=True)
+            sides = [np.full_like(array, fill, shape=(*before, n, *after)) for fill, n in margins]
         else:
             length = array.shape[axis]
             sources = np.pad(np.arange(length), width, mode)  # type: ignore[call-overload]
@@ -206,7 +194,7 @@ def _pad(
 def _above_diagonal(m: Value) -> Value:
     """For each element, its column less its row."""
     rows, columns = m.shape[-2:] if m.ndim > 1 else m.shape * 2
-    return positions(m, shape=(columns,)) - positions(m, shape=(rows, 1))
+    return shapes.positions(m, shape=(columns,)) - shapes.positions(m, shape=(rows, 1))
 
 
 implements(np.tril)(lambda m, k=0: np.where(_above_diagonal(m) <= k, m, m.dtype.type(0)))
@@ -222,10 +210,10 @@ def _diagonal_span(rows: int, columns: int, offset: int) -> range:
 
 @implements(np.diagonal)
 def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
-    a = moveaxis(a, (axis1, axis2), (-2, -1))
+    a = shapes.moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, rows, columns = a.shape
     flat = a.reshape(*batch, rows * columns)
-    return select(flat, region=along(flat.shape, len(batch), _diagonal_span(rows, columns, offset)))
+    return shapes.select(flat, region=(*map(range, batch), _diagonal_span(rows, columns, offset)))
 
 
 @implements(np.trace)
@@ -242,7 +230,7 @@ def _diag(v: Value, k: int = 0) -> Value:
     if v.ndim == 2:
         return _diagonal(v, k)
     side = v.size + abs(k)
-    flat = embed(v, shape=(side * side,), region=(_diagonal_span(side, side, k),))
+    flat = shapes.embed(v, shape=(side * side,), region=(_diagonal_span(side, side, k),))
     return flat.reshape(side, side)
 
 

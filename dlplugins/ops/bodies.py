@@ -87,10 +87,14 @@ def in_context(op: Op, results: Sequence[Node]) -> Callable[..., Value]:
     return op if like is None else partial(like.hp.apply, op)
 
 
+def maker(like: Node | None) -> Callable[..., Node]:
+    """What makes nodes in the context of `like`, if it has one."""
+    return Node if like is None or like.hp is None else like.hp.make_layer
+
+
 def placeholder(spec: Spec, like: Node | None) -> Node:
     """An input of a body. Under a layer it is a layer, so that plugins see the body built."""
-    node: Node = input_node(spec) if like is None else like.hp.make_layer(INPUT, (), (), spec)
-    return node
+    return maker(like)(INPUT, (), (), spec)
 
 
 def or_zeros(value: Value | None, spec: Spec) -> Value:
@@ -115,6 +119,9 @@ class Pulled:
         self.results = [as_node(result) for result in results]
         self.seeds = list(map(seed_for, body.output_specs))
         self.deltas = pullback(self.seeds)
+
+    def delta(self, at: int) -> Node:
+        return as_node(or_zeros(self.deltas[at], self.inputs[at].spec))
 
 
 class Pushed:

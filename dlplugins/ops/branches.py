@@ -9,7 +9,7 @@ from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Va
 from dlplugins.graph.op_types import unbundled
 from dlplugins.graph.program import Program, dependents, flatten
 from dlplugins.graph.spec import Bundle, Parts, Result, Spec, Value, filled, parts_of
-from dlplugins.ops.bodies import Pulled, Pushed, each_or_zeros, in_context, or_zeros
+from dlplugins.ops.bodies import Pulled, Pushed, each_or_zeros, in_context
 from dlplugins.ops.effects import without_traces
 
 
@@ -34,10 +34,7 @@ class _Cond(Op):
         params = params if out is None else without_traces(params)
         sides = [Pulled(body, wanted[1:]) for body in params.values()]
         reached = [at for at in range(len(given)) if any(x.deltas[at] is not None for x in sides)]
-        backward = [
-            [as_node(or_zeros(side.deltas[at], side.inputs[at].spec)) for at in reached]
-            for side in sides
-        ]
+        backward = [list(map(side.delta, reached)) for side in sides]
         # Each side also outputs what its backward pass needs, and zeros for the other's.
         residuals = [
             (side, node)
@@ -68,12 +65,10 @@ class _Cond(Op):
         wanted = [each is not None for each in tangents[1:]]
         sides = [Pushed(body, wanted) for body in without_traces(params).values()]
         varying = [at for at, spec in enumerate(parts_of(out.spec)) if carries_delta(spec)]
-        made = branch(
-            operands[0],
-            [*operands[1:], *(each for each in tangents[1:] if each is not None)],
-            [side.inputs + [seed for seed in side.seeds if seed is not None] for side in sides],
-            [side.results + [side.tangent(at) for at in varying] for side in sides],
-        )
+        given = [*operands[1:], *(each for each in tangents[1:] if each is not None)]
+        inputs = [side.inputs + [seed for seed in side.seeds if seed is not None] for side in sides]
+        outputs = [side.results + [side.tangent(at) for at in varying] for side in sides]
+        made = branch(operands[0], given, inputs, outputs)
         count = len(parts_of(out.spec))
         return made, dict(zip(varying, unbundled(made, count + len(varying))[count:], strict=True))
 

@@ -86,10 +86,8 @@ def _(
             return _by_phases(delta, kernel, x.shape, strides)
         halos = [(size - 1) * dilation for size, dilation in zip(sizes, dilations, strict=True)]
         space = [extent + halo for extent, halo in zip(x.shape[1:-2], halos, strict=True)]
-        spans = [
-            range(halo, halo + count * stride, stride)
-            for halo, count, stride in zip(halos, out.shape[1:-2], strides, strict=True)
-        ]
+        by_axis = zip(halos, out.shape[1:-2], strides, strict=True)
+        spans = [range(halo, halo + count * stride, stride) for halo, count, stride in by_axis]
         padded, flipped = _placed(delta, space, spans), _swap_ends(_flipped(kernel))
         return correlate(padded, flipped, strides=(1,) * len(sizes), dilations=dilations)
 

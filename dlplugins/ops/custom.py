@@ -23,7 +23,6 @@ from dlplugins.graph.spec import (
     Delta,
     Named,
     Result,
-    Shape,
     Spec,
     Value,
     filled,
@@ -99,12 +98,11 @@ def _apply_rule(
             f"A `backward` must return a delta for each of its {len(operands)} operand(s), "
             f"but returned {'None' if given is None else len(deltas)}."
         )
-    pairs = zip(deltas, map(spec_of, operands), strict=True)
-    return [None if each is None else _fitting(each, spec.shape) for each, spec in pairs]
+    return [None if d is None else _fitting(d, x) for d, x in zip(deltas, operands, strict=True)]
 
 
-def _fitting(given: object, shape: Shape) -> Value:
-    delta = as_value(given)
+def _fitting(given: object, operand: Value) -> Value:
+    delta, shape = as_value(given), spec_of(operand).shape
     delta = delta if hasattr(delta, "shape") else np.asarray(delta)
     stretched = all(n in (1, m) for n, m in zip(shape[::-1], delta.shape[::-1], strict=False))
     if delta.shape and not (stretched and delta.ndim >= len(shape)):
@@ -202,10 +200,8 @@ class _Opaque(Hosted):
         several = isinstance(delta, dict)
         outs = _parts(out) if several else (out,)
         seeds = each_or_zeros(delta if isinstance(delta, dict) else {0: delta}, map(spec_of, outs))
-        made = self._backward(
-            *seeds, *outs, *operands, results=len(outs), several=several, **params
-        )
-        return unbundled(made, len(operands))
+        params = {"results": len(outs), "several": several, **params}
+        return unbundled(self._backward(*seeds, *outs, *operands, **params), len(operands))
 
 
 class _OpaqueBackward(Hosted):

@@ -1,7 +1,8 @@
 """Elementwise primitives. Each rule is `(delta, out, *operands)`."""
 
+import functools
 import math
-from collections.abc import Sequence
+import operator
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,7 +17,6 @@ from dlplugins.graph.spec import (
     FLOAT64,
     HUGE_INTEGER,
     PYTHON_NUMBERS,
-    DType,
     HugeInteger,
     Operand,
     Spec,
@@ -49,8 +49,14 @@ def unchanged(delta: Value, *_: Value, **params: object) -> Value:
     return delta
 
 
-def _share(delta: Value, wins: Value, ties: Value) -> Value:
-    return np.where(wins, delta, np.where(ties, delta * 0.5, 0))
+def _extreme(function: np.ufunc, wins: Rule) -> Elementwise:
+    def share(delta: Value, out: Value, a: Value, b: Value, first: bool) -> Value:
+        chosen = wins(a, b) if first else wins(b, a)
+        return np.where(chosen, delta, np.where(a == b, delta * 0.5, 0))
+
+    return ufunc(
+        function, functools.partial(share, first=True), functools.partial(share, first=False)
+    )
 
 
 add = ufunc(np.add, unchanged, unchanged)
@@ -70,16 +76,7 @@ expm1 = ufunc(np.expm1, lambda d, out, x: chain(d, np.exp(x)))
 log = ufunc(np.log, lambda d, out, x: chain(d, 1 / x))
 log1p = ufunc(np.log1p, lambda d, out, x: chain(d, 1 / (1 + x)))
 tanh = ufunc(np.tanh, lambda d, out, x: chain(d, 1 - out * out))
-maximum = ufunc(
-    np.maximum,
-    lambda d, out, a, b: _share(d, a > b, a == b),
-    lambda d, out, a, b: _share(d, b > a, a == b),
-)
-minimum = ufunc(
-    np.minimum,
-    lambda d, out, a, b: _share(d, a < b, a == b),
-    lambda d, out, a, b: _share(d, b < a, a == b),
-)
+maximum, minimum = _extreme(np.maximum, operator.gt), _extreme(np.minimum, operator.lt)
 # Adding `== 0` steps around 0 ** -1 and log(0), where the other factor is zero anyway.
 power = Elementwise(
     np.power,
@@ -120,7 +117,7 @@ def _reciprocal(x: Value, like: Value) -> Value:
     return 1 / astype(x, dtype=like.dtype)
 
 
-def _where_dtypes(test: Spec, then: Spec, otherwise: Spec) -> Sequence[DType]:
+def _where_dtypes(test: Spec, then: Spec, otherwise: Spec) -> list[np.dtype]:
     return [BOOL, *[promoted(then, otherwise)] * 3]
 
 
@@ -137,7 +134,7 @@ choose = Elementwise(
 )
 
 
-def _astype(x: Operand, dtype: DType) -> Value:
+def _astype(x: Operand, dtype: np.dtype) -> Value:
     """An array wraps to fit, but a Python integer that does not fit is an `OverflowError`."""
     if type(x) is int:
         return np.asarray(x, dtype)

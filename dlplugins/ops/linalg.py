@@ -9,17 +9,10 @@ import numpy as np
 from dlplugins.core.errors import DLPluginsError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import (
-    DeltaRule,
-    Hosted,
-    Infer,
-    Rule,
-    broadcast_shape,
-    promoted,
-    unbundled,
-)
+from dlplugins.graph.op_types import DeltaRule, Hosted, Infer, broadcast_shape, promoted, unbundled
 from dlplugins.graph.spec import Bundle, Parts, Result, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.ops.reductions import greatest, least
 from dlplugins.ops.shapes import normal_axes
 from dlplugins.ops.statistics import root
 
@@ -208,8 +201,7 @@ def _vector_norm(sizes: Value, order: float | str, axis: int) -> Value:
     if isinstance(order, str):
         raise UnsupportedError(f"`norm` of a vector does not take `ord={order!r}`.")
     if math.isinf(order):
-        extreme: Rule = np.max if order > 0 else np.min
-        return extreme(sizes, axis, keepdims=True)
+        return (greatest if order > 0 else least).over(sizes, axis, keepdims=True)
     if order == 0:
         return cast(sizes != 0, sizes.dtype).sum(axis, keepdims=True)
     powers = (sizes ** float(order)).sum(axis, keepdims=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values, as_node
+from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values
 from dlplugins.graph.op_types import bundle, pick, unbundled
 from dlplugins.graph.program import Program, dependents, flatten
 from dlplugins.graph.spec import Bundle, Named, Parts, Result, Spec, Value, filled
@@ -76,9 +76,8 @@ class _Scan(Op):
         parts = unbundled(self(*bound.values(), **params | changes), len(roots))
         lengths = carries, len(carried), len(step.results) - carries
         last, of_last, stacks, of_stacks = _sections(parts, *lengths)
-        return bundle(*last, *stacks), dict(
-            zip(carried + stacked, of_last + of_stacks, strict=True)
-        )
+        found = zip(carried + stacked, of_last + of_stacks, strict=True)
+        return bundle(*last, *stacks), dict(found)
 
 
 scan_op = _Scan("scan")
@@ -111,11 +110,11 @@ def _linearize_scan(operands: Values, wanted: Flags, params: dict[str, Any]) -> 
     carried = [at for at in range(carries) if varying[at]]
     stacked = [at for at in range(carries, moving) if input_deltas[at] is not None]
     reached = [at for at in range(moving, len(inputs)) if input_deltas[at] is not None]
-    shared = {at: _Sum(as_node(input_deltas[at])) for at in reached}
+    shared = {at: _Sum(step.delta(at)) for at in reached}
     sums = {at: seed_for(inputs[at].spec) for at in shared if not shared[at].parts}
-    kept = [as_node(or_zeros(input_deltas[at], inputs[at].spec)) for at in carried]
+    kept = list(map(step.delta, carried))
     kept += [so_far + input_deltas[at] for at, so_far in sums.items()]
-    wanted_stacks = [as_node(input_deltas[at]) for at in stacked]
+    wanted_stacks = list(map(step.delta, stacked))
     wanted_stacks += [part for each in shared.values() for part in each.parts]
 
     # What the backward step needs of the forward one is stacked, unless it is an operand already.
@@ -158,10 +157,9 @@ class _Sum:
     def __init__(self, delta: Node) -> None:
         self._shape = delta.shape
         self._node = delta.operands[0] if delta.op is reshape else delta
-        is_worthwhile = self._node.op is total or (
-            self._node.op is contract and sum(x.size for x in self._node.operands) <= 8 * delta.size
-        )
-        self.parts = self._node.operands if is_worthwhile else ()
+        op, operands = self._node.op, self._node.operands
+        is_thin_product = op is contract and sum(x.size for x in operands) <= 8 * delta.size
+        self.parts = operands if op is total or is_thin_product else ()
 
     def over_steps(self, stacks: dict[Node, Value]) -> Value:
         operands, params = [stacks[part] for part in self.parts], dict(self._node.params)

@@ -53,7 +53,7 @@ class Running(Node):
         return f"the statistic `{self.name}`"
 
 
-def moved(running: Value, observed: Value, momentum: Value) -> Value:
+def moved(running: Value, observed: Value, momentum: Value | float) -> Value:
     return cast(running + momentum * (observed - running), running.dtype)
 
 

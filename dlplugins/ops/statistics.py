@@ -12,29 +12,12 @@ from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op import as_value
 from dlplugins.graph.op_types import Composite, Hosted, LazyDeltas, promoted
 from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Result, Spec, Value, filled, spec_of
+from dlplugins.ops import reductions
 from dlplugins.ops.elementwise import as_dtype, cast, chain, floating
 from dlplugins.ops.indexing import scatter, take_along_axis
-from dlplugins.ops.reductions import (
-    Axes,
-    Reduction,
-    axes_of,
-    count,
-    greatest,
-    least,
-    mean,
-    reduced_shape,
-    total,
-)
+from dlplugins.ops.reductions import Axes, axes_of, count, mean, reduced_shape, total
 from dlplugins.ops.scanning import scan
-from dlplugins.ops.shapes import (
-    along,
-    moveaxis,
-    normal_axes,
-    normal_axis,
-    positions,
-    shape_of,
-    sliced,
-)
+from dlplugins.ops.shapes import moveaxis, normal_axes, normal_axis, positions, shape_of, sliced
 
 _LONGEST_RANKED = 16
 
@@ -146,7 +129,7 @@ def _diff(
     if n < 0:
         raise ArgumentError(f"diff needs an order of at least 0, not {n}.")
     if n and (prepend is not None or append is not None):
-        edge = tuple(map(len, along(a.shape, axis, range(1))))
+        edge = reduced_shape(a.shape, (axis,), keepdims=True)
         parts = [as_value(part) for part in (prepend, a, append) if part is not None]
         a = np.concatenate([p if shape_of(p) else np.broadcast_to(p, edge) for p in parts], axis)
     for _ in range(n):
@@ -241,13 +224,15 @@ implements(np.count_nonzero)(
 )
 
 
-def _first_extreme(name: str, extreme: Reduction) -> Callable[..., Value]:
+def _first_extreme(name: str, extreme: reductions.Reduction) -> Callable[..., Value]:
     def body(x: Value, axis: int, keepdims: bool) -> Value:
         best = (x == extreme(x, axes=(axis,), keepdims=True)) | (x != x)
         place = positions(x, shape=tuple(n if at == axis else 1 for at, n in enumerate(x.shape)))
         # Narrow integers fill twice as many lanes.
         place = cast(place, np.int32 if x.shape[axis] < 2**31 else INT64)
-        first = least(np.where(best, place, x.shape[axis]), axes=(axis,), keepdims=keepdims)
+        first = reductions.least(
+            np.where(best, place, x.shape[axis]), axes=(axis,), keepdims=keepdims
+        )
         return cast(first, INT64)
 
     op = Composite(body, name)
@@ -261,8 +246,8 @@ def _first_extreme(name: str, extreme: Reduction) -> Callable[..., Value]:
     return find
 
 
-implements(np.argmax)(_first_extreme("argmax", greatest))
-implements(np.argmin)(_first_extreme("argmin", least))
+implements(np.argmax)(_first_extreme("argmax", reductions.greatest))
+implements(np.argmin)(_first_extreme("argmin", reductions.least))
 
 
 def _unsorted(delta: Value, out: Value, x: Value, axis: int) -> Value:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,14 +12,7 @@ from dlplugins.core.errors import ArgumentError, DTypeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import (
-    Composite,
-    Elementwise,
-    LazyDeltas,
-    Rule,
-    operand_type,
-    promoted,
-)
+from dlplugins.graph.op_types import Composite, Elementwise, LazyDeltas, operand_type, promoted
 from dlplugins.graph.spec import BOOL, HUGE_INTEGER, DType, Value, is_python_integer, spec_of
 from dlplugins.ops.activations import sigmoid
 from dlplugins.ops.checks import guarded
@@ -28,7 +21,7 @@ from dlplugins.ops.elementwise import absolute, as_dtype, cast, chain, raised, u
 _LN2, _LN10 = math.log(2), math.log(10)
 
 
-def _unary(function: np.ufunc, slope: Rule) -> Elementwise:
+def _unary(function: np.ufunc, slope: Callable[[Value, Value], Value]) -> Elementwise:
     """`slope` takes the operand and the result."""
     return ufunc(function, lambda d, out, x: chain(d, slope(x, out)))
 
@@ -52,8 +45,7 @@ _unary(np.reciprocal, lambda x, out: -out * out)
 
 for _stepwise in (np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.signbit):
     ufunc(_stepwise)
-for _on_integers in (np.left_shift, np.right_shift):
-    ufunc(_on_integers)
+left_shift, right_shift = ufunc(np.left_shift), ufunc(np.right_shift)
 
 ufunc(np.remainder, unchanged, lambda d, out, a, b: chain(d, -np.floor_divide(a, b)))
 ufunc(np.fmod, unchanged, lambda d, out, a, b: chain(d, -np.rint((a - out) / b)))
@@ -215,7 +207,9 @@ def _clip(
     return np.where((a >= low) | (a != a), a, low) if high is None else clip(a, low, high)
 
 
-def _integer_bound(bound: Value | None, dtype: DType, limit: int, is_beyond: Rule) -> Value | None:
+def _integer_bound(
+    bound: Value | None, dtype: DType, limit: int, is_beyond: Callable[[Value, int], Value]
+) -> Value | None:
     """A Python integer beyond the dtype's `limit` on its own side limits nothing. Any other must fit."""
     if bound is None or not is_python_integer(spec := spec_of(bound)):
         return bound

@@ -12,7 +12,14 @@ from dlplugins.graph.op_types import bare, identity
 from dlplugins.graph.program import flatten, rebuilt
 from dlplugins.graph.spec import Value, filled, spec_of
 from dlplugins.ops import elementwise
-from dlplugins.ops.bodies import enclosing_bodies, first_layer, or_zeros, values_like, values_of
+from dlplugins.ops.bodies import (
+    enclosing_bodies,
+    first_layer,
+    maker,
+    or_zeros,
+    values_like,
+    values_of,
+)
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import broadcast, moveaxis, positions
 
@@ -109,8 +116,7 @@ class _Problem:
     def layers(self, structure: Structure, values: Values, also: Sequence[Node] = ()) -> object:
         def layer(value: Value) -> Node:
             node = as_node(value)
-            make = Node if self._like is None else self._like.hp.make_layer
-            result: Node = make(identity, (node,), (), node.spec)
+            result = maker(self._like)(identity, (node,), (), node.spec)
             result.derived_from = (*self.given, *also)
             return result
 
@@ -154,13 +160,16 @@ def grad(cost: object, wrt: object, *, allow_unused: bool = False) -> Any:
     return problem.layers(problem.structure, problem.pullback()([filled(problem.given[0].spec, 1)]))
 
 
-def _for_each_unit(like: Node, linear: Callable[[Value], list[Value]]) -> list[Value]:
-    """Applies `linear` to each array like `like` that holds a single 1, and stacks the results."""
+def _for_each_unit(starts: list[Node], at: int, linear: Callable[[Tangents], Values]) -> Values:
+    """Applies `linear` to each array like `starts[at]` that holds a single 1, and stacks them."""
+    like = starts[at]
     place = positions(bare(like), shape=like.shape)
-    _, stacks = scan(
-        lambda _, at: (None, tuple(linear((place == at).astype(like.dtype)))), None, place.ravel()
-    )
-    return [stack.reshape(like.shape + stack.shape[1:]) for stack in stacks]
+
+    def turn(_: None, one: Value) -> tuple[None, tuple[Value, ...]]:
+        unit = (place == one).astype(like.dtype)
+        return None, tuple(linear([unit if each == at else None for each in range(len(starts))]))
+
+    return [x.reshape(like.shape + x.shape[1:]) for x in scan(turn, None, place.ravel())[1]]
 
 
 def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str = "reverse") -> Any:
@@ -174,11 +183,7 @@ def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str 
     problem = _Problem(out, wrt, allow_unused)
     starts = problem.roots if mode == "reverse" else problem.targets
     linear = problem.pullback() if mode == "reverse" else problem.push
-
-    def from_one(at: int) -> Callable[[Value], list[Value]]:
-        return lambda unit: linear([unit if other == at else None for other in range(len(starts))])
-
-    blocks = [_for_each_unit(start, from_one(at)) for at, start in enumerate(starts)]
+    blocks = [_for_each_unit(starts, at, linear) for at in range(len(starts))]
     if mode == "forward":
         columns = list(zip(blocks, [x.ndim for x in starts], strict=True))
         blocks = [
@@ -212,7 +217,6 @@ def substitute(layer: object, replacements: Mapping[Any, object]) -> Any:
             raise ShapeError(f"{target!r} cannot be replaced by a value of shape {new.shape}.")
         if new.spec != target.spec:
             new = bare(new).astype(target.dtype)
-        hp = target.hp
-        swaps[target] = new if hp is None else hp.make_layer(identity, (new,), (), new.spec)
+        swaps[target] = new if target.hp is None else maker(target)(identity, (new,), (), new.spec)
     copies = rebuilt(roots, swaps)
     return unflatten_tree(structure, [copies.get(root, root) for root in roots])

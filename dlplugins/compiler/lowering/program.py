@@ -7,17 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.lazy import Lazy
-from dlplugins.compiler.loop_ir import (
-    Buffer,
-    Callback,
-    Loop,
-    MemorySpace,
-    Slice,
-    Statement,
-    is_native,
-    subexpressions,
-)
 from dlplugins.compiler.lowering import rules
 from dlplugins.compiler.lowering.builder import Builder, access_of, applied, new_buffer, zeros
 from dlplugins.compiler.lowering.rules import Result
@@ -38,14 +29,14 @@ _ANY_DTYPE |= {shapes.reshape, shapes.transpose, shapes.broadcast, shapes.select
 class Lowered(NamedTuple):
     """`arguments` are the buffers of the program's inputs, then of its outputs."""
 
-    arguments: list[Buffer]
-    statements: list[Statement]
+    arguments: list[ir.Buffer]
+    statements: list[ir.Statement]
 
 
 def lower(program: Program) -> Lowered:
     lowering = _Lowering()
-    inputs = [new_buffer(spec, MemorySpace.ARGUMENT) for spec in program.input_specs]
-    outputs = [new_buffer(spec, MemorySpace.ARGUMENT) for spec in program.output_specs]
+    inputs = [new_buffer(spec, ir.MemorySpace.ARGUMENT) for spec in program.input_specs]
+    outputs = [new_buffer(spec, ir.MemorySpace.ARGUMENT) for spec in program.output_specs]
     with np.errstate(all="ignore"):
         lowering.run(program, inputs, outputs)
     return Lowered([access_of(each).buffer for each in inputs + outputs], lowering.statements)
@@ -78,7 +69,7 @@ class _Lowering(Builder):
         self, op: Op, operands: list[Result], specs: list[Spec], spec: Spec | Bundle, params: Params
     ) -> Result:
         arrays, keywords = [each for each in operands if isinstance(each, Lazy)], dict(params)
-        is_exotic = any(isinstance(s, Spec) and not is_native(s.dtype) for s in (spec, *specs))
+        is_exotic = any(isinstance(s, Spec) and not ir.is_native(s.dtype) for s in (spec, *specs))
         if isinstance(op, Hosted) or (is_exotic and op not in _ANY_DTYPE):
             return self._callback(op, arrays, specs, spec, params)
         if isinstance(spec, Spec):
@@ -103,7 +94,7 @@ class _Lowering(Builder):
         read = [(access_of(self.dense(x)).buffer, s) for x, s in zip(operands, specs, strict=True)]
         written = [(access_of(x).buffer, s) for x, s in zip(outputs, parts, strict=True)]
         is_users = isinstance(op, Hosted) and op.is_users
-        self.statements.append(Callback(op.name, call, read, written, is_users))
+        self.statements.append(ir.Callback(op.name, call, read, written, is_users))
         return tuple(outputs) if several else outputs[0]
 
     def cond(self, spec: Bundle, test: Lazy, *operands: Lazy, **sides: Program) -> tuple[Lazy, ...]:
@@ -113,7 +104,7 @@ class _Lowering(Builder):
         for guard, side in zip(guards, (sides["then"], sides["otherwise"]), strict=True):
             inner = _Lowering()
             inner.run(side, inputs, outputs)
-            self.statements.append(Loop(1, body=inner.statements, guard=access_of(guard).buffer))
+            self.statements.append(ir.Loop(1, body=inner.statements, guard=access_of(guard).buffer))
         return tuple(outputs)
 
     def scan(
@@ -126,13 +117,13 @@ class _Lowering(Builder):
         length: int,
         reverse: bool,
     ) -> tuple[Lazy, ...]:
-        loop: Loop[Statement] = Loop(length)
+        loop: ir.Loop[ir.Statement] = ir.Loop(length)
         order = (length - 1, -1, length) if reverse else (0, 1, length)
 
         def moving(stack: Lazy, first: int, direction: int, slots: int) -> Lazy:
-            row = new_buffer(Spec(stack.shape[1:], stack.expr.dtype), MemorySpace.SLICE)
+            row = new_buffer(Spec(stack.shape[1:], stack.expr.dtype), ir.MemorySpace.SLICE)
             buffer, parent = access_of(row).buffer, access_of(stack).buffer
-            loop.slices.append(Slice(buffer, parent, buffer.size, first, direction, slots))
+            loop.slices.append(ir.Slice(buffer, parent, buffer.size, first, direction, slots))
             return row
 
         def slot(pair: Lazy, at: int) -> Lazy:
@@ -155,11 +146,9 @@ class _Lowering(Builder):
                 self.copy(start, slot(pair, 0))
                 held.append((moving(pair, 0, 1, 2), moving(pair, 1, 1, 2), slot(pair, length % 2)))
         stacks = [new_buffer(each) for each in spec.parts[carries:]]
-        inputs = [
-            *(now for now, _, _ in held),
-            *(moving(self.dense(x), *order) for x in operands[carries : carries + sequences]),
-            *map(self.computed, operands[carries + sequences :]),
-        ]
+        inputs = [now for now, _, _ in held]
+        inputs += [moving(self.dense(x), *order) for x in operands[carries : carries + sequences]]
+        inputs += map(self.computed, operands[carries + sequences :])
         outputs = [following for _, following, _ in held] + [moving(s, *order) for s in stacks]
         self.statements += starting.as_block()
         if length:
@@ -178,4 +167,4 @@ _CONTROL_FLOW: dict[Op, Callable[..., Result]] = {
 
 
 def _is_large(value: Lazy) -> bool:
-    return sum(1 for _ in subexpressions(value.expr)) > _LARGEST_EXPRESSION
+    return sum(1 for _ in ir.subexpressions(value.expr)) > _LARGEST_EXPRESSION

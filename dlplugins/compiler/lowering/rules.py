@@ -7,19 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.lazy import Lazy
-from dlplugins.compiler.loop_ir import (
-    Access,
-    Apply,
-    Buffer,
-    Literal,
-    MemorySpace,
-    Write,
-    accesses,
-    converted,
-    dense_strides,
-    literal,
-)
 from dlplugins.compiler.lowering.builder import (
     Builder,
     access_of,
@@ -51,19 +40,19 @@ def elementwise(
     for operand, own, dtype in zip(xs, specs, dtypes, strict=True):
         if own.weak and own.dtype.kind in "iu" and dtype.kind in "iu" and dtype != own.dtype:
             _require_fit(build, operand, dtype)
-        arguments.append(converted(build.stretched(operand, spec.shape).expr, dtype))
+        arguments.append(ir.converted(build.stretched(operand, spec.shape).expr, dtype))
     if op.name in ("astype", "stop_gradient"):
         return Lazy(spec.shape, arguments[0])
     if op.name == "power" and spec.dtype.kind == "i":
-        build.fail_if(spec.shape, applied("less", arguments[1], literal(0, spec.dtype)))
-    return Lazy(spec.shape, Apply(op.name, tuple(arguments), spec.dtype))
+        build.fail_if(spec.shape, applied("less", arguments[1], ir.literal(0, spec.dtype)))
+    return Lazy(spec.shape, ir.Apply(op.name, tuple(arguments), spec.dtype))
 
 
 def _require_fit(build: Builder, number: Lazy, dtype: DType) -> None:
     """NumPy's ufuncs never wrap a Python integer to fit, so the interpreter takes such a case."""
     held, wanted = np.iinfo(number.expr.dtype), np.iinfo(dtype)
     low, high = max(held.min, wanted.min), min(held.max, wanted.max)
-    if not (isinstance(number.expr, Literal) and low <= number.expr.number <= high):
+    if not (isinstance(number.expr, ir.Literal) and low <= number.expr.number <= high):
         build.fail_if((), applied("invert", within(number.expr, low, high)))
 
 
@@ -72,17 +61,17 @@ def reduction(build: Builder, op: Reduction, x: Lazy, spec: Spec, axes: Axes) ->
     order = [kept.index(axis) for axis in x.natural_order() if axis in kept]
     x = x.permuted((*kept, *axes))
     is_short = op.combine is np.add and x.expr.dtype.kind == "f" and _is_short_sum(x, len(axes))
-    body = x.expr if is_short else converted(x.expr, op.accumulator(x.expr.dtype))
+    body = x.expr if is_short else ir.converted(x.expr, op.accumulator(x.expr.dtype))
     out = build.combined(x.shape, len(axes), op.combine.__name__, body, spec.dtype, order)
     return reshape(build, spec, out, shape=spec.shape)
 
 
 def constant(build: Builder, spec: Spec, /, data: bytes, stored: Shape, **_: object) -> Lazy:
     if math.prod(stored) == 1:
-        return Lazy(spec.shape, Literal(data, spec.dtype))
+        return Lazy(spec.shape, ir.Literal(data, spec.dtype))
     array = np.frombuffer(data, spec.dtype)
-    buffer = Buffer(array.size, spec.dtype, MemorySpace.CONSTANT, array)
-    return Lazy(spec.shape, Access(buffer, 0, dense_strides(stored)))
+    buffer = ir.Buffer(array.size, spec.dtype, ir.MemorySpace.CONSTANT, array)
+    return Lazy(spec.shape, ir.Access(buffer, 0, ir.dense_strides(stored)))
 
 
 def reshape(build: Builder, spec: Spec, x: Lazy, shape: Shape) -> Lazy:
@@ -104,7 +93,7 @@ def concatenate(build: Builder, spec: Spec, *parts: Lazy, axis: int) -> Lazy:
     out = new_buffer(spec)
     regions = shapes.part_regions(tuple(part.shape for part in parts), axis)
     for part, region in zip(parts, regions, strict=True):
-        build.copy(Lazy(part.shape, converted(part.expr, spec.dtype)), out.selected(region))
+        build.copy(Lazy(part.shape, ir.converted(part.expr, spec.dtype)), out.selected(region))
     return out
 
 
@@ -119,20 +108,20 @@ def contract(build: Builder, spec: Spec, a: Lazy, b: Lazy, labels: products.Labe
         .expr
         for factor, own in zip((a, b), labels, strict=False)
     )
-    body = Apply("bitwise_and" if spec.dtype == BOOL else "multiply", factors, spec.dtype)
+    body = ir.Apply("bitwise_and" if spec.dtype == BOOL else "multiply", factors, spec.dtype)
     return build.combined(extents, len(summed), "add", body, spec.dtype)
 
 
 def bounded(build: Builder, spec: Spec, index: Lazy, size: int, wraps: bool, noun: str) -> Lazy:
     given = build.computed(index).expr
-    whole = converted(given, INT64)
+    whole = ir.converted(given, INT64)
     valid = within(whole, -size if wraps and given.dtype.kind == "i" else 0, size - 1)
     if given.dtype.kind == "f":
-        exact = applied("equal", converted(whole, FLOAT64), converted(given, FLOAT64))
+        exact = applied("equal", ir.converted(whole, FLOAT64), ir.converted(given, FLOAT64))
         valid = applied("bitwise_and", valid, exact)
     build.fail_if(spec.shape, applied("invert", valid))
-    zero = literal(0, INT64)
-    wrapped = applied("add", whole, literal(size, INT64), dtype=INT64)
+    zero = ir.literal(0, INT64)
+    wrapped = applied("add", whole, ir.literal(size, INT64), dtype=INT64)
     counted = applied("where", applied("less", whole, zero), wrapped, whole, dtype=INT64)
     # The run goes on after a failed check, so a bad index must still point somewhere safe.
     return Lazy(spec.shape, applied("where", valid, counted, zero, dtype=INT64))
@@ -147,7 +136,7 @@ def _indexed(build: Builder, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> 
         for index, stride in zip(indices, base.strides, strict=False)
     )
     strides = (0,) * len(picked) + base.strides[len(indices) :]
-    return Lazy(shape, Access(base.buffer, base.offset, strides, picks))
+    return Lazy(shape, ir.Access(base.buffer, base.offset, strides, picks))
 
 
 def gather(build: Builder, spec: Spec, x: Lazy, *indices: Lazy) -> Lazy:
@@ -156,12 +145,12 @@ def gather(build: Builder, spec: Spec, x: Lazy, *indices: Lazy) -> Lazy:
 
 def scatter(build: Builder, spec: Spec, values: Lazy, *indices: Lazy, shape: Shape) -> Lazy:
     out = build.in_memory(zeros(spec))
-    build.copy(values, _indexed(build, out, indices, values.shape), Write.ADD)
+    build.copy(values, _indexed(build, out, indices, values.shape), ir.Write.ADD)
     return out
 
 
 def last_writers(build: Builder, spec: Spec, indices: Lazy, size: int) -> Lazy:
-    out = build.in_memory(Lazy(spec.shape, literal(-1, INT64)))
+    out = build.in_memory(Lazy(spec.shape, ir.literal(-1, INT64)))
     build.copy(counted(indices.shape), _indexed(build, out, [indices], indices.shape))
     return out
 
@@ -180,7 +169,7 @@ def check(build: Builder, spec: Spec, *conditions: Lazy) -> Lazy:
 def _is_short_sum(x: Lazy, reduced: int) -> bool:
     """Whether each lane adds so few terms that it needs no wider accumulator."""
     depth, axis = math.prod(x.shape[len(x.shape) - reduced :]), len(x.shape) - 1
-    loads = accesses(x.expr)
+    loads = ir.accesses(x.expr)
     spreads = reduced and all(load.is_contiguous(axis) or not load.varies(axis) for load in loads)
     return depth <= _SHORT_SUM * (8 if spreads and x.shape[axis] >= 32 else 1)
 
