@@ -117,7 +117,7 @@ class Node:
     @property
     def at(self) -> Any:
         """`x.at[index].set(v)` or `.add(v)`: a changed copy."""
-        return IMPLEMENTATIONS[operator.setitem](self)
+        return dispatch(operator.setitem, (self,), {})
 
     @property
     def ival(self) -> Any:
