@@ -89,12 +89,12 @@ class Cell:
             value = self.read()
             return copy_out(value) if isinstance(value, np.ndarray | np.generic) else value
 
-    def write(self, value: Value) -> None:
-        """Takes ownership of `value`."""
+    def write(self, value: Operand) -> None:
+        """Takes ownership of `value`. From here on, a number passes for an array."""
         if transaction := current.get():
-            transaction.write(self, value)
+            transaction.write(self, value)  # type: ignore[arg-type]
         else:
-            hand_over({self: value}, None)
+            hand_over({self: value}, None)  # type: ignore[dict-item]
 
 
 def _buffers_holding(value: Operand) -> list[Array]:
