@@ -39,6 +39,7 @@ from dlplugins.core.hyperparameters import (
 from dlplugins.core.results import attempt
 from dlplugins.core.typeclass import DeepLearning, Tape, instance
 from dlplugins.graph.drawing import draw, to_dot
+from dlplugins.graph.spec import Value
 from dlplugins.graph.state import State
 from dlplugins.nn.models import Models
 from dlplugins.ops.conditionals import cond, only_if
@@ -47,13 +48,14 @@ from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.scanning import scan
 from dlplugins.plugins.cuda import Cuda
 from dlplugins.plugins.debugging import NanWatch, watch
+from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.layers import DoubleLayers, FloatLayers, Layers, NDArrayLayers
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.logs import Logging
 from dlplugins.plugins.names import Names
 from dlplugins.plugins.operators import Operators
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
-from dlplugins.plugins.weights import DoubleWeights, FloatWeights, NDArrayWeights, Weights
+from dlplugins.plugins.weights import DoubleWeights, FloatWeights, NDArrayWeights, Weight, Weights
 from dlplugins.runtime.explaining import explain
 from dlplugins.symbolic.contracts import (
     symbolic,
@@ -114,6 +116,7 @@ __all__ = [
     "GradientAccumulation",
     "History",
     "Incidental",
+    "Layer",
     "Layers",
     "LinAlgError",
     "Logging",
@@ -142,6 +145,8 @@ __all__ = [
     "Trainers",
     "Training",
     "UnsupportedError",
+    "Value",
+    "Weight",
     "Weights",
     "add_update",
     "attempt",

@@ -11,7 +11,12 @@ from dlplugins import Builtins, State
 from dlplugins.core.context import Context
 from dlplugins.core.fusible import is_fusible
 from dlplugins.core.hooks import HOOK_NAMES
-from dlplugins.core.hyperparameters import REQUIRED, _describe, declared_hyperparameters
+from dlplugins.core.hyperparameters import (
+    REQUIRED,
+    _describe,
+    declared_hyperparameters,
+    own_annotations,
+)
 from dlplugins.core.merging import is_builtin, order_plugins, own_pieces
 from dlplugins.core.typeclass import instance_types
 
@@ -55,7 +60,7 @@ def hyperparameters(declarations):
 
 def additions(plugin):
     """The nested classes, instances and attributes that it is the first to give a context."""
-    declared = inspect.get_annotations(plugin)
+    declared = own_annotations(plugin)
     for name, member in vars(plugin).items():
         is_new = not any(hasattr(base, name) for base in plugin.__bases__)
         is_instance = isinstance(member, type) and instance_types(member)

@@ -1,10 +1,8 @@
 """Adam (Kingma and Ba, 2015) and its kin."""
 
-from typing import Any
-
 import numpy as np
 
-from dlplugins import Fraction, NonNegative, State, Weights, fusible
+from dlplugins import Fraction, NonNegative, State, Value, Weights, fusible
 from plugins_contrib.learning_rate import LearningRate
 from plugins_contrib.weight_decay import DecoupledDecay, WeightDecay
 
@@ -31,17 +29,17 @@ class Adam(LearningRate, WeightDecay):
         hp: "Adam"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             gradient, weight = super().delta(), self.weight
             beta1, beta2 = self.hp.beta1, self.hp.beta2
             weight.adam_updates = t = weight.adam_updates + 1
-            weight.first_moment = m = beta1 * weight.first_moment + (1 - beta1) * gradient
-            weight.second_moment = v = (
-                beta2 * weight.second_moment + (1 - beta2) * gradient * gradient
-            )
+            m: Value = beta1 * weight.first_moment + (1 - beta1) * gradient
+            v: Value = beta2 * weight.second_moment + (1 - beta2) * gradient * gradient
+            weight.first_moment, weight.second_moment = m, v
             # The corrections are gathered into scalars, which leaves one division for each element.
-            root = (1 - beta2**t) ** 0.5
-            return m * (root / (1 - beta1**t)) / (np.sqrt(v) + self.hp.epsilon * root)
+            root: float = (1 - beta2**t) ** 0.5
+            correction: float = root / (1 - beta1**t)
+            return m * correction / (np.sqrt(v) + self.hp.epsilon * root)
 
 
 class AdamW(Adam, DecoupledDecay):  # type: ignore[misc]
@@ -72,11 +70,11 @@ class AdaMax(LearningRate, WeightDecay):
         hp: "AdaMax"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             gradient, weight, hp = super().delta(), self.weight, self.hp
             weight.adamax_updates = t = weight.adamax_updates + 1
-            weight.first_moment = m = hp.beta1 * weight.first_moment + (1 - hp.beta1) * gradient
-            weight.infinity_norm = u = np.maximum(
-                hp.beta2 * weight.infinity_norm, abs(gradient) + hp.epsilon
-            )
-            return m * (1 / (1 - hp.beta1**t)) / u
+            m: Value = hp.beta1 * weight.first_moment + (1 - hp.beta1) * gradient
+            u: Value = np.maximum(hp.beta2 * weight.infinity_norm, np.abs(gradient) + hp.epsilon)
+            weight.first_moment, weight.infinity_norm = m, u
+            correction: float = 1 / (1 - hp.beta1**t)
+            return m * correction / u

@@ -1,10 +1,8 @@
 """Optimizers that divide by the size of past gradients."""
 
-from typing import Any
-
 import numpy as np
 
-from dlplugins import Fraction, NonNegative, State, Weights, fusible
+from dlplugins import Fraction, NonNegative, State, Value, Weights, fusible
 from plugins_contrib.learning_rate import LearningRate
 from plugins_contrib.weight_decay import WeightDecay
 
@@ -22,9 +20,10 @@ class Adagrad(LearningRate, WeightDecay):
         hp: "Adagrad"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             gradient = super().delta()
-            self.weight.squared_total = total = self.weight.squared_total + gradient * gradient
+            total: Value = self.weight.squared_total + gradient * gradient
+            self.weight.squared_total = total
             return gradient / (np.sqrt(total) + self.hp.epsilon)
 
 
@@ -48,12 +47,10 @@ class RMSProp(LearningRate, WeightDecay):
         hp: "RMSProp"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             gradient, weight, hp = super().delta(), self.weight, self.hp
-            weight.second_moment = v = (
-                hp.beta2 * weight.second_moment + (1 - hp.beta2) * gradient * gradient
-            )
-            weight.momentum_buffer = hp.momentum * weight.momentum_buffer + gradient / (
-                np.sqrt(v) + hp.epsilon
-            )
-            return weight.momentum_buffer
+            v = hp.beta2 * weight.second_moment + (1 - hp.beta2) * gradient * gradient
+            scaled = gradient / (np.sqrt(v) + hp.epsilon)
+            direction: Value = hp.momentum * weight.momentum_buffer + scaled
+            weight.second_moment, weight.momentum_buffer = v, direction
+            return direction

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from dlplugins import Fraction, Models, State, Trainers, Weights, fusible, nn
+from dlplugins import Fraction, Models, State, Trainers, Value, Weights, fusible, nn
 
 
 class WeightAverage(Trainers):
@@ -22,7 +22,7 @@ class WeightAverage(Trainers):
         averaged_share = State(0.0)
 
         @fusible
-        def backward(self, delta: Any) -> None:
+        def backward(self, delta: Value) -> None:
             super().backward(delta)
             fresh = 1 - self.hp.average_decay
             self.averaged_share = share = self.averaged_share + fresh * (1 - self.averaged_share)
@@ -32,7 +32,7 @@ class WeightAverage(Trainers):
             super().restart()
             self.averaged_share = 0.0
 
-    class BatchNorm(Models.BatchNorm):  # type: ignore[misc,valid-type]
+    class BatchNorm(Models.BatchNorm):
         average_running_mean = State(lambda model: model.running_mean, of_training=True)
         average_running_var = State(lambda model: model.running_var, of_training=True)
         averaged_batches = State(0.0, of_training=True)
@@ -40,7 +40,7 @@ class WeightAverage(Trainers):
         averaged_at = State(0, of_training=True)
 
         @fusible
-        def update_statistic(self, name: str, observed: Any, momentum: float | None) -> None:
+        def update_statistic(self, name: str, observed: Value, momentum: float | None) -> None:
             super().update_statistic(name, observed, momentum)
             if name == "running_mean":  # All the batches of one update are of one age.
                 own = getattr(self.gain, "group_settings", {})
@@ -66,9 +66,9 @@ class WeightAverage(Trainers):
         """Within the block, and in this thread alone, the model's weights are their averages."""
         return self.replaced(self._averages(model))
 
-    def _averages(self, model: nn.Model) -> Iterator[tuple[Any, Any]]:
+    def _averages(self, model: nn.Model) -> Iterator[tuple[object, Value]]:
         for weight in model.weights().values():
-            if weight.hp is self and weight.averaged_share:
+            if isinstance(weight, self.Weight) and weight.averaged_share:
                 yield weight, weight.average
         for part in (model, *model.models().values()):
             if isinstance(part, self.BatchNorm) and part.averaged_batches:

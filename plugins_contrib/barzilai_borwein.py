@@ -1,10 +1,8 @@
 """The step size of Barzilai and Borwein (1988), for full-batch training."""
 
-from typing import Any
-
 import numpy as np
 
-from dlplugins import NonNegative, State, Weights, fusible
+from dlplugins import NonNegative, State, Value, Weights, fusible
 from plugins_contrib.learning_rate import LearningRate
 
 
@@ -28,7 +26,7 @@ class BarzilaiBorwein(LearningRate):
         hp: "BarzilaiBorwein"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             gradient, weight, data = super().delta(), self.weight, self.weight.data
             s, y = data - weight.last_data, gradient - weight.last_gradient
             weight.last_data, weight.last_gradient = data, gradient

@@ -1,10 +1,11 @@
 """Limits on the size of gradients."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from dlplugins import Positive, Weights, fusible
+from dlplugins import Positive, Value, Weights, fusible
 
 
 class ClipByValue(Weights):
@@ -17,7 +18,7 @@ class ClipByValue(Weights):
         stage = "gradient"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             return np.clip(super().delta(), -self.hp.clip_value, self.hp.clip_value)
 
 
@@ -27,10 +28,8 @@ class ClipByGlobalNorm(Weights):
     clip_norm: Positive = 1.0
 
     @fusible
-    def update(self, deltas: Any) -> None:
+    def update(self, deltas: Mapping[Any, Value]) -> None:
         # In float64, since the gradients that most need clipping would overflow when squared.
         norm = np.sqrt(sum(np.sum(np.square(delta.astype(float))) for delta in deltas.values()))
         scale = np.minimum(self.clip_norm / (norm + 1e-6), 1)
-        super().update(
-            {weight: delta * scale.astype(delta.dtype) for weight, delta in deltas.items()}
-        )
+        super().update({weight: d * scale.astype(d.dtype) for weight, d in deltas.items()})

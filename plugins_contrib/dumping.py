@@ -2,12 +2,11 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 
-from dlplugins import Incidental, State, Weights
+from dlplugins import Incidental, State, Value, Weights
 
 _LONGEST_NAME = 180
 
@@ -25,7 +24,7 @@ class Dumping(Weights):
         hp: "Dumping"
         dumps = State(0)
 
-        def backward(self, delta: Any) -> None:
+        def backward(self, delta: Value) -> None:
             super().backward(delta)
             self.dumps += 1
             name = quote(self.name, safe="")[-_LONGEST_NAME:]
@@ -33,7 +32,7 @@ class Dumping(Weights):
                 _save_new(self.hp.dumping_path_prefix, f"{name}-{self.dumps:06}", self.data)
 
 
-def _save_new(folder: Path, stem: str, data: Any) -> None:
+def _save_new(folder: Path, stem: str, data: np.ndarray) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for attempt in itertools.count(1):
         path = folder / (f"{stem}.npy" if attempt == 1 else f"{stem}~{attempt}.npy")

@@ -52,7 +52,7 @@ class EventLog:
             event.summary.value.add(tag=tag, simple_value=value)
         self._add(event)
 
-    def add_histograms(self, step: int, arrays: Mapping[str, Any]) -> None:
+    def add_histograms(self, step: int, arrays: Mapping[str, object]) -> None:
         event = self._events.Event(step=step)
         for tag, array in arrays.items():
             values = np.asarray(array, np.float64)
@@ -72,7 +72,7 @@ class EventLog:
             self.flush()
 
 
-def _histogram(values: Any) -> dict[str, Any]:
+def _histogram(values: np.ndarray) -> dict[str, object]:
     lowest, highest = values.min(), values.max()
     # Given a count in place of edges, NumPy refuses a range that is only a few floats wide.
     edges = np.unique(np.linspace(lowest, highest, _BUCKETS + 1))

@@ -1,8 +1,6 @@
 """Stochastic gradient Langevin dynamics (Welling and Teh, 2011)."""
 
-from typing import Any
-
-from dlplugins import NonNegative, fusible
+from dlplugins import NonNegative, Value, fusible
 from plugins_contrib.learning_rate import LearningRate
 
 
@@ -19,7 +17,7 @@ class Langevin(LearningRate):
         stage = "step"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             hp, weight = self.hp, self.weight
-            spread = (2 * self._rate() * hp.temperature) ** 0.5
+            spread = (2 * self.scheduled_rate() * hp.temperature) ** 0.5
             return super().delta() + spread * hp.random.normal(weight.shape, dtype=weight.dtype)

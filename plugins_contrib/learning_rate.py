@@ -1,8 +1,6 @@
 """The learning rate, which every optimizer here extends."""
 
-from typing import Any
-
-from dlplugins import NonNegative, Weights, fusible
+from dlplugins import NonNegative, Value, Weights, fusible
 
 
 class LearningRate(Weights):
@@ -16,9 +14,9 @@ class LearningRate(Weights):
         stage = "rate"
 
         @fusible
-        def delta(self) -> Any:
-            return super().delta() * self._rate()
+        def delta(self) -> Value:
+            return super().delta() * self.scheduled_rate()
 
-        def _rate(self) -> Any:
+        def scheduled_rate(self) -> Value | float:
             """This update's rate. The schedules extend it, so that Langevin's noise can follow."""
             return self.hp.learning_rate * self.hp.learning_rate_scale

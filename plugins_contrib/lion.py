@@ -1,10 +1,8 @@
 """Lion (Chen et al., 2023)."""
 
-from typing import Any
-
 import numpy as np
 
-from dlplugins import Fraction, NonNegative, State, Weights, fusible
+from dlplugins import Fraction, NonNegative, State, Value, Weights, fusible
 from plugins_contrib.learning_rate import LearningRate
 from plugins_contrib.weight_decay import DecoupledDecay
 
@@ -23,7 +21,8 @@ class Lion(LearningRate, DecoupledDecay):
         hp: "Lion"
 
         @fusible
-        def delta(self) -> Any:
-            gradient, m, hp = super().delta(), self.weight.first_moment, self.hp
+        def delta(self) -> Value:
+            gradient, hp = super().delta(), self.hp
+            m: Value = self.weight.first_moment
             self.weight.first_moment = hp.beta2 * m + (1 - hp.beta2) * gradient
             return np.sign(hp.beta1 * m + (1 - hp.beta1) * gradient)

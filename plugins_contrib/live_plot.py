@@ -26,7 +26,7 @@ class LivePlot(Training):
         self._live_plot = _Plot()
 
     @hookimpl
-    def after_train(self, step: int, value: Any) -> None:
+    def after_train(self, step: int, value: object) -> None:
         if self.is_leader and isinstance(value, float | np.number | np.ndarray):
             self._live_plot.add(step, float(value if not np.ndim(value) else np.sum(value)))
             self._live_plot.refresh(self.plot_seconds)
@@ -47,7 +47,7 @@ class _Plot:
         self._output: Any = None
         self._due = 0.0
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_output": None, "_due": 0.0}
 
     def add(self, step: int, loss: float) -> None:
@@ -74,13 +74,12 @@ class _Plot:
 
     def _finish(self, result: object) -> None:
         """Shows the last steps. The next cell that trains gets a plot of its own."""
-        import_extra("IPython", "LivePlot").get_ipython().events.unregister(
-            "post_run_cell", self._finish
-        )
+        shell = import_extra("IPython", "LivePlot").get_ipython()
+        shell.events.unregister("post_run_cell", self._finish)
         output, self._output, self._due = self._output, None, 0.0
         output.update(self._image(), raw=True)
 
-    def _image(self) -> dict[str, Any]:
+    def _image(self) -> dict[str, object]:
         figures = import_extra("matplotlib.figure", "LivePlot")
         figure = figures.Figure(figsize=(6, 2.8), layout="constrained")
         axes, (steps, losses, counts) = figure.subplots(), np.transpose(self._sums)
@@ -95,7 +94,5 @@ class _Plot:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(picture := io.BytesIO(), format="png", dpi=90)
-        return {
-            "image/png": picture.getvalue(),
-            "text/plain": f"The loss over {counts.sum():,.0f} steps",
-        }
+        caption = f"The loss over {counts.sum():,.0f} steps"
+        return {"image/png": picture.getvalue(), "text/plain": caption}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins import Count, Defining, Models, Positive, UnsupportedError, nn
+from dlplugins import Count, Defining, Layer, Models, Positive, UnsupportedError, Weight, nn
 
 _PROBE_ROWS = 4
 _ROUNDING = 1e-4
@@ -20,7 +20,9 @@ class LoRA(Models):
     lora_rank: Count = 4
     lora_alpha: Defining[Positive] = 4.0
 
-    class Dense(Models.Dense):  # type: ignore[misc,valid-type]
+    class Dense(Models.Dense):
+        hp: "LoRA"
+
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords)
             self.trainable = False
@@ -28,15 +30,10 @@ class LoRA(Models):
             self.lora_down = self.hp.weight((inputs, rank), nn.init.lecun_uniform())
             self.lora_up = self.hp.weight((rank, outputs), nn.init.constant(0))
 
-        def forward(self, x: Any) -> Any:
+        def forward(self, x: Any) -> Layer:
             base = super().forward(x)
-            return (
-                base
-                + self.hp.NDArrayLayer(x).astype(base.dtype)
-                @ self.lora_down
-                @ self.lora_up
-                * self._scale()
-            )
+            adapted = self.hp.NDArrayLayer(x).astype(base.dtype) @ self.lora_down @ self.lora_up
+            return base + adapted * self._scale()
 
         def merge(self) -> None:
             """Folds the adapter into `weight`, and zeroes it. Refuses if any output would change.
@@ -44,10 +41,8 @@ class LoRA(Models):
             Averages of its weights start again, from the merged values.
             """
             change = self.lora_down.data @ self.lora_up.data * self._scale()
-            merged = {
-                self.weight: self.weight.data + change,
-                self.lora_up: np.zeros(self.lora_up.shape),
-            }
+            zeros = np.zeros(self.lora_up.shape)
+            merged = {self.weight: self.weight.data + change, self.lora_up: zeros}
             if change.any():
                 self._require_same_outputs(merged)
             for weight, data in merged.items():
@@ -55,7 +50,7 @@ class LoRA(Models):
             for weight in self.weights().values():
                 weight.restart()
 
-        def _require_same_outputs(self, merged: dict[Any, Any]) -> None:
+        def _require_same_outputs(self, merged: dict[Weight, np.ndarray]) -> None:
             refusal = f"Cannot merge the adapter into `{self.weight.name}`"
             if use := self.other_user("weight"):
                 raise UnsupportedError(
@@ -72,5 +67,5 @@ class LoRA(Models):
                     "with finite weights. Another plugin may extend `Dense`. Leave it unmerged."
                 )
 
-        def _scale(self) -> Any:
+        def _scale(self) -> float:
             return self.hp.lora_alpha / len(self.lora_up)

@@ -1,8 +1,6 @@
 """Gradient descent with momentum."""
 
-from typing import Any
-
-from dlplugins import NonNegative, State, Weights, fusible
+from dlplugins import NonNegative, State, Value, Weights, fusible
 from plugins_contrib.learning_rate import LearningRate
 from plugins_contrib.weight_decay import WeightDecay
 
@@ -23,8 +21,8 @@ class Momentum(LearningRate, WeightDecay):
         hp: "Momentum"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             gradient, momentum = super().delta(), self.hp.momentum
-            velocity = momentum * self.weight.momentum_buffer + gradient
+            velocity: Value = momentum * self.weight.momentum_buffer + gradient
             self.weight.momentum_buffer = velocity
             return gradient + momentum * velocity if self.hp.nesterov else velocity

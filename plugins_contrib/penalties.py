@@ -1,10 +1,8 @@
 """Penalties on the size of weights, as terms of the gradient."""
 
-from typing import Any
-
 import numpy as np
 
-from dlplugins import NonNegative, Weights, fusible
+from dlplugins import NonNegative, Value, Weights, fusible
 
 
 class L1(Weights):
@@ -17,8 +15,9 @@ class L1(Weights):
         stage = "gradient"
 
         @fusible
-        def delta(self) -> Any:
-            return super().delta() + self.hp.l1 * np.sign(self.weight.data)
+        def delta(self) -> Value:
+            penalised: Value = super().delta() + self.hp.l1 * np.sign(self.weight.data)
+            return penalised
 
 
 class L2(Weights):
@@ -31,5 +30,6 @@ class L2(Weights):
         stage = "gradient"
 
         @fusible
-        def delta(self) -> Any:
-            return super().delta() + self.hp.l2 * self.weight.data
+        def delta(self) -> Value:
+            penalised: Value = super().delta() + self.hp.l2 * self.weight.data
+            return penalised

@@ -1,7 +1,7 @@
 """What to do when a metric stops improving."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from dlplugins import (
     ArgumentError,
@@ -56,7 +56,7 @@ class ReduceOnPlateau(LearningRate):
     plateau_wait = State(0)
 
     @hookimpl
-    def after_epoch(self, trainer: Any, metrics: dict[str, float]) -> None:
+    def after_epoch(self, trainer: Trainers.Trainer, metrics: dict[str, float]) -> None:
         badness = _badness(metrics, self.plateau_monitor, self.plateau_goal)
         best = self.plateau_best
         if badness < (best if math.isinf(best) else best - abs(best) * self.plateau_threshold):
@@ -89,14 +89,14 @@ class EarlyStopping(Trainers):
     stopping_wait = State(0)
 
     @hookimpl
-    def before_fit(self, trainer: Any) -> None:
+    def before_fit(self, trainer: Trainers.Trainer) -> None:
         """The checkpoint that a fit has resumed from may hold its last weights alone."""
         last = {name: values[-1] for name, values in trainer.history.items()}
         if _monitored(last, self.stopping_monitor) in last:
             self._offer_epoch(trainer, last)
 
     @hookimpl
-    def after_epoch(self, trainer: Any, epoch: int, metrics: dict[str, float]) -> None:
+    def after_epoch(self, trainer: Trainers.Trainer, epoch: int, metrics: dict[str, float]) -> None:
         badness = self._offer_epoch(trainer, metrics)
         if epoch == 0:
             self.stopping_best, self.stopping_wait = math.inf, 0
@@ -107,7 +107,7 @@ class EarlyStopping(Trainers):
         if self.stopping_wait >= self.stopping_patience:
             trainer.stop()
 
-    def _offer_epoch(self, trainer: Any, metrics: dict[str, float]) -> float:
+    def _offer_epoch(self, trainer: Trainers.Trainer, metrics: dict[str, float]) -> float:
         name = _monitored(metrics, self.stopping_monitor)
         badness = _badness(metrics, name, self.stopping_goal)
         trainer.keep_best(badness, f"{name} {self.stopping_goal}")

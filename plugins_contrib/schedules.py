@@ -1,14 +1,12 @@
 """Factors on the learning rate that follow the count of updates. They multiply, so they combine."""
 
-from typing import Any
-
 import numpy as np
 
-from dlplugins import Count, Fraction, Positive
+from dlplugins import Count, Fraction, Positive, Value, Weight
 from plugins_contrib.learning_rate import LearningRate
 
 
-def _like(weight: Any, factor: Any) -> Any:
+def _like(weight: Weight, factor: Value) -> Value:
     """NumPy's functions give float64 factors, which must not widen a float32 delta."""
     return np.multiply(factor, 1.0).astype(weight.dtype)
 
@@ -21,10 +19,9 @@ class WarmUp(LearningRate):
     class Optimizer(LearningRate.Optimizer):
         hp: "WarmUp"
 
-        def _rate(self) -> Any:
-            return super()._rate() * _like(
-                self.weight, np.minimum((self.hp.update_step + 1) / self.hp.warmup_steps, 1)
-            )
+        def scheduled_rate(self) -> Value | float:
+            rate, hp = super().scheduled_rate(), self.hp
+            return rate * _like(self.weight, np.minimum((hp.update_step + 1) / hp.warmup_steps, 1))
 
 
 class CosineDecay(LearningRate):
@@ -36,12 +33,11 @@ class CosineDecay(LearningRate):
     class Optimizer(LearningRate.Optimizer):
         hp: "CosineDecay"
 
-        def _rate(self) -> Any:
+        def scheduled_rate(self) -> Value | float:
             hp = self.hp
             height = (1 + np.cos(np.pi * np.minimum(hp.update_step / hp.cosine_steps, 1))) / 2
-            return super()._rate() * _like(
-                self.weight, hp.cosine_floor + (1 - hp.cosine_floor) * height
-            )
+            rate = super().scheduled_rate()
+            return rate * _like(self.weight, hp.cosine_floor + (1 - hp.cosine_floor) * height)
 
 
 class StepDecay(LearningRate):
@@ -53,7 +49,6 @@ class StepDecay(LearningRate):
     class Optimizer(LearningRate.Optimizer):
         hp: "StepDecay"
 
-        def _rate(self) -> Any:
-            return super()._rate() * self.hp.decay_factor ** (
-                self.hp.update_step // self.hp.decay_steps
-            )
+        def scheduled_rate(self) -> Value | float:
+            decays: int = self.hp.update_step // self.hp.decay_steps
+            return super().scheduled_rate() * self.hp.decay_factor**decays

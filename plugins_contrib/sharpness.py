@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins import NonNegative, Weights, fusible
+from dlplugins import NonNegative, Value, Weights, fusible
 
 
 class SharpnessAware(Weights):
@@ -13,16 +13,15 @@ class SharpnessAware(Weights):
     sharpness_radius: NonNegative = 0.05
 
     @fusible
-    def deltas(self, loss: Any, weights: Any) -> tuple[Any, dict[Any, Any]]:
+    def deltas(self, loss: object, weights: Any) -> tuple[object, dict[Any, Value]]:
         value, first = super().deltas(loss, weights)
         norm = np.sqrt(sum(np.sum(np.square(delta.astype(float))) for delta in first.values()))
         scale = np.where(np.isfinite(norm), self.sharpness_radius / (norm + 1e-12), 0)
         originals = {weight: weight.data for weight in first}
         for weight, delta in first.items():
             # A NaN is left for the step's own check, which can name its source.
-            weight.data = originals[weight] + np.where(
-                scale > 0, scale.astype(delta.dtype) * delta, 0
-            )
+            ascent = np.where(scale > 0, scale.astype(delta.dtype) * delta, 0)
+            weight.data = originals[weight] + ascent
         _, second = super().deltas(loss, weights)
         for weight, data in originals.items():
             weight.data = data

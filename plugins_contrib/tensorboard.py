@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 
-from dlplugins import ArgumentError, Count, Incidental, Training, hookimpl, nn
+from dlplugins import ArgumentError, Count, Incidental, Trainers, Training, Weight, hookimpl, nn
 from plugins_contrib.event_log import EventLog, tensorboardx
 from plugins_contrib.learning_rate import LearningRate
 
@@ -25,18 +25,18 @@ class _Session:
         self.steps_done = 0
         self.rate: float | None = None
         # A WeakValueDictionary's callbacks would drop a Ctrl-C that fell in them.
-        self.owners: dict[str, weakref.ref[Any]] = {}
+        self.owners: dict[str, weakref.ref[Weight]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Session, ()
 
-    def unique_name(self, weight: Any) -> str:
+    def unique_name(self, weight: Weight) -> str:
         """Weights of two models may have the same path."""
         numbered = (f"{weight.name}~{number}" for number in itertools.count(2))
         names = itertools.chain([weight.name], numbered)
         return next(name for name in names if self._claims(name, weight))
 
-    def _claims(self, name: str, weight: Any) -> bool:
+    def _claims(self, name: str, weight: Weight) -> bool:
         owner = weakref.ref(weight, partial(self.owners.pop, name))
         return self.owners.setdefault(name, owner)() is weight
 
@@ -48,8 +48,8 @@ class _DeltaObserver:
         self._hp = hp
 
     @hookimpl
-    def after_deltas(self, step: int, deltas: Mapping[Any, Any]) -> None:
-        self._hp._add_histograms("deltas", step, deltas)
+    def after_deltas(self, step: int, deltas: Mapping[Weight, object]) -> None:
+        self._hp.add_histograms("deltas", step, deltas)
 
 
 class TensorBoard(Training):
@@ -68,7 +68,7 @@ class TensorBoard(Training):
         tensorboardx("record_writer")  # So that its absence shows before any training.
         self._tensorboard = _Session()
 
-    def log_scalars(self, values: Mapping[str, Any]) -> None:
+    def log_scalars(self, values: Mapping[str, SupportsFloat]) -> None:
         """Writes numbers under their names, at the latest step."""
         if self.is_leader:
             numbers = {str(name): _number(name, value) for name, value in values.items()}
@@ -78,7 +78,7 @@ class TensorBoard(Training):
         """Writes a histogram of each of the model's weights, at the latest step."""
         if self.is_leader:
             arrays = {weight: weight.data for weight in model.weights().values()}
-            self._add_histograms("weights", max(self.step - 1, 0), arrays)
+            self.add_histograms("weights", max(self.step - 1, 0), arrays)
 
     def flush_log(self) -> None:
         """Puts all that was logged on the disk."""
@@ -99,7 +99,7 @@ class TensorBoard(Training):
             self._tensorboard.rate = self._scheduled_rate()
 
     @hookimpl
-    def after_train(self, step: int, value: Any) -> None:
+    def after_train(self, step: int, value: object) -> None:
         self._tensorboard.steps_done = step + 1
         if self.is_leader and step % self.tensorboard_every == 0:
             found = {"step/loss": _total(value), "step/learning_rate": self._tensorboard.rate}
@@ -107,7 +107,7 @@ class TensorBoard(Training):
             self._event_log().add_scalars(step, known)
 
     @hookimpl(trylast=True)  # Other plugins may add metrics.
-    def after_epoch(self, trainer: Any, metrics: dict[str, float]) -> None:
+    def after_epoch(self, trainer: Trainers.Trainer, metrics: dict[str, float]) -> None:
         # At the epoch's last step, and not at its number: a purge goes by one axis for all tags.
         self.log_scalars({f"epoch/{name}": value for name, value in metrics.items()})
         if self.tensorboard_weights:
@@ -127,7 +127,7 @@ class TensorBoard(Training):
         session.steps_done = step
         return session.log
 
-    def _add_histograms(self, kind: str, step: int, arrays: Mapping[Any, Any]) -> None:
+    def add_histograms(self, kind: str, step: int, arrays: Mapping[Weight, object]) -> None:
         name_of = self._tensorboard.unique_name
         tagged = {f"{kind}/{name_of(weight)}": array for weight, array in arrays.items()}
         self._event_log().add_histograms(step, tagged)
@@ -143,18 +143,18 @@ class TensorBoard(Training):
         """The coming step's rate, for a weight that is in no group."""
         if isinstance(self, LearningRate):
             # Schedules ask nothing of the weight but its dtype.
-            return float(self.Optimizer(np.float64(0), None)._rate())
+            return float(self.Optimizer(np.float64(0), np.zeros(())).scheduled_rate())
         return _total(getattr(self, "learning_rate", None))
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: SupportsFloat) -> float:
     try:
         return float(value)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"`{name}` must be one number to be logged. {error}") from None
 
 
-def _total(value: Any) -> float | None:
+def _total(value: object) -> float | None:
     """Training an array, or a tree of them, lowers its sum. None if `value` holds no number."""
     if isinstance(value, int | float | np.number | np.ndarray):
         return float(np.sum(value))

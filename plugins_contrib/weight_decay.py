@@ -1,13 +1,13 @@
 """The `weight_decay` that optimizers share."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from dlplugins import NonNegative, Weights, fusible
+from dlplugins import NonNegative, Value, Weight, Weights, fusible
 
 
-def _decay(hp: Any, weight: Any) -> Any:
+def _decay(hp: "WeightDecay", weight: Weight) -> Value:
     # With no decay, an infinite entry must not become 0 * inf.
     return hp.weight_decay * np.where(hp.weight_decay == 0, 0, weight.data)
 
@@ -22,11 +22,9 @@ class WeightDecay(Weights):
         hp: "WeightDecay"
 
         @fusible
-        def delta(self) -> Any:
-            gradient = super().delta()
-            return (
-                gradient if self.hp.decay_is_decoupled else gradient + _decay(self.hp, self.weight)
-            )
+        def delta(self) -> Value:
+            gradient, hp = super().delta(), self.hp
+            return gradient if hp.decay_is_decoupled else gradient + _decay(hp, self.weight)
 
 
 class DecoupledDecay(WeightDecay):
@@ -39,5 +37,5 @@ class DecoupledDecay(WeightDecay):
         stage = "decay"
 
         @fusible
-        def delta(self) -> Any:
+        def delta(self) -> Value:
             return super().delta() + _decay(self.hp, self.weight)

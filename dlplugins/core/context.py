@@ -1,14 +1,13 @@
 """The base of every plugin, and so of the hyperparameters object that a Factory makes."""
 
-import inspect
 import reprlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsIndex
 
 from dlplugins.core.errors import CompositionError, MissingPluginError, closest, suggestion
 from dlplugins.core.hooks import Hooks
-from dlplugins.core.hyperparameters import Hyperparameter, unknown_hyperparameter
+from dlplugins.core.hyperparameters import Hyperparameter, own_annotations, unknown_hyperparameter
 from dlplugins.core.markup import card, table
 from dlplugins.core.merging import NestedClasses, is_builtin, merge
 from dlplugins.core.origins import user_frame
@@ -21,9 +20,9 @@ class Context:
     """The plugins, outermost first."""
     hyperparameters: ClassVar[dict[str, Hyperparameter]]
     """The declarations, by name."""
-    _nested: ClassVar[NestedClasses]
+    nested_classes: ClassVar[NestedClasses]
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
         raise CompositionError(
             f"A plugin is not made directly. Write `Factory({cls.__name__}).new()`."
         )
@@ -36,10 +35,10 @@ class Context:
     def _values(self) -> dict[str, Any]:
         return {}
 
-    def _read_hyperparameter(self, name: str) -> Any:
+    def read_hyperparameter(self, name: str) -> object:
         return self._values[name]
 
-    def _write_hyperparameter(self, name: str, value: Any) -> None:
+    def write_hyperparameter(self, name: str, value: object) -> None:
         self._values[name] = value
 
     def __repr__(self) -> str:
@@ -50,26 +49,20 @@ class Context:
     def _repr_html_(self) -> str:
         listed = vars(type(self))["_listed"]
         shown = [p for p in self.plugins[::-1] if p in listed or not is_builtin(p)]
-        rows = [
-            (name, reprlib.repr(getattr(self, name)), declared.plugin.__name__)
-            for name, declared in self.hyperparameters.items()
-        ]
-        return card(
-            "Plugins, innermost first:",
-            " → ".join(plugin.__name__ for plugin in shown),
-            table(("hyperparameter", "value", "plugin"), rows),
-        )
+        declared = self.hyperparameters.items()
+        rows = [(key, reprlib.repr(getattr(self, key)), by.plugin.__name__) for key, by in declared]
+        order = " → ".join(plugin.__name__ for plugin in shown)
+        values = table(("hyperparameter", "value", "plugin"), rows)
+        return card("Plugins, innermost first:", order, values)
 
-    # Hidden from type checkers, which would otherwise accept every misspelling.
-    if not TYPE_CHECKING:
+    def __getattr__(self, name: str) -> Any:
+        """A type checker knows only the first plugin, and so must let the others' members pass."""
+        raise missing_attribute(self, name)
 
-        def __getattr__(self, name):
-            raise missing_attribute(self, name)
-
-        def __setattr__(self, name, value):
-            if not (name.startswith("_") or hasattr(type(self), name) or name in vars(self)):
-                _check_new_attribute(self, name)
-            super().__setattr__(name, value)
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name.startswith("_") or hasattr(type(self), name) or name in vars(self)):
+            _check_new_attribute(self, name)
+        super().__setattr__(name, value)
 
 
 class NestedClass:
@@ -78,10 +71,10 @@ class NestedClass:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, context: Context | None, owner: type[Context]) -> Any:
+    def __get__(self, context: Context | None, owner: type[Context]) -> object:
         if context is None:
             return self
-        name, nested = self._name, owner._nested
+        name, nested = self._name, owner.nested_classes
         parents = [getattr(context, parent) for parent in nested.ancestors(name)]
         merged = merge(name, [*parents, *nested.pieces[name], _Picklable], hp=context)
         return vars(context).setdefault(name, merged)
@@ -92,7 +85,7 @@ class _Picklable:
 
     hp: Context
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if vars(self.hp).get(type(self).__name__) is not type(self):
             return super().__reduce_ex__(protocol)
         return _blank, (self.hp, type(self).__name__), self.__getstate__()
@@ -102,9 +95,8 @@ def _blank(context: Context, name: str) -> object:
     return object.__new__(getattr(context, name))
 
 
-def builtin_plugins(root: type = Context) -> Iterator[type]:
-    subclasses: list[type] = type.__subclasses__(root)
-    for plugin in subclasses:
+def builtin_plugins(root: type[Context] = Context) -> Iterator[type]:
+    for plugin in root.__subclasses__():
         if is_builtin(plugin) and "_listed" not in vars(plugin):
             yield plugin
             yield from builtin_plugins(plugin)
@@ -131,6 +123,6 @@ def _check_new_attribute(context: Context, name: str) -> None:
 def unknown_keyword(name: str, known: Mapping[str, Hyperparameter]) -> str:
     """Names the built-in plugin that declares `name`, or else the closest spelling."""
     for plugin in builtin_plugins():
-        if name in inspect.get_annotations(plugin):
+        if name in own_annotations(plugin):
             return f"`{name}` needs the plugin {plugin.__name__}: add it to the Factory."
     return unknown_hyperparameter(name, known)

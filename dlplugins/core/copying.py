@@ -1,15 +1,16 @@
 """Deep copies that stay in their context, unless the context is copied with them."""
 
 import copy
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+T = TypeVar("T")
 Memo = dict[Any, Any]
 _STAYING = "dlplugins: within a copy that stays in its context"
 
 
-def _rebuilt(thing: Any, memo: Memo) -> Any:
+def _rebuilt(thing: T, memo: Memo) -> T:
     """What `deepcopy` does for a class with no `__deepcopy__`."""
-    return copy._reconstruct(thing, memo, *thing.__reduce_ex__(4))  # type: ignore[attr-defined]
+    return copy._reconstruct(thing, memo, *thing.__reduce_ex__(4))  # type: ignore[attr-defined, no-any-return]
 
 
 def is_staying(memo: Memo) -> bool:
@@ -21,7 +22,7 @@ class StaysInContext:
 
     def __deepcopy__(self, memo: Memo) -> Self:
         outer, memo[_STAYING] = is_staying(memo), True
-        twin: Self = _rebuilt(self, memo)
+        twin = _rebuilt(self, memo)
         memo[_STAYING] = outer
         return twin
 
@@ -33,7 +34,7 @@ class PartOfContext:
         return self if is_staying(memo) else _rebuilt(self, memo)
 
 
-def copy_context(context: Any, memo: Memo) -> Any:
+def copy_context(context: T, memo: Memo) -> T:
     """What the same `deepcopy` has already copied within the context moves to the new one."""
     if is_staying(memo):
         return context

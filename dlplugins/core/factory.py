@@ -9,18 +9,8 @@ from dlplugins.core.context import Context, NestedClass, builtin_plugins, unknow
 from dlplugins.core.copying import copy_context
 from dlplugins.core.discovery import load_plugin
 from dlplugins.core.errors import CompositionError
-from dlplugins.core.hyperparameters import (
-    REQUIRED,
-    declared_hyperparameters,
-)
-from dlplugins.core.merging import (
-    NestedClasses,
-    is_builtin,
-    merge,
-    order_plugins,
-    own_pieces,
-    refuse_clashing_state,
-)
+from dlplugins.core.hyperparameters import REQUIRED, declared_hyperparameters
+from dlplugins.core.merging import NestedClasses, is_builtin, merge, order_plugins, own_pieces
 
 P = TypeVar("P")
 
@@ -42,15 +32,14 @@ class Factory(Generic[P]):
         hyperparameters = declared_hyperparameters(plugins)
         nested = NestedClasses(plugins)
         nested.refuse_near_misses(name for own in builtin_plugins() for name in own_pieces(own))
-        for pieces in (plugins, *nested.pieces.values()):
-            refuse_clashing_state(pieces, nested.plugin_of)
-        self._class = merge(
+        nested.refuse_clashing_state()
+        self.context_class = merge(
             "Hyperparameters",
             _with_stops(plugins),
             plugins=plugins,
             hyperparameters=hyperparameters,
             _listed=listed,
-            _nested=nested,
+            nested_classes=nested,
             __reduce__=_reduce,
             __setstate__=_restore,
             __deepcopy__=copy_context,
@@ -59,9 +48,9 @@ class Factory(Generic[P]):
             **{name: NestedClass(name) for name in nested.names},
         )
 
-    def new(self, **values: Any) -> P:
+    def new(self, **values: object) -> P:
         """A context with these hyperparameters."""
-        declared = self._class.hyperparameters
+        declared = self.context_class.hyperparameters
         for name in values:
             if name not in declared:
                 raise CompositionError(unknown_keyword(name, declared))
@@ -69,7 +58,7 @@ class Factory(Generic[P]):
         missing = [str(declared[name]) for name, value in values.items() if value is REQUIRED]
         if missing:
             raise CompositionError(f"`new` needs a value for {' and '.join(missing)}.")
-        context = object.__new__(self._class)
+        context = object.__new__(self.context_class)
         for name, value in values.items():
             setattr(context, name, value)
         context.hooks  # noqa: B018 - made now, so that a faulty hook is reported here.
@@ -101,19 +90,16 @@ def _as_plugin(given: object) -> type:
     return plugin
 
 
-def _reduce(context: Context) -> tuple[Any, ...]:
+def _reduce(context: Context) -> tuple[object, ...]:
     """Pickles the plugins and the state. Merged classes, hooks and caches are made again."""
-    derived = {"hooks", "executor", *context._nested.names} | {
-        name
-        for plugin in filter(is_builtin, context.plugins)
-        for name, member in vars(plugin).items()
-        if isinstance(member, cached_property) and name.endswith("_cache")
-    }
+    members = (pair for own in filter(is_builtin, context.plugins) for pair in vars(own).items())
+    caches = (key for key, m in members if type(m) is cached_property and key.endswith("_cache"))
+    derived = {"hooks", "executor", *context.nested_classes.names, *caches}
     state = {name: value for name, value in vars(context).items() if name not in derived}
     return _blank, vars(type(context))["_listed"], (state, context.hooks.registered())
 
 
-def _restore(context: Context, saved: tuple[dict[str, Any], list[tuple[str, object]]]) -> None:
+def _restore(context: Context, saved: tuple[dict[str, object], list[tuple[str, object]]]) -> None:
     state, observers = saved
     vars(context).update(state)
     for name, observer in observers:
@@ -121,4 +107,4 @@ def _restore(context: Context, saved: tuple[dict[str, Any], list[tuple[str, obje
 
 
 def _blank(*plugins: type) -> object:
-    return object.__new__(Factory(*plugins)._class)
+    return object.__new__(Factory(*plugins).context_class)

@@ -20,23 +20,23 @@ class Observer:
         """A step is about to run. Steps count from 0."""
 
     @_hookspec
-    def after_deltas(self, step: int, deltas: Mapping[Any, Any]) -> None:
+    def after_deltas(self, step: int, deltas: Mapping[object, object]) -> None:
         """The deltas, by weight, are known, and no weight has changed yet."""
 
     @_hookspec
-    def after_train(self, step: int, value: Any) -> None:
+    def after_train(self, step: int, value: object) -> None:
         """A step is complete."""
 
     @_hookspec
-    def before_fit(self, trainer: Any) -> None:
+    def before_fit(self, trainer: object) -> None:
         """A `fit` is about to train. If it resumes, it has done so."""
 
     @_hookspec
-    def after_epoch(self, trainer: Any, epoch: int, metrics: dict[str, float]) -> None:
+    def after_epoch(self, trainer: object, epoch: int, metrics: dict[str, float]) -> None:
         """An epoch, counted from 0, is validated and not yet saved. `trainer.stop()` ends the fit."""
 
     @_hookspec
-    def after_fit(self, trainer: Any, history: Any) -> None:
+    def after_fit(self, trainer: object, history: object) -> None:
         """A `fit` has run its epochs, or was stopped."""
 
 
@@ -84,7 +84,7 @@ class Hooks(pluggy.PluginManager):
         finally:
             self._take_stock()
 
-    def unregister(self, plugin: object | None = None, name: str | None = None) -> Any:
+    def unregister(self, plugin: object | None = None, name: str | None = None) -> object:
         removed = super().unregister(plugin, name)
         self._take_stock()
         return removed
@@ -95,9 +95,8 @@ class Hooks(pluggy.PluginManager):
 
     def _take_stock(self) -> None:
         # Steps test this set, since a call through pluggy costs more than a small step.
-        self.implemented = frozenset(
-            name for name in HOOK_NAMES if getattr(self.hook, name).get_hookimpls()
-        )
+        in_use = (name for name in HOOK_NAMES if getattr(self.hook, name).get_hookimpls())
+        self.implemented = frozenset(in_use)
 
 
 def _check_hooks(owner: str, members: Mapping[str, Any]) -> None:

@@ -8,14 +8,18 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from dlplugins.core.errors import ArgumentError, CompositionError, closest, suggestion
 from dlplugins.core.paths import local_path
 
-REQUIRED: Any = inspect.Parameter.empty
+if TYPE_CHECKING:
+    from dlplugins.core.context import Context
+
+REQUIRED = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Satisfies:
 
     description: str
     test: Callable[[Any], bool]
-    convert: Callable[[Any], Any] = lambda value: value
+    convert: Callable[[Any], object] = lambda value: value
 
 
 NonNegative = Annotated[float, Satisfies("at least 0", lambda value: value >= 0)]
@@ -48,14 +52,14 @@ class Hyperparameter:
     name: str
     plugin: type
     annotation: Any
-    default: Any
+    default: object
     is_defining: bool = False
 
-    def __get__(self, context: Any, owner: type | None = None) -> Any:
-        return self if context is None else context._read_hyperparameter(self.name)
+    def __get__(self, context: "Context | None", owner: type | None = None) -> object:
+        return self if context is None else context.read_hyperparameter(self.name)
 
-    def __set__(self, context: Any, value: object) -> None:
-        context._write_hyperparameter(self.name, self.checked(value))
+    def __set__(self, context: "Context", value: object) -> None:
+        context.write_hyperparameter(self.name, self.checked(value))
 
     def __str__(self) -> str:
         return f"`{self.name}` of {self.plugin.__name__}"
@@ -64,7 +68,7 @@ class Hyperparameter:
     def is_incidental(self) -> bool:
         return _is_marked(self.annotation, _INCIDENTAL)
 
-    def checked(self, value: object) -> Any:
+    def checked(self, value: object) -> object:
         """`value` as the declared type."""
         try:
             return _convert(value, self.annotation)
@@ -83,9 +87,9 @@ class Hyperparameter:
 
 def declared_hyperparameters(plugins: Sequence[type]) -> dict[str, Hyperparameter]:
     """The hyperparameters of `plugins`, which are given outermost first."""
-    declarers: dict[str, dict[type, Any]] = {}
+    declarers: dict[str, dict[type, object]] = {}
     for plugin in plugins:
-        for name, annotation in _annotations(plugin).items():
+        for name, annotation in own_annotations(plugin).items():
             declarers.setdefault(name, {})[plugin] = annotation
     return {name: _declaration(name, by_plugin, plugins) for name, by_plugin in declarers.items()}
 
@@ -96,7 +100,9 @@ def unknown_hyperparameter(name: str, known: Mapping[str, Hyperparameter]) -> st
     return f"`{name}` is not a hyperparameter of these plugins. {hint}"
 
 
-def _declaration(name: str, declarers: dict[type, Any], plugins: Sequence[type]) -> Hyperparameter:
+def _declaration(
+    name: str, declarers: dict[type, object], plugins: Sequence[type]
+) -> Hyperparameter:
     outermost, *_, innermost = [*declarers] * 2
     for plugin in plugins:
         taken = plugin not in declarers and hasattr(vars(plugin).get(name), "__get__")
@@ -112,25 +118,24 @@ def _declaration(name: str, declarers: dict[type, Any], plugins: Sequence[type])
     return Hyperparameter(name, outermost, declarers[outermost], default, is_defining)
 
 
-def _is_marked(annotation: Any, marker: str) -> bool:
+def _is_marked(annotation: object, marker: str) -> bool:
     """Also in a part, as in `Defining[float] | None`."""
-    return marker in getattr(annotation, "__metadata__", ()) or any(
-        _is_marked(part, marker) for part in typing.get_args(annotation)
-    )
+    in_parts = (_is_marked(part, marker) for part in typing.get_args(annotation))
+    return marker in getattr(annotation, "__metadata__", ()) or any(in_parts)
 
 
-def _annotations(plugin: type) -> dict[str, Any]:
+def own_annotations(plugin: type) -> dict[str, object]:
     found = {}
     for name, written in inspect.get_annotations(plugin).items():
         annotation = _resolve(written, plugin)
         is_state = hasattr(vars(plugin).get(name), "__set__")
-        is_shared = ClassVar in (annotation, typing.get_origin(annotation))
+        is_shared = (typing.get_origin(annotation) or annotation) in (ClassVar, TypeAlias)
         if not (name.startswith("_") or is_state or is_shared):
             found[name] = annotation
     return found
 
 
-def _resolve(annotation: object, plugin: type) -> Any:
+def _resolve(annotation: object, plugin: type) -> object:
     if not isinstance(annotation, str):
         return annotation
     module = sys.modules.get(plugin.__module__)
@@ -144,7 +149,7 @@ class _MismatchError(Exception):
     pass
 
 
-def _convert(value: Any, annotation: Any) -> Any:
+def _convert(value: object, annotation: object) -> object:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         value = _convert(value, arguments[0])
@@ -152,10 +157,10 @@ def _convert(value: Any, annotation: Any) -> Any:
             if not limit.test(value):
                 raise _MismatchError
             value = limit.convert(value)
-        fits = True
-    elif origin in (typing.Union, types.UnionType):
+        return value
+    if origin in (typing.Union, types.UnionType):
         return _convert_to_any(value, arguments)
-    elif origin is Literal:
+    if origin is Literal:
         fits = any(type(value) is type(option) and value == option for option in arguments)
     elif annotation in (bool, int, float):
         return _convert_number(value, annotation)
@@ -174,16 +179,14 @@ def _convert(value: Any, annotation: Any) -> Any:
     return value
 
 
-def _convert_to_any(value: Any, options: tuple[Any, ...]) -> Any:
+def _convert_to_any(value: object, options: tuple[object, ...]) -> object:
     for option in sorted(options, key=lambda option: option is not type(value)):
-        try:
+        with suppress(_MismatchError):
             return _convert(value, option)
-        except _MismatchError:
-            continue
     raise _MismatchError
 
 
-def _convert_number(value: Any, kind: type) -> Any:
+def _convert_number(value: object, kind: type) -> object:
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()
     family = {bool: bool, int: numbers.Integral, float: numbers.Real}[kind]
@@ -201,7 +204,7 @@ def _is_instance(value: object, kind: Any) -> bool:
         return True
 
 
-def _describe(annotation: Any) -> str:
+def _describe(annotation: object) -> str:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         limits = [limit.description for limit in arguments if isinstance(limit, Satisfies)]

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABCMeta
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dlplugins.core.errors import CompositionError, closest
@@ -24,7 +24,7 @@ class Merged(ABCMeta):
         return super().mro() if is_subclass else [cls, *cls.__bases__, object]
 
 
-def merge(name: str, bases: Iterable[type], **members: Any) -> Any:
+def merge(name: str, bases: Iterable[type], **members: object) -> Any:
     return Merged(name, tuple(bases), {"__module__": "dlplugins", **members})
 
 
@@ -55,7 +55,7 @@ def _refuse_two_definitions(plugins: Sequence[type], listed: Sequence[type]) -> 
     for plugin in listed:
         current = getattr(sys.modules.get(plugin.__module__), "__dict__", {})
         for base in plugin.__mro__[1:] if plugin.__module__ == "__main__" else ():
-            newer: Any = current.get(base.__qualname__)
+            newer = current.get(base.__qualname__, object)
             is_redefined = getattr(newer, "__module__", None) == base.__module__ == "__main__"
             if is_redefined and newer in plugins and not issubclass(newer, base):
                 raise CompositionError(
@@ -103,12 +103,9 @@ class NestedClasses:
 
     def __init__(self, plugins: Sequence[type]) -> None:
         self._by_plugin = {plugin: own_pieces(plugin) for plugin in plugins}
-        self._name_of = {
-            piece: name for pieces in self._by_plugin.values() for name, piece in pieces.items()
-        }
-        self.plugin_of = {
-            piece: plugin for plugin, own in self._by_plugin.items() for piece in own.values()
-        }
+        owned = self._by_plugin.items()
+        self._name_of = {piece: name for _, own in owned for name, piece in own.items()}
+        self._plugin_of = {piece: plugin for plugin, own in owned for piece in own.values()}
         self.names = list(dict.fromkeys(self._name_of.values()))
         self.pieces = {name: self._collect(name) for name in self.names}
 
@@ -124,12 +121,8 @@ class NestedClasses:
     def _collect(self, name: str) -> list[type]:
         lineage = [name, *self.ancestors(name)]
         pieces = [own[key] for own in self._by_plugin.values() for key in lineage if key in own]
-        order = _last_occurrences(
-            cls
-            for piece in pieces
-            for cls in piece.__mro__[:-1]
-            if cls is piece or cls not in self._name_of
-        )
+        bases = ((piece, cls) for piece in pieces for cls in piece.__mro__[:-1])
+        order = _last_occurrences(c for piece, c in bases if c is piece or c not in self._name_of)
         # A class may reorder or wrap its own pieces, as optimizers do by stage.
         arrange = next((cls for cls in order if "_arrange" in vars(cls)), None)
         return list(vars(arrange)["_arrange"](order)) if arrange else order
@@ -148,24 +141,23 @@ class NestedClasses:
                     )
             known.update(pieces)
 
+    def refuse_clashing_state(self) -> None:
+        """Two plugins that did not know of each other would silently share, or hide, an attribute."""
+        for pieces in (list(self._by_plugin), *self.pieces.values()):
+            for piece in pieces:
+                for name, member in vars(piece).items():
+                    if getattr(type(member), "is_state", False):
+                        self._require_unshared(name, piece, pieces)
 
-def refuse_clashing_state(pieces: Sequence[type], plugin_of: Mapping[type, type]) -> None:
-    """Two plugins that did not know of each other would silently share, or hide, an attribute."""
-    for piece in pieces:
-        for name, member in vars(piece).items():
-            if not getattr(type(member), "is_state", False):
-                continue
-            for other in pieces:
-                declares = name in vars(other) or name in vars(other).get("__annotations__", ())
-                if other is not piece and declares and not _extends(piece, other, name, plugin_of):
-                    raise CompositionError(
-                        f"{piece.__qualname__} declares the State `{name}`, but "
-                        f"{other.__qualname__} uses that name too. Rename it."
-                    )
-
-
-def _extends(piece: type, other: type, name: str, plugin_of: Mapping[type, type]) -> bool:
-    """Whether one redeclares the State on purpose: its plugin extends that of the other."""
-    first, second = (plugin_of.get(cls, cls) for cls in (piece, other))
-    related = issubclass(first, second) or issubclass(second, first)
-    return related and type(vars(other).get(name)) is type(vars(piece)[name])
+    def _require_unshared(self, name: str, piece: type, pieces: Sequence[type]) -> None:
+        """One may redeclare the State on purpose: its plugin then extends that of the other."""
+        for other in pieces:
+            declares = name in vars(other) or name in vars(other).get("__annotations__", ())
+            first, second = (self._plugin_of.get(cls, cls) for cls in (piece, other))
+            related = issubclass(first, second) or issubclass(second, first)
+            is_alike = type(vars(other).get(name)) is type(vars(piece)[name])
+            if declares and not (related and is_alike):
+                raise CompositionError(
+                    f"{piece.__qualname__} declares the State `{name}`, but "
+                    f"{other.__qualname__} uses that name too. Rename it."
+                )

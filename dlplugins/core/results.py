@@ -16,9 +16,6 @@ def attempt(
     fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
 ) -> "Result[T, DLPluginsError]":
     """`Success(fn(...))`, or `Failure(error)` for one of our errors. Any other is raised."""
-    from returns.result import Failure, Success  # Slow to import, and seldom needed.
+    from returns.result import safe  # Slow to import, and seldom needed.
 
-    try:
-        return Success(fn(*args, **kwargs))
-    except DLPluginsError as error:
-        return Failure(error)
+    return safe((DLPluginsError,))(fn)(*args, **kwargs)

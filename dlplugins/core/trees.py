@@ -31,7 +31,7 @@ def children(tree: object) -> dict[Any, Any] | None:
     return None
 
 
-def assemble(kind: type, keys: Iterable[Any], parts: Iterable[Any]) -> Any:
+def assemble(kind: type, keys: Iterable[Hashable], parts: Iterable[Any]) -> Any:
     """The inverse of `children`."""
     if kind is type(None):
         return None
@@ -41,20 +41,22 @@ def assemble(kind: type, keys: Iterable[Any], parts: Iterable[Any]) -> Any:
     if issubclass(kind, dict):
         return dict(pairs) if issubclass(kind, defaultdict) else kind(dict(pairs))
     # `__init__` is bypassed: it may validate or derive fields, and the parts are not its arguments.
-    instance: Any = object.__new__(kind)
+    instance: object = object.__new__(kind)
     for key, part in pairs:
-        object.__setattr__(instance, key, part)
+        object.__setattr__(instance, str(key), part)
     return instance
 
 
 def flatten_tree(
-    tree: object, is_leaf: Callable[[Any], bool] | None = None
+    tree: object, is_leaf: Callable[[object], bool] | None = None
 ) -> tuple[list[Any], Structure]:
-    leaves: list[Any] = []
+    leaves: list[object] = []
     return leaves, _visit(tree, is_leaf, leaves)
 
 
-def _visit(tree: object, is_leaf: Callable[[Any], bool] | None, leaves: list[Any]) -> Structure:
+def _visit(
+    tree: object, is_leaf: Callable[[object], bool] | None, leaves: list[object]
+) -> Structure:
     parts = None if is_leaf and is_leaf(tree) else children(tree)
     if parts is None:
         leaves.append(tree)
@@ -63,18 +65,18 @@ def _visit(tree: object, is_leaf: Callable[[Any], bool] | None, leaves: list[Any
     return Branch(type(tree), tuple(parts), inner)
 
 
-def unflatten_tree(structure: Structure, leaves: Iterable[Any]) -> Any:
+def unflatten_tree(structure: Structure, leaves: Iterable[object]) -> Any:
     """Takes as many leaves as the structure holds, so an iterator can serve several trees."""
     return _fill(structure, iter(leaves))
 
 
-def _fill(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _fill(structure: Structure, leaves: Iterator[object]) -> object:
     if structure is None:
         return next(leaves)
     parts = [_fill(child, leaves) for child in structure.children]
     return assemble(structure.kind, structure.keys, parts)
 
 
-def map_tree(function: Callable[[Any], Any], tree: object) -> Any:
+def map_tree(function: Callable[[Any], object], tree: object) -> Any:
     leaves, structure = flatten_tree(tree)
     return unflatten_tree(structure, map(function, leaves))

@@ -16,8 +16,8 @@ class Tape(NamedTuple):
 class DeepLearning(Protocol):
     """An instance of the type class. `Data` is what `forward` yields, `Delta` what flows back."""
 
-    Data: ClassVar[Any]
-    Delta: ClassVar[Any]
+    Data: ClassVar[object]
+    Delta: ClassVar[object]
     hp: Any
 
     def forward(self, differentiable: Any, /) -> Tape: ...

@@ -1,22 +1,25 @@
 """`State`: an attribute that lives in a cell, so that it is compiled, and rolled back, with a step."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from dlplugins.core.errors import CompositionError, DTypeError, ShapeError
+from dlplugins.core.errors import ArgumentError, CompositionError, DTypeError, ShapeError
 from dlplugins.graph.arrays import read_only, snapshot
-from dlplugins.graph.cell import Cell, assigned, current
+from dlplugins.graph.cell import Cell, StandIns, Transaction, assigned, current, within
 from dlplugins.graph.locking import UNOWNED
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op_types import identity
 from dlplugins.graph.spec import Value
 
 
-def _writing_back(operation: Callable[[Any, Any], Any]) -> Callable[["_Mutable", Any], Node]:
-    def in_place(self: "_Mutable", other: Any) -> Node:
+def _writing_back(
+    operation: Callable[[Node, object], Node],
+) -> Callable[["_Mutable", object], Node]:
+    def in_place(self: "_Mutable", other: object) -> Node:
         result = operation(self, other).astype(self.dtype)
         if result.shape != self.shape:
             raise ShapeError(f"A State of shape {self.shape} cannot take {result.shape} in place.")
@@ -38,11 +41,11 @@ class _Mutable(Node):
     __ipow__ = _writing_back(operator.pow)
 
 
-def _unless_traced(in_place: Callable[[Any, Any], Any]) -> Any:
+def _unless_traced(in_place: Callable[..., object]) -> Any:
     return lambda self, other: NotImplemented if isinstance(other, Node) else in_place(self, other)
 
 
-class _InBody(np.ndarray[Any, Any]):
+class _InBody(np.ndarray):
     """A State array in a scan's step, where `total += item` must become an assignment."""
 
     __iadd__, __isub__ = _unless_traced(np.ndarray.__iadd__), _unless_traced(np.ndarray.__isub__)
@@ -63,7 +66,7 @@ class State:
     """For the Factory, which refuses two of one name."""
 
     def __init__(
-        self, initial: Callable[[Any], Any] | Any = None, *, of_training: bool = False
+        self, initial: Callable[[Any], object] | object = None, *, of_training: bool = False
     ) -> None:
         self._initial, self.of_training = initial, of_training
         self.name = "state"
@@ -71,23 +74,22 @@ class State:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def cell(self, owner: Any) -> Cell:
+    def cell(self, owner: object) -> Cell:
         """Made at first use, from values as they were before the current step."""
         cell: Cell | None = vars(owner).get(self.name)
         if cell is None:
-            context = getattr(type(owner), "hp", owner)
+            context: Any = getattr(type(owner), "hp", owner)
             domain = context.executor.domain if hasattr(type(context), "executor") else UNOWNED
             with assigned(current, None):
-                cell = vars(owner).setdefault(
-                    self.name, Cell(self._stored(self._start(owner)), domain)
-                )
+                start = self._stored(self._start(owner))
+                cell = vars(owner).setdefault(self.name, Cell(start, domain))
             cell.label = f"the State `{self.name}`"
         return cell
 
-    def reset(self, owner: Any) -> None:
+    def reset(self, owner: object) -> None:
         self.cell(owner).write(self._stored(self._start(owner)))
 
-    def _start(self, owner: Any) -> Any:
+    def _start(self, owner: object) -> object:
         if callable(self._initial):
             return self._initial(owner)
         if self._initial is not None:
@@ -105,7 +107,7 @@ class State:
         except DTypeError as error:
             raise DTypeError(f"The State `{self.name}` cannot hold that. {error}") from None
 
-    def __get__(self, owner: Any, owner_type: type | None = None) -> Any:
+    def __get__(self, owner: object, owner_type: type | None = None) -> Any:
         if owner is None:
             return self
         cell, transaction = vars(owner).get(self.name) or self.cell(owner), current.get()
@@ -121,7 +123,7 @@ class State:
             value = transaction.writes[cell] = value.copy()
         return value.view(_InBody) if transaction.takes_nodes else value
 
-    def __set__(self, owner: Any, value: Any) -> None:
+    def __set__(self, owner: object, value: object) -> None:
         is_node = isinstance(value, Node)
         stored = storable(value, f"the State `{self.name}`") if is_node else self._stored(value)
         (vars(owner).get(self.name) or self.cell(owner)).write(stored)
@@ -143,3 +145,17 @@ def storable(value: object, target: str) -> Value:
 def declared_states(cls: type) -> list[State]:
     members = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
     return [member for member in members.values() if isinstance(member, State)]
+
+
+def standing_in(
+    given: Mapping[object, object], resident: Callable[..., Value]
+) -> AbstractContextManager[object]:
+    """A block in which each weight, or `(owner, name)` of a State, has the value given."""
+    scratch = Transaction()
+    for key, value in given.items():
+        owner, name = key if isinstance(key, tuple) else (key, "data")
+        is_state = isinstance(getattr(type(owner), name, None), State)
+        if not (is_state or (isinstance(owner, Node) and is_weight(owner) and name == "data")):
+            raise ArgumentError(f"Expected a weight, or an owner and its State, not {key!r}.")
+        within(current, scratch, setattr, owner, name, value)
+    return assigned(current, StandIns({cell: resident(x) for cell, x in scratch.writes.items()}))

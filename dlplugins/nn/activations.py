@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError
 from dlplugins.graph.op import as_value
@@ -16,68 +16,70 @@ from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import axes_of
 from dlplugins.ops.shapes import positions
+from dlplugins.plugins.differentiable import Data, Ints, Output
 
 
-def relu(input: Any) -> Value:
+def relu(input: Data) -> Output:
     """`max(x, 0)`, with slope 0 at 0."""
     return activations.relu(as_value(input))
 
 
-def sigmoid(input: Any) -> Value:
+def sigmoid(input: Data) -> Output:
     """`1 / (1 + exp(-x))`, with no overflow."""
     return activations.sigmoid(floating(input))
 
 
-def tanh(input: Any) -> Value:
+def tanh(input: Data) -> Output:
     return np.tanh(floating(input))
 
 
-def softmax(input: Any, axis: Any = -1) -> Value:
+def softmax(input: Data, axis: Ints | None = -1) -> Output:
     """`exp(x) / sum(exp(x))`. A row that is all -inf gives zeros."""
     x = floating(input)
     return activations.softmax(x, axes=axes_of(x, axis))
 
 
-def log_softmax(input: Any, axis: Any = -1) -> Value:
+def log_softmax(input: Data, axis: Ints | None = -1) -> Output:
     """`x - log(sum(exp(x)))`."""
     x = floating(input)
     return activations.log_softmax(x, axes=axes_of(x, axis))
 
 
-def logsumexp(input: Any, axis: Any = None, keepdims: bool = False) -> Value:
+def logsumexp(input: Data, axis: Ints | None = None, keepdims: bool = False) -> Output:
     """`log(sum(exp(x)))`, over every axis by default. Of nothing but -inf, it is -inf."""
     x = floating(input)
     with np.errstate(divide="ignore"):
         return activations.logsumexp(x, axes=axes_of(x, axis), keepdims=bool(keepdims))
 
 
-def softplus(input: Any, beta: float = 1.0) -> Value:
+def softplus(input: Data, beta: float = 1.0) -> Output:
     """`log(1 + exp(beta * x)) / beta`, with no overflow."""
     x = floating(input)
     return activations.softplus(x) if beta == 1 else activations.softplus(x * beta) / beta
 
 
-def erf(input: Any) -> Value:
+def erf(input: Data) -> Output:
     """The error function."""
     return ufuncs.erf(floating(input))
 
 
-def one_hot(tensor: Any, num_classes: int, dtype: Any = np.int64) -> Value:
+def one_hot(tensor: Data, num_classes: int, dtype: DTypeLike = np.int64) -> Output:
     """A new last axis, which is 1 at each label and 0 elsewhere."""
     return cast(is_label(as_value(tensor), positive("num_classes", num_classes)), dtype)
 
 
 def is_label(labels: Value, classes: int) -> Value:
     safe = bounded(labels, size=classes, wraps=False, noun="label")
-    return safe[..., None] == positions(safe, shape=(classes,))
+    matches: Value = safe[..., None] == positions(safe, shape=(classes,))
+    return matches
 
 
-def leaky_relu(input: Any, negative_slope: float = 0.01) -> Value:
+def leaky_relu(input: Data, negative_slope: float = 0.01) -> Output:
     x = floating(input)
     return np.where(x > 0, x, x * negative_slope)
 
 
-def elu(input: Any, alpha: float = 1.0) -> Value:
+def elu(input: Data, alpha: float = 1.0) -> Output:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     x = floating(input)
     return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
@@ -103,20 +105,20 @@ def _gelu_tanh(x: Value) -> Value:
     return x * activations.sigmoid(x * (1 + 0.044715 * x * x) * (2 * math.sqrt(2 / math.pi)))
 
 
-def gelu(input: Any, approximate: str = "none") -> Value:
+def gelu(input: Data, approximate: str = "none") -> Output:
     """`x` times the normal distribution function of `x`, exact or by its "tanh" approximation."""
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f'`approximate` must be "none" or "tanh", not {approximate!r}.')
     return (_gelu if approximate == "none" else _gelu_tanh)(floating(input))
 
 
-def silu(input: Any) -> Value:
+def silu(input: Data) -> Output:
     """`x * sigmoid(x)`."""
     x = floating(input)
     return x * activations.sigmoid(x)
 
 
-def mish(input: Any) -> Value:
+def mish(input: Data) -> Output:
     """`x * tanh(softplus(x))`."""
     x = floating(input)
     return x * np.tanh(activations.softplus(x))
@@ -129,7 +131,8 @@ def _sparsemax(x: Value) -> Value:
     # Anything 1 below the top is outside the support.
     ranked = np.sort(np.maximum(x, -1))[..., ::-1]
     sizes = np.arange(1, x.shape[-1] + 1, dtype=x.dtype)
-    return np.maximum(x - ((ranked.cumsum(-1) - 1) / sizes).max(-1, keepdims=True), 0)
+    threshold: Value = ((ranked.cumsum(-1) - 1) / sizes).max(-1, keepdims=True)
+    return np.maximum(x - threshold, 0)
 
 
 @_sparsemax.derivative
@@ -139,9 +142,9 @@ def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
     return [np.where(out > 0, delta - shared, 0)]
 
 
-def sparsemax(input: Any, axis: int = -1) -> Value:
+def sparsemax(input: Data, axis: int = -1) -> Output:
     """The nearest point of the probability simplex (Martins and Astudillo, 2016).
 
     A row that is all -inf gives zeros.
     """
-    return np.moveaxis(_sparsemax(np.moveaxis(floating(input), axis, -1)), -1, axis)
+    return np.moveaxis(_sparsemax(np.moveaxis(floating(input), axis, -1)), -1, axis)  # type: ignore[type-var]

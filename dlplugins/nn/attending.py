@@ -1,7 +1,7 @@
 """Attention, and the models made of it."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from dlplugins.nn.normalization import dropout
 from dlplugins.ops.activations import softmax
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.shapes import shape_of
+from dlplugins.plugins.differentiable import Data, Output
+
+if TYPE_CHECKING:
+    from dlplugins.nn.models import Models
 
 
 @Composite
@@ -24,9 +28,8 @@ def _attention_weights(q: Value, k: Value, *mask: Value, causal: bool, scale: fl
     scores = q @ k.mT * scale
     for each in mask:
         shape = shape_of(each)
-        if len(shape) != scores.ndim or any(
-            n not in (1, m) for n, m in zip(shape, scores.shape, strict=True)
-        ):
+        lengths = zip(shape, scores.shape, strict=True)
+        if len(shape) != scores.ndim or any(n not in (1, m) for n, m in lengths):
             raise ShapeError(
                 f"An attention mask must have the rank of the scores, {scores.shape}, and broadcast "
                 f"to them, but it is {shape}. For padded keys, write `mask[:, None, None, :]`."
@@ -35,11 +38,10 @@ def _attention_weights(q: Value, k: Value, *mask: Value, causal: bool, scale: fl
             raise ArgumentError(
                 "An attention mask is boolean, or floats to add. Write `mask != 0`."
             )
-        scores = (
-            np.where(each, scores, -math.inf)
-            if each.dtype == BOOL
-            else scores + cast(each, scores.dtype)
-        )
+        if each.dtype == BOOL:
+            scores = np.where(each, scores, -math.inf)
+        else:
+            scores = scores + cast(each, scores.dtype)
     if causal:
         queries, keys = scores.shape[-2:]
         scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -math.inf)
@@ -47,15 +49,15 @@ def _attention_weights(q: Value, k: Value, *mask: Value, causal: bool, scale: fl
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any = None,
+    q: Data,
+    k: Data,
+    v: Data,
+    mask: Data | None = None,
     causal: bool = False,
     *,
     dropout_p: float = 0.0,
     scale: float | None = None,
-) -> Value:
+) -> Output:
     """`softmax(q @ k.mT / sqrt(width)) @ v`, for (..., length, width).
 
     A boolean `mask` is True where a query may attend, and has the rank of the scores. `causal`
@@ -68,15 +70,14 @@ def attention(
         )
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
     masks = () if mask is None else [as_value(mask)]
-    return (
-        dropout(_attention_weights(q, k, *masks, causal=bool(causal), scale=scale), dropout_p) @ v
-    )
+    shares = _attention_weights(q, k, *masks, causal=bool(causal), scale=scale)
+    return dropout(shares, dropout_p) @ v
 
 
 class MultiHeadAttention(Model):
     """On (batch, length, width). `mask` broadcasts to (batch, heads, queries, keys)."""
 
-    hp: Any
+    hp: "Models"
 
     def __init__(self, width: int, heads: int, dropout: float = 0.0, bias: bool = True) -> None:
         if positive("width", width) % positive("heads", heads):
@@ -89,8 +90,13 @@ class MultiHeadAttention(Model):
         )
 
     def forward(
-        self, query: Any, key: Any = None, value: Any = None, mask: Any = None, causal: bool = False
-    ) -> Value:
+        self,
+        query: Data,
+        key: Data | None = None,
+        value: Data | None = None,
+        mask: Data | None = None,
+        causal: bool = False,
+    ) -> Output:
         """`key` is `query` by default, and `value` is `key`."""
         key = query if key is None else key
         projected = self.query(query), self.key(key), self.value(key if value is None else value)
@@ -114,7 +120,7 @@ def _join_heads(x: Value) -> Value:
 class TransformerBlock(Model):
     """Pre-norm: `x += attention(norm(x))`, then `x += contract(gelu(expand(norm(x))))`."""
 
-    hp: Any
+    hp: "Models"
 
     def __init__(
         self,
@@ -126,18 +132,15 @@ class TransformerBlock(Model):
     ) -> None:
         hp, hidden = self.hp, 4 * width if hidden is None else hidden
         self.dropout, self.causal = dropout, causal
-        self.attention_norm, self.attention = (
-            hp.LayerNorm(width),
-            hp.MultiHeadAttention(width, heads, dropout),
-        )
+        self.attention_norm = hp.LayerNorm(width)
+        self.attention = hp.MultiHeadAttention(width, heads, dropout)
         self.feed_norm = hp.LayerNorm(width)
         self.expand, self.contract = hp.Dense(width, hidden), hp.Dense(hidden, width)
 
-    def forward(self, x: Any, mask: Any = None, causal: bool | None = None) -> Value:
+    def forward(self, x: Data, mask: Data | None = None, causal: bool | None = None) -> Output:
         x = cast(as_operand(x), self.expand.weight.dtype)
         causal = self.causal if causal is None else causal
-        x = x + dropout(
-            self.attention(self.attention_norm(x), mask=mask, causal=causal), self.dropout
-        )
+        attended = self.attention(self.attention_norm(x), mask=mask, causal=causal)
+        x = x + dropout(attended, self.dropout)
         hidden = dropout(gelu(self.expand(self.feed_norm(x))), self.dropout)
         return x + dropout(self.contract(hidden), self.dropout)

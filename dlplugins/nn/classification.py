@@ -1,15 +1,16 @@
 """Losses and metrics over classes, which lie on the last axis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.arrays import GpuArray, on_host
+from dlplugins.graph.arrays import GpuArray
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import Composite
+from dlplugins.graph.op_types import Composite, LazyDeltas
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.nn.activations import is_label
 from dlplugins.nn.losses import Reduction, reduced, shares_of, with_target
@@ -18,6 +19,7 @@ from dlplugins.ops.checks import bounded, guarded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import total
 from dlplugins.ops.shapes import shape_of
+from dlplugins.plugins.differentiable import Data, Output
 
 
 def _over_classes(x: Value, keepdims: bool = False) -> Value:
@@ -27,16 +29,20 @@ def _over_classes(x: Value, keepdims: bool = False) -> Value:
 @Composite
 def _against_logits(logits: Value, shares: Value) -> Value:
     """`-sum(shares * log_softmax(logits))`. A class with no share may have a logit of -inf."""
-    return 0 - _over_classes(chain(shares, log_softmax(logits, axes=(logits.ndim - 1,))))
+    return _against_logs(log_softmax(logits, axes=(logits.ndim - 1,)), shares)
 
 
 @_against_logits.derivative
-def _(delta: Value, out: Value, logits: Value, shares: Value) -> Sequence[Value]:
+def _(delta: Value, out: Value, logits: Value, shares: Value) -> LazyDeltas:
     last, delta = (logits.ndim - 1,), delta[..., None]
     return [
         lambda: chain(delta, softmax(logits, axes=last) * _over_classes(shares, True) - shares),
         lambda: chain(delta, -log_softmax(logits, axes=last)),
     ]
+
+
+def _against_logs(logs: Value, shares: Value) -> Value:
+    return 0 - _over_classes(chain(shares, logs))
 
 
 def _require_labels(name: str, scores: Value, labels: Value) -> None:
@@ -54,7 +60,7 @@ def _counted(labels: Value, ignore_index: int) -> tuple[Value, Value]:
     return counts, np.where(counts, labels, 0)
 
 
-def _mass(target: Value, *weight: Value, ignore_index: int, dtype: Any) -> Value:
+def _mass(target: Value, *weight: Value, ignore_index: int, dtype: DTypeLike) -> Value:
     """What a mean over labels divides by: how many count, or else the sum of their weights."""
     counts, labels = _counted(target, ignore_index)
     if not weight:
@@ -105,11 +111,7 @@ def _classified(
         shares = cast(is_label(labels, classes) & counts[..., None], scores.dtype) * gains
         spread = cast(counts[..., None], scores.dtype) * gains
     smoothed = shares * (1 - smoothing) + spread * (smoothing / classes) if smoothing else shares
-    losses = (
-        _against_logits(scores, smoothed)
-        if of_logits
-        else 0 - _over_classes(chain(smoothed, scores))
-    )
+    losses = (_against_logits if of_logits else _against_logs)(scores, smoothed)
     if reduction != "mean" or is_soft or not losses.size:
         return reduced(losses, reduction)
     # A batch in which nothing counts has no loss, and teaches nothing.
@@ -121,18 +123,15 @@ _cross_entropy = Composite(partial(_classified, of_logits=True), "cross_entropy"
 _nll_loss = Composite(partial(_classified, of_logits=False, smoothing=0.0), "nll_loss")
 
 
-def is_mean_over_labels(layer: Any) -> bool:
-    return (
-        layer.op in (_cross_entropy, _nll_loss)
-        and ("reduction", "mean") in layer.params
-        and not _is_soft(*layer.operands[:2])
-    )
+def is_mean_over_labels(layer: Node) -> bool:
+    is_mean = layer.op in (_cross_entropy, _nll_loss) and ("reduction", "mean") in layer.params
+    return is_mean and not _is_soft(*layer.operands[:2])
 
 
-def labels_counted(mean: Any, value_of: Callable[[Any], Value]) -> tuple[float, float]:
+def labels_counted(mean: Node, value_of: Callable[[Node], Value]) -> tuple[float, float]:
     """How many labels a mean over them takes in, and what it divides by."""
     labels, *weight = [
-        on_host(x.source) if isinstance(x.source, np.ndarray | GpuArray) else value_of(x)
+        np.asarray(x.source) if isinstance(x.source, np.ndarray | GpuArray) else value_of(x)
         for x in mean.operands[1:]
     ]
     ignored = dict(mean.params)["ignore_index"]
@@ -142,21 +141,21 @@ def labels_counted(mean: Any, value_of: Callable[[Any], Value]) -> tuple[float, 
     return count, float(_mass(np.asarray(labels), *weight, ignore_index=ignored, dtype=float))
 
 
-def divisor_of(mean: Any, value_of: Callable[[Any], Value]) -> Value:
+def divisor_of(mean: Node, value_of: Callable[[Node], Value]) -> Value:
     """What a mean over labels divides by, from the values of its operands, which may be traced."""
     ignored = dict(mean.params)["ignore_index"]
     return _mass(*map(value_of, mean.operands[1:]), ignore_index=ignored, dtype=float)
 
 
 def cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: Data,
+    target: Data,
+    weight: Data | None = None,
     *,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
-) -> Value:
+) -> Output:
     """`-log(softmax(input))[target]`.
 
     A target shaped like the logits holds probabilities; if it is not floats, its rows are one-hot.
@@ -170,13 +169,13 @@ def cross_entropy(
 
 
 def nll_loss(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: Data,
+    target: Data,
+    weight: Data | None = None,
     *,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
-) -> Value:
+) -> Output:
     """`-input[target]`, for an input of log-probabilities."""
     operands = (*with_target(input, target), *(() if weight is None else [as_value(weight)]))
     return _nll_loss(*operands, ignore_index=ignore_index, reduction=reduction)
@@ -194,11 +193,10 @@ def _accuracy(scores: Value, target: Value, ignore_index: int) -> Value:
         )
     counts, labels = _counted(cast(target, spec_of(target).dtype), ignore_index)
     labels = bounded(labels, size=scores.shape[-1], wraps=False, noun="label")
-    return total.over((np.argmax(scores, -1) == labels) & counts) / np.maximum(
-        total.over(counts), 1
-    )
+    hits = (np.argmax(scores, -1) == labels) & counts
+    return total.over(hits) / np.maximum(total.over(counts), 1)
 
 
-def accuracy(input: Any, target: Any, *, ignore_index: int = -100) -> Value:
+def accuracy(input: Data, target: Data, *, ignore_index: int = -100) -> Output:
     """The share of rows whose highest score is the target's class."""
     return _accuracy(floating(input), as_value(target), ignore_index=ignore_index)

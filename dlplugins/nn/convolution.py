@@ -1,20 +1,19 @@
 """Convolutions, in PyTorch's layouts: channels come before space."""
 
-from typing import Any
-
-import numpy as np
-
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.convolution import Steps, correlate
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.shapes import embed, integers
+from dlplugins.plugins.differentiable import Data, Ints, Output
 
 Padding = tuple[tuple[int, int], ...]
+# The stride, the padding, the dilation and the groups.
+Settings = tuple[Ints, Ints | str, Ints, int]
 
 
-def per_axis(name: str, given: Any, rank: int, least: int) -> Steps:
+def per_axis(name: str, given: object, rank: int, least: int) -> Steps:
     values = integers(given, f"`{name}`")
     if len(values) not in (1, rank) or min(values) < least:
         wanted = "an integer" if rank == 1 else f"one or {rank} integers"
@@ -22,11 +21,19 @@ def per_axis(name: str, given: Any, rank: int, least: int) -> Steps:
     return values * (rank // len(values))
 
 
-def positive(name: str, given: Any) -> int:
+def positive(name: str, given: object) -> int:
     return per_axis(name, given, 1, 1)[0]
 
 
-def _padding(given: Any, sizes: Shape, strides: Steps, dilations: Steps) -> Padding:
+def channels_last(x: Value) -> Value:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_first(x: Value) -> Value:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def _padding(given: object, sizes: Shape, strides: Steps, dilations: Steps) -> Padding:
     if not isinstance(given, str):
         return tuple((each, each) for each in per_axis("padding", given, len(sizes), least=0))
     if given == "valid":
@@ -50,29 +57,19 @@ def _convolution(
             f"A convolution cannot apply a weight of shape {weight.shape}, in {groups} group(s), "
             f"to an input of shape {x.shape}, which has {channels} channels."
         )
-    x = np.moveaxis(x, 1, -1).reshape(batch, *space, groups, inputs)
+    x = channels_last(x).reshape(batch, *space, groups, inputs)
     if any(map(any, padding)):
         spans = [range(before, before + n) for n, (before, _) in zip(space, padding, strict=True)]
         padded = [span.stop + after for span, (_, after) in zip(spans, padding, strict=True)]
         region = (range(batch), *spans, range(groups), range(inputs))
         x = embed(x, shape=(batch, *padded, groups, inputs), region=region)
-    kernel = np.moveaxis(
-        weight.reshape(groups, outputs // groups, inputs, *sizes), (0, 1), (-2, -1)
-    )
+    grouped = weight.reshape(groups, outputs // groups, inputs, *sizes)
+    kernel = grouped.transpose(*range(2, grouped.ndim), 0, 1)
     out = correlate(x, kernel, strides=strides, dilations=dilations)
-    return np.moveaxis(out.reshape(*out.shape[:-2], outputs), -1, 1)
+    return channels_first(out.reshape(*out.shape[:-2], outputs))
 
 
-def convolve(
-    rank: int,
-    input: Any,
-    weight: Any,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-) -> Value:
+def convolve(rank: int, input: Data, weight: Data, bias: Data | None, settings: Settings) -> Value:
     x, weight = floating(input), floating(weight)
     if weight.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2):
         raise ShapeError(
@@ -80,20 +77,15 @@ def convolve(
             f"...), each with {rank} more axes, not {x.shape} and {weight.shape}."
         )
     if x.ndim == rank + 1:
-        return convolve(rank, x[None], weight, bias, stride, padding, dilation, groups)[0]
-    strides, dilations = (
-        per_axis("stride", stride, rank, 1),
-        per_axis("dilation", dilation, rank, 1),
-    )
+        return convolve(rank, x[None], weight, bias, settings)[0]
+    stride, padding, dilation, groups = settings
+    strides = per_axis("stride", stride, rank, 1)
+    dilations = per_axis("dilation", dilation, rank, 1)
     dtype = promoted(spec_of(x), spec_of(weight))
-    out = _convolution(
-        cast(x, dtype),
-        cast(weight, dtype),
-        strides=strides,
-        padding=_padding(padding, weight.shape[2:], strides, dilations),
-        dilations=dilations,
-        groups=positive("groups", groups),
-    )
+    operands = cast(x, dtype), cast(weight, dtype)
+    pads = _padding(padding, weight.shape[2:], strides, dilations)
+    groups = positive("groups", groups)
+    out = _convolution(*operands, strides=strides, padding=pads, dilations=dilations, groups=groups)
     if bias is None:
         return out
     bias = floating(bias)
@@ -105,47 +97,46 @@ def convolve(
 
 
 def conv2d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input: Data,
+    weight: Data,
+    bias: Data | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
-) -> Value:
+) -> Output:
     """`input` is (batch, channels, height, width); `weight` is (outputs, channels / groups, h, w)."""
-    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+    return convolve(2, input, weight, bias, (stride, padding, dilation, groups))
 
 
 def conv1d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input: Data,
+    weight: Data,
+    bias: Data | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
-) -> Value:
+) -> Output:
     """`input` is (batch, channels, length); `weight` is (outputs, channels / groups, size)."""
-    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+    return convolve(1, input, weight, bias, (stride, padding, dilation, groups))
 
 
 def conv_transpose2d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    input: Data,
+    weight: Data,
+    bias: Data | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: Any = 1,
-) -> Value:
+    dilation: Ints = 1,
+) -> Output:
     """The transpose of `conv2d`. `weight` is (channels, outputs / groups, h, w)."""
     x, weight = floating(input), floating(weight)
     if x.ndim == 3:
-        return conv_transpose2d(
-            x[None], weight, bias, stride, padding, output_padding, groups, dilation
-        )[0]
+        settings = stride, padding, output_padding, groups, dilation
+        return conv_transpose2d(x[None], weight, bias, *settings)[0]
     groups = positive("groups", groups)
     if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != len(weight) or len(weight) % groups:
         raise ShapeError(
@@ -153,27 +144,20 @@ def conv_transpose2d(
             f"to an input of shape {x.shape}."
         )
     strides, dilations = per_axis("stride", stride, 2, 1), per_axis("dilation", dilation, 2, 1)
-    trims, extras = (
-        per_axis("padding", padding, 2, 0),
-        per_axis("output_padding", output_padding, 2, 0),
-    )
+    trims = per_axis("padding", padding, 2, 0)
+    extras = per_axis("output_padding", output_padding, 2, 0)
     (inputs, outputs), sizes = weight.shape[:2], weight.shape[2:]
     spans, shape, kept = [], [], []
-    for n, size, step, gap, trim, extra in zip(
-        x.shape[2:], sizes, strides, dilations, trims, extras, strict=True
-    ):
+    axes = zip(x.shape[2:], sizes, strides, dilations, trims, extras, strict=True)
+    for n, size, step, gap, trim, extra in axes:
         halo = (size - 1) * gap
         spans.append(range(halo, halo + n * step, step))
         shape.append((n - 1) * step + 1 + 2 * halo + extra)
         kept.append(slice(trim, shape[-1] - trim))
         if shape[-1] - 2 * trim <= halo:
             raise ShapeError(f"A `padding` of {trims} leaves nothing of conv_transpose2d's output.")
-    last = np.moveaxis(x, 1, -1)
-    spread = embed(
-        last, shape=(len(x), *shape, inputs), region=(range(len(x)), *spans, range(inputs))
-    )
-    flipped = (
-        weight[..., ::-1, ::-1].reshape(groups, inputs // groups, outputs, *sizes).swapaxes(1, 2)
-    )
-    flipped = flipped.reshape(groups * outputs, inputs // groups, *sizes)
-    return conv2d(np.moveaxis(spread[:, *kept], -1, 1), flipped, bias, 1, 0, dilations, groups)
+    region = (range(len(x)), *spans, range(inputs))
+    spread = embed(channels_last(x), shape=(len(x), *shape, inputs), region=region)
+    flipped = weight[..., ::-1, ::-1].reshape(groups, inputs // groups, outputs, *sizes)
+    flipped = flipped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *sizes)
+    return conv2d(channels_first(spread[:, *kept]), flipped, bias, 1, 0, dilations, groups)

@@ -1,7 +1,6 @@
 """Connectionist temporal classification (Graves et al., 2006)."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import shape_of
+from dlplugins.plugins.differentiable import Data, Output
 
 
 def _shifted(x: Value, by: int) -> Value:
@@ -40,25 +40,21 @@ def _ctc(
 
     # A path moves through the labels with a blank before, between and after them.
     blanks = np.full((batch, longest + 1), blank)
-    states = np.stack([blanks, np.concatenate([labels, blanks[:, :1]], 1)], -1).reshape(batch, -1)[
-        :, :-1
-    ]
+    pairs = np.stack([blanks, np.concatenate([labels, blanks[:, :1]], 1)], -1)
+    states = pairs.reshape(batch, -1)[:, :-1]
     two_back = np.concatenate([states[:, :2], states], 1)[:, : states.shape[1]]
     may_skip = states != two_back
     emitted = np.take_along_axis(log_probs, states[:, None, :], 2)
 
     def advance(alpha: Value, frame: tuple[Value, Value]) -> tuple[Value, None]:
         at, scores = frame
-        ways = np.stack(
-            [alpha, _shifted(alpha, 1), np.where(may_skip, _shifted(alpha, 2), -math.inf)]
-        )
-        moved = logsumexp(ways, axes=(0,), keepdims=False) + scores
+        ways = [alpha, _shifted(alpha, 1), np.where(may_skip, _shifted(alpha, 2), -math.inf)]
+        moved = logsumexp(np.stack(ways), axes=(0,), keepdims=False) + scores
         return np.where((at < frames)[:, None], moved, alpha), None
 
     place = np.arange(states.shape[1])
-    start = np.broadcast_to(
-        np.where(place == 0, 0, -math.inf).astype(log_probs.dtype), states.shape
-    )
+    first = np.where(place == 0, 0, -math.inf).astype(log_probs.dtype)
+    start = np.broadcast_to(first, states.shape)
     with np.errstate(all="ignore"):
         alpha, _ = scan(advance, start, (np.arange(time), np.moveaxis(emitted, 1, 0)))
         ends = (place == 2 * lengths[:, None]) | (place == 2 * lengths[:, None] - 1)
@@ -71,23 +67,22 @@ _ctc.interpreted(
 
 
 def ctc_loss(
-    log_probs: Any,
-    targets: Any,
-    input_lengths: Any,
-    target_lengths: Any,
+    log_probs: Data,
+    targets: Data,
+    input_lengths: Data,
+    target_lengths: Data,
     blank: int = 0,
     reduction: Reduction = "mean",
     zero_infinity: bool = False,
-) -> Value:
+) -> Output:
     """`log_probs` is (batch, time, classes), and `targets` is (batch, longest), padded with anything.
 
     "mean" divides each row's loss by its target's length first.
     """
     lengths = as_value(target_lengths)
     with np.errstate(all="ignore"):
-        losses = _ctc(
-            floating(log_probs), as_value(targets), as_value(input_lengths), lengths, blank=blank
-        )
+        operands = floating(log_probs), as_value(targets), as_value(input_lengths), lengths
+        losses = _ctc(*operands, blank=blank)
     losses = np.where(losses == math.inf, 0, losses) if zero_infinity else losses
     if reduction == "mean":
         losses = losses / cast(np.maximum(lengths, 1), losses.dtype)

@@ -6,7 +6,7 @@ how many outputs each input reaches.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import Shape
 
 Fans = tuple[int, int]
-Initialiser = Callable[[Any, Shape, Fans], Array]
+Initialiser = Callable[["np.random.Generator", Shape, Fans], Array]
 
 
 def fans_of(shape: Shape) -> Fans:
@@ -38,24 +38,22 @@ def normal(mean: float = 0.0, std: float = 1.0) -> Initialiser:
     return lambda rng, shape, fans: rng.normal(mean, std, shape)
 
 
-def _scaled(variance: Callable[[int, int], float], is_normal: bool) -> Callable[..., Initialiser]:
-    def with_gain(gain: float = 1.0) -> Initialiser:
-        def draw(rng: Any, shape: Shape, fans: Fans) -> Array:
-            std = gain * math.sqrt(variance(max(fans[0], 1), fans[1]))
-            chosen = (
-                normal(0, std) if is_normal else uniform(-math.sqrt(3) * std, math.sqrt(3) * std)
-            )
-            return chosen(rng, shape, fans)
+@dataclass(frozen=True)
+class _Scaled:
+    variance: Callable[[int, int], float]
+    is_normal: bool
+
+    def __call__(self, gain: float = 1.0) -> Initialiser:
+        def draw(rng: "np.random.Generator", shape: Shape, fans: Fans) -> Array:
+            std = gain * math.sqrt(self.variance(max(fans[0], 1), fans[1]))
+            bound = math.sqrt(3) * std
+            return (normal(0, std) if self.is_normal else uniform(-bound, bound))(rng, shape, fans)
 
         return draw
 
-    return with_gain
 
-
-def _both(
-    variance: Callable[[int, int], float],
-) -> tuple[Callable[..., Initialiser], Callable[..., Initialiser]]:
-    return _scaled(variance, is_normal=False), _scaled(variance, is_normal=True)
+def _both(variance: Callable[[int, int], float]) -> tuple[_Scaled, _Scaled]:
+    return _Scaled(variance, is_normal=False), _Scaled(variance, is_normal=True)
 
 
 glorot_uniform, glorot_normal = _both(lambda inputs, outputs: 2 / (inputs + outputs))
@@ -66,7 +64,7 @@ lecun_uniform, lecun_normal = _both(lambda inputs, outputs: 1 / inputs)
 def orthogonal(gain: float = 1.0) -> Initialiser:
     """Orthonormal rows or columns, whichever are fewer. Axes after the first count as one."""
 
-    def draw(rng: Any, shape: Shape, fans: Fans) -> Array:
+    def draw(rng: "np.random.Generator", shape: Shape, fans: Fans) -> Array:
         if len(shape) < 2:
             raise ShapeError(
                 f"An orthogonal weight needs at least two axes, not the shape {shape}."
@@ -74,7 +72,6 @@ def orthogonal(gain: float = 1.0) -> Initialiser:
         rows, columns = shape[0], math.prod(shape[1:])
         q, r = np.linalg.qr(rng.normal(size=(max(rows, columns), min(rows, columns))))
         q = q * np.sign(np.diagonal(r))  # Otherwise QR's own convention would bias the signs.
-        result: Array = gain * (q if rows >= columns else q.T).reshape(shape)
-        return result
+        return np.reshape(gain * (q if rows >= columns else q.T), shape)
 
     return draw

@@ -1,13 +1,13 @@
 """Losses. None of them broadcasts: a target of the wrong shape is an error."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_operand, as_value
+from dlplugins.graph.op import as_node, as_operand, as_value
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import sigmoid, softplus
@@ -16,6 +16,7 @@ from dlplugins.ops.elementwise import astype, cast, chain, floating, log, log1p
 from dlplugins.ops.indexing import gather, index
 from dlplugins.ops.reductions import mean, total
 from dlplugins.ops.shapes import broadcast, reshape, select, shape_of, transpose
+from dlplugins.plugins.differentiable import Data, Output
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -32,12 +33,12 @@ def reduced(losses: Value, reduction: str) -> Value:
     raise ArgumentError(f'`reduction` must be "mean", "sum" or "none", not {reduction!r}.')
 
 
-def with_target(input: Any, target: Any) -> tuple[Value, Value]:
+def with_target(input: Data, target: Data) -> tuple[Value, Value]:
     x = floating(input)
     return x, as_operand(target) if isinstance(x, Node) else as_value(target)
 
 
-def paired(loss: str, input: Any, target: Any) -> tuple[Value, Value]:
+def paired(loss: str, input: Data, target: Data) -> tuple[Value, Value]:
     """Both in one shape. The target takes the input's dtype, so float64 data costs no speed."""
     x, y = with_target(input, target)
     if shape_of(x) != shape_of(y):
@@ -48,31 +49,32 @@ def paired(loss: str, input: Any, target: Any) -> tuple[Value, Value]:
     return x, cast(y, x.dtype)
 
 
-def mse_loss(input: Any, target: Any, *, reduction: Reduction = "mean") -> Value:
+def mse_loss(input: Data, target: Data, *, reduction: Reduction = "mean") -> Output:
     """`(input - target) ** 2`."""
     x, y = paired("mse_loss", input, target)
     return reduced(np.square(x - y), reduction)
 
 
-def l1_loss(input: Any, target: Any, *, reduction: Reduction = "mean") -> Value:
+def l1_loss(input: Data, target: Data, *, reduction: Reduction = "mean") -> Output:
     """`abs(input - target)`."""
     x, y = paired("l1_loss", input, target)
-    return reduced(abs(x - y), reduction)
+    return reduced(np.abs(x - y), reduction)
 
 
-def huber_loss(input: Any, target: Any, reduction: Reduction = "mean", delta: float = 1.0) -> Value:
+def huber_loss(
+    input: Data, target: Data, reduction: Reduction = "mean", delta: float = 1.0
+) -> Output:
     """Half the squared error within `delta` of the target, and linear beyond."""
     if not isinstance(delta, Node) and not delta > 0:
         raise ArgumentError(f"The `delta` of huber_loss must be positive, not {delta}.")
     x, y = paired("huber_loss", input, target)
     error = x - y
-    return reduced(
-        np.where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta)),
-        reduction,
-    )
+    is_near, squared = np.abs(error) < delta, 0.5 * error * error
+    losses = np.where(is_near, squared, delta * (np.abs(error) - 0.5 * delta))
+    return reduced(losses, reduction)
 
 
-def _weighted(losses: Value, weight: Any) -> Value:
+def _weighted(losses: Value, weight: Data | None) -> Value:
     if weight is None:
         return losses
     weight = cast(as_value(weight), losses.dtype)
@@ -95,13 +97,13 @@ def shares_of(target: Value, loss: str) -> Value:
 
 
 def binary_cross_entropy_with_logits(
-    input: Any,
-    target: Any,
-    weight: Any = None,
+    input: Data,
+    target: Data,
+    weight: Data | None = None,
     *,
     reduction: Reduction = "mean",
-    pos_weight: Any = None,
-) -> Value:
+    pos_weight: Data | None = None,
+) -> Output:
     """`binary_cross_entropy(sigmoid(input), target)`, with no overflow."""
     x, y = paired("binary_cross_entropy_with_logits", input, target)
     y = _probabilities(y, "The target of a binary cross-entropy")
@@ -123,23 +125,23 @@ def _(delta: Value, out: Value, p: Value, of_failure: bool) -> Sequence[Value]:
     return [chain(delta, -slope if of_failure else slope)]
 
 
-def _logits_behind(p: Value) -> tuple[Value, tuple[Node, ...]] | None:
+def _logits_behind(p: Node) -> tuple[Value, tuple[Node, ...]] | None:
     """If `p` is a sigmoid's result, perhaps rearranged: its logits, and the nodes since those."""
     path: list[Node] = []
-    while isinstance(p, Node) and p.dtype.kind == "f" and p.op in _REARRANGING:
+    while p.dtype.kind == "f" and p.op in _REARRANGING:
         path.append(p)
         p = p.operands[0]
-    if not isinstance(p, Node) or p.op is not sigmoid or (path and path[0].hp is not p.hp):
+    if p.op is not sigmoid or (path and path[0].hp is not p.hp):
         return None
-    logits = p.operands[0]
+    logits: Value = p.operands[0]
     for node in reversed(path):
         logits = node.op(logits, *node.operands[1:], **dict(node.params))
     return logits, (*path, p)
 
 
 def binary_cross_entropy(
-    input: Any, target: Any, weight: Any = None, *, reduction: Reduction = "mean"
-) -> Value:
+    input: Data, target: Data, weight: Data | None = None, *, reduction: Reduction = "mean"
+) -> Output:
     """`-(target * log(input) + (1 - target) * log(1 - input))`.
 
     After a sigmoid, even a reshaped or indexed one, it is exact. Otherwise each logarithm stops at
@@ -147,19 +149,21 @@ def binary_cross_entropy(
     """
     p, y = paired("binary_cross_entropy", input, target)
     y = _probabilities(y, "The target of a binary cross-entropy")
-    if found := _logits_behind(p):
+    if isinstance(p, Node) and (found := _logits_behind(p)):
         logits, skipped = found
         logs = [-softplus(-logits), -softplus(logits)]
         for stable, of_failure in zip(logs, (False, True), strict=True):
             naive = Node(_log_likelihood, (p,), (("of_failure", of_failure),), p.spec)
-            stable.written_as = (naive, skipped)
+            as_node(stable).written_as = (naive, skipped)
     else:
         p = _probabilities(p, "The input of binary_cross_entropy, unlike logits,")
         logs = [_log_likelihood(p, of_failure=each) for each in (False, True)]
     return reduced(_weighted(-(y * logs[0] + (1 - y) * logs[1]), weight), reduction)
 
 
-def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Value:
+def kl_div(
+    input: Data, target: Data, *, reduction: str = "mean", log_target: bool = False
+) -> Output:
     """`target * (log(target) - input)`, for an input of log-probabilities.
 
     As in PyTorch, "mean" is over elements; the divergence for each row is "batchmean".
@@ -168,14 +172,10 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     y = y if log_target else shares_of(y, "kl_div")
     with np.errstate(all="ignore"):
         losses = chain(np.exp(y), y - x) if log_target else chain(y, np.log(y + (y == 0)) - x)
-    return (
-        reduced(losses, "sum") / len(x) if reduction == "batchmean" else reduced(losses, reduction)
-    )
+    return total.over(losses) / len(x) if reduction == "batchmean" else reduced(losses, reduction)
 
 
-def cosine_similarity(x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8) -> Value:
-    a, b = (
-        each / np.maximum(np.linalg.norm(each, axis=axis, keepdims=True), eps)
-        for each in np.broadcast_arrays(floating(x1), floating(x2))
-    )
+def cosine_similarity(x1: Data, x2: Data, axis: int = 1, eps: float = 1e-8) -> Output:
+    both = np.broadcast_arrays(floating(x1), floating(x2))
+    a, b = (x / np.maximum(np.linalg.norm(x, axis=axis, keepdims=True), eps) for x in both)
     return (a * b).sum(axis)

@@ -1,9 +1,9 @@
 """Models: plain objects whose weights are found through their attributes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,20 @@ from dlplugins.graph.cell import Setting, assigned, current, within
 from dlplugins.graph.columns import matched_inputs, names_of
 from dlplugins.graph.guards.contents import is_immutable
 from dlplugins.graph.guards.packages import is_users
-from dlplugins.graph.node import Node, is_weight
+from dlplugins.graph.node import Node
 from dlplugins.nn.copying import copy_model
 from dlplugins.nn.ownership import Search, strays_of
 from dlplugins.nn.sharing import other_user
+from dlplugins.plugins.differentiable import Output
+from dlplugins.plugins.weights import Weight
 from dlplugins.runtime.computation import forced_mode
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class _HasForward(Protocol[P, R_co]):
+    def forward(self, *arguments: P.args, **keywords: P.kwargs) -> R_co: ...
 
 
 @dataclass
@@ -43,7 +52,7 @@ class Model(StaysInContext):
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no `forward` method to call.")
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def _call(self, *arguments: object, **keywords: object) -> object:
         for each in arguments:
             if type(each) is not np.ndarray and not isinstance(each, Node) and names_of(each):
                 arguments = tuple(matched_inputs(self, arguments))
@@ -51,20 +60,25 @@ class Model(StaysInContext):
         notes = self._model_notes
         calls = notes.calls = notes.calls + 1
         if calls == 1:  # Names the weights that were put in containers after `__init__` began.
-            self._name_weights(Search(self).everything(self._members()))
+            self._name_weights(dict(Search(self).everything(self._members())))
         if self._training is None:
             result = self.forward(*arguments, **keywords)
         else:
-            result = within(
-                forced_mode, self._training, lambda: self.forward(*arguments, **keywords)
-            )
+            forward = partial(self.forward, *arguments, **keywords)
+            result = within(forced_mode, self._training, forward)
         if not calls & (calls - 1):  # Ever more rarely, since it walks the graph.
             self._note_strays((arguments, keywords), result)
         return result
 
-    def weights(self) -> dict[str, Any]:
+    if TYPE_CHECKING:  # A call is checked against the subclass's own `forward`.
+
+        def __call__(self: _HasForward[P, R_co], *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    else:
+        __call__ = _call
+
+    def weights(self) -> dict[str, Weight]:
         """Every weight that it holds or that its `forward` reaches, by path. A tied one is once."""
-        return self._name_weights(self._parts().items())
+        return self._name_weights(self._parts())
 
     def models(self) -> dict[str, "Model"]:
         """Every model within this one, by its path."""
@@ -82,19 +96,15 @@ class Model(StaysInContext):
     def trainable(self) -> bool:
         """Whether any weight is. Assigning freezes or thaws them all."""
         weights = self.weights().values()
-        return (
-            any(weight.trainable for weight in weights)
-            if weights
-            else self._model_notes.trainable.get()
-        )
+        return any(w.trainable for w in weights) if weights else self._model_notes.trainable.get()
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
         for weight in self.weights().values():
             weight.trainable = trainable
         for model in (self, *self.models().values()):
-            if model._model_notes.trainable.value != bool(trainable):
-                model._model_notes.trainable.set(bool(trainable), "`trainable`")
+            if model.model_notes.trainable.value != bool(trainable):
+                model.model_notes.trainable.set(bool(trainable), "`trainable`")
 
     @property
     def training(self) -> bool | None:
@@ -104,7 +114,15 @@ class Model(StaysInContext):
     @training.setter
     def training(self, training: bool | None) -> None:
         for model in (self, *self.models().values()):
-            model._training = None if training is None else bool(training)
+            model.hold_own_mode(training)
+
+    def hold_own_mode(self, training: bool | None) -> None:
+        """Sets `training` for this model, and not for its parts."""
+        self._training = None if training is None else bool(training)
+
+    @property
+    def model_notes(self) -> _Notes:
+        return self._model_notes
 
     @cached_property
     def _model_notes(self) -> _Notes:
@@ -114,7 +132,7 @@ class Model(StaysInContext):
         members = (self._members_for(name, value) for name, value in vars(self).items())
         return {key: part for each in members for key, part in each.items()}
 
-    def _members_for(self, name: str, value: Any) -> dict[Any, Any]:
+    def _members_for(self, name: str, value: object) -> dict[Any, Any]:
         """What an attribute adds to the paths."""
         return {} if name.startswith("_model_") else {name: value}
 
@@ -123,24 +141,20 @@ class Model(StaysInContext):
         parts: dict[str, Any] = {}
         search = Search(self)
         for path, part in search.everything(self._members()):
-            while (
-                path in parts
-            ):  # As with the keys 1 and "1", or a global named as an attribute is.
+            while path in parts:  # As with the keys 1 and "1", or a global named like an attribute.
                 path += "~"
             parts[path] = part
         search.guard()
         return parts
 
-    def _name_weights(self, found: Iterable[tuple[str, Any]], anew: bool = True) -> dict[str, Any]:
+    def _name_weights(self, parts: dict[str, object], anew: bool = True) -> dict[str, Weight]:
         """It may rename what its parts named, but not what another model or the user did."""
-        parts = dict(found)
-        weights = {path: w for path, w in parts.items() if isinstance(w, Node) and is_weight(w)}
+        weights = {path: w for path, w in parts.items() if isinstance(w, Weight)}
         models = [*[self] * anew, *(part for part in parts.values() if isinstance(part, Model))]
-        namers = {None, *(model._model_notes.identity for model in models)}
+        namers = {None, *(model.model_notes.identity for model in models)}
         with assigned(current, None):
             for path, weight in weights.items():
-                if weight._named_by in namers:  # type: ignore[attr-defined]
-                    _rename(weight, path, self._model_notes.identity)
+                weight.take_path(path, self._model_notes.identity, namers)
         return weights
 
     def _note_strays(self, given: object, result: object) -> None:
@@ -162,9 +176,7 @@ class Model(StaysInContext):
 
     def __repr__(self) -> str:
         totals, rows = self._summary()
-        paths, specs, counts = (
-            max((len(row[column]) for row in rows), default=0) for column in range(3)
-        )
+        paths, specs, counts = (max((len(row[n]) for row in rows), default=0) for n in range(3))
         lines = [
             f"  {path:{paths}}  {spec:{specs}}  {count:>{counts}}  {note}".rstrip()
             for path, spec, count, note in rows
@@ -181,31 +193,24 @@ class Model(StaysInContext):
             super().__setattr__(name, value)
             if isinstance(value, Node) or not is_immutable(value):
                 members = self._members_for(name, value)
-                if self._name_weights(Search(self).direct(members), anew=False):
+                if self._name_weights(dict(Search(self).direct(members)), anew=False):
                     self._model_notes.calls, self._model_notes.strays = 0, []
-
-
-def _rename(weight: Any, path: str, owner: object) -> None:
-    if weight._name.value != path:
-        weight._name.set(path, "a weight's name")
-    weight._named_by = owner
 
 
 class Sequential(Model):
     """Calls models and functions one after another. Their paths are their positions."""
 
-    def __init__(self, *parts: Callable[..., Any]) -> None:
+    def __init__(self, *parts: Callable[..., object]) -> None:
         for position, part in enumerate(parts):
             if not callable(part):
-                hint = " To pass a list, write `Sequential(*parts)`." * isinstance(
-                    part, list | tuple
-                )
+                is_list = isinstance(part, list | tuple)
+                hint = " To pass a list, write `Sequential(*parts)`." * is_list
                 raise ArgumentError(
                     f"Part {position} of a Sequential is not callable: {part!r}.{hint}"
                 )
         self.parts = parts
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: object) -> Output:
         for part in self.parts:
             x = part(x)
         return x

@@ -1,6 +1,6 @@
 """The plugin that makes models. Any of them can be extended by a nested class of its name."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
@@ -8,8 +8,9 @@ from dlplugins.core.hyperparameters import Satisfies
 from dlplugins.nn import attending, parts, recurrent
 from dlplugins.nn.init import Fans, Initialiser, fans_of
 from dlplugins.ops.shapes import integers
+from dlplugins.plugins.differentiable import Ints
 from dlplugins.plugins.layers import DoubleLayers, FloatLayers, NDArrayLayers
-from dlplugins.plugins.weights import NDArrayWeights
+from dlplugins.plugins.weights import NDArrayWeights, Weight
 
 
 def _is_float_dtype(given: Any) -> bool:
@@ -22,16 +23,22 @@ def _is_float_dtype(given: Any) -> bool:
 class Models(NDArrayWeights, NDArrayLayers, FloatLayers, DoubleLayers):
     dtype: Annotated[Any, Satisfies("float32 or float64", _is_float_dtype, np.dtype)] = np.float32
 
-    Dense, Conv1d, Conv2d = parts.Dense, parts.Conv1d, parts.Conv2d
-    Embedding, Dropout = parts.Embedding, parts.Dropout
-    BatchNorm, LayerNorm, GroupNorm = parts.BatchNorm, parts.LayerNorm, parts.GroupNorm
-    RNN, GRU, LSTM = recurrent.RNN, recurrent.GRU, recurrent.LSTM
-    MultiHeadAttention = attending.MultiHeadAttention
-    TransformerBlock = attending.TransformerBlock
+    Dense: TypeAlias = parts.Dense
+    Conv1d: TypeAlias = parts.Conv1d
+    Conv2d: TypeAlias = parts.Conv2d
+    Embedding: TypeAlias = parts.Embedding
+    Dropout: TypeAlias = parts.Dropout
+    BatchNorm: TypeAlias = parts.BatchNorm
+    LayerNorm: TypeAlias = parts.LayerNorm
+    GroupNorm: TypeAlias = parts.GroupNorm
+    RNN: TypeAlias = recurrent.RNN
+    GRU: TypeAlias = recurrent.GRU
+    LSTM: TypeAlias = recurrent.LSTM
+    MultiHeadAttention: TypeAlias = attending.MultiHeadAttention
+    TransformerBlock: TypeAlias = attending.TransformerBlock
 
-    def weight(self, shape: Any, initialiser: Initialiser, fans: Fans | None = None) -> Any:
+    def weight(self, shape: Ints, initialiser: Initialiser, fans: Fans | None = None) -> Weight:
         """A weight of `hp.dtype`, drawn from `hp`'s seed by one of `nn.init`, or one like them."""
         shape = integers(shape, "A shape")
-        return self.NDArrayWeight(
-            np.asarray(initialiser(self.rng, shape, fans or fans_of(shape)), self.dtype)
-        )
+        drawn = initialiser(self.rng, shape, fans or fans_of(shape))
+        return self.NDArrayWeight(np.asarray(drawn, self.dtype))

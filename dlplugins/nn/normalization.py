@@ -1,7 +1,6 @@
 """Normalisation and dropout."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.modes import Modal, Running, moving
 from dlplugins.ops.reductions import Axes, count, total
 from dlplugins.ops.shapes import shape_of
+from dlplugins.plugins.differentiable import Data, Output
 from dlplugins.plugins.randomness import draw_counters
 from dlplugins.runtime.computation import ANY_STREAM, Mode, mode_source
 
@@ -26,9 +26,9 @@ _CANNOT_MOVE = (
 )
 
 
-def _mode(source: object) -> Value:
+def _mode(source: Mode | np.ndarray) -> Value:
     """A node, unless the caller or a model has fixed it."""
-    return input_node(Spec((), BOOL), source) if type(source) is Mode else source
+    return input_node(Spec((), BOOL), source) if isinstance(source, Mode) else source
 
 
 @Modal
@@ -40,7 +40,7 @@ def _dropout(x: Value, p: Value, *counters: Value, training: bool) -> Value:
     return np.where(kept, x * cast(1 / np.where(p < 1, 1 - p, 1), x.dtype), 0)
 
 
-def dropout(input: Any, p: Any = 0.5, training: bool | None = None) -> Value:
+def dropout(input: Data, p: float | Value = 0.5, training: bool | None = None) -> Output:
     """In training, zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`.
 
     Even for a plain array the result is a layer, since only a run has a mode.
@@ -75,26 +75,29 @@ def _(delta: Value, out: Value, x: Value, axes: Axes, eps: float) -> Sequence[Va
     return [(delta - _average(delta, axes) - out * _average(delta * out, axes)) * scale]
 
 
-def _fitting(name: str, role: str, given: Any, shape: Shape) -> Value:
-    if given is not None and shape_of(value := floating(given)) != shape:
+def _fitting(name: str, role: str, given: object, shape: Shape) -> Value:
+    if shape_of(value := floating(given)) != shape:
         raise ShapeError(
             f"The {role} of {name} must have the shape {shape}, not {shape_of(value)}."
         )
-    return None if given is None else value
+    return value
 
 
-def _affine(name: str, x: Value, gain: Any, bias: Any, shape: Shape, trailing: int = 0) -> Value:
+def _affine(
+    name: str, x: Value, gain: object, bias: object, shape: Shape, trailing: int = 0
+) -> Value:
     for role, given, combine in (("gain", gain, np.multiply), ("bias", bias, np.add)):
-        if (value := _fitting(name, role, given, shape)) is not None:
+        if given is not None:
+            value = _fitting(name, role, given, shape)
             x = combine(x, value.reshape(shape + (1,) * trailing) if trailing else value)
     return x
 
 
-def by_channel(name: str, x: Value, gain: Any, bias: Any) -> Value:
+def by_channel(name: str, x: Value, gain: object, bias: object) -> Value:
     return _affine(name, x, gain, bias, x.shape[1:2], x.ndim - 2)
 
 
-def _last_axes(x: Value, *parameters: Any) -> Axes:
+def _last_axes(x: Value, *parameters: object) -> Axes:
     """As many as the gain or the bias has, or else one."""
     rank = next((len(shape_of(as_value(each))) for each in parameters if each is not None), 1)
     if not 0 < rank <= x.ndim:
@@ -102,27 +105,31 @@ def _last_axes(x: Value, *parameters: Any) -> Axes:
     return tuple(range(x.ndim - rank, x.ndim))
 
 
-def layer_norm(x: Any, gain: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
+def layer_norm(
+    x: Data, gain: Data | None = None, bias: Data | None = None, eps: float = 1e-5
+) -> Output:
     """`(x - mean) / sqrt(variance + eps) * gain + bias`, over the axes that `gain` spans."""
     x = floating(x)
     axes = _last_axes(x, gain, bias)
-    return _affine(
-        "layer_norm", standardize(x, axes=axes, eps=float(eps)), gain, bias, x.shape[axes[0] :]
-    )
+    out = standardize(x, axes=axes, eps=float(eps))
+    return _affine("layer_norm", out, gain, bias, x.shape[axes[0] :])
 
 
-def rms_norm(x: Any, gain: Any = None, eps: float | None = None) -> Value:
+def rms_norm(x: Data, gain: Data | None = None, eps: float | None = None) -> Output:
     """`x / sqrt(mean(x**2) + eps) * gain`. By default `eps` is the dtype's resolution."""
     x = floating(x)
     axes, eps = _last_axes(x, gain), float(np.finfo(x.dtype).eps) if eps is None else eps
-    return _affine(
-        "rms_norm", x * (1 / np.sqrt(_average(x * x, axes) + eps)), gain, None, x.shape[axes[0] :]
-    )
+    out = x * (1 / np.sqrt(_average(x * x, axes) + eps))
+    return _affine("rms_norm", out, gain, None, x.shape[axes[0] :])
 
 
 def group_norm(
-    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Value:
+    input: Data,
+    num_groups: int,
+    weight: Data | None = None,
+    bias: Data | None = None,
+    eps: float = 1e-5,
+) -> Output:
     """Normalises each group of channels of each row of (batch, channels, ...)."""
     x = floating(input)
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
@@ -142,9 +149,8 @@ def _batch_axes(x: Value) -> Axes:
 def _batch_norm(x: Value, mean: Value, variance: Value, eps: float, training: bool) -> Value:
     if training:
         return standardize(x, axes=_batch_axes(x), eps=eps)
-    mean, variance = (
-        cast(each, x.dtype).reshape(-1, *[1] * (x.ndim - 2)) for each in (mean, variance)
-    )
+    shape = (-1, *[1] * (x.ndim - 2))
+    mean, variance = (cast(each, x.dtype).reshape(shape) for each in (mean, variance))
     return (x - mean) * (1 / np.sqrt(variance + eps))
 
 
@@ -159,16 +165,22 @@ def _batch_moment(x: Value, order: int) -> Value:
 _batch_moment.differentiable = False
 
 
+def _statistic(given: object, shape: Shape) -> Value:
+    value = _fitting("batch_norm", "statistics", given, shape)
+    is_shared = hasattr(value, "set_value")
+    return Running(value.source) if is_shared and isinstance(value, Node) else value
+
+
 def batch_norm(
-    input: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
+    input: Data,
+    running_mean: Data | None = None,
+    running_var: Data | None = None,
+    weight: Data | None = None,
+    bias: Data | None = None,
     training: bool | None = None,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Value:
+) -> Output:
     """Normalises each channel of (batch, channels, ...): by the batch in training, and else by the
     running statistics. To train, those must be shared variables, which the step moves.
 
@@ -179,14 +191,10 @@ def batch_norm(
         raise ShapeError(
             f"batch_norm needs (batch, channels, ...), not {x.shape}, and both statistics or none."
         )
-    running = [
-        _fitting("batch_norm", "statistics", each, x.shape[1:2])
-        for each in (running_mean, running_var)
-    ]
     if running_mean is None:
         out = standardize(x, axes=_batch_axes(x), eps=float(eps))
     else:
-        running = [Running(each.source) if hasattr(each, "set_value") else each for each in running]
+        running = [_statistic(each, x.shape[1:2]) for each in (running_mean, running_var)]
         if momentum is None:
             raise ArgumentError(
                 "`momentum=None` needs a count of batches, which `hp.BatchNorm` has."
@@ -196,7 +204,11 @@ def batch_norm(
 
 
 def by_statistics(
-    x: Value, running: Sequence[Value], source: object, momentum: float | None, eps: float
+    x: Value,
+    running: Sequence[Value],
+    source: Mode | np.ndarray,
+    momentum: float | None,
+    eps: float,
 ) -> Value:
     """Normalises by the batch or by the `running` mean and variance, as the mode says."""
     mode = _mode(source if count(x.shape, _batch_axes(x)) > 1 else np.asarray(False))

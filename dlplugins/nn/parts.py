@@ -1,16 +1,15 @@
 """The small models. A weight starts as in PyTorch, unless `init` is given."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.fusible import fusible
-from dlplugins.graph.node import Node, is_weight
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_operand
-from dlplugins.graph.op_types import Composite
+from dlplugins.graph.op_types import Composite, LazyDeltas
 from dlplugins.graph.spec import Shape, Value
 from dlplugins.graph.state import State
 from dlplugins.nn import normalization
@@ -23,13 +22,18 @@ from dlplugins.ops.indexing import gather
 from dlplugins.ops.modes import Running, moved
 from dlplugins.ops.products import contract, letters, matmul
 from dlplugins.ops.shapes import integers
+from dlplugins.plugins.differentiable import Data, Ints, Output
+from dlplugins.plugins.weights import Weight
 from dlplugins.runtime.computation import Mode, mode_source
+
+if TYPE_CHECKING:
+    from dlplugins.nn.models import Models
 
 
 class _Part(Model):
-    hp: Any
+    hp: "Models"
 
-    def _layer(self, x: Any, like: Any = None) -> Value:
+    def _layer(self, x: Data, like: Node | None = None) -> Value:
         """Input as a layer, in the dtype of the weights."""
         x = x if isinstance(x, Node) and x.hp is not None else self.hp.NDArrayLayer(x)
         return cast(x, self.hp.dtype if like is None else like.dtype)
@@ -53,7 +57,7 @@ def dense(x: Value, weight: Value, *bias: Value) -> Value:
 
 
 @dense.derivative
-def _(delta: Value, out: Value, x: Value, weight: Value, *bias: Value) -> Sequence[Value]:
+def _(delta: Value, out: Value, x: Value, weight: Value, *bias: Value) -> LazyDeltas:
     """The body's own rule, written out, since the interpreter is several times quicker so."""
     rows, flowing = letters(x.ndim - 1), cast(delta, weight.dtype)
     return [
@@ -76,12 +80,12 @@ class Dense(_Affine):
     def __init__(
         self, inputs: int, outputs: int, bias: bool = True, *, init: Initialiser | None = None
     ) -> None:
-        self._make_weights(
-            (positive("inputs", inputs), positive("outputs", outputs)), outputs, bias, init
-        )
+        shape = positive("inputs", inputs), positive("outputs", outputs)
+        self._make_weights(shape, outputs, bias, init)
 
-    def forward(self, x: Any) -> Value:
-        return dense(x, self.weight) if self.bias is None else dense(x, self.weight, self.bias)
+    def forward(self, x: Data) -> Output:
+        weights = (self.weight,) if self.bias is None else (self.weight, self.bias)
+        return dense(x, *weights)  # type: ignore[arg-type]
 
 
 class _Convolution(_Affine):
@@ -91,19 +95,17 @@ class _Convolution(_Affine):
         self,
         inputs: int,
         outputs: int,
-        kernel_size: Any,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
         groups: int = 1,
         bias: bool = True,
         *,
         init: Initialiser | None = None,
     ) -> None:
-        if (
-            positive("inputs", inputs) % positive("groups", groups)
-            or positive("outputs", outputs) % groups
-        ):
+        left_over = positive("inputs", inputs) % positive("groups", groups)
+        if left_over or positive("outputs", outputs) % groups:
             raise ArgumentError(
                 f"{inputs} inputs and {outputs} outputs do not divide into {groups} groups."
             )
@@ -111,18 +113,10 @@ class _Convolution(_Affine):
         shape = (outputs, inputs // groups, *per_axis("kernel_size", kernel_size, self.rank, 1))
         self._make_weights(shape, outputs, bias, init)
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: Data) -> Output:
         x = cast(as_operand(x), self.weight.dtype)
-        return convolve(
-            self.rank,
-            x,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-        )
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return convolve(self.rank, x, self.weight, self.bias, settings)
 
 
 class Conv1d(_Convolution):
@@ -141,11 +135,9 @@ class Conv2d(_Convolution):
 def _embedding(table: Value, tokens: Value, padding_idx: int | None) -> Value:
     rows = bounded(tokens, size=len(table), wraps=False, noun="token")
     out = gather(table, rows)
-    return (
-        out
-        if padding_idx is None
-        else np.where((rows == padding_idx)[..., None], stop_gradient(out), out)
-    )
+    if padding_idx is None:
+        return out
+    return np.where((rows == padding_idx)[..., None], stop_gradient(out), out)
 
 
 class Embedding(_Part):
@@ -159,18 +151,16 @@ class Embedding(_Part):
         *,
         init: Initialiser | None = None,
     ) -> None:
-        self.weight = self.hp.weight(
-            (positive("count", count), positive("width", width)), init or normal()
-        )
+        shape = positive("count", count), positive("width", width)
+        self.weight = self.hp.weight(shape, init or normal())
         self.padding_idx = None
         if padding_idx is not None:
             self.padding_idx = int(bounded(padding_idx, size=count, wraps=True, noun="padding_idx"))
-            self.weight.data = np.where(
-                np.arange(count)[:, None] == self.padding_idx, 0, self.weight.data
-            )
+            is_padding = np.arange(count)[:, None] == self.padding_idx
+            self.weight.data = np.where(is_padding, 0, self.weight.data)
 
-    def forward(self, tokens: Any) -> Value:
-        return _embedding(self.weight, tokens, padding_idx=self.padding_idx)
+    def forward(self, tokens: Data) -> Output:
+        return _embedding(self.weight, tokens, padding_idx=self.padding_idx)  # type: ignore[arg-type]
 
 
 class Dropout(_Part):
@@ -180,18 +170,18 @@ class Dropout(_Part):
         normalization.dropout(0.0, p, training=False)  # Checks `p` now, and not at the first call.
         self.p = p
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: Data) -> Output:
         is_layer = isinstance(x, Node) and x.hp is not None
         return normalization.dropout(x if is_layer else self._layer(x), self.p)
 
 
 class _Norm(_Part):
-    def _make_weights(self, shape: Any, eps: float, affine: bool) -> None:
+    def _make_weights(self, shape: Ints, eps: float, affine: bool) -> None:
         self.shape, self.eps = integers(shape, "A shape"), eps
         self.gain = self.hp.weight(shape, constant(1)) if affine else None
         self.bias = self.hp.weight(shape, constant(0)) if affine else None
 
-    def _with_channels(self, x: Any) -> Value:
+    def _with_channels(self, x: Data) -> Value:
         x = self._layer(x, self.gain)
         if x.shape[1:2] != self.shape:
             raise ShapeError(
@@ -203,10 +193,10 @@ class _Norm(_Part):
 class LayerNorm(_Norm):
     """Normalises over the last axes, whose lengths are `shape`."""
 
-    def __init__(self, shape: Any, eps: float = 1e-5, affine: bool = True) -> None:
+    def __init__(self, shape: Ints, eps: float = 1e-5, affine: bool = True) -> None:
         self._make_weights(shape, eps, affine)
 
-    def forward(self, x: Any) -> Value:
+    def forward(self, x: Data) -> Output:
         x = self._layer(x, self.gain)
         gain = np.ones(self.shape, x.dtype) if self.gain is None else self.gain
         return normalization.layer_norm(x, gain, self.bias, self.eps)
@@ -221,10 +211,9 @@ class GroupNorm(_Norm):
         self.groups = groups
         self._make_weights(channels, eps, affine)
 
-    def forward(self, x: Any) -> Value:
-        return normalization.group_norm(
-            self._with_channels(x), self.groups, self.gain, self.bias, self.eps
-        )
+    def forward(self, x: Data) -> Output:
+        x = self._with_channels(x)
+        return normalization.group_norm(x, self.groups, self.gain, self.bias, self.eps)
 
 
 class BatchNorm(_Norm):
@@ -246,19 +235,14 @@ class BatchNorm(_Norm):
         for state in (BatchNorm.running_mean, BatchNorm.running_var):
             state.cell(self)
 
-    def forward(self, x: Any) -> Value:
-        own = [
-            each for each in (self.gain, self.bias) if isinstance(each, Node) and is_weight(each)
-        ]
-        running = [
-            Running(state.cell(self), self, state.name, own)
-            for state in (BatchNorm.running_mean, BatchNorm.running_var)
-        ]
-        switches = [vars(w)["_trainable"] for w in own] or [self._model_notes.trainable]
+    def forward(self, x: Data) -> Output:
+        own = [each for each in (self.gain, self.bias) if isinstance(each, Weight)]
+        states = BatchNorm.running_mean, BatchNorm.running_var
+        running = [Running(state.cell(self), self, state.name, own) for state in states]
+        switches = [weight.trainable_setting for weight in own] or [self._model_notes.trainable]
         mode = mode_source(otherwise=Mode(tuple(switches)))
-        out = normalization.by_statistics(
-            self._with_channels(x), running, mode, self.momentum, self.eps
-        )
+        x = self._with_channels(x)
+        out = normalization.by_statistics(x, running, mode, self.momentum, self.eps)
         return normalization.by_channel("batch_norm", out, self.gain, self.bias)
 
     @fusible

@@ -1,21 +1,24 @@
 """Pooling and resizing. Inputs are (batch, channels, ...), and the batch may be left out."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
-from dlplugins.nn.convolution import per_axis
+from dlplugins.nn.convolution import channels_first, channels_last, per_axis
 from dlplugins.ops.convolution import Steps
 from dlplugins.ops.elementwise import floating
 from dlplugins.ops.reductions import greatest, total
 from dlplugins.ops.shapes import windows
+from dlplugins.plugins.differentiable import Data, Ints, Output
 
 # For each axis of space: the window's size, its stride, the padding and the dilation.
 Geometry = tuple[tuple[int, int, int, int], ...]
+# The same, as the user gave them.
+_Window = tuple[Ints, Ints | None, Ints, Ints]
 
 
 def _margins(
@@ -33,42 +36,30 @@ def _windowed(
     """Windows over (batch, *space, channels), and the axes within each."""
     if any(map(any, margins)):
         x = np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill)
-    sliding = tuple(
-        (axis, size, step, gap) for axis, (size, step, _, gap) in enumerate(geometry, 1)
-    )
-    return windows(x, windows=sliding), tuple(range(x.ndim, x.ndim + len(geometry)))
+    sliding = [(axis, size, step, gap) for axis, (size, step, _, gap) in enumerate(geometry, 1)]
+    return windows(x, windows=tuple(sliding)), tuple(range(x.ndim, x.ndim + len(geometry)))
 
 
 @Composite
 def _pool(x: Value, geometry: Geometry, ceil_mode: bool, kind: str) -> Value:
     space = x.shape[2:]
     margins = [_margins(n, *each, ceil_mode) for n, each in zip(space, geometry, strict=True)]
-    patches, within = _windowed(
-        np.moveaxis(x, 1, -1), geometry, margins, -math.inf if kind == "max" else 0
-    )
+    fill = -math.inf if kind == "max" else 0
+    patches, within = _windowed(channels_last(x), geometry, margins, fill)
     if kind == "max":
-        return np.moveaxis(greatest(patches, axes=within, keepdims=False), -1, 1)
+        return channels_first(greatest(patches, axes=within, keepdims=False))
     counted = np.ones((1, *space, 1), x.dtype)
     if kind == "mean with padding":
-        counted = np.pad(
-            counted, [(0, 0), *((before, before) for before, _ in margins), (0, 0)], "edge"
-        )
+        paddings = [(before, before) for before, _ in margins]
+        counted = np.pad(counted, [(0, 0), *paddings, (0, 0)], "edge")
         margins = [(0, after - before) for before, after in margins]
-    counts = _windowed(counted, geometry, margins, 0)[0].sum(within)
+    counts = np.asarray(_windowed(counted, geometry, margins, 0)[0].sum(within))
     scale = 1 / counts.flat[0] if np.all(counts == counts.flat[0]) else 1 / counts
-    return np.moveaxis(total(patches, axes=within, keepdims=False) * scale, -1, 1)
+    return channels_first(total(patches, axes=within, keepdims=False) * scale)
 
 
-def _pooled(
-    rank: int,
-    input: Any,
-    size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    kind: str,
-) -> Value:
+def _pooled(kind: str, rank: int, input: Data, window: _Window, ceil_mode: bool) -> Value:
+    size, stride, padding, dilation = window
     x = floating(input)
     if x.ndim not in (rank + 1, rank + 2):
         raise ShapeError(
@@ -80,72 +71,61 @@ def _pooled(
             f"`padding` must be at most half of the kernel {sizes}, not {paddings}."
         )
     strides = sizes if stride is None else per_axis("stride", stride, rank, 1)
-    geometry = tuple(
-        zip(sizes, strides, paddings, per_axis("dilation", dilation, rank, 1), strict=True)
-    )
-    out = _pool(
-        x if x.ndim == rank + 2 else x[None],
-        geometry=geometry,
-        ceil_mode=bool(ceil_mode),
-        kind=kind,
-    )
+    dilations = per_axis("dilation", dilation, rank, 1)
+    geometry = tuple(zip(sizes, strides, paddings, dilations, strict=True))
+    batch = x if x.ndim == rank + 2 else x[None]
+    out = _pool(batch, geometry=geometry, ceil_mode=bool(ceil_mode), kind=kind)
     return out if x.ndim == rank + 2 else out[0]
 
 
 def max_pool1d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input: Data,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
-) -> Value:
-    return _pooled(1, input, kernel_size, stride, padding, dilation, ceil_mode, "max")
+) -> Output:
+    return _pooled("max", 1, input, (kernel_size, stride, padding, dilation), ceil_mode)
 
 
 def max_pool2d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input: Data,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
-) -> Value:
+) -> Output:
     """Values that tie in a window share its delta."""
-    return _pooled(2, input, kernel_size, stride, padding, dilation, ceil_mode, "max")
-
-
-def _mean_kind(count_include_pad: bool) -> str:
-    return "mean with padding" if count_include_pad else "mean"
+    return _pooled("max", 2, input, (kernel_size, stride, padding, dilation), ceil_mode)
 
 
 def avg_pool1d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    input: Data,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Value:
-    return _pooled(
-        1, input, kernel_size, stride, padding, 1, ceil_mode, _mean_kind(count_include_pad)
-    )
+) -> Output:
+    kind = "mean with padding" if count_include_pad else "mean"
+    return _pooled(kind, 1, input, (kernel_size, stride, padding, 1), ceil_mode)
 
 
 def avg_pool2d(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    input: Data,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Value:
-    return _pooled(
-        2, input, kernel_size, stride, padding, 1, ceil_mode, _mean_kind(count_include_pad)
-    )
+) -> Output:
+    kind = "mean with padding" if count_include_pad else "mean"
+    return _pooled(kind, 2, input, (kernel_size, stride, padding, 1), ceil_mode)
 
 
-def _with_space(name: str, input: Any) -> Value:
+def _with_space(name: str, input: Data) -> Value:
     x = floating(input)
     if x.ndim < 3:
         raise ShapeError(
@@ -154,17 +134,15 @@ def _with_space(name: str, input: Any) -> Value:
     return x
 
 
-def global_avg_pool(input: Any) -> Value:
+def global_avg_pool(input: Data) -> Output:
     """From (batch, channels, ...) to (batch, channels)."""
     x = _with_space("global_avg_pool", input)
     return x.mean(tuple(range(2, x.ndim)))
 
 
-def _resized(
-    x: Value, axis: int, length: int, step: float, mode: str, align_corners: bool
-) -> Value:
+def _resized(x: Value, axis: int, length: int, step: float, mode: str, aligned: bool) -> Output:
     """`step` is the distance in the input from one output to the next."""
-    old, places = x.shape[axis], np.arange(length)
+    old, places = x.shape[axis], np.arange(length, dtype=float)
     if mode == "nearest":
         # In float32, as PyTorch does: the rounding decides the places that fall on a boundary.
         nearest = np.minimum((places.astype(np.float32) * np.float32(step)).astype(int), old - 1)
@@ -173,26 +151,23 @@ def _resized(
         return np.take(x, nearest, axis)
     if length == old:
         return x
-    places = (
-        places * (old - 1) / max(length - 1, 1)
-        if align_corners
-        else np.maximum((places + 0.5) * step - 0.5, 0)
-    )
+    if aligned:
+        places = places * (old - 1) / max(length - 1, 1)
+    else:
+        places = np.maximum((places + 0.5) * step - 0.5, 0)
     below = np.minimum(places.astype(int), old - 1)
     share = (places - below).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
-    return (
-        np.take(x, below, axis) * (1 - share)
-        + np.take(x, np.minimum(below + 1, old - 1), axis) * share
-    )
+    above = np.minimum(below + 1, old - 1)
+    return np.take(x, below, axis) * (1 - share) + np.take(x, above, axis) * share
 
 
 def interpolate(
-    input: Any,
-    size: Any = None,
-    scale_factor: Any = None,
+    input: Data,
+    size: Ints | None = None,
+    scale_factor: ArrayLike | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
-) -> Value:
+) -> Output:
     """Resizes to `size` or by `scale_factor`. `mode` is "nearest", "linear" or "bilinear"."""
     x = _with_space("interpolate", input)
     if mode not in ("nearest", "linear", "bilinear"):
@@ -202,22 +177,18 @@ def interpolate(
             'Give one of `size` and `scale_factor`, and no `align_corners` for "nearest".'
         )
     space = np.array(x.shape[2:])
-    if size is None and (
-        np.shape(scale_factor) not in ((), (1,), space.shape)
-        or not np.all(space * scale_factor >= 1)
-    ):
-        raise ArgumentError(
-            f"A `scale_factor` of {scale_factor} cannot resize {x.shape[2:]}. Give one for all "
-            "axes or for each, which leaves a length of at least 1."
-        )
-    scales = (
-        np.broadcast_to(scale_factor, space.shape)
-        if size is None
-        else per_axis("size", size, len(space), 1) / space
-    )
-    lengths = per_axis(
-        "size", np.floor(space * scales).astype(int) if size is None else size, len(space), 1
-    )
+    if scale_factor is None:
+        lengths = per_axis("size", size, len(space), 1)
+        scales = lengths / space
+    else:
+        scales = np.asarray(scale_factor)
+        if scales.shape not in ((), (1,), space.shape) or not np.all(space * scales >= 1):
+            raise ArgumentError(
+                f"A `scale_factor` of {scale_factor!s} cannot resize {x.shape[2:]}. Give one for all "
+                "axes or for each, which leaves a length of at least 1."
+            )
+        scales = np.broadcast_to(scales, space.shape)
+        lengths = per_axis("size", np.floor(space * scales).astype(int), len(space), 1)
     # PyTorch's kernel for small images keeps or doubles each pixel, if the size comes out so.
     ignores_fractions = mode == "nearest" and len(lengths) == 2 and sum(lengths) <= 128
     for axis, (length, scale) in enumerate(zip(lengths, scales, strict=True), 2):

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.op import as_operand, as_value
@@ -18,6 +19,10 @@ from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import shape_of
+from dlplugins.plugins.differentiable import Data, Output
+
+if TYPE_CHECKING:
+    from dlplugins.nn.models import Models
 
 States = tuple[Value, ...]
 
@@ -29,10 +34,8 @@ def _lstm(seen: Value, recalled: Value, h: Value, c: Value) -> States:
 
 
 def _gru(seen: Value, recalled: Value, h: Value) -> States:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (
-        np.split(seen, 3, -1),
-        np.split(recalled, 3, -1),
-    )
+    x_reset, x_keep, x_new = np.split(seen, 3, -1)
+    h_reset, h_keep, h_new = np.split(recalled, 3, -1)
     candidate = np.tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
     return (candidate + sigmoid(x_keep + h_keep) * (h - candidate),)
 
@@ -56,15 +59,13 @@ def _recur(x: Value, *rest: Value, kind: str, biased: bool, masked: bool, revers
         seen, hidden_bias = seen + operands.pop(0), operands.pop(0)
         if kind != "gru":  # The two only ever add, so the loop need not see either.
             seen, hidden_bias = seen + hidden_bias, None
-    lengths = (
-        bounded(operands.pop(0), size=len(seen) + 1, wraps=False, noun="length") if masked else None
-    )
+    size = len(seen) + 1
+    lengths = bounded(operands.pop(0), size=size, wraps=False, noun="length") if masked else None
 
     def step(states: States, item: tuple[Value, Value]) -> tuple[States, Value]:
         recalled = states[0] @ of_hidden
-        moved = _STEPS[kind](
-            item[0], recalled if hidden_bias is None else recalled + hidden_bias, *states
-        )
+        recalled = recalled if hidden_bias is None else recalled + hidden_bias
+        moved = _STEPS[kind](item[0], recalled, *states)
         if lengths is None:
             return moved, moved[0]
         inside = (item[1] < lengths)[:, None]
@@ -75,17 +76,15 @@ def _recur(x: Value, *rest: Value, kind: str, biased: bool, masked: bool, revers
     return bundle(outputs.swapaxes(0, 1), *last)
 
 
-_recur.interpreted(
-    lambda *arrays, **params: _recur.body(tuple(map(spec_of, arrays)), tuple(params.items()))(
-        *arrays
-    )[0]
-)
+@_recur.interpreted
+def _(*arrays: Value, **params: object) -> Value:
+    return _recur.body(tuple(map(spec_of, arrays)), tuple(params.items()))(*arrays)[0]
 
 
 class RecurrentCell(Model):
     """The weights of one layer in one direction. Gates lie side by side on the last axis."""
 
-    def __init__(self, hp: Any, inputs: int, hidden: int, gates: int, bias: bool) -> None:
+    def __init__(self, hp: "Models", inputs: int, hidden: int, gates: int, bias: bool) -> None:
         start = init.uniform(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
         self.input_weight = hp.weight((inputs, gates * hidden), start)
         self.hidden_weight = hp.weight((hidden, gates * hidden), start)
@@ -101,7 +100,7 @@ class Recurrent(Model):
     state stands still. `cells` holds the weights, in the order of `state`.
     """
 
-    hp: Any
+    hp: "Models"
     kind: str
     gates: ClassVar[int]
 
@@ -117,16 +116,12 @@ class Recurrent(Model):
         normalization.dropout(0.0, dropout, training=False)  # One layer would never check it.
         self.hidden, self.dropout = positive("hidden", hidden), dropout
         self.directions = 2 if bidirectional else 1
-        widths = [positive("inputs", inputs)] + [self.directions * hidden] * (
-            positive("num_layers", num_layers) - 1
-        )
-        self.cells = tuple(
-            RecurrentCell(self.hp, width, hidden, self.gates, bias)
-            for width in widths
-            for _ in range(self.directions)
-        )
+        widths = [positive("inputs", inputs)]
+        widths += [self.directions * hidden] * (positive("num_layers", num_layers) - 1)
+        widths = [width for width in widths for _ in range(self.directions)]
+        self.cells = tuple(RecurrentCell(self.hp, n, hidden, self.gates, bias) for n in widths)
 
-    def _starts(self, state: Any, batch: int, dtype: Any) -> list[list[Value]]:
+    def _starts(self, state: Any, batch: int, dtype: DTypeLike) -> list[list[Value]]:
         """For each cell, its states."""
         count, shape = 2 if self.kind == "lstm" else 1, (len(self.cells), batch, self.hidden)
         if state is None:
@@ -138,7 +133,9 @@ class Recurrent(Model):
             )
         return [[part[at] for part in parts] for at in range(len(self.cells))]
 
-    def forward(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Value, Any]:
+    def forward(
+        self, x: Data, state: Data | None = None, lengths: Data | None = None
+    ) -> tuple[Output, Any]:
         x = cast(as_operand(x), self.cells[0].input_weight.dtype)
         masks = [] if lengths is None else [as_value(lengths)]
         if x.ndim != 3 or any(shape_of(each) != x.shape[:1] for each in masks):
@@ -154,18 +151,12 @@ class Recurrent(Model):
             x = np.where((np.arange(x.shape[1]) < masks[0][:, None])[..., None], x, 0)
         sides: list[Value] = []
         ends: list[list[Value]] = []
-        for at, (cell, start) in enumerate(
-            zip(self.cells, self._starts(state, len(x), x.dtype), strict=True)
-        ):
-            biases = [] if cell.input_bias is None else [cell.input_bias, cell.hidden_bias]
+        starts = self._starts(state, len(x), x.dtype)
+        for at, (cell, start) in enumerate(zip(self.cells, starts, strict=True)):
+            biases = [each for each in (cell.input_bias, cell.hidden_bias) if each is not None]
             operands = (x, cell.input_weight, cell.hidden_weight, *biases, *masks, *start)
-            made = _recur(
-                *operands,
-                kind=self.kind,
-                biased=bool(biases),
-                masked=bool(masks),
-                reverse=bool(sides),
-            )
+            biased, masked, reverse = bool(biases), bool(masks), bool(sides)
+            made = _recur(*operands, kind=self.kind, biased=biased, masked=masked, reverse=reverse)
             outputs, *last = unbundled(made, 1 + len(start))
             sides, ends = [*sides, outputs], [*ends, last]
             if len(sides) == self.directions:

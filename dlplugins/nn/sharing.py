@@ -2,12 +2,15 @@
 
 import gc
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dlplugins.nn.ownership import Search, is_model
 
+if TYPE_CHECKING:
+    from dlplugins.nn.model import Model
 
-def other_user(holder: Any, name: str) -> str | None:
+
+def other_user(holder: "Model", name: str) -> str | None:
     """A weight does not know who holds it, and a loaded model was never called, so all are read."""
     if not any(_users(holder, name)):
         return None
@@ -15,7 +18,7 @@ def other_user(holder: Any, name: str) -> str | None:
     return next(_users(holder, name), None)
 
 
-def _users(holder: Any, name: str) -> Iterator[str]:
+def _users(holder: "Model", name: str) -> Iterator[str]:
     weight, own = getattr(holder, name), set(map(id, holder.weights().values()))
     for model in [each for each in gc.get_objects() if is_model(each) and each is not holder]:
         for title in [*(key for key in vars(model) if not key.startswith("_model_")), "forward"]:

@@ -7,8 +7,10 @@ from dlplugins.core.errors import ArgumentError, NonFiniteError
 from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.inspection import Inspected
 from dlplugins.graph.node import Node
+from dlplugins.graph.op import Dual
 from dlplugins.graph.op_types import Hosted
-from dlplugins.graph.spec import Value
+from dlplugins.graph.spec import Named, Value
+from dlplugins.plugins.differentiable import Output
 from dlplugins.plugins.logs import requested_log
 from dlplugins.plugins.training import Training
 from dlplugins.runtime.diagnosis import kind_of_fault
@@ -26,14 +28,14 @@ class NanWatch(Training):
     def inspects(self) -> bool:
         return True
 
-    def inspect_value(self, operation: Inspected, operands: Sequence[Any], value: Any) -> None:
+    def inspect_value(self, operation: Inspected, operands: Sequence[Value], value: Value) -> None:
         super().inspect_value(operation, operands, value)
         fault = kind_of_fault(value)
         if fault == "NaN" or (fault and not any(map(kind_of_fault, operands))):
             verb = "was given" if fault in map(kind_of_fault, operands) else "gave"
             raise NonFiniteError(f"An operation {verb} {fault}: {operation}")
 
-    def inspect_delta(self, operation: Inspected, delta: Any) -> None:
+    def inspect_delta(self, operation: Inspected, delta: Value) -> None:
         super().inspect_delta(operation, delta)
         if fault := kind_of_fault(delta):
             raise NonFiniteError(f"The derivative of an operation gave {fault}: {operation}")
@@ -47,21 +49,15 @@ def _log(x: Value, name: str, role: str) -> Value:
 class _Watch(Hosted):
     is_users = True
 
-    def push(
-        self, operands: Any, tangents: Any, params: dict[str, Any], out: Value
-    ) -> tuple[Value, Value]:
+    def push(self, operands: object, tangents: Any, params: Named, out: Value) -> Dual:
         return out, self(tangents[0], name=params["name"], role="tangent")
 
 
-_watch: Hosted = _Watch(
-    "watch",
-    _log,
-    lambda x, name, role: x,
-    [lambda d, out, x, name, role: _watch(d, name=name, role="delta")],
-)
+_rules = [lambda delta, out, x, name, role: _watch(delta, name=name, role="delta")]
+_watch: Hosted = _Watch("watch", _log, lambda x, name, role: x, _rules)
 
 
-def watch(layer: Any, name: str) -> Any:
+def watch(layer: Value, name: str) -> Output:
     """The same layer, which logs its value and its delta to `dlplugins.watch` at each run."""
     if not isinstance(layer, Node):
         raise ArgumentError(f"`watch` takes a layer, not {type(layer).__name__}.")

@@ -1,6 +1,6 @@
 """Layers: immutable, lazy expressions that NumPy builds."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,25 +13,24 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_input
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Spec
 from dlplugins.ops.elementwise import astype, stop_gradient
-from dlplugins.plugins.differentiable import Differentiable
+from dlplugins.plugins import differentiable
+from dlplugins.plugins.differentiable import Data, Unknown
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 from dlplugins.runtime.instances import as_layers
 
 
 class Layers(Training):
-    class Layer(Differentiable):
+    class Layer(differentiable.Layer[Unknown]):
         """A formula. Each run uses the weights as they are then."""
 
         hp: "Layers"
         scalar_dtype: ClassVar[DType | None] = None
 
-        def __init__(self, differentiable: Any) -> None:
+        def __init__(self, differentiable: object) -> None:
             """A layer for anything that has a `DeepLearning` instance."""
             hp, dtype = self.hp, self.scalar_dtype
-            is_data = isinstance(differentiable, float | int | list | tuple) or is_array(
-                differentiable
-            )
-            if is_data and not hp.has_own_instance(differentiable):
+            is_literal = isinstance(differentiable, float | int | list | tuple)
+            if (is_literal or is_array(differentiable)) and not hp.has_own_instance(differentiable):
                 inner = as_input(differentiable)
             else:
                 inner = as_layers(hp, differentiable)
@@ -46,7 +45,7 @@ class Layers(Training):
         def _repr_html_(self) -> str:
             return layer_html(self)
 
-    def constant(self, data: Any) -> Any:
+    def constant(self, data: Data) -> differentiable.Layer:
         """An untrained layer that holds a copy of `data`."""
         node = as_input(data)
         if node.source is None or isinstance(data, Node):
@@ -58,15 +57,15 @@ class Layers(Training):
 
 
 class FloatLayers(Layers, FloatTraining):
-    class FloatLayer(Layers.Layer):
+    class FloatLayer(Layers.Layer[Unknown]):
         scalar_dtype = FLOAT32
 
 
 class DoubleLayers(Layers, DoubleTraining):
-    class DoubleLayer(Layers.Layer):
+    class DoubleLayer(Layers.Layer[Unknown]):
         scalar_dtype = FLOAT64
 
 
 class NDArrayLayers(Layers, NDArrayTraining):
-    class NDArrayLayer(Layers.Layer):
+    class NDArrayLayer(Layers.Layer[Unknown]):
         pass

@@ -1,6 +1,6 @@
 """Instances for plain numbers and arrays, which have nothing to train."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,10 +10,10 @@ from dlplugins.plugins.tapes import Tapes
 
 
 class Literal(DeepLearning):
-    Data: ClassVar[Any] = object
-    Delta: ClassVar[Any] = object
+    Data: ClassVar[object] = object
+    Delta: ClassVar[object] = object
 
-    def forward(self, literal: Any, /) -> Tape:
+    def forward(self, literal: object, /) -> Tape:
         data = literal if np.isscalar(literal) else snapshot(literal)
         return Tape(data, lambda delta: None)
 

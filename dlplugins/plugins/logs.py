@@ -3,11 +3,12 @@
 import logging
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from dlplugins.core.hyperparameters import Incidental
 from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.inspection import Inspected
+from dlplugins.graph.spec import Value
+from dlplugins.plugins.differentiable import Unknown
 from dlplugins.plugins.layers import Layers
 from dlplugins.plugins.weights import Weights
 
@@ -44,22 +45,22 @@ class Logging(Weights, Layers):
     def inspects(self) -> bool:
         return self.log_operations or super().inspects
 
-    def inspect_value(self, operation: Inspected, operands: Sequence[Any], value: Any) -> None:
+    def inspect_value(self, operation: Inspected, operands: Sequence[Value], value: Value) -> None:
         if self.log_operations:
             _operations.debug("forward %s -> %s", operation, copy_out(value))
         super().inspect_value(operation, operands, value)
 
-    def inspect_delta(self, operation: Inspected, delta: Any) -> None:
+    def inspect_delta(self, operation: Inspected, delta: Value) -> None:
         if self.log_operations:
             _operations.debug("backward %s -> %s", operation, copy_out(delta))
         super().inspect_delta(operation, delta)
 
-    class Layer(Layers.Layer):
-        def handle_exception(self, error: Exception) -> Any:
+    class Layer(Layers.Layer[Unknown]):
+        def handle_exception(self, error: Exception) -> object:
             logger.error("Running %r failed.", self, exc_info=error)
             return super().handle_exception(error)
 
-    class Weight(Weights.Weight):
-        def handle_exception(self, error: Exception) -> Any:
+    class Weight(Weights.Weight[Unknown]):
+        def handle_exception(self, error: Exception) -> object:
             logger.error("Updating %r failed.", self, exc_info=error)
             return super().handle_exception(error)

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from dlplugins.core.origins import file_of, line_of
+from dlplugins.plugins.differentiable import Unknown
 from dlplugins.plugins.layers import Layers
 
 
 class Names(Layers):
-    class Layer(Layers.Layer):
+    class Layer(Layers.Layer[Unknown]):
         _name: str | None = None
 
         @property

@@ -14,6 +14,9 @@ from dlplugins.graph.state import declared_states
 from dlplugins.ops.bodies import Body, enclosing_bodies
 from dlplugins.plugins.runtime import guard_attribute
 
+if TYPE_CHECKING:
+    from dlplugins.plugins.weights import Weights
+
 STAGES = ("gradient", "direction", "decay", "rate", "step")
 _BEFORE = (
     "An optimizer cannot call `super().delta()` within {}. Call it first, and keep the result."
@@ -30,14 +33,14 @@ class BaseOptimizer:
 
     stage: ClassVar[str] = "direction"
     """When this piece runs: one of "gradient", "direction", "decay", "rate" and "step"."""
-    hp: Any
+    hp: "Weights"
     weight: Any
+    """Of the merged class, whose `State` no type checker can know."""
     original_delta: Value
 
-    def __init__(self, weight: Any, original_delta: Value) -> None:
-        vars(self).update(
-            weight=weight, original_delta=original_delta, _bodies=enclosing_bodies.get()
-        )
+    def __init__(self, weight: object, original_delta: Value) -> None:
+        bodies = enclosing_bodies.get()
+        vars(self).update(weight=weight, original_delta=original_delta, _bodies=bodies)
 
     @fusible
     def delta(self) -> Value:
@@ -59,11 +62,9 @@ class BaseOptimizer:
             arranged += [_once(piece), piece] if runs_once else [piece]
         return arranged
 
-    if not TYPE_CHECKING:
-
-        def __setattr__(self, name, value):
-            guard_attribute(self, name, "self")
-            super().__setattr__(name, value)
+    def __setattr__(self, name: str, value: object) -> None:
+        guard_attribute(self, name, "self")
+        super().__setattr__(name, value)
 
 
 def _rank(piece: type) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from dlplugins.graph.arrays import read_only
 from dlplugins.graph.cell import Cell, Setting, is_tracing, refuse_if_traced
 from dlplugins.graph.inspection import Inspected
 from dlplugins.graph.locking import Domain
+from dlplugins.graph.spec import Value
 from dlplugins.runtime.executor import Executor
 from dlplugins.runtime.policy import Machine
 
@@ -23,26 +24,26 @@ class Knob:
     """A hyperparameter's value. A float is a live input of compiled code; all else is a setting."""
 
     def __init__(self, domain: Domain) -> None:
-        self._held: Setting[Any] = Setting(None, domain)
+        self._held: Setting[object] = Setting(None, domain)
 
-    def read(self) -> Any:
+    def read(self) -> object:
         held = self._held.get()
         return held.read() if type(held) is Cell else held
 
-    def write(self, name: str, value: Any) -> None:
+    def write(self, name: str, value: object) -> None:
         refuse_if_traced(f"set `hp.{name}`")
         if type(value) is float and type(self._held.value) is Cell:
             self._held.value.write(value)
         elif type(value) is float:
             self._held.set(Cell(value, self._held.domain), f"`hp.{name}`")
         else:
-            self._held.set(
-                read_only(value.copy()) if isinstance(value, np.ndarray) else value, f"`hp.{name}`"
-            )
+            kept = read_only(value.copy()) if isinstance(value, np.ndarray) else value
+            self._held.set(kept, f"`hp.{name}`")
 
 
 # While a weight is updated: its context, and what its groups override there.
-overrides: ContextVar[tuple[Any, Mapping[str, Knob]]] = ContextVar("overrides", default=(None, {}))
+_Overriding = tuple[object, Mapping[str, Knob]]
+overrides: ContextVar[_Overriding] = ContextVar("overrides", default=(None, {}))
 
 
 class Runtime(Context):
@@ -51,12 +52,12 @@ class Runtime(Context):
     machine: Incidental[Machine] = "auto"
     seed: Annotated[int, Satisfies("at least 0", lambda seed: seed >= 0)] | None = None
 
-    def _read_hyperparameter(self, name: str) -> Any:
+    def read_hyperparameter(self, name: str) -> object:
         context, knobs = overrides.get()
         knob = knobs[name] if context is self and name in knobs else self._values[name]
         return knob.read()
 
-    def _write_hyperparameter(self, name: str, value: Any) -> None:
+    def write_hyperparameter(self, name: str, value: object) -> None:
         self._values.setdefault(name, Knob(self.executor.domain)).write(name, value)
         if name == "seed":
             vars(self).pop("_rng", None)
@@ -66,10 +67,10 @@ class Runtime(Context):
         """Whether runs call `inspect_value` and `inspect_delta`. They are then interpreted."""
         return False
 
-    def inspect_value(self, operation: Inspected, operands: Sequence[Any], value: Any) -> None:
+    def inspect_value(self, operation: Inspected, operands: Sequence[Value], value: Value) -> None:
         """Sees the result of each operation, while `inspects` is true."""
 
-    def inspect_delta(self, operation: Inspected, delta: Any) -> None:
+    def inspect_delta(self, operation: Inspected, delta: Value) -> None:
         """Sees each delta that an operation passes back, while `inspects` is true."""
 
     @property
@@ -95,11 +96,9 @@ class Runtime(Context):
     def _new_backend(self) -> Backend[Any]:
         return CpuBackend()
 
-    if not TYPE_CHECKING:
-
-        def __setattr__(self, name, value):
-            guard_attribute(self, name, "hp")
-            super().__setattr__(name, value)
+    def __setattr__(self, name: str, value: object) -> None:
+        guard_attribute(self, name, "hp")
+        super().__setattr__(name, value)
 
 
 def guard_attribute(owner: object, name: str, title: str) -> None:

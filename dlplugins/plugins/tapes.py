@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any
+from itertools import product
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from dlplugins.graph.cell import Cell, refuse_if_traced, within
 from dlplugins.graph.differentiation import Sweep
 from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import sum_of
 from dlplugins.graph.spec import Value
 from dlplugins.plugins.operators import Operators
 from dlplugins.runtime.computation import Computation, Run, active
@@ -34,7 +33,7 @@ def instances_of(plugin: type) -> dict[type, type]:
 
 
 class Tapes(Operators):
-    def forward(self, differentiable: Any) -> Tape:
+    def forward(self, differentiable: object) -> Tape:
         """Runs anything that has an instance. Outside a run, the tape's `backward` is one step."""
         found, intercept = self.instance_for(differentiable), interceptor.get()
         if intercept is None:
@@ -43,20 +42,14 @@ class Tapes(Operators):
             return tape
         outer, name = active.get(), type(differentiable).__name__
         run = outer or Run(training=True)
-        tape = exclusively(
-            [] if intercept else [self.executor.domain],
-            within,
-            active,
-            run,
-            found.forward,
-            differentiable,
-        )
+        domains = [] if intercept else [self.executor.domain]
+        tape = exclusively(domains, within, active, run, found.forward, differentiable)
         if outer is None:
             run.move_streams()
         if not isinstance(tape, Tape):
             raise UnsupportedError(f"The instance for {name} must return a `Tape`, not {tape!r}.")
 
-        def backward(delta: Any) -> None:
+        def backward(delta: object) -> None:
             if not callable(tape.backward):
                 raise UnsupportedError(
                     f"No derivative can pass through {name}: its tape has no `backward`."
@@ -66,9 +59,8 @@ class Tapes(Operators):
                 return
             collected: dict[Trainable, list[Value]] = {}
             within(_collected, collected, tape.backward, delta)
-            step_with(
-                self, tape.data, {w: sum_of(own) for w, own in collected.items() if w.trainable}
-            )
+            deltas = {w: sum(rest, first) for w, (first, *rest) in collected.items() if w.trainable}
+            step_with(self, tape.data, deltas)
 
         return Tape(tape.data, backward)
 
@@ -81,12 +73,10 @@ class Tapes(Operators):
         kinds = type(differentiable).__mro__
         if is_array(differentiable) and not isinstance(differentiable, np.generic | np.ndarray):
             return self.instance_for(np.empty(0))
-        for kind in kinds:
-            for plugin in builtin_plugins():
-                if kind in instances_of(plugin):
-                    raise MissingPluginError(
-                        f"{kinds[0].__name__} needs the plugin {plugin.__name__}: add it to the Factory."
-                    )
+        for kind, plugin in product(kinds, builtin_plugins()):
+            if kind in instances_of(plugin):
+                need = f"{kinds[0].__name__} needs the plugin {plugin.__name__}"
+                raise MissingPluginError(f"{need}: add it to the Factory.")
         raise UnsupportedError(
             f"{kinds[0].__name__} has no `DeepLearning` instance. Add a plugin with a nested class "
             f"marked `@instance({kinds[0].__name__})`."
@@ -117,12 +107,11 @@ class Tapes(Operators):
 
         Data = Delta = object
 
-        def forward(self, container: Any, /) -> Tape:
-            tapes = {
-                key: self.hp.forward(part) for key, part in (children(container) or {}).items()
-            }
+        def forward(self, container: object, /) -> Tape:
+            members = children(container) or {}
+            tapes = {key: self.hp.forward(part) for key, part in members.items()}
 
-            def backward(delta: Any) -> None:
+            def backward(delta: object) -> None:
                 parts = children(delta)
                 if parts is None or parts.keys() != tapes.keys():
                     raise ShapeError(
@@ -153,13 +142,12 @@ class Tapes(Operators):
                 return [snapshot(x) if type(live) is Cell else x for x, live in pairs]
 
             domains = in_order(live.domain for live in computation.live if type(live) is Cell)
-            weights = {
-                slot: x for slot, x in enumerate(computation.nodes) if isinstance(x, Trainable)
-            }
+            slots = enumerate(computation.nodes)
+            weights = {slot: each for slot, each in slots if isinstance(each, Trainable)}
             with np.errstate(all="ignore"), computation.inspected_by(self.hp):
                 sweep = Sweep(computation.program, exclusively(domains, read), weights)
 
-            def backward(delta: Any) -> None:
+            def backward(delta: object) -> None:
                 with np.errstate(all="ignore"):
                     deltas = sweep.backward([fitted(delta, node.spec, "A delta")])
                 collected = _collected.get()

@@ -12,13 +12,14 @@ from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import BOOL, Spec, Value
 from dlplugins.graph.state import State
+from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.randomness import Random
 from dlplugins.plugins.tapes import Tapes
 from dlplugins.runtime.computation import Run, active, mode_source
 from dlplugins.runtime.evaluation import evaluate
 from dlplugins.runtime.instances import as_layers
-from dlplugins.runtime.protocols import Deltas
+from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.runtime.step import NO_AUX, Step, find_deltas
 from dlplugins.runtime.updates import fitted_delta, run_fusible, step_with, unfused_backward
 
@@ -44,7 +45,7 @@ class Training(Tapes):
         """The size of a whole batch, from that of this process's share."""
         return size
 
-    def train(self, differentiable: Any, *, only: Any = None, aux: Any = NO_AUX) -> Any:
+    def train(self, differentiable: object, *, only: object = None, aux: object = NO_AUX) -> Any:
         """Takes one step on anything that has an instance. See `Layer.train`."""
         step = Step(self, as_layers(self, differentiable), only, aux)
         transaction = current.get()
@@ -58,29 +59,28 @@ class Training(Tapes):
         step.check_promises(arguments)
         return step.run(arguments)
 
-    def predict(self, differentiable: Any, *, training: bool = False) -> Any:
+    def predict(self, differentiable: object, *, training: bool = False) -> Any:
         """The value of anything that has an instance, in inference mode unless `training`."""
-        layers = (
-            flatten_tree(differentiable, self.has_own_instance)
-            if not isinstance(differentiable, Node)
-            else ([differentiable], None)
-        )
-        if not all(isinstance(leaf, Node) for leaf in layers[0]):
+        if isinstance(differentiable, Node):
+            leaves, structure = [differentiable], None
+        else:
+            leaves, structure = flatten_tree(differentiable, self.has_own_instance)
+        if not all(isinstance(leaf, Node) for leaf in leaves):
             outer = active.get()
             run = Run(bool(training), dict(outer.bound) if outer else {})
             data = within(active, run, self.forward, differentiable).data
             run.move_streams()
             return data
         try:
-            arrays = evaluate(self, layers[0], bool(training))
+            arrays = evaluate(self, leaves, bool(training))
         except Exception as error:
-            if layers[1] is not None or differentiable.hp is None or is_weight(differentiable):
+            if not isinstance(differentiable, Layer) or is_weight(differentiable):
                 raise
             return differentiable.handle_exception(error)
-        return unflatten_tree(layers[1], [array if array.ndim else array[()] for array in arrays])
+        return unflatten_tree(structure, [array if array.ndim else array[()] for array in arrays])
 
     @fusible
-    def deltas(self, loss: Any, weights: Sequence[Any]) -> tuple[Any, dict[Any, Value]]:
+    def deltas(self, loss: object, weights: Sequence[Trainable]) -> tuple[object, dict[Any, Value]]:
         """Returns `(value, {weight: delta})`, and changes nothing. Override it to take two passes."""
         return find_deltas(self, as_layers(self, loss), weights)
 
@@ -91,19 +91,15 @@ class Training(Tapes):
         if run is None or run.step is None:
             step_with(self, None, deltas, update=lambda checked: Training.update(self, checked))
             return
-        fused = {
-            weight: fitted_delta(weight, delta)
-            for weight, delta in deltas.items()
-            if not unfused_backward(weight)
-        }
+        fused = {w: fitted_delta(w, d) for w, d in deltas.items() if not unfused_backward(w)}
         if fused:
             run_fusible(self, "backward", _each_backward, fused)
         _each_backward({weight: delta for weight, delta in deltas.items() if weight not in fused})
 
     @property
-    def training(self) -> Any:
+    def training(self) -> Layer:
         """The mode, as a boolean layer: true in `train`, and false in `predict`."""
-        layer: Node = self.make_layer(INPUT, (), (), Spec((), BOOL))
+        layer = self.make_layer(INPUT, (), (), Spec((), BOOL))
         layer.source = mode_source()
         return layer
 
@@ -122,8 +118,8 @@ class Training(Tapes):
         with assigned(current, None):
             return Random(self)
 
-    def _write_hyperparameter(self, name: str, value: Any) -> None:
-        super()._write_hyperparameter(name, value)
+    def write_hyperparameter(self, name: str, value: Any) -> None:
+        super().write_hyperparameter(name, value)
         if name == "seed" and "random" in vars(self):
             self.random.stream.restart(value)
 

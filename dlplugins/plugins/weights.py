@@ -2,44 +2,27 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
-from dlplugins.core.errors import (
-    ArgumentError,
-    CompositionError,
-    ShapeError,
-    UnsupportedError,
-    closest,
-)
+from dlplugins.core.errors import CompositionError, ShapeError, UnsupportedError, closest
 from dlplugins.core.fusible import fusible
 from dlplugins.core.hyperparameters import unknown_hyperparameter
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import copy_out, read_only
-from dlplugins.graph.cell import (
-    Cell,
-    Setting,
-    StandIns,
-    Transaction,
-    assigned,
-    atomically,
-    current,
-    is_tracing,
-    refuse_if_traced,
-    within,
-)
+from dlplugins.graph.cell import Cell, Setting, atomically, current, is_tracing, refuse_if_traced
 from dlplugins.graph.display import weight_html
-from dlplugins.graph.node import Node, is_weight
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
-from dlplugins.graph.state import State, declared_states, storable
+from dlplugins.graph.state import declared_states, standing_in, storable
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import shape_of
-from dlplugins.plugins.differentiable import Differentiable
+from dlplugins.plugins.differentiable import Data, Layer, Unknown
 from dlplugins.plugins.groups import names_in_updates
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
@@ -57,12 +40,11 @@ def _refuse_typo(name: str) -> None:
         raise CompositionError(f"A weight has no attribute `{name}`. Did you mean `{match}`?")
 
 
-def _has_own_handler(kind: Any) -> bool:
+def _has_own_handler(kind: type) -> bool:
     if "_handles" not in vars(kind):
-        kind._handles = any(
-            "handle_exception" in vars(each) for each in kind.__mro__ if not is_builtin(each)
-        )
-    return bool(kind._handles)
+        handles = any("handle_exception" in vars(c) for c in kind.__mro__ if not is_builtin(c))
+        type.__setattr__(kind, "_handles", handles)
+    return bool(vars(kind)["_handles"])
 
 
 class _WholeUpdate:
@@ -101,14 +83,14 @@ class _WholeUpdate:
 
 
 class Weights(Training):
-    class Weight(Differentiable, Trainable):
+    class Weight(Layer[Unknown], Trainable):
         """A value that training changes. It is a layer too: `np.tanh(weight)` builds on it."""
 
         hp: "Weights"
         scalar_dtype: ClassVar[DType | None] = None
         _states: list[Cell] | None = None
 
-        def __init__(self, data: Any, *, name: str | None = None, trainable: bool = True) -> None:
+        def __init__(self, data: Data, *, name: str | None = None, trainable: bool = True) -> None:
             refuse_if_traced("make a weight")
             array = np.asarray(storable(data, "a weight"))
             if self.scalar_dtype is not None and array.shape:
@@ -116,9 +98,8 @@ class Weights(Training):
                     f"A {type(self).__name__} is a scalar, not of shape {array.shape}."
                 )
             dtype = array.dtype if array.dtype.kind == "f" else FLOAT64
-            array = array.astype(
-                dtype if self.scalar_dtype is None else self.scalar_dtype, copy=False
-            )
+            dtype = dtype if self.scalar_dtype is None else self.scalar_dtype
+            array = array.astype(dtype, copy=False)
             Node.__init__(self, INPUT, (), (), spec_of(array))
             domain = self.hp.executor.domain
             self.source = Cell(array, domain)
@@ -128,7 +109,7 @@ class Weights(Training):
             self._overrides: Setting[tuple[tuple[str, Knob], ...]] = Setting((), domain)
             self._join_context()
 
-        def __setstate__(self, state: dict[str, Any]) -> None:
+        def __setstate__(self, state: dict[str, object]) -> None:
             vars(self).update(state)
             self._join_context()
 
@@ -145,14 +126,13 @@ class Weights(Training):
             """A read-only snapshot. Assigning checks the shape, and keeps the dtype."""
             transaction = current.get()
             if transaction is not None and transaction.defers:
-                transaction.refuse(
-                    f"read `{self.name}.data`; use the weight itself, which stays live"
-                )
+                advice = "use the weight itself, which stays live"
+                transaction.refuse(f"read `{self.name}.data`; {advice}")
             return read_only(self.source.copy_out())
 
         @data.setter
-        def data(self, value: Any) -> None:
-            value = storable(value, "a weight's `data`")
+        def data(self, data: Data) -> None:
+            value = storable(data, "a weight's `data`")
             if shape_of(value) != self.spec.shape:
                 raise ShapeError(
                     f"`{self.name}` has the shape {self.shape}, not {shape_of(value)}."
@@ -172,6 +152,13 @@ class Weights(Training):
             self._name.set(str(name), "a weight's name")
             self._named_by = "user"
 
+        def take_path(self, path: str, namer: object, replaceable: Container[object]) -> None:
+            """Is named `path`, if whoever named it last is `replaceable`."""
+            if self._named_by in replaceable:
+                if self._name.value != path:
+                    self._name.set(path, "a weight's name")
+                self._named_by = namer
+
         @property
         def trainable(self) -> bool:
             return self._trainable.get()
@@ -182,9 +169,23 @@ class Weights(Training):
                 self._trainable.set(bool(trainable), "`trainable`")
 
         @property
+        def trainable_setting(self) -> Setting[bool]:
+            """What holds `trainable`, for a graph to read at each run."""
+            return self._trainable
+
+        @property
         def group_settings(self) -> dict[str, Any]:
             """The hyperparameters that `hp.group` has overridden for it."""
             return {name: knob.read() for name, knob in self._overrides.get()}
+
+        def join_group(self, checked: Mapping[str, object]) -> None:
+            """For `hp.group`."""
+            knobs = dict(self._overrides.value)
+            if not checked.keys() <= knobs.keys():
+                knobs = {name: Knob(self.hp.executor.domain) for name in checked} | knobs
+                self._overrides.set(tuple(knobs.items()), "a group")
+            for name, value in checked.items():
+                knobs[name].write(name, value)
 
         @fusible
         def backward(self, delta: Value) -> None:
@@ -213,7 +214,7 @@ class Weights(Training):
         def _repr_html_(self) -> str:
             return weight_html(self)
 
-        def _refuse_in_place(self, other: Any) -> NoReturn:
+        def _refuse_in_place(self, other: object) -> NoReturn:
             raise UnsupportedError(
                 "Changing a weight in place would rebind its name to a layer, and the weight "
                 "would stay as it is. Write `weight.data = weight.data - x`."
@@ -227,9 +228,8 @@ class Weights(Training):
             def __setattr__(self, name, value):
                 if not hasattr(getattr(type(self), name, None), "__set__"):
                     guard_attribute(self, name, "weight")
-                    if not (
-                        name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-                    ):
+                    is_known = name in vars(self) or hasattr(type(self), name)
+                    if not (is_known or name.startswith("_")):
                         _refuse_typo(name)
                 super().__setattr__(name, value)
 
@@ -237,7 +237,9 @@ class Weights(Training):
         """Extend it, and refine `delta`."""
 
     @contextmanager
-    def replaced(self, values: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> Iterator[None]:
+    def replaced(
+        self, values: Mapping[Any, Data] | Iterable[tuple[object, Data]]
+    ) -> Iterator[None]:
         """Within the block, and in this thread alone, each weight has the value paired with it.
 
         `(owner, name)` stands for a `State`. No step of another thread comes between the pairs that
@@ -246,38 +248,29 @@ class Weights(Training):
         refuse_if_traced("enter `hp.replaced`; assign `weight.data` and restore it instead")
         with self.executor.domain.mutex:
             given = dict(values)
-        scratch = Transaction()
-        for key, value in given.items():
-            owner, name = key if isinstance(key, tuple) else (key, "data")
-            is_state = isinstance(getattr(type(owner), name, None), State)
-            if not (is_state or (isinstance(owner, Node) and is_weight(owner) and name == "data")):
-                raise ArgumentError(f"Expected a weight, or an owner and its State, not {key!r}.")
-            within(current, scratch, setattr, owner, name, value)
-        lasting = {cell: self.executor.backend.resident(x) for cell, x in scratch.writes.items()}
-        with assigned(current, StandIns(lasting)):
+        with standing_in(given, self.executor.backend.resident):
             yield
 
     @cached_property
     def _per_weight_cache(self) -> set[str]:
         return names_in_updates(self)
 
-    def group(self, weights_or_model: Any, /, **values: Any) -> None:
+    def group(self, weights_or_model: object, /, **values: object) -> None:
         """Overrides hyperparameters while these weights are updated. Call it again to change them."""
+        declared = self.hyperparameters
         for name in values:
-            if name in self.hyperparameters and is_builtin(self.hyperparameters[name].plugin):
+            if name not in declared:
+                raise CompositionError(unknown_hyperparameter(name, declared))
+            if is_builtin(declared[name].plugin):
                 raise CompositionError(
                     f"`{name}` belongs to the whole context, and not to a group."
                 )
-            if name not in self.hyperparameters:
-                raise CompositionError(unknown_hyperparameter(name, self.hyperparameters))
             if name not in self._per_weight_cache:
                 raise CompositionError(
-                    f"{self.hyperparameters[name]} belongs to the whole context: nothing reads it "
+                    f"{declared[name]} belongs to the whole context: nothing reads it "
                     "while a weight is updated, so a group's value would be ignored."
                 )
-        checked = {
-            name: self.hyperparameters[name].checked(value) for name, value in values.items()
-        }
+        checked = {name: declared[name].checked(value) for name, value in values.items()}
         weights = weights_in(weights_or_model)
         for weight in weights:
             if weight.hp is not self:
@@ -285,16 +278,11 @@ class Weights(Training):
                     f"`{weight.name}` belongs to another context: use its `hp.group`."
                 )
         for weight in weights:
-            knobs = dict(weight._overrides.value)
-            if not checked.keys() <= knobs.keys():
-                knobs = {name: Knob(self.executor.domain) for name in checked} | knobs
-                weight._overrides.set(tuple(knobs.items()), "a group")
-            for name, value in checked.items():
-                knobs[name].write(name, value)
+            weight.join_group(checked)
 
 
 class FloatWeights(Weights, FloatTraining):
-    class FloatWeight(Weights.Weight):
+    class FloatWeight(Weights.Weight[Unknown]):
         scalar_dtype = FLOAT32
         optimizer_name = "FloatOptimizer"
 
@@ -303,7 +291,7 @@ class FloatWeights(Weights, FloatTraining):
 
 
 class DoubleWeights(Weights, DoubleTraining):
-    class DoubleWeight(Weights.Weight):
+    class DoubleWeight(Weights.Weight[Unknown]):
         scalar_dtype = FLOAT64
         optimizer_name = "DoubleOptimizer"
 
@@ -312,8 +300,12 @@ class DoubleWeights(Weights, DoubleTraining):
 
 
 class NDArrayWeights(Weights, NDArrayTraining):
-    class NDArrayWeight(Weights.Weight):
+    class NDArrayWeight(Weights.Weight[Unknown]):
         optimizer_name = "NDArrayOptimizer"
 
     class NDArrayOptimizer(Weights.Optimizer):
         pass
+
+
+Weight = Weights.Weight
+"""The type of every weight, in any context."""
