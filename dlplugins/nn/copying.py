@@ -15,7 +15,7 @@ from dlplugins.nn.ownership import UNLISTED, Search, is_constant
 
 def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -> Any:
     search = Search(model)
-    parts = {id(part): path for path, part in search.everything(model._members())}
+    parts = {id(part): path for path, part in search.everything(model.path_members())}
     intended = {key for key in parts if id(memo.get(key)) == key}
     twins: dict[int, FunctionType] = {}
     to_fill = [_start_copy(each, memo, twins) for each in search.functions if id(each) not in memo]
@@ -25,7 +25,7 @@ def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -
     for key, made in list(memo.items()) if twins else ():
         if key not in (id(made), id(memo)):
             _substitute(made, twins)
-    for path, part in Search(twin).everything(twin._members()):
+    for path, part in Search(twin).everything(twin.path_members()):
         is_shared = id(part) in parts and id(part) not in intended
         if UNLISTED in path or (is_shared and not (is_constant(part) or isinstance(part, Buffer))):
             name = part.describe() if hasattr(part, "describe") else f"a {type(part).__name__}"

@@ -60,7 +60,7 @@ class Model(StaysInContext):
         notes = self._model_notes
         calls = notes.calls = notes.calls + 1
         if calls == 1:  # Names the weights that were put in containers after `__init__` began.
-            self._name_weights(dict(Search(self).everything(self._members())))
+            self._name_weights(dict(Search(self).everything(self.path_members())))
         if self._training is None:
             result = self.forward(*arguments, **keywords)
         else:
@@ -78,11 +78,11 @@ class Model(StaysInContext):
 
     def weights(self) -> dict[str, Weight]:
         """Every weight that it holds or that its `forward` reaches, by path. A tied one is once."""
-        return self._name_weights(self._parts())
+        return self._name_weights(self.parts_by_path())
 
     def models(self) -> dict[str, "Model"]:
         """Every model within this one, by its path."""
-        return {path: part for path, part in self._parts().items() if isinstance(part, Model)}
+        return {path: x for path, x in self.parts_by_path().items() if isinstance(x, Model)}
 
     def other_user(self, attribute: str) -> str | None:
         """Names a member of any model that may use this one's weight other than by calling this one."""
@@ -128,7 +128,7 @@ class Model(StaysInContext):
     def _model_notes(self) -> _Notes:
         return _Notes()
 
-    def _members(self) -> dict[Any, Any]:
+    def path_members(self) -> dict[Any, Any]:
         members = (self._members_for(name, value) for name, value in vars(self).items())
         return {key: part for each in members for key, part in each.items()}
 
@@ -136,11 +136,11 @@ class Model(StaysInContext):
         """What an attribute adds to the paths."""
         return {} if name.startswith("_model_") else {name: value}
 
-    def _parts(self) -> dict[str, Any]:
+    def parts_by_path(self) -> dict[str, Any]:
         """Its models, weights, shared variables and constants, by path."""
         parts: dict[str, Any] = {}
         search = Search(self)
-        for path, part in search.everything(self._members()):
+        for path, part in search.everything(self.path_members()):
             while path in parts:  # As with the keys 1 and "1", or a global named like an attribute.
                 path += "~"
             parts[path] = part

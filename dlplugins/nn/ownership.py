@@ -90,7 +90,7 @@ class Search:
             if is_model(part) and not self._enters_models:
                 yield path, part
                 continue
-            inner = part._members() if is_model(part) else children(part)
+            inner = part.path_members() if is_model(part) else children(part)
             if isinstance(part, Node) and not is_changing(part):
                 self._layers.append((path, part))
             elif isinstance(part, Node) or is_model(part):
@@ -324,7 +324,7 @@ def strays_of(model: Any, given: Any, returned: Any) -> list[Node]:
     roots = list(_nodes_in(returned))
     leaves = [leaf for leaf in flatten(roots, _nodes_in(given)).inputs if is_changing(leaf)]
     used = {leaf.source: getattr(leaf, "owner", None) or leaf for leaf in leaves}
-    found = [model, *dict(Search(model).everything(model._members() | {"": given})).values()]
+    found = [model, *dict(Search(model).everything(model.path_members() | {"": given})).values()]
     known = {id(each) for part in found for each in (part, getattr(part, "source", None))}
     return [part for cell, part in used.items() if known.isdisjoint([id(cell), id(part)])]
 

@@ -48,7 +48,7 @@ def _describe_windows(tensors: Tensors, record: Record) -> None:
 
 def absent_from_format_1(lacking: Mapping[str, Slot], record: Record, model: Model) -> list[str]:
     """Of the slots that a file lacks, those that format 1 had no place for."""
-    direct = {"", *(path for path, _ in Search(model).direct(model._members()))}
+    direct = {"", *(path for path, _ in Search(model).direct(model.path_members()))}
 
     def is_new(name: str, slot: Slot) -> bool:
         if slot.state is not None and (slot.state.of_training or slot.state.name == _DEFERRED):

@@ -9,7 +9,7 @@ from dlplugins.core.hooks import hookimpl
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current
 from dlplugins.graph.node import Node
-from dlplugins.graph.spec import Value
+from dlplugins.graph.spec import Operand, Value
 from dlplugins.nn.model import Model
 from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.evaluation import values_within
@@ -132,7 +132,7 @@ class DataParallel(Trainers):
         agreement.require_same_layout([list(compress(layouts[0], each)) for each in reached])
         return mean_value(values, shares), mean_deltas(own, shares[self.rank])
 
-    def _over_processes(self, size: Value) -> Any:
+    def size_over_ranks(self, size: Operand) -> Any:
         if self.ranks == 1 or self.has_whole_batch:
             return size
         return sum(ranks().gather("weighing a batch", lambda: float(size)))

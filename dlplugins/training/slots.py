@@ -87,7 +87,8 @@ def contexts_of(model: Model, *others: Training) -> list[Training]:
 
 def between_steps(model: Model, contexts: list[Training], action: Callable[[], T]) -> T:
     """Calls `action` while no other thread trains the model, or predicts with it."""
-    cells = (x.source for x in model._parts().values() if isinstance(x, Node) and is_changing(x))
+    parts = model.parts_by_path().values()
+    cells = (part.source for part in parts if isinstance(part, Node) and is_changing(part))
     return exclusively(domains_of([hp.executor for hp in contexts], cells), action)
 
 
@@ -98,7 +99,7 @@ def slots_of(model: Model, contexts: list[Training], saved: Sequence[str] = ()) 
     """
     slots: dict[str, Slot] = {}
     states_of: Callable[[type], list[State]] = cache(declared_states)
-    for path, part in {"": model, **model._parts()}.items():
+    for path, part in {"": model, **model.parts_by_path()}.items():
         if isinstance(part, Model):
             for state in states_of(type(part)):
                 name = f"{path}@{state.name}" if state.of_training else f"{path}.{state.name}"
@@ -126,7 +127,7 @@ def slots_of(model: Model, contexts: list[Training], saved: Sequence[str] = ()) 
 
 def require_listed(model: Model, error: type[Exception] = CheckpointError) -> None:
     """A model that is built afresh, and not yet called, could not find what only a call shows."""
-    for path, part in model._parts().items():
+    for path, part in model.parts_by_path().items():
         if UNLISTED in path:
             name = part.describe() if hasattr(part, "describe") else f"a {type(part).__name__}"
             raise error(
