@@ -123,7 +123,7 @@ class Search:
                 yield from self._within(*self._others.popleft())
         yield from self._constants(constants)
         for path, model in self._models:
-            yield from self._numbered(_joined(path, UNLISTED), model._model_notes.strays)
+            yield from self._numbered(_joined(path, UNLISTED), model.model_notes.strays)
 
     def guard(self) -> None:
         """Has any trace that is under way notice when the models' parts change."""

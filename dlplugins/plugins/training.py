@@ -10,7 +10,7 @@ from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current, within
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import INPUT
-from dlplugins.graph.spec import BOOL, Spec, Value
+from dlplugins.graph.spec import BOOL, Operand, Spec, Value
 from dlplugins.graph.state import State
 from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
@@ -41,7 +41,7 @@ class Training(Tapes):
     def finish_window(self) -> None:
         """Makes any update that `GradientAccumulation` is still gathering batches for."""
 
-    def _over_processes(self, size: Value) -> Value:
+    def size_over_ranks(self, size: Operand) -> Operand:
         """The size of a whole batch, from that of this process's share."""
         return size
 

@@ -61,7 +61,7 @@ class GradientAccumulation(Weights):
 
         def _join_context(self) -> None:
             super()._join_context()
-            self.hp._weights_cache[id(self)] = weakref.ref(self)
+            self.hp.members_cache[id(self)] = weakref.ref(self)
 
         def restart(self) -> None:
             super().restart()
@@ -105,16 +105,16 @@ class GradientAccumulation(Weights):
         return _Plan(self, step, windows) if windows or self.accumulation_steps > 1 else None
 
     @cached_property
-    def _weights_cache(self) -> dict[int, "weakref.ref[Any]"]:
+    def members_cache(self) -> dict[int, "weakref.ref[Any]"]:
         """With no callbacks, in which Python would drop a Ctrl-C."""
         return {}
 
     def _open_windows(self) -> list[Window]:
         members: dict[int, list[Any]] = {}
-        for key, reference in list(self._weights_cache.items()):
+        for key, reference in list(self.members_cache.items()):
             weight = reference()
             if weight is None or weight.hp is not self:
-                del self._weights_cache[key]
+                del self.members_cache[key]
             elif "window" in vars(weight) and (number := vars(weight)["window"].read()):
                 members.setdefault(number, []).append(weight)
         return [Window.of(weights) for weights in members.values()]
@@ -165,7 +165,7 @@ class _Plan(UpdatePlan):
         for (reduction, code), deltas in zip(self._codes.items(), by_loss, strict=True):
             size: Operand = 1.0
             if self._terms and reduction and reduction.kind in (Kind.MEAN, Kind.RATIO):
-                size = hp._over_processes(size_of(self._terms.found[reduction]))
+                size = hp.size_over_ranks(size_of(self._terms.found[reduction]))
             parts.append(Part(code, size, deltas))
         merged = Merged(self._windows, parts)
         if self.updates:

@@ -19,8 +19,6 @@ from dlplugins.training.migrations import absent_from_format_1
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.slots import Slot, between_steps, contexts_of, require_listed, slots_of
 
-__all__ = ["PathLike", "contexts_of", "gather", "load", "restore", "save"]
-
 BEST_PREFIX = "@best/"
 """Starts the names of tensors that `fit` keeps for itself, and that `restore` ignores."""
 _NAMES_SHOWN = 6

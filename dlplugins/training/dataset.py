@@ -148,6 +148,10 @@ class Dataset:
             )
         self._passes = 0
 
+    def rewind(self) -> None:
+        """Makes the next pass over it the first."""
+        self._passes = 0
+
     def __len__(self) -> int:
         """The number of batches."""
         whole, rest = divmod(self.rows, self.batch_size)

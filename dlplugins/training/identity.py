@@ -74,8 +74,8 @@ def contents_of(data: Any) -> str | None:
         return describe(data)
     if not isinstance(data, Dataset) or not vars(data).keys() >= _OF_EVERY_DATASET:
         return UNKNOWN
-    names = data._columns if len(data._columns) == len(data.arrays) else [None] * len(data.arrays)
-    parts = [list(map(digest_by_column, data.arrays, names)), _options(data), len(data)]
+    digests = list(map(digest_by_column, data.arrays, data.names_of_columns()))
+    parts = [digests, _options(data), len(data)]
     if has_own_batches(data):
         ours = _OF_EVERY_DATASET | {"_columns", "_passes"}
         parts += [type(data), {name: x for name, x in vars(data).items() if name not in ours}]

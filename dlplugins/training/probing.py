@@ -138,7 +138,8 @@ def _undisturbed(data: Dataset) -> Any:
     """A copy to iterate, which shares the arrays."""
     arrays = [*data.arrays, *(x for x in vars(data).values() if isinstance(x, np.ndarray))]
     twin = deepcopy(data, {id(x): x for x in arrays if x.nbytes > _LARGEST_LABELS})
-    twin.shuffle, twin._passes = False, 0
+    twin.shuffle = False
+    twin.rewind()
     return twin
 
 

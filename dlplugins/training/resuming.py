@@ -10,13 +10,13 @@ from dlplugins.core.paths import local_path
 from dlplugins.graph.cell import Cell
 from dlplugins.training import identity, probing
 from dlplugins.training.best import Best
-from dlplugins.training.checkpoints import BEST_PREFIX, PathLike, contexts_of, gather, restore
+from dlplugins.training.checkpoints import BEST_PREFIX, gather, restore
 from dlplugins.training.descriptions import UNKNOWN
-from dlplugins.training.files import read_file, write_file
+from dlplugins.training.files import PathLike, read_file, write_file
 from dlplugins.training.history import History
 from dlplugins.training.identity import is_described, plain, plain_by_name
 from dlplugins.training.rehearsal import attributes_kept
-from dlplugins.training.slots import between_steps, require_listed
+from dlplugins.training.slots import between_steps, contexts_of, require_listed
 
 _SETS = ("the data", "the validation data")
 _SETTINGS_SHOWN = 6

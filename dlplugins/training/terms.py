@@ -72,11 +72,11 @@ class Terms:
 
     def __init__(self, roots: Sequence[Node], given: "Terms | None" = None) -> None:
         self._roots = roots
-        self._learnt: set[Node] = given._learnt if given else set()
+        self.learnt: set[Node] = given.learnt if given else set()
         """The nodes that a derivative passes through to a weight."""
-        self._of_data: set[Node] = given._of_data if given else set()
-        self._with_rows: set[Node] = given._with_rows if given else set()
-        self._rows: int = given._rows if given else 0
+        self.of_data: set[Node] = given.of_data if given else set()
+        self.with_rows: set[Node] = given.with_rows if given else set()
+        self.rows: int = given.rows if given else 0
         """Of the first data that meets a weight."""
         self._terms: dict[Node, Term | None] = {}
         """For each node without rows, what it is, or None if it has terms to be weighed apart."""
@@ -86,8 +86,8 @@ class Terms:
         self._nodes = flatten(roots).nodes
         for node in self._nodes:
             self._trace_sources(node)
-            if type(node.spec) is Spec and node not in self._with_rows:
-                self._terms[node] = self._term(node) if node in self._learnt else _PENALTY
+            if type(node.spec) is Spec and node not in self.with_rows:
+                self._terms[node] = self._term(node) if node in self.learnt else _PENALTY
                 # An array of means that goes back into the rows only normalises them.
                 culprit = next(
                     (self._culprits[x] for x in (node, *node.operands) if x in self._culprits), None
@@ -96,7 +96,7 @@ class Terms:
                     self._culprits[node] = culprit
                     self.nonlinear = self.nonlinear if node.shape else culprit
         for root in roots:
-            self._terms.setdefault(root, _SUM if root in self._with_rows else _WHOLE)
+            self._terms.setdefault(root, _SUM if root in self.with_rows else _WHOLE)
         self.found: dict[Reduction, Term] = {}
         """One term of each reduction. A penalty goes with any that is no sum."""
         self.joined: list[tuple[Term, int]] = []
@@ -108,52 +108,52 @@ class Terms:
         if node.op is INPUT:
             is_data = type(node.source) not in (Mode, Stream) and node.source is not Draw
             if is_weight(node):
-                self._learnt.add(node)
+                self.learnt.add(node)
             elif is_data and node.shape and not hasattr(node.source, "buffers"):
-                self._of_data.add(node)
-                self._with_rows.add(node)
+                self.of_data.add(node)
+                self.with_rows.add(node)
             return
-        if node.op.differentiable and not self._learnt.isdisjoint(node.operands):
-            self._learnt.add(node)
-        if self._of_data.isdisjoint(node.operands):
+        if node.op.differentiable and not self.learnt.isdisjoint(node.operands):
+            self.learnt.add(node)
+        if self.of_data.isdisjoint(node.operands):
             return
-        self._of_data.add(node)
+        self.of_data.add(node)
         shape = node.shape if type(node.spec) is Spec else (0,)
         # In `w - target`, each entry belongs to one of the weight's, and not to a row of a batch.
         is_weights = (
             isinstance(node.op, Elementwise)
             and shape[:1] != (1,)
             and any(
-                each.shape == shape and each in self._learnt and each not in self._with_rows
+                each.shape == shape and each in self.learnt and each not in self.with_rows
                 for each in node.operands
             )
         )
-        rows = next((each for each in node.operands if each in self._with_rows), None)
+        rows = next((each for each in node.operands if each in self.with_rows), None)
         if rows is None:
             return
-        if not self._rows and node in self._learnt and type(rows.spec) is Spec:
-            self._rows = len(rows)
+        if not self.rows and node in self.learnt and type(rows.spec) is Spec:
+            self.rows = len(rows)
         if shape and not is_weights and not self._reduces_rows(node):
-            self._with_rows.add(node)
+            self.with_rows.add(node)
 
     def _reduces_rows(self, node: Node) -> bool:
         """As `errors.mean(axis=0)` does. A sum that leaves as many rows was over time."""
         if node.op not in (mean, total) or 0 not in dict(node.params)["axes"]:
             return False
-        is_of_rows = len(node.operands[0]) % (self._rows or 1) == 0
-        return is_of_rows and (node.op is mean or self._rows not in node.shape)
+        is_of_rows = len(node.operands[0]) % (self.rows or 1) == 0
+        return is_of_rows and (node.op is mean or self.rows not in node.shape)
 
     def _term(self, node: Node) -> Term | None:
         op, operands = node.op, node.operands
         terms = [self._terms[each] for each in operands if each in self._terms]
-        if node not in self._of_data and all(each == _PENALTY for each in terms):
+        if node not in self.of_data and all(each == _PENALTY for each in terms):
             return _PENALTY
         if len(terms) == len(operands):
-            if op in _LINEAR or (op is elementwise.where and operands[0] not in self._learnt):
+            if op in _LINEAR or (op is elementwise.where and operands[0] not in self.learnt):
                 return _added([self._terms[each] for each in operands if not _is_zero(each)])
             if op in _BILINEAR and len(operands) == 2:
                 return self._scaled(node, *operands)
-        rows = next((each for each in operands if each in self._with_rows), None)
+        rows = next((each for each in operands if each in self.with_rows), None)
         if rows is not None and type(rows.spec) is Spec:
             if op in _BILINEAR and terms and terms[0] not in (_PENALTY, _WHOLE):
                 return terms[0]  # It weighs the means of columns.
@@ -173,7 +173,7 @@ class Terms:
             return Term(Reduction(Kind.MEAN), rows.size)
         if op is total:
             return self._weighted(rows) or _SUM
-        if op in (contract, matmul) and self._with_rows.issuperset(node.operands):
+        if op in (contract, matmul) and self.with_rows.issuperset(node.operands):
             return next(filter(None, map(self._weighted, node.operands)), _SUM)
         return self._within(node, op) if isinstance(op, Composite) else _WHOLE
 
@@ -194,7 +194,7 @@ class Terms:
     def _within(self, node: Node, op: Composite) -> Term:
         """An operation, such as a user's own loss, is what its body is, if that is simple."""
         stand_ins = [input_node(each.spec, Draw) for each in node.operands]
-        for marked in (self._learnt, self._of_data, self._with_rows):
+        for marked in (self.learnt, self.of_data, self.with_rows):
             marked.update(
                 new for new, old in zip(stand_ins, node.operands, strict=True) if old in marked
             )
@@ -211,7 +211,7 @@ class Terms:
         if node.op is not elementwise.divide and self._terms[left] == _PENALTY:
             left, right = right, left
         term = self._terms[left]
-        if self._terms[right] != _PENALTY or (term is None and right in self._learnt):
+        if self._terms[right] != _PENALTY or (term is None and right in self.learnt):
             return self._nonlinear(node, [term, self._terms[right]])
         divides = node.op is elementwise.divide
         if self._holds_sum(left) or (term == _WHOLE and divides):
@@ -227,8 +227,8 @@ class Terms:
         )
 
     def _over_count(self, node: Node, factor: Node) -> Term | None:
-        is_fixed = node.op in _SCALING and not factor.shape and factor not in self._learnt
-        count = count_in(node, factor, self._rows) if is_fixed else None
+        is_fixed = node.op in _SCALING and not factor.shape and factor not in self.learnt
+        count = count_in(node, factor, self.rows) if is_fixed else None
         if isinstance(count, Node):
             return Term(Reduction(Kind.RATIO, id(node)), count)
         return None if count is None else Term(Reduction(Kind.MEAN), count)

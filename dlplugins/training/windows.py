@@ -110,9 +110,8 @@ class Merged:
         found = {}
         for weight in self.weights:
             slots = ((self._slot(weight, code), code) for code in self._codes)
-            found[weight] = sum_of(
-                [counted(value, code) for value, code in slots if value is not None]
-            )
+            first, *more = (counted(value, code) for value, code in slots if value is not None)
+            found[weight] = sum(more, first)
         return found
 
     def store(self, new_number: Value) -> None:

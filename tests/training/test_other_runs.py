@@ -121,7 +121,7 @@ CHANGES = {
     ),
     "far errors": ("the loss", made("loss", huber, 5.0, 6.0)),
     "activation": ("the model", either("middle", nn.tanh, nn.relu)),
-    "dropout": ("the model", either("p", 0.25, 0.26)),
+    "dropout": ("`3.p`", either("p", 0.25, 0.26)),
     "gradient": ("the model", either("middle", nn.tanh, lambda x: stop_gradient(nn.tanh(x)))),
     "metric": ("the metric `share`", made("metrics", above, 0.0, 0.3)),
     "new metric": ("the metric `accuracy`", either("metrics", [], [nn.accuracy])),

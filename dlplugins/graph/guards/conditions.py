@@ -45,32 +45,34 @@ def _as_function(test: str, count: int) -> Any:
 
 class Guards:
     def __init__(self) -> None:
-        self._guards: dict[Hashable, Guard] = {}
+        self.by_subject: dict[Hashable, Guard] = {}
 
     def __len__(self) -> int:
-        return len(self._guards)
+        return len(self.by_subject)
 
     def __contains__(self, subject: Hashable) -> bool:
-        return subject in self._guards
+        return subject in self.by_subject
 
     def add(self, subject: Hashable, guard: Guard) -> None:
         """The first guard on a subject stands: it has the value from before the trace."""
-        self._guards.setdefault(subject, guard)
+        self.by_subject.setdefault(subject, guard)
         vars(self).pop("hold", None)
 
     def extend(self, other: "Guards") -> "Guards":
-        self._guards = other._guards | self._guards
+        self.by_subject = other.by_subject | self.by_subject
         vars(self).pop("hold", None)
         return self
 
     def broken(self) -> list[str]:
         """The labels of those that no longer hold."""
-        return list(dict.fromkeys(each.label for each in self._guards.values() if not each.holds()))
+        return list(
+            dict.fromkeys(each.label for each in self.by_subject.values() if not each.holds())
+        )
 
     @cached_property
     def hold(self) -> Callable[[], bool]:
         namespace, tests = _namespace(), ["True"]
-        for guard in self._guards.values():
+        for guard in self.by_subject.values():
             names = [f"operand{len(namespace) + at}" for at in range(len(guard.operands))]
             namespace.update(zip(names, guard.operands, strict=True))
             tests.append(f"({guard.test.format(*names)})")
