@@ -15,6 +15,7 @@ from typing import TypeVar, TypeVarTuple
 
 from dlplugins.core.copying import PartOfContext
 
+A = TypeVar("A")
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
@@ -70,8 +71,8 @@ def in_order(domains: Iterable[Domain]) -> Domains:
 
 def clock(domains: Domains, counter: str) -> Callable[[], int]:
     """Reads a number that grows whenever `counter` does in any of them."""
-    if len(domains) == 1:
-        return partial(getattr, domains[0], counter)
+    if len(domains) < 2:
+        return partial(getattr, domains[0], counter) if domains else int
     return lambda: sum(map(attrgetter(counter), domains))
 
 
@@ -100,6 +101,23 @@ def shared(domains: Domains, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
         own = domain.readers.get(slot) or domain.readers.setdefault(slot, threading.RLock())
     with own:
         return action(*arguments) if len(domains) == 1 else shared(domains[1:], action, *arguments)
+
+
+def locked(
+    domains: Domains, action: Callable[[A], T], only_reads: bool, is_brief: bool
+) -> Callable[[A], T]:
+    """`action` under the cheapest locks that serve. Sharing costs a brief one more than it gains."""
+    if len(domains) > 1 or (only_reads and not is_brief):
+        return partial(shared if only_reads else exclusively, domains, action)
+    (domain,) = domains
+
+    def run(argument: A) -> T:
+        with domain.mutex:
+            if only_reads or not domain.readers:
+                return action(argument)
+            return exclusively(domains, action, argument)
+
+    return run
 
 
 def _renew_locks() -> None:

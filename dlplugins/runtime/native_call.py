@@ -91,7 +91,17 @@ class NativeCall:
             if run((*self._passed(arguments), *before, *results, *after)):
                 return None
             if self._changed:
-                self._commit(spares, results, is_disturbed=commits != self._clock())
+                if (
+                    commits != self._clock()
+                ):  # Python, called back, may have moved or swapped buffers.
+                    self._hand_over([np.array(each) for each in spares], results)
+                elif transaction is not None:
+                    in_place = {cell: cell.buffers[1] for cell in self.traced.writes}
+                    transaction.absorb(in_place | self._patched_values(results))
+                else:
+                    patches = self._patches(results) if self.patched else None
+                    uninterrupted(patches + self._swaps if patches else self._swaps, self._changed)
+                    self._bound_at += len(self._changed)
         elif not self._run_on_copies(arguments, results):
             return None
         for position in self._gaps:
@@ -103,19 +113,8 @@ class NativeCall:
         self._bindings[:] = binding, None if is_stale else self._bindings[1]
         return binding
 
-    def _commit(self, spares: Sequence[Value], results: list[Array], is_disturbed: bool) -> None:
-        if is_disturbed:  # Python, called back, may have moved or swapped buffers.
-            self._hand_over([np.array(each) for each in spares], results)
-        elif (transaction := current.get()) is not None:
-            in_place = {cell: cell.buffers[1] for cell in self.traced.writes}
-            transaction.absorb(in_place | self._patched_values(results))
-        else:
-            actions = self._swaps
-            if self.patched:
-                patches = self._take_patches(results)
-                actions = [*(partial(c.buffers[0].__setitem__, *x) for c, x in patches), *actions]
-            uninterrupted(actions, self._changed)
-            self._bound_at = self._clock()
+    def _patches(self, results: list[Array]) -> list[Callable[[], None]]:
+        return [partial(c.buffers[0].__setitem__, *rows) for c, rows in self._take_patches(results)]
 
     def _take_patches(self, results: list[Array]) -> list[tuple[Cell, tuple[Array, Array]]]:
         """Removes each patch's indices and rows from the end of `results`."""

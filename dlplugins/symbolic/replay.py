@@ -1,7 +1,7 @@
 """Runs, at each call, what a symbolic function's body asked for."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from dlplugins.core.errors import TracingError
 from dlplugins.core.factory import Factory
 from dlplugins.core.trees import Branch, flatten_tree, unflatten_tree
 from dlplugins.graph.guards.conditions import Guard, Guards
-from dlplugins.graph.locking import exclusively, in_order, shared
+from dlplugins.graph.locking import in_order, locked
 from dlplugins.graph.op import as_input
+from dlplugins.graph.op_types import calls_users_code
 from dlplugins.plugins.runtime import Runtime
 from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.evaluation import Prediction
@@ -20,6 +21,8 @@ from dlplugins.runtime.protocols import Evaluator, Values
 from dlplugins.symbolic.recording import Recording
 
 _Gather = Callable[[Values], Values]
+
+_BRIEF_ELEMENTS = 4096
 
 
 class Shortcut(NamedTuple):
@@ -131,6 +134,7 @@ class Replay:
         elif self._structure is None:
             finish = itemgetter(0) if call.traced.results[0].shape else lambda xs: xs[0][()]
         only_reads = prediction is not None and prediction.only_reads
-        lock: Callable[..., Values | None] = shared if only_reads else exclusively
-        run = partial(lock, in_order([*domains, *call.domains]), call)
+        is_brief = prediction is not None and prediction.job.usage.elements < _BRIEF_ELEMENTS
+        is_brief = is_brief and not calls_users_code(call.traced.program)
+        run = locked(in_order([*domains, *call.domains]), call.__call__, only_reads, is_brief)
         return Shortcut(run, gather, finish, call.backend.takes_gpu_arrays)

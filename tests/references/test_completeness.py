@@ -40,7 +40,7 @@ def test_every_function_has_a_reference():
 def test_every_initialiser_has_a_reference():
     defined = {
         f"init.{name}"
-        for name, each in inspect.getmembers(nn.init, inspect.isfunction)
+        for name, each in inspect.getmembers(nn.init, callable)
         if each.__module__ == nn.init.__name__ and not name.startswith("_")
     }
     assert defined - {"init.fans_of"} == {name for name in SUBJECTS if name.startswith("init.")}

@@ -4,7 +4,6 @@ import ctypes
 import time
 import weakref
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -77,17 +76,20 @@ class Executable:
         entry, size, callbacks = _SIGNATURE(self.entry), self.nbytes, plan.callbacks
         call = calling_back(callbacks, entry) if callbacks else None
 
-        def run(way: ctypes.c_void_p, arrays: tuple[Array, ...]) -> int:
-            try:
-                address, arena = taken = idle.pop()
-            except IndexError:
-                arena = _new_arena(size)
-                address, _ = taken = ctypes.c_void_p(arena.ctypes.data), arena
-            status: int = call(arena, address, way, arrays) if call else entry(address, way, arrays)
-            idle.append(taken)
-            return status
+        def runner(way: ctypes.c_void_p) -> Run:
+            def run(arrays: tuple[Array, ...]) -> int:
+                try:
+                    start, arena = taken = idle.pop()
+                except IndexError:
+                    arena = _new_arena(size)
+                    start, _ = taken = ctypes.c_void_p(arena.ctypes.data), arena
+                status: int = call(arena, start, way, arrays) if call else entry(start, way, arrays)
+                idle.append(taken)
+                return status
 
-        shared, alone = (partial(run, ctypes.c_void_p(way)) for way in ways)
+            return run
+
+        shared, alone = (runner(ctypes.c_void_p(way)) for way in ways)
         has_choice = ways.shared and plan.target.threads > 1
         self.run: Run = ThreadAutotuner(shared, alone).run if has_choice else alone
         self._kept_alive = (code, list(plan.constants.values()))

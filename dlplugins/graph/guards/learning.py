@@ -62,6 +62,11 @@ def _is_named_freely(value: object) -> bool:
     return is_plain or is_users(kind) or hasattr(kind, "is_model")
 
 
+def _is_inherited(method: object) -> bool:
+    """Whether every model has it. Those only keep the books, and a guard would slow each call."""
+    return getattr(method, "__qualname__", "").startswith("Model.")
+
+
 def _holds_data(value: object) -> bool:
     if isinstance(value, dict):
         return any(map(_holds_data, value.values()))
@@ -310,7 +315,8 @@ class Learner:
                 self._guard_absence(owner, name, shown)
         elif isinstance(member, FunctionType | classmethod | staticmethod) and is_computed:
             method = getattr(owner, name)
-            if is_guarded and (is_users(method) or hasattr(type(owner), "is_model")):
+            is_of_a_part = hasattr(type(owner), "is_model") and not _is_inherited(method)
+            if is_guarded and (is_users(method) or is_of_a_part):
                 unbound = getattr(method, "__func__", method)
                 self.keep(
                     expression + ".__func__" * (unbound is not method), holders, unbound, shown

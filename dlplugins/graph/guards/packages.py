@@ -15,7 +15,7 @@ class Trust(Enum):
 
 _PACKAGES = {
     Trust.FRAMEWORK: "dlplugins plugins_contrib",
-    Trust.LIBRARY: "scipy sklearn",
+    Trust.LIBRARY: "scipy sklearn toolz returns",
     Trust.NUMERIC: "numpy pandas polars torch jax jaxlib cupy tensorflow ml_dtypes abc typing re",
     Trust.TOOL: (
         "importlib _frozen_importlib logging warnings _py_warnings linecache traceback pdb bdb "
