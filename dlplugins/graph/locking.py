@@ -108,7 +108,8 @@ def locked(
 ) -> Callable[[A], T]:
     """`action` under the cheapest locks that serve. Sharing costs a brief one more than it gains."""
     if len(domains) > 1 or (only_reads and not is_brief):
-        return partial(shared if only_reads else exclusively, domains, action)
+        hold: Callable[..., T] = shared if only_reads else exclusively
+        return partial(hold, domains, action)
     (domain,) = domains
 
     def run(argument: A) -> T:

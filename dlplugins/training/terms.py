@@ -13,11 +13,13 @@ from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.origins import describe_origin
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
-from dlplugins.graph.op_types import Composite, Elementwise, identity
-from dlplugins.graph.program import flatten
+from dlplugins.graph.op_types import Composite, Elementwise, identity, pick
+from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import FLOAT64, Operand, Spec, Value
 from dlplugins.nn.classification import divisor_of, is_mean_over_labels
 from dlplugins.ops import elementwise, shapes
+from dlplugins.ops.branches import cond_op
+from dlplugins.ops.loops import scan_op
 from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
 from dlplugins.runtime.computation import Draw, Mode, Stream
@@ -78,15 +80,17 @@ class Terms:
         self.with_rows: set[Node] = given.with_rows if given else set()
         self.rows: int = given.rows if given else 0
         """Of the first data that meets a weight."""
-        self._terms: dict[Node, Term | None] = {}
+        self._terms: dict[Node, Term | None] = dict(given.passed_in) if given else {}
         """For each node without rows, what it is, or None if it has terms to be weighed apart."""
+        self.passed_in: dict[Node, Term | None] = {}
+        """Those of the values that a branch is given."""
         self._culprits: dict[Node, Node] = {}
         self.nonlinear: Node | None = None
         """An operation on a mean, such as its root, that no weighing of parts can reproduce."""
         self._nodes = flatten(roots).nodes
         for node in self._nodes:
             self._trace_sources(node)
-            if type(node.spec) is Spec and node not in self.with_rows:
+            if type(node.spec) is Spec and node not in self.with_rows and node not in self._terms:
                 self._terms[node] = self._term(node) if node in self.learnt else _PENALTY
                 # An array of means that goes back into the rows only normalises them.
                 culprit = next(
@@ -131,9 +135,11 @@ class Terms:
         rows = next((each for each in node.operands if each in self.with_rows), None)
         if rows is None:
             return
+        if node.op is matmul and self.rows and rows.op is INPUT and len(rows) % self.rows:
+            is_weights = any(map(is_weight, node.operands))  # A penalty's fixed matrix.
         if not self.rows and node in self.learnt and type(rows.spec) is Spec:
             self.rows = len(rows)
-        if shape and not is_weights and not self._reduces_rows(node):
+        if shape and not (is_weights or self._reduces_rows(node) or self._is_over_time(node)):
             self.with_rows.add(node)
 
     def _reduces_rows(self, node: Node) -> bool:
@@ -148,6 +154,8 @@ class Terms:
         terms = [self._terms[each] for each in operands if each in self._terms]
         if node not in self.of_data and all(each == _PENALTY for each in terms):
             return _PENALTY
+        if op is pick:
+            return self._picked(node)
         if len(terms) == len(operands):
             if op in _LINEAR or (op is elementwise.where and operands[0] not in self.learnt):
                 return _added([self._terms[each] for each in operands if not _is_zero(each)])
@@ -175,7 +183,10 @@ class Terms:
             return self._weighted(rows) or _SUM
         if op in (contract, matmul) and self.with_rows.issuperset(node.operands):
             return next(filter(None, map(self._weighted, node.operands)), _SUM)
-        return self._within(node, op) if isinstance(op, Composite) else _WHOLE
+        if isinstance(op, Composite):
+            body = op.body(tuple(each.spec for each in node.operands), node.params)
+            return self._within(node, body, node.operands)
+        return _WHOLE
 
     def _weighted(self, rows: Node) -> Term | None:
         """What the sum of `rows` is, if each was divided by a count or has a share of 1."""
@@ -191,21 +202,46 @@ class Terms:
                 return term
         return next(filter(None, map(self._weighted, rows.operands)), None)
 
-    def _within(self, node: Node, op: Composite) -> Term:
+    def _within(self, node: Node, body: Program, operands: Sequence[Node], part: int = 0) -> Term:
         """An operation, such as a user's own loss, is what its body is, if that is simple."""
-        stand_ins = [input_node(each.spec, Draw) for each in node.operands]
+        stand_ins = [input_node(spec, Draw) for spec in body.input_specs]
+        given = list(zip(stand_ins, operands, strict=True))
         for marked in (self.learnt, self.of_data, self.with_rows):
-            marked.update(
-                new for new, old in zip(stand_ins, node.operands, strict=True) if old in marked
-            )
-        out = as_node(op.body(tuple(each.spec for each in stand_ins), node.params)(*stand_ins)[0])
+            marked.update(new for new, old in given if old in marked)
+        self.with_rows -= {each for each in stand_ins if not each.shape}
+        out = as_node(body(*(old if _is_zero(old) else new for new, old in given))[part])
+        is_branch = node.op is pick and node.operands[0].op is cond_op
+        self.passed_in = {new: self._terms[x] for new, x in given if is_branch and x in self._terms}
         inner = Terms([out], self)
-        self.nonlinear = self.nonlinear or (inner.nonlinear and node)
-        term = inner._terms[out]
-        if term is not None and isinstance(term.size, Node):  # Its divisor, of the real operands.
-            from_outside = flatten([term.size], stand_ins).program(*node.operands)[0]
-            return Term(Reduction(Kind.RATIO, id(node)), as_node(from_outside))
-        return term or _WHOLE
+        if inner.nonlinear is not None:
+            self._culprits[node] = node
+        term = inner._terms[out] or _WHOLE
+        if not isinstance(term.size, Node):
+            return term
+        if node.op is pick:  # Its divisor is known only inside the loop or the branch.
+            return Term(Reduction(Kind.MEAN), self.rows)
+        from_outside = flatten([term.size], stand_ins).program(*operands)[0]
+        return Term(Reduction(Kind.RATIO, id(node)), as_node(from_outside))
+
+    def _picked(self, node: Node) -> Term:
+        """A result of a branch, or the scalars that a loop over time adds up or stacks."""
+        (whole,), part = node.operands, dict(node.params)["part"]
+        params = dict(whole.params)
+        if whole.op is cond_op:
+            sides = (params["then"], params["otherwise"])
+            terms = [self._within(node, side, whole.operands[1:], part) for side in sides]
+            return _added(terms) or _WHOLE
+        if not self._is_over_time(node):
+            return _WHOLE
+        carries = [whole if x.shape else as_node(0.0) for x in whole.operands[: params["carries"]]]
+        return self._within(node, params["body"], [*carries, *whole.operands[len(carries) :]], part)
+
+    def _is_over_time(self, node: Node) -> bool:
+        if node.op is not pick or node.operands[0].op is not scan_op:
+            return False
+        params = dict(node.operands[0].params)
+        is_scalar = not params["body"].output_specs[dict(node.params)["part"]].shape
+        return is_scalar and params["length"] != self.rows
 
     def _scaled(self, node: Node, left: Node, right: Node) -> Term | None:
         if node.op is not elementwise.divide and self._terms[left] == _PENALTY:

@@ -13,11 +13,13 @@ from dlplugins import (
     State,
     UnsupportedError,
     Weights,
+    cond,
     explain,
     load,
     nn,
     operation,
     save,
+    scan,
     symbolic,
 )
 from plugins_contrib import (
@@ -58,6 +60,10 @@ def masked(out, y):
     return np.sum(out[:, 0] ** 2 * (y > 0))
 
 
+def over_time(out):
+    return np.stack([out * n for n in range(5)])
+
+
 LOSSES = {
     "labels": lambda out, y, w: nn.cross_entropy(out, y),
     "class weights": lambda out, y, w: nn.cross_entropy(out, y, [1.0, 5.0, 0.2]),
@@ -84,6 +90,17 @@ LOSSES = {
     "a loop": lambda out, y, w: sum(np.sum(row**2) for row in out) / len(y),
     "stacked": lambda out, y, w: np.stack([nn.cross_entropy(out, y), np.mean(out**2)]).mean(),
     "where": lambda out, y, w: np.where(len(y) > 0, np.sum(out**2) / len(y), 0),
+    "a branch": lambda out, y, w: cond(w[0] < 9, lambda: np.mean(out**2), lambda: np.mean(out)),
+    "a scan's total": lambda out, y, w: scan(
+        lambda s, x: (s + np.mean(x**2), None), 0.0, over_time(out)
+    )[0],
+    "a scan's stack": lambda out, y, w: scan(lambda s, x: (s, np.mean(x**2)), 0.0, over_time(out))[
+        1
+    ].sum(),
+    "a scan of sums": lambda out, y, w: scan(
+        lambda s, x: (s + np.sum(x**2), None), 0.0, over_time(out)
+    )[0],
+    "a choice": lambda out, y, w: cond(w[0] < 9, lambda x: 2 * x, lambda x: x, np.mean(out**2)),
     "many terms": lambda out, y, w: sum(nn.cross_entropy(out * n, y % 3) for n in range(10)),
     "operation": lambda out, y, w: own_loss(out, y / 100),
 }
@@ -249,3 +266,14 @@ def test_too_many_terms_with_labels_left_out_are_refused(machine):
     out = windows_of(2, machine=machine).Dense(4, 3)(x)
     with pytest.raises(UnsupportedError, match="more terms"):
         sum(nn.cross_entropy(out * n, y) for n in range(10)).train()
+
+
+def test_a_penalty_through_a_fixed_matrix_counts_once(machine):
+    (x, y), differences, found = batch(rows=12), np.diff(np.eye(4), axis=0), []
+    for size in (12, 4):
+        model = windows_of(12 // size, machine=machine).Dense(4, 3)
+        for at in range(0, 12, size):
+            loss = nn.cross_entropy(model(x[at : at + size]), y[at : at + size])
+            (loss + np.sum((differences @ model.weight) ** 2)).train()
+        found.append(model.weight.data)
+    np.testing.assert_allclose(*found, rtol=1e-10)
