@@ -14,6 +14,7 @@ from dlplugins.core.errors import UnsupportedError
 from dlplugins.graph.arrays import Array, aligned_empty, copy_out, on_host
 from dlplugins.graph.locking import UNOWNED, Domain, Domains, exclusively, in_order
 from dlplugins.graph.spec import Operand, Value, spec_of
+from dlplugins.graph.waiting import holding
 
 if TYPE_CHECKING:
     from dlplugins.graph.node import Node
@@ -38,9 +39,11 @@ class Setting(Generic[T]):
 
     def set(self, value: T, what: str) -> None:
         refuse_if_traced(f"set {what}")
-        with self.domain.mutex:
-            self.domain.settings += 1
-            self.value, self.label = value, what
+        holding(self.domain.mutex, self._assign, value, what)
+
+    def _assign(self, value: T, what: str) -> None:
+        self.domain.settings += 1
+        self.value, self.label = value, what
 
 
 class Cell:
@@ -60,9 +63,9 @@ class Cell:
         self.buffers: list[Any] = _buffers_holding(value)
 
     def __reduce__(self) -> tuple[object, ...]:
-        with self.domain.mutex:
-            value = copy(self.stored() if is_tracing() else self.read())
-            return Cell, (value, self.domain), {"label": self.label}
+        read = self.stored if is_tracing() else self.read
+        value = holding(self.domain.mutex, lambda: copy(read()))
+        return Cell, (value, self.domain), {"label": self.label}
 
     def stored(self) -> Array:
         """The committed value. A later step overwrites an array, so copy one that is to be kept."""
@@ -85,9 +88,11 @@ class Cell:
 
     def copy_out(self) -> Value:
         """Its value between two steps, for the caller to keep; or its node, while tracing."""
-        with self.domain.mutex:
-            value = self.read()
-            return copy_out(value) if isinstance(value, np.ndarray | np.generic) else value
+        return holding(self.domain.mutex, self._copied)
+
+    def _copied(self) -> Value:
+        value = self.read()
+        return copy_out(value) if isinstance(value, np.ndarray | np.generic) else value
 
     def write(self, value: Operand) -> None:
         """Takes ownership of `value`. From here on, a number passes for an array."""

@@ -1,7 +1,6 @@
 """The lock and the clocks that a context's cells share.
 
-A step holds its contexts' locks alone, and predictions share them. Locks are only ever taken by a
-`with` on a built-in lock, so Ctrl-C cannot leave one held.
+A step holds its contexts' locks alone, and predictions share them.
 """
 
 import itertools
@@ -14,6 +13,7 @@ from operator import attrgetter
 from typing import TypeVar, TypeVarTuple
 
 from dlplugins.core.copying import PartOfContext
+from dlplugins.graph.waiting import forget_other_threads, holding, wanted
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -80,49 +80,52 @@ def exclusively(domains: Domains, action: Callable[[*Ts], T], *arguments: *Ts) -
     """Calls `action` while no other thread reads or writes their cells."""
     if not domains:
         return action(*arguments)
-    with domains[0].mutex:
-        if len(domains) == 1 and not domains[0].readers:
-            return action(*arguments)
-        rest: Callable[[], T] = partial(exclusively, domains[1:], action, *arguments)
-        return _holding([*domains[0].readers.values()], rest)
+    return holding(domains[0].mutex, _without_readers, domains, action, arguments)
 
 
-def _holding(locks: "list[threading.RLock]", action: Callable[[], T]) -> T:
-    if not locks:
-        return action()
-    with locks.pop():
-        return _holding(locks, action)
+def _without_readers(domains: Domains, action: Callable[[*Ts], T], arguments: tuple[*Ts]) -> T:
+    if len(domains) == 1 and not domains[0].readers:
+        return action(*arguments)
+    rest: Callable[[], T] = partial(exclusively, domains[1:], action, *arguments)
+    for lock in [*domains[0].readers.values()]:
+        rest = partial(holding, lock, rest)
+    return rest()
 
 
 def shared(domains: Domains, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
     """Calls `action`, which must write and lock nothing, while no thread writes their cells."""
     domain, slot = domains[0], _thread.slot
-    with domain.mutex:  # A step that is waiting goes first.
-        own = domain.readers.get(slot) or domain.readers.setdefault(slot, threading.RLock())
-    with own:
-        return action(*arguments) if len(domains) == 1 else shared(domains[1:], action, *arguments)
+    new = domain.readers.get(slot) or threading.RLock()
+    own = holding(domain.mutex, domain.readers.setdefault, slot, new)  # A waiting step goes first.
+    if len(domains) == 1:
+        return holding(own, action, *arguments)
+    return holding(own, lambda: shared(domains[1:], action, *arguments))
 
 
 def locked(
     domains: Domains, action: Callable[[A], T], only_reads: bool, is_brief: bool
 ) -> Callable[[A], T]:
-    """`action` under the cheapest locks that serve. Sharing costs a brief one more than it gains."""
-    if len(domains) > 1 or (only_reads and not is_brief):
-        hold: Callable[..., T] = shared if only_reads else exclusively
+    """`action` under the cheapest locks that serve. One that `is_brief` takes no lock itself, and
+    would lose more by sharing than it gained.
+    """
+    hold: Callable[..., T] = shared if only_reads and not is_brief else exclusively
+    if len(domains) > 1 or not is_brief:
         return partial(hold, domains, action)
     (domain,) = domains
 
     def run(argument: A) -> T:
-        with domain.mutex:
-            if only_reads or not domain.readers:
-                return action(argument)
-            return exclusively(domains, action, argument)
+        if not wanted:  # This thread holds no lock, so it is in no circle of waiting.
+            with domain.mutex:
+                if only_reads or not domain.readers:
+                    return action(argument)
+        return hold(domains, action, argument)
 
     return run
 
 
 def _renew_locks() -> None:
     """The threads that held them are not in the child. Commits are atomic, so it has whole steps."""
+    forget_other_threads()
     for reference in list(_domains):
         if domain := reference():
             domain.renew_locks()

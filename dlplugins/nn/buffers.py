@@ -47,7 +47,9 @@ def in_arguments(function: Any) -> Buffer:
     return Buffer(_Place(lambda: function.args, bind), None)
 
 
-def _in_tuple(place: Buffer, key: object) -> Buffer:
+def _item(place: Buffer, key: object) -> Buffer:
+    """To replace it is to replace its container, which others may hold too."""
+
     def items() -> dict[object, object]:
         return dict(children(place.holder[place.key]) or {})
 
@@ -55,7 +57,12 @@ def _in_tuple(place: Buffer, key: object) -> Buffer:
         new, kind = items() | {key: value}, type(place.holder[place.key])
         place.holder[place.key] = assemble(kind, new, [*new.values()])
 
-    return Buffer(_Place(lambda: items()[key], replace), None)
+    return Buffer(_Place(lambda: _at(place.holder[place.key], key), replace), None)
+
+
+def _at(container: Any, key: object) -> object:
+    is_named = isinstance(container, tuple) and isinstance(key, str)
+    return getattr(container, str(key)) if is_named else container[key]
 
 
 def buffers_in(path: str, place: Buffer) -> Iterator[tuple[str, Buffer]]:
@@ -64,8 +71,7 @@ def buffers_in(path: str, place: Buffer) -> Iterator[tuple[str, Buffer]]:
         yield from [(path, place)] * (value.dtype.kind in "fiub")
     elif (type(value) in (list, dict) or isinstance(value, tuple)) and not is_inert(value):
         for key in children(value) or ():
-            inner = _in_tuple(place, key) if isinstance(value, tuple) else Buffer(value, key)
-            yield from buffers_in(f"{path}.{key}", inner)
+            yield from buffers_in(f"{path}.{key}", _item(place, key))
 
 
 def is_inert(container: object) -> bool:

@@ -1,5 +1,6 @@
 """Gives a model's deep copy functions of its own. Python would share them, and all that they hold."""
 
+from collections import deque
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 from dlplugins.core.copying import Memo
 from dlplugins.core.errors import UnsupportedError
+from dlplugins.core.trees import assemble
 from dlplugins.graph.guards.accesses import variables_of
 from dlplugins.nn.buffers import Buffer, buffers_in
 from dlplugins.nn.ownership import UNLISTED, Search, is_constant
@@ -40,12 +42,16 @@ def _substitute(made: Any, twins: dict[int, FunctionType]) -> None:
     """Since Python 3.14, `deepcopy` gives a function back without looking in its memo."""
 
     def swapped(value: Any) -> object:
-        if type(value) is tuple and any(swapped(each) is not each for each in value):
-            return tuple(map(swapped, value))
+        if isinstance(value, tuple) and any(swapped(each) is not each for each in value):
+            return assemble(type(value), (), map(swapped, value))
         return twins.get(id(value), value)
 
-    if isinstance(made, list):
-        made[:] = map(swapped, made)
+    for name in getattr(type(made), "__slots__", ()):
+        if id(getattr(made, name, None)) in twins:
+            object.__setattr__(made, name, twins[id(getattr(made, name))])
+    if isinstance(made, list | deque):
+        for at, each in enumerate(list(made)):
+            made[at] = swapped(each)
     elif isinstance(made, CellType):
         made.cell_contents = swapped(made.cell_contents)
     elif issubclass(type(made), partial):

@@ -9,7 +9,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -23,10 +30,11 @@ from dlplugins.graph.guards.accesses import (
     Lookup,
     Variable,
     accesses_of,
+    assigned_in,
     nested_code,
     variables_of,
 )
-from dlplugins.graph.guards.contents import LAYOUT, is_immutable
+from dlplugins.graph.guards.contents import LAYOUT, MUTATORS, is_immutable
 from dlplugins.graph.guards.observing import depend_on_attributes
 from dlplugins.graph.guards.packages import TRUST, Trust, is_users
 from dlplugins.graph.node import Node, is_weight
@@ -39,7 +47,7 @@ UNLISTED = "(unlisted)"
 
 Paths = Iterator[tuple[str, Any]]
 _ABSENT = object()
-_WRITES = {"write", "increment"}
+_CHANGERS = {*MUTATORS, "setdefault", "pop", "popleft", "popitem"}
 
 
 def is_model(thing: object) -> bool:
@@ -76,7 +84,9 @@ class Search:
         """By object and attribute, how `forward` uses it."""
         self._objects: dict[int, tuple[str, object]] = {}
         self._bound: list[tuple[str, Buffer]] = []
-        """The values that functions carry."""
+        """The arguments of partials."""
+        self._cells: dict[int, tuple[str, CellType]] = {}
+        self._changed_cells: set[int] = set()
 
     def direct(self, members: Mapping[Any, Any], prefix: str = "") -> Paths:
         """The models, weights and shared variables in attributes and containers."""
@@ -145,7 +155,7 @@ class Search:
             f"{_joined(path, name)}."
             for path, model in self._models
             for name in vars(model)
-            if alone._used.get((id(model), name), set()) & _WRITES
+            if "write" in alone._used.get((id(model), name), ())
         )
 
     def _constants(self, layers: list[tuple[str, Node]]) -> Paths:
@@ -158,9 +168,10 @@ class Search:
         for path, owner in (self._objects | {id(m): (p, m) for p, m in self._models}).values():
             for name in list(getattr(owner, "__dict__", ())):
                 uses = self._used.get((id(owner), name), set())
-                if ("value" in uses or name in self.loose_names) and not uses & _WRITES:
+                if ("value" in uses or name in self.loose_names) and "write" not in uses:
                     yield from buffers_in(_joined(path, name), Buffer(vars(owner), name))
-        for path, place in self._bound:
+        cells = (each for key, each in self._cells.items() if key not in self._changed_cells)
+        for path, place in (*self._bound, *((path, in_closure(cell)) for path, cell in cells)):
             yield from buffers_in(path, place)
 
     def _within(self, path: str, thing: Any) -> Paths:
@@ -220,6 +231,8 @@ class Search:
             *(each._replace(root=_outside(each.root)) for each in inner),
         ]
         for (scope, name), lookups, use, _ in accesses:
+            if name in cells and (_changes(lookups, use) or name in assigned_in(code)):
+                self._changed_cells.add(id(cells[name]))
             if owner is not _ABSENT and scope == "parameter" and name == code.co_varnames[0]:
                 yield from self._looked_up(owners_path, owner, lookups, use)
             elif scope != "global" and name not in variables:
@@ -228,13 +241,13 @@ class Search:
             else:
                 known = function.__globals__ if scope == "global" else variables
                 if name in cells and use == "value" and not _is_of_layout(lookups):
-                    self._bound.append((_joined(path, name), in_closure(cells.pop(name))))
+                    self._cells.setdefault(id(cells[name]), (_joined(path, name), cells[name]))
                 yield from self._looked_up(_joined(path, name), known.get(name), lookups, use)
 
     def _looked_up(self, path: str, value: Any, lookups: tuple[Lookup, ...], use: str) -> Paths:
         use = "length" if use == "value" and _is_of_layout(lookups) else use
-        if lookups and use != "value":
-            self._used.setdefault((id(value), lookups[0].key), set()).add(use)
+        if lookups and _changes(lookups, use):
+            self._used.setdefault((id(value), lookups[0].key), set()).add("write")
         if use != "value":
             return
         for kind, key in lookups:
@@ -266,6 +279,12 @@ class Search:
             path, value = _joined(path, key), member
         if isinstance(value, Node) or not is_immutable(value):
             yield from self.direct({path: value})
+
+
+def _changes(lookups: tuple[Lookup, ...], use: str) -> bool:
+    """What code changes is a cache or a log, and no constant."""
+    is_called = bool(lookups) and lookups[-1].kind == "attribute" and lookups[-1].key in _CHANGERS
+    return is_called or use in ("write", "increment")
 
 
 def _outside(variable: Variable) -> Variable:

@@ -20,6 +20,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
 from dlplugins.graph.state import declared_states, standing_in, storable
+from dlplugins.graph.waiting import holding
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Data, Layer, Unknown
@@ -246,8 +247,7 @@ class Weights(Training):
         a generator gives.
         """
         refuse_if_traced("enter `hp.replaced`; assign `weight.data` and restore it instead")
-        with self.executor.domain.mutex:
-            given = dict(values)
+        given = holding(self.executor.domain.mutex, lambda: dict(values))
         with standing_in(given, self.executor.backend.resident):
             yield
 

@@ -19,6 +19,7 @@ from dlplugins.graph.locking import UNOWNED, Domain
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import Program, flatten, operation_count
 from dlplugins.graph.spec import Spec, Value
+from dlplugins.graph.waiting import holding
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
 from dlplugins.runtime.executor import Job
@@ -69,13 +70,16 @@ class Stream(PartOfContext):
     def next_prediction(self) -> Value:
         """Takes a key. Compiled code never reads this cell, so others may go on predicting."""
         cell = self._runs[False]
-        with cell.domain.mutex:
+
+        def take() -> Value:
             key = cell.read()
             if current.get():
                 cell.write(key + 1)
             else:
                 cell.buffers[0][...] = key + 1
-        return key
+            return key
+
+        return holding(cell.domain.mutex, take)
 
 
 @cache

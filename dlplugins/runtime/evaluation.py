@@ -12,6 +12,7 @@ from dlplugins.graph.locking import Domain, exclusively, shared
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.spec import Value, filled
 from dlplugins.graph.state import storable
+from dlplugins.graph.waiting import holding
 from dlplugins.ops.bodies import enclosing_bodies
 from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.diagnosis import locate
@@ -62,8 +63,8 @@ class Prediction:
         if not self.only_reads:
             return exclusively(job.domains, job.run, self._body, arguments)
         if (call := job.compiled()) is None:
-            with self._hp.executor.domain.mutex:
-                call = job.compiled() or job.compile_if_due(self._body, arguments)
+            mutex, due = self._hp.executor.domain.mutex, job.compile_if_due
+            call = holding(mutex, lambda: job.compiled() or due(self._body, arguments))
 
         def read() -> Values:
             results = call(arguments) if call and call.assumptions.hold() else None

@@ -14,6 +14,7 @@ from dlplugins.graph.cell import Cell, atomically
 from dlplugins.graph.locking import Domain, Domains, in_order
 from dlplugins.graph.op_types import calls_users_code
 from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.waiting import holding
 from dlplugins.runtime.native_call import Body, NativeCall
 from dlplugins.runtime.op_by_op import OpByOp
 from dlplugins.runtime.policy import Machine, Policy, Usage
@@ -60,12 +61,15 @@ class Executor:
         self, key: Hashable, sources: tuple[object, ...], size: int, usage: Callable[[], Usage]
     ) -> "Job":
         """`key` and `sources` together must fix the arguments' specs and what the body does."""
-        with self.domain.mutex:
+
+        def find() -> Job:
             if self.collected:
                 self.collected.clear()
                 self.recent_steps.clear()
                 self.jobs.discard(lambda known: any(map(_is_abandoned, known[1])))
             return self.jobs.get((key, sources), lambda: Job(self, sources, usage()), size + 100)
+
+        return holding(self.domain.mutex, find)
 
     def note_interpreted(self, reason: Callable[[], str]) -> None:
         if self.backend.eager_programs and self._machine() != "numpy":  # Else it is as expected.
@@ -73,12 +77,14 @@ class Executor:
 
     def restart(self) -> None:
         """Makes later choices those of a new process, which is what lets a run resume bit for bit."""
-        with self.domain.mutex:
-            self.policy.programs.clear()
-            self.recent_steps.clear()
-            self.op_by_op.restart()
-            for job in self.jobs.values():
-                job.restart()
+        holding(self.domain.mutex, self._forget_counts)
+
+    def _forget_counts(self) -> None:
+        self.policy.programs.clear()
+        self.recent_steps.clear()
+        self.op_by_op.restart()
+        for job in self.jobs.values():
+            job.restart()
 
 
 class Job:

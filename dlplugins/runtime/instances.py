@@ -160,14 +160,12 @@ class _Call(Node):
         return super().__getstate__() | {"_last": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, source=next(_numbers), is_unused=False)
+        vars(self).update(state, source=next(_numbers))
         _calls[self.source] = weakref.ref(self, partial(_calls.pop, self.source))
 
     _context: HasInstances
     _thing: object
     _last: tuple[_Operands, Tape] | None = None
-    is_unused: bool
-    """Whether no run has yet had the result that it gave as its layer was built."""
     expected: list[tuple[Op, Spec, object]]
 
     def run(self, value_of: Callable[[int, Node], Value]) -> tuple[_Operands, Tape]:
@@ -208,8 +206,7 @@ def _call(number: int) -> _Call:
 
 def _forward(number: int, *values: Value, name: str, result: Bundle) -> tuple[Value, ...]:
     call = _call(number)
-    may_reuse, call.is_unused = call.is_unused, False
-    leaves = flatten_tree(call.run_on(values, may_reuse)[1].data)[0]
+    leaves = flatten_tree(call.run_on(values, may_reuse=False)[1].data)[0]
     pairs = zip(leaves, result.parts, strict=True)
     return tuple(fitted(leaf, spec, f"The data of a {name}") for leaf, spec in pairs)
 
@@ -254,7 +251,7 @@ def _called_back(hp: HasInstances, thing: object) -> object:
 
     untraced = None if is_tracing() else transaction
     operands, tape = unobserved(lambda: within(current, untraced, first_run))
-    call.expected, call.is_unused = list(map(_identity_of, operands.nodes)), True
+    call.expected = list(map(_identity_of, operands.nodes))
     try:
         leaves, structure = flatten_tree(map_tree(lambda x: np.asarray(snapshot(x)), tape.data))
     except DTypeError as error:

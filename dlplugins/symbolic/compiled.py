@@ -23,6 +23,7 @@ from dlplugins.graph.guards.observing import observe
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.waiting import holding
 from dlplugins.ops.bodies import is_data
 from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.symbolic.recording import Body, Recording, Variables
@@ -152,8 +153,7 @@ class CompiledFunction:
         given = dict(self.__signature__.bind(*arguments, **keywords).arguments)
         if is_tracing():
             return self._call_body(given)
-        with self._tracing:
-            variant, values = self._prepare(given)
+        variant, values = holding(self._tracing, self._prepare, given)
         result = variant.replay.run(values)
         # Arguments that were used just as they came can skip all of that next time.
         is_whole = layout is not None and len(values) == len(arguments)

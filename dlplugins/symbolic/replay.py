@@ -134,7 +134,7 @@ class Replay:
         elif self._structure is None:
             finish = itemgetter(0) if call.traced.results[0].shape else lambda xs: xs[0][()]
         only_reads = prediction is not None and prediction.only_reads
-        is_brief = prediction is not None and prediction.job.usage.elements < _BRIEF_ELEMENTS
+        is_brief = prediction is None or prediction.job.usage.elements < _BRIEF_ELEMENTS
         is_brief = is_brief and not calls_users_code(call.traced.program)
         run = locked(in_order([*domains, *call.domains]), call.__call__, only_reads, is_brief)
         return Shortcut(run, gather, finish, call.backend.takes_gpu_arrays)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.core.trees import Structure, flatten_tree, unflatten_tree
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.columns import columns_of, matched_batch
 from dlplugins.graph.node import Node
@@ -93,14 +93,7 @@ def _probe(trainer: Any, data: Any, most: int | None) -> Probe:
                 _reading(interpreted(layers, training=False), tolerance),
                 _tried(partial(_model_gradient, layers, weights), _GRADIENT_TOLERANCE),
             ]
-
-        def output_of(
-            parts: Sequence[Any], leaves: Any = leaves, structure: Any = structure
-        ) -> Any:
-            given = iter(parts)
-            own = (next(given) if isinstance(leaf, Node) else leaf for leaf in leaves)
-            return unflatten_tree(structure, own)
-
+        output_of = partial(_with_layers_replaced, leaves, structure)
         variants = [[_varied(x, *variant) for x in arrays] for variant in _VARIANTS]
         losses = [_loss(trainer, weights, output_of, each, target) for each in variants]
         if losses[0] is None:
@@ -113,6 +106,11 @@ def _probe(trainer: Any, data: Any, most: int | None) -> Probe:
                 for each in variants
             )
     return found
+
+
+def _with_layers_replaced(leaves: list[object], structure: Structure, parts: Sequence[Any]) -> Any:
+    given = iter(parts)
+    return unflatten_tree(structure, (next(given) if isinstance(x, Node) else x for x in leaves))
 
 
 def _batches(model: Any, data: Any, most: int | None) -> list[Any]:

@@ -207,11 +207,8 @@ class FitCheckpoint:
 
     def _outlined_differences(self, fit: dict[str, Any]) -> list[str]:
         """A file that records no behaviour has the loss's name, and an outline of the data."""
-        own = {
-            "data": list(identity.outlines_of(*self._sets)),
-            "loss": plain_by_name(self._trainer.loss),
-        }
-        return [f"the {name}" for name, value in own.items() if fit[name] != value]
+        data, loss = list(identity.outlines_of(*self._sets)), plain_by_name(self._trainer.loss)
+        return ["the data"] * (fit["data"] != data) + ["the loss"] * (fit["loss"] != loss)
 
     def _described_anew(self, fit: dict[str, Any]) -> dict[str, Any]:
         """Such a file's settings, taking a value of the same name for the same value.

@@ -128,3 +128,33 @@ def test_a_run_with_other_fixed_parts_is_not_resumed(machine, build, name, tmp_p
     with pytest.raises(CheckpointError, match=name):
         fit(0.9, 2)
     assert fit(0.1, 2)["loss"][:1] == first["loss"]
+
+
+def test_what_forward_fills_is_no_constant(machine, tmp_path):
+    def build():
+        masks, log, table = {}, [], None
+
+        def masked(x):
+            nonlocal table
+            table = np.ones(4) if table is None else table
+            log.append(np.float32(len(x)))
+            return x * masks.setdefault(len(x), np.ones(x.shape)) * table
+
+        return nn.Sequential(masked, context(machine=machine, seed=None).Dense(4, 3))
+
+    used, fresh = build(), build()
+    expected = used(X).predict()
+    save(tmp_path / "model", used)
+    load(tmp_path / "model", fresh, weights_only=True)
+    np.testing.assert_array_equal(fresh(X).predict(), expected)
+
+
+def test_loading_leaves_a_dict_that_others_hold(machine, tmp_path):
+    class Configured(Holding):
+        def scaled(self, x):
+            return x * self.scale["x"]
+
+    given, hp = {"x": np.ones(4)}, context(machine=machine)
+    save(tmp_path / "model", Configured(hp, {"x": np.full(4, 2.0)}))
+    load(tmp_path / "model", model := Configured(hp, given))
+    assert (model.scale["x"][0], given["x"][0]) == (2, 1)

@@ -78,12 +78,13 @@ def test_a_fusible_one_trains_in_one_native_call():
         return np.sum(hp.Layer(Wave(weight, weight * x)) ** 2)
 
     step = symbolic(lambda x: loss(x).train()).compile()
-    losses = [step(X) for _ in range(3)]
-    calls.clear()
     watched = mock.patch.object(
         NativeCall, "__call__", autospec=True, side_effect=NativeCall.__call__
     )
     with watched as native:
+        losses = [step(X) for _ in range(3)]
+        calls.clear()
+        native.reset_mock()
         losses.append(step(X))
     assert (native.call_count, calls) == (1, [])
     assert losses == sorted(losses, reverse=True)

@@ -168,3 +168,26 @@ def test_two_contexts_train_in_two_threads_as_they_do_in_turn(machine):
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(wide_losses, [machine] * 4))
     assert found == [wide_losses(machine)] * 4
+
+
+def test_steps_that_each_use_the_others_context_do_not_wait_for_ever(machine):
+    meet, found = meeting(threading.Barrier(2)), []
+    weights = [
+        context(LearningRate, machine=machine, learning_rate=0.0).DoubleWeight(n)
+        for n in (2.0, 3.0)
+    ]
+
+    def loss_of(own, other):
+        read = operation(opaque=True)(lambda x: x * (other * 1).predict())
+        read.backward(lambda delta, out, x: delta)
+        return read(meet(own))
+
+    losses = loss_of(*weights), loss_of(*weights[::-1])
+    threads = [
+        threading.Thread(target=lambda x=x: found.append(x.train()), daemon=True) for x in losses
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(30)
+    assert found == [6, 6]

@@ -120,7 +120,7 @@ def _tokens(code: CodeType) -> list[_Token]:
 class _Reader:
     def __init__(self, code: CodeType) -> None:
         self._code, self._tokens = code, _tokens(code)
-        self.assigned = {token.value for token in self._tokens if token.kind == "store"}
+        self.assigned = assigned_in(code)
         self._parameters = parameters_of(code)
         self._explained: set[int] = set()
         """The positions of the calls of `getattr` and the like whose subject is known."""
@@ -248,6 +248,11 @@ def _reads_attributes(token: _Token) -> bool:
 
 def _attribute(name: Any) -> Lookup:
     return EVERY_ATTRIBUTE if name in ("__dict__", UNKNOWN) else Lookup("attribute", name)
+
+
+@lru_cache(maxsize=4096)
+def assigned_in(code: CodeType) -> set[str]:
+    return {token.value for token in _tokens(code) if token.kind == "store"}
 
 
 def parameters_of(code: CodeType) -> tuple[str, ...]:

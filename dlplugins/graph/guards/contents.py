@@ -23,6 +23,7 @@ _SEQUENCES = (list, deque)
 CONTAINERS = (*MAPPINGS, *_SEQUENCES, tuple, set, frozenset)
 LAYOUT = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize"}
 """The attributes of an array that say nothing of its contents."""
+MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 _BUFFERS = (bytearray, array.array, memoryview)
 _LARGEST_COPIED = 4096
 _MOST_ITEMS_OF_A_SMALL_ONE = 256

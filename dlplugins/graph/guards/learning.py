@@ -34,6 +34,7 @@ from dlplugins.graph.guards.contents import (
     CONTAINERS,
     LAYOUT,
     MAPPINGS,
+    MUTATORS,
     guard_on_data,
     guard_on_items,
     is_data,
@@ -48,7 +49,6 @@ from dlplugins.graph.program import flatten
 ABSENT: Any = object()
 Lookups = tuple[Lookup, ...]
 
-_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 _CACHED = type(cache(len))
 _STORED = (MemberDescriptorType, GetSetDescriptorType, type(Lookup.kind))
 
@@ -299,7 +299,7 @@ class Learner:
             guard = Guard(expression + " == {1}", (owner, getattr(owner, name)), f"`{shown}`")
             self.guards.add((id(owner), name), guard)
             return
-        if isinstance(owner, CONTAINERS) and name in _MUTATORS and not is_users(type(owner)):
+        if isinstance(owner, CONTAINERS) and name in MUTATORS and not is_users(type(owner)):
             return
         if isinstance(owner, ModuleType) and TRUST[owner.__name__] is not Trust.USER:
             self.follow(getattr(owner, name, ABSENT), rest, use, shown)
