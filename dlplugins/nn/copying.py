@@ -7,6 +7,8 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
+from toolz import valfilter, valmap
+
 from dlplugins.core.copying import Memo
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.trees import assemble
@@ -14,12 +16,15 @@ from dlplugins.graph.guards.accesses import variables_of
 from dlplugins.nn.buffers import Buffer, buffers_in
 from dlplugins.nn.ownership import UNLISTED, Search, is_constant
 
+Twins = dict[int, FunctionType]
+"""The copy of each function, by the identity of its original."""
+
 
 def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -> Any:
     search = Search(model)
     parts = {id(part): path for path, part in search.everything(model.path_members())}
     intended = {key for key in parts if id(memo.get(key)) == key}
-    twins: dict[int, FunctionType] = {}
+    twins: Twins = {}
     to_fill = [_start_copy(each, memo, twins) for each in search.functions if id(each) not in memo]
     twin = copy_attributes(memo)
     for fill in to_fill:
@@ -38,7 +43,7 @@ def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -
     return twin
 
 
-def _substitute(made: Any, twins: dict[int, FunctionType]) -> None:
+def _substitute(made: Any, twins: Twins) -> None:
     """Since Python 3.14, `deepcopy` gives a function back without looking in its memo."""
 
     def swapped(value: Any) -> object:
@@ -66,11 +71,9 @@ def _holds_parts(value: object) -> bool:
     return is_buffer or next(Search().everything({"": value}), None) is not None
 
 
-def _start_copy(
-    function: FunctionType, memo: Memo, twins: dict[int, FunctionType]
-) -> Callable[[], None]:
+def _start_copy(function: FunctionType, memo: Memo, twins: Twins) -> Callable[[], None]:
     """Puts a copy in `memo`, and returns what completes it, since it may refer to its model."""
-    own = {name: value for name, value in variables_of(function).items() if _holds_parts(value)}
+    own = valfilter(_holds_parts, variables_of(function))
     if not own:
         return lambda: None
     code = function.__code__
@@ -80,21 +83,14 @@ def _start_copy(
     }
     twin = FunctionType(code, function.__globals__, function.__name__, None, (*cells.values(),))
     memo[id(function)] = twins[id(function)] = twin
-    return partial(_fill, twin, function, cells, own, memo)
 
+    def fill() -> None:
+        copies = {id(value): deepcopy(value, memo) for value in own.values()}
+        for name in own.keys() & cells:
+            cells[name].cell_contents = copies[id(own[name])]
+        twin.__defaults__ = tuple(copies.get(id(x), x) for x in function.__defaults__ or ())
+        twin.__kwdefaults__ = valmap(lambda x: copies.get(id(x), x), function.__kwdefaults__ or {})
+        twin.__qualname__ = function.__qualname__
+        vars(twin).update(deepcopy(vars(function), memo))
 
-def _fill(
-    twin: FunctionType,
-    function: FunctionType,
-    cells: dict[str, CellType],
-    own: dict[str, Any],
-    memo: Memo,
-) -> None:
-    copies = {id(value): deepcopy(value, memo) for value in own.values()}
-    for name in own.keys() & cells:
-        cells[name].cell_contents = copies[id(own[name])]
-    twin.__defaults__ = tuple(copies.get(id(each), each) for each in function.__defaults__ or ())
-    keywords = (function.__kwdefaults__ or {}).items()
-    twin.__kwdefaults__ = {name: copies.get(id(each), each) for name, each in keywords}
-    twin.__qualname__ = function.__qualname__
-    vars(twin).update(deepcopy(vars(function), memo))
+    return fill

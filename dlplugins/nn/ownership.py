@@ -5,21 +5,15 @@ followed, so a lambda that calls `self.head` does not own the rest of `self`.
 """
 
 import inspect
+import types
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from types import (
-    CellType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
 from typing import Any
 
 import numpy as np
+from toolz import mapcat
 
 from dlplugins.core.context import Context
 from dlplugins.core.trees import children
@@ -27,8 +21,8 @@ from dlplugins.graph.arrays import GpuArray
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.guards.accesses import (
     UNKNOWN,
+    Access,
     Lookup,
-    Variable,
     accesses_of,
     assigned_in,
     nested_code,
@@ -74,7 +68,7 @@ class Search:
         self._enters_models = enters_models
         self.loose_names: set[object] = set()
         """The attributes that code reads of values which only a call would show."""
-        self.functions: list[FunctionType] = []
+        self.functions: list[types.FunctionType] = []
         """Those that it has looked into."""
         self._seen: dict[Any, object] = {id(root): root}
         self._layers: list[tuple[str, Node]] = []
@@ -85,7 +79,7 @@ class Search:
         self._objects: dict[int, tuple[str, object]] = {}
         self._bound: list[tuple[str, Buffer]] = []
         """The arguments of partials."""
-        self._cells: dict[int, tuple[str, CellType]] = {}
+        self._cells: dict[int, tuple[str, types.CellType]] = {}
         self._changed_cells: set[int] = set()
 
     def direct(self, members: Mapping[Any, Any], prefix: str = "") -> Paths:
@@ -182,16 +176,14 @@ class Search:
                 for method in map(vars(owner).get, names):
                     if getattr(method, "__name__", None) != "__init__":
                         yield from self._called(path, method, thing, path)
-        elif isinstance(thing, MethodType):
+        elif isinstance(thing, types.MethodType):
             yield from self._method(path, thing.__func__, thing.__self__, path)
-        elif isinstance(thing, FunctionType):
+        elif isinstance(thing, types.FunctionType):
             yield from self._called(path, thing)
         elif isinstance(thing, partial):
             parts: dict[Any, Any] = {"function": thing.func, **thing.keywords}
             parts.update(enumerate(thing.args))
-            self._bound += [
-                (_joined(path, key), Buffer(thing.keywords, key)) for key in thing.keywords
-            ]
+            self._bound += [(_joined(path, k), Buffer(thing.keywords, k)) for k in thing.keywords]
             self._bound.append((path, in_arguments(thing)))
             yield from self.direct(parts, path)
             return
@@ -219,18 +211,18 @@ class Search:
         """What a function's code reaches. `owner` is its first argument, if it is a method."""
         function = inspect.unwrap(function) if owner is not _ABSENT else function
         key = (id(function), id(owner))
-        if not isinstance(function, FunctionType) or not is_users(function) or key in self._seen:
+        if (
+            not isinstance(function, types.FunctionType)
+            or not is_users(function)
+            or key in self._seen
+        ):
             return
         self._seen[key] = function, owner
         self.functions.append(function)
         code, variables = function.__code__, variables_of(function)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        inner = [each for nested in nested_code(code) for each in accesses_of(nested)]
-        accesses = [
-            *accesses_of(code),
-            *(each._replace(root=_outside(each.root)) for each in inner),
-        ]
-        for (scope, name), lookups, use, _ in accesses:
+        inner = map(_from_outside, mapcat(accesses_of, nested_code(code)))
+        for (scope, name), lookups, use, _ in (*accesses_of(code), *inner):
             if name in cells and (_changes(lookups, use) or name in assigned_in(code)):
                 self._changed_cells.add(id(cells[name]))
             if owner is not _ABSENT and scope == "parameter" and name == code.co_varnames[0]:
@@ -264,7 +256,7 @@ class Search:
                 self._objects.setdefault(id(value), (path, value))
             member = inspect.getattr_static(value, key, _ABSENT)
             is_own = key in getattr(value, "__dict__", ()) and not isinstance(member, State)
-            if isinstance(member, MemberDescriptorType):
+            if isinstance(member, types.MemberDescriptorType):
                 member = getattr(value, key, None)
             elif isinstance(member, staticmethod):
                 member = member.__func__
@@ -287,9 +279,9 @@ def _changes(lookups: tuple[Lookup, ...], use: str) -> bool:
     return is_called or use in ("write", "increment")
 
 
-def _outside(variable: Variable) -> Variable:
-    """What a variable of a function within another is, to that other."""
-    return variable if variable.scope == "global" else UNKNOWN
+def _from_outside(access: Access) -> Access:
+    """What an access of a function within another is, to that other."""
+    return access if access.root.scope == "global" else access._replace(root=UNKNOWN)
 
 
 def _is_of_layout(lookups: tuple[Lookup, ...]) -> bool:
@@ -303,7 +295,9 @@ def _function_of(member: Any) -> Any:
         return member.fget
     if isinstance(member, cached_property):
         return member.func
-    return member if isinstance(member, FunctionType) or hasattr(member, "__wrapped__") else None
+    return (
+        member if isinstance(member, types.FunctionType) or hasattr(member, "__wrapped__") else None
+    )
 
 
 def _has_forward(model: object) -> bool:
@@ -311,11 +305,11 @@ def _has_forward(model: object) -> bool:
 
 
 def _is_library(value: object) -> bool:
-    return isinstance(value, ModuleType) and TRUST[value.__name__] is not Trust.USER
+    return isinstance(value, types.ModuleType) and TRUST[value.__name__] is not Trust.USER
 
 
 def _is_plain_object(thing: object) -> bool:
-    return isinstance(thing, SimpleNamespace) or (
+    return isinstance(thing, types.SimpleNamespace) or (
         is_users(type(thing)) and not isinstance(thing, type | Context)
     )
 
@@ -325,7 +319,7 @@ def _attributes(thing: object) -> dict[str, Any]:
         name
         for owner in type(thing).__mro__
         for name, member in vars(owner).items()
-        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
     )
     return {name: getattr(thing, name, None) for name in slots} | getattr(thing, "__dict__", {})
 
@@ -334,7 +328,7 @@ def _may_hold_parts(value: object) -> bool:
     """Whether to watch an attribute for new parts. A log of numbers, say, changes too often."""
     inner = children(value)
     if inner is None:
-        return isinstance(value, Node | FunctionType) or is_model(value)
+        return isinstance(value, Node | types.FunctionType) or is_model(value)
     return not inner or any(map(_may_hold_parts, inner.values()))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from toolz import keymap, valmap
 
 from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import flatten_tree
@@ -97,9 +98,7 @@ def _name_of(value: Any) -> str:
     if isinstance(value, partial):
         return _name_of({"function": value.func, "arguments": value.args, **value.keywords})
     if isinstance(value, dict):
-        return json.dumps(
-            {str(key): plain_by_name(each) for key, each in value.items()}, sort_keys=True
-        )
+        return json.dumps(keymap(str, valmap(plain_by_name, value)), sort_keys=True)
     name: str = getattr(value, "__qualname__", type(value).__qualname__)
     return name
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from toolz import keyfilter
+
 from dlplugins.core.errors import CheckpointError
 from dlplugins.core.paths import local_path
 from dlplugins.graph.cell import Cell
@@ -89,9 +91,7 @@ class FitCheckpoint:
     def resume(self, insist: bool) -> Resumed:
         """Loads the file, or else changes nothing."""
         tensors, record = self._trainer.hp.on_leader(lambda: read_file(self.path))
-        last = {
-            name: tensor for name, tensor in tensors.items() if not name.startswith(BEST_PREFIX)
-        }
+        last = keyfilter(lambda name: not name.startswith(BEST_PREFIX), tensors)
         if (fit := record.get("fit")) is None:
             if not insist:
                 raise self._refusal("was not written by `fit`")
@@ -196,10 +196,8 @@ class FitCheckpoint:
             raise self._refusal(f"may be of another run: {reasons[0]}")
 
     def _data_differences(self, fit: dict[str, Any]) -> list[str]:
-        pairs = {name: {self._contents[name], fit["contents"][name]} for name in _SETS}
-        return [
-            n for n, two in pairs.items() if len(two) > 1 and (None in two or UNKNOWN not in two)
-        ]
+        pairs = ((name, {self._contents[name], fit["contents"][name]}) for name in _SETS)
+        return [name for name, two in pairs if len(two) > 1 and (None in two or UNKNOWN not in two)]
 
     def _probed_differences(self, fit: dict[str, Any]) -> list[str]:
         now = self._probe()
@@ -217,9 +215,7 @@ class FitCheckpoint:
         """
         named = self._settings(plain_by_name)
         of_parts = ("/trainable", "/training")
-        unseen = {
-            k: v for k, v in self._start.items() if k.endswith(of_parts) and k not in fit["start"]
-        }
+        unseen = keyfilter(lambda k: k.endswith(of_parts) and k not in fit["start"], self._start)
         return {
             when: unseen
             | {k: self._start[k] if k in named and named[k] == v else v for k, v in then.items()}

@@ -93,12 +93,9 @@ class Terms:
             if type(node.spec) is Spec and node not in self.with_rows and node not in self._terms:
                 self._terms[node] = self._term(node) if node in self.learnt else _PENALTY
                 # An array of means that goes back into the rows only normalises them.
-                culprit = next(
-                    (self._culprits[x] for x in (node, *node.operands) if x in self._culprits), None
-                )
-                if culprit is not None:
-                    self._culprits[node] = culprit
-                    self.nonlinear = self.nonlinear if node.shape else culprit
+                for blamed in self._culprits.keys() & {node, *node.operands}:
+                    self._culprits[node] = self._culprits[blamed]
+                    self.nonlinear = self.nonlinear if node.shape else self._culprits[node]
         for root in roots:
             self._terms.setdefault(root, _SUM if root in self.with_rows else _WHOLE)
         self.found: dict[Reduction, Term] = {}
@@ -124,14 +121,9 @@ class Terms:
         self.of_data.add(node)
         shape = node.shape if type(node.spec) is Spec else (0,)
         # In `w - target`, each entry belongs to one of the weight's, and not to a row of a batch.
-        is_weights = (
-            isinstance(node.op, Elementwise)
-            and shape[:1] != (1,)
-            and any(
-                each.shape == shape and each in self.learnt and each not in self.with_rows
-                for each in node.operands
-            )
-        )
+        alike = (x for x in node.operands if x in self.learnt and x not in self.with_rows)
+        is_weights = isinstance(node.op, Elementwise) and shape[:1] != (1,)
+        is_weights = is_weights and any(each.shape == shape for each in alike)
         rows = next((each for each in node.operands if each in self.with_rows), None)
         if rows is None:
             return
@@ -190,10 +182,12 @@ class Terms:
 
     def _weighted(self, rows: Node) -> Term | None:
         """What the sum of `rows` is, if each was divided by a count or has a share of 1."""
-        if isinstance(rows.source, np.ndarray) and rows.dtype.kind == "f" and len(rows) > 1:
-            is_shares = (
-                rows.ndim == 1 and rows.source.min() > 0 and np.isclose(rows.source.sum(), 1)
-            )
+        if (
+            isinstance(given := rows.source, np.ndarray)
+            and rows.dtype.kind == "f"
+            and len(rows) > 1
+        ):
+            is_shares = rows.ndim == 1 and given.min() > 0 and np.isclose(given.sum(), 1)
             return Term(Reduction(Kind.MEAN), len(rows)) if is_shares else None
         if rows.op not in _SCALING:
             return None
@@ -258,9 +252,8 @@ class Terms:
         return term
 
     def _holds_sum(self, node: Node) -> bool:
-        return self._terms[node] == _SUM or (
-            self._terms[node] is None and any(map(self._holds_sum, node.operands))
-        )
+        term = self._terms[node]
+        return term == _SUM if term else any(map(self._holds_sum, node.operands))
 
     def _over_count(self, node: Node, factor: Node) -> Term | None:
         is_fixed = node.op in _SCALING and not factor.shape and factor not in self.learnt
@@ -315,10 +308,8 @@ class Terms:
             if node in self._leaves:
                 made[node] = change(node, self._leaves[node])
             elif node in self._terms and self._terms[node] is None:
-                operands = [
-                    made.get(x, x) if self._is_summand(x, node) else x for x in node.operands
-                ]
-                made[node] = node.op(*operands, **dict(node.params))
+                given = [made.get(x, x) if self._is_summand(x, node) else x for x in node.operands]
+                made[node] = node.op(*given, **dict(node.params))
         return [made[root] for root in self._roots]
 
     def require_linear(self, parts: str, cure: str) -> None:

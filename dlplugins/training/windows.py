@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from toolz import concat, unique
 
 from dlplugins.graph.op import sum_of
 from dlplugins.graph.spec import FLOAT64, Operand, Value
@@ -65,13 +66,9 @@ class Merged:
 
     def __init__(self, windows: Sequence[Window], parts: Sequence[Part]) -> None:
         self._windows, self._parts = windows, {part.code: part for part in parts}
-        self._codes = list(
-            dict.fromkeys([*(c for each in windows for c in each.codes), *self._parts])
-        )
+        self._codes = [*unique(concat([*(each.codes for each in windows), self._parts]))]
         self._window_of = {weight: window for window in windows for weight in window.weights}
-        self.weights = list(
-            dict.fromkeys([*(w for p in parts for w in p.deltas), *self._window_of])
-        )
+        self.weights = [*unique(concat([*(part.deltas for part in parts), self._window_of]))]
         self._batches = sum(each.weights[0].accumulations for each in windows) + bool(parts)
         self._tallies = {code: self._tally(code) for code in self._codes}
 
