@@ -62,6 +62,7 @@ class GradientAccumulation(Weights):
         def _join_context(self) -> None:
             super()._join_context()
             self.hp.members_cache[id(self)] = weakref.ref(self)
+            self.hp.resting_cache.pop(id(self), None)
 
         def restart(self) -> None:
             super().restart()
@@ -71,6 +72,7 @@ class GradientAccumulation(Weights):
             twin = super().__deepcopy__(memo)
             if twin.hp is self.hp and "window" in vars(twin) and twin.window:
                 twin.window = memo.setdefault(("window", twin.window), secrets.randbits(62))
+                self.hp.resting_cache[id(twin)] = id(self)
             return twin
 
     @property
@@ -85,8 +87,7 @@ class GradientAccumulation(Weights):
             self.steps_without_update -= 1
 
         for window in exclusively([self.executor.domain], self._open_windows):
-            if not any(weight.trainable for weight in window.weights):  # A frozen snapshot's.
-                atomically(Merged([window], []).close)
+            if all(id(weight) in self.resting_cache for weight in window.weights):
                 continue
             try:
                 update_outside_a_step([self], update)
@@ -100,13 +101,20 @@ class GradientAccumulation(Weights):
         return executor
 
     def _plan_update(self, step: Step | None, weights: Sequence[Any]) -> UpdatePlan | None:
-        own = set(weights)
+        own, resting = set(weights), self.resting_cache
+        for woken in resting.keys() & map(id, own) if resting else ():
+            resting[resting.pop(woken)] = 0
         windows = [each for each in self._open_windows() if not own.isdisjoint(each.weights)]
         return _Plan(self, step, windows) if windows or self.accumulation_steps > 1 else None
 
     @cached_property
     def members_cache(self) -> dict[int, "weakref.ref[Any]"]:
         """With no callbacks, in which Python would drop a Ctrl-C."""
+        return {}
+
+    @cached_property
+    def resting_cache(self) -> dict[int, int]:
+        """A copy's window waits until the copy is trained, and then its original's waits instead."""
         return {}
 
     def _open_windows(self) -> list[Window]:

@@ -159,11 +159,11 @@ def restore(
         restarted += [name for name in every if name.partition("@")[0] in loaded and "@" in name]
 
     def write() -> None:
+        for name, value in values.items():  # First, since `State` may start from a weight.
+            slots[name].write(value)
         for name, slot in ((name, every[name]) for name in restarted if name in every):
             if slot.state and slot.spec() and (name in slots or isinstance(slot.holder, Model)):
                 slot.state.reset(slot.holder)
-        for name, value in values.items():
-            slots[name].write(value)
         for name, weight in model.weights().items() if weights_only else ():
             if name in values:
                 weight.restart()

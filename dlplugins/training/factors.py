@@ -14,6 +14,8 @@ from dlplugins.graph.op import CONSTANT
 from dlplugins.ops.elementwise import divide
 
 Spelling = Literal["literal", "name", "count", "quotient"]
+_VARIABLES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 def count_in(node: Node, factor: Node, rows: int) -> float | Node | None:
@@ -43,10 +45,10 @@ def _spelling(code: CodeType, offset: int, is_right: bool) -> Spelling:
     operand = _last_operand(before)
     if not is_right and "_LOAD_FAST" not in operand[0].opname:  # Such an instruction loads both.
         operand = _last_operand(before[: -len(operand)])
-    names = {each.argval for each in operand if _is_variable(each)}
+    names = {each.argval for each in operand if each.opname.startswith(_VARIABLES)}
     if names <= {"np", "numpy", "math"}:
         return "literal"
-    if any(sign.argrepr == "/" and not _is_constant(last) for last, sign in pairwise(operand)):
+    if any(op.argrepr == "/" and last.opname not in _CONSTANTS for last, op in pairwise(operand)):
         return "quotient"
     is_called = any(each.opname == "CALL" or each.argval in ("shape", "size") for each in operand)
     return "count" if is_called else "name"
@@ -55,11 +57,3 @@ def _spelling(code: CodeType, offset: int, is_right: bool) -> Spelling:
 def _last_operand(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
     depths = accumulate(dis.stack_effect(each.opcode, each.arg) for each in instructions[::-1])
     return instructions[-next((at for at, depth in enumerate(depths, 1) if depth > 0), 0) :]
-
-
-def _is_variable(instruction: dis.Instruction) -> bool:
-    return instruction.opname.startswith(("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF"))
-
-
-def _is_constant(instruction: dis.Instruction) -> bool:
-    return instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")

@@ -89,10 +89,9 @@ def _probe(trainer: Any, data: Any, most: int | None) -> Probe:
         tolerance = min(max(_ROUNDINGS * rounding, 1e-9), _GRADIENT_TOLERANCE)
         found["the model"] += [_reading([array], tolerance) for array in arrays]
         if number == 0:
-            found["the model"] += [
-                _reading(interpreted(layers, training=False), tolerance),
-                _tried(partial(_model_gradient, layers, weights), _GRADIENT_TOLERANCE),
-            ]
+            inferred = _reading(interpreted(layers, training=False), tolerance)
+            gradient = _tried(partial(_model_gradient, layers, weights), _GRADIENT_TOLERANCE)
+            found["the model"] += [inferred, gradient]
         output_of = partial(_with_layers_replaced, leaves, structure)
         variants = [[_varied(x, *variant) for x in arrays] for variant in _VARIANTS]
         losses = [_loss(trainer, weights, output_of, each, target) for each in variants]

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from dlplugins import CheckpointError, Dataset, load, nn, save
+from dlplugins import CheckpointError, Dataset, State, Weights, load, nn, save
 from plugins_contrib import Adam
 from tests.helpers import batch, context
 
@@ -158,3 +158,16 @@ def test_loading_leaves_a_dict_that_others_hold(machine, tmp_path):
     save(tmp_path / "model", Configured(hp, {"x": np.full(4, 2.0)}))
     load(tmp_path / "model", model := Configured(hp, given))
     assert (model.scale["x"][0], given["x"][0]) == (2, 1)
+
+
+def test_state_that_was_unused_starts_from_the_loaded_weight(machine, tmp_path):
+    class Anchored(Weights):
+        class Weight(Weights.Weight):
+            anchor = State(lambda weight: weight.data)
+
+    model = context(Anchored, machine=machine).Dense(4, 3)
+    saved = model.weight.data
+    save(tmp_path / "model", model)
+    model.weight.data = model.weight.anchor + 1
+    load(tmp_path / "model", model)
+    np.testing.assert_array_equal(model.weight.anchor, saved)

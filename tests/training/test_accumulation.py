@@ -277,3 +277,14 @@ def test_a_penalty_through_a_fixed_matrix_counts_once(machine):
             (loss + np.sum((differences @ model.weight) ** 2)).train()
         found.append(model.weight.data)
     np.testing.assert_allclose(*found, rtol=1e-10)
+
+
+def test_finishing_a_window_leaves_a_snapshot_as_it_was(machine):
+    (x, y), hp = batch(), windows_of(3, machine=machine)
+    model = classifier(hp)
+    nn.cross_entropy(model(x), y).train()
+    snapshot, before = copy.deepcopy(model), model[0].weight.data
+    hp.finish_window()
+    assert hp.update_step == 1
+    np.testing.assert_array_equal(snapshot[0].weight.data, before)
+    assert not np.array_equal(model[0].weight.data, before)
