@@ -75,7 +75,8 @@ def inheriting():
 
 
 def in_base(holder, value):
-    type(holder).__mro__[2].held = value
+    """Python would make a function in a class a method."""
+    type(holder).__mro__[2].held = staticmethod(value) if callable(value) else value
 
 
 def module_with_helper():
@@ -204,7 +205,7 @@ def fused(hp, read):
 
 @pytest.mark.parametrize("traced", [compiled, operated, ruled, looped, fused])
 def test_a_change_by_a_random_route_is_seen(hp, traced):
-    for seed in range(int(os.environ.get("DLPLUGINS_ROUTES", 40))):
+    for seed in range(int(os.environ.get("DLPLUGINS_ROUTES", 50))):
         route = Route(rng := random.Random(f"{traced.__name__} {seed}"))
         run = traced(hp, route.scope["read"])
         for _ in range(3):
@@ -488,6 +489,22 @@ def in_a_template():
     return body, lambda: setattr(settings, "scale", 5.0)
 
 
+def past_a_getattr():
+    lazy, held = Lazy(), functools.partial(lambda scale: scale, scale=2.0)
+    lazy.table = {"inner": SimpleNamespace(held=held)}
+    return lambda x: x * same_as(lazy).inner.held(), lambda: held.keywords.update(scale=5.0)
+
+
+def same_as(value):
+    return value
+
+
+def in_a_static_method():
+    held = functools.partial(lambda scale: scale, scale=2.0)
+    holder = type("Holder", (), {"held": staticmethod(held)})
+    return lambda x: x * holder.held(), lambda: held.keywords.update(scale=5.0)
+
+
 def in_a_polynomial():
     polynomial = np.polynomial.Polynomial([2.0])
     return lambda x: x * polynomial(1.0), lambda: polynomial.coef.fill(5.0)
@@ -501,6 +518,8 @@ def in_a_polynomial():
         matched,
         in_a_template,
         in_a_polynomial,
+        past_a_getattr,
+        in_a_static_method,
     ],
 )
 def test_a_change_is_seen_where_no_attribute_lookup_shows(route):

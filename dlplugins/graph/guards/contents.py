@@ -69,6 +69,9 @@ def guard_on_data(data: Any, label: str) -> Guard | None:
     """None for an array that cannot change."""
     if str(type(data).__module__).startswith("jax"):
         return None
+    if type(data) is np.ndarray and data.dtype == object:
+        test = "{0}.shape == {1} and all(map(is_, {0}.flat, {2}))"
+        return Guard(test, (data, data.shape, [*data.flat]), label)
     if type(data) in (np.ndarray, np.memmap) and not data.dtype.hasobject:
         layout = "{0}.shape == {2} and "
         if data.nbytes > _LARGEST_COPIED and data.flags.c_contiguous:
@@ -90,7 +93,6 @@ def _serialised(data: Any) -> object:
     try:
         numbers = np.asarray(snapshot(data.detach() if hasattr(data, "grad_fn") else data))
     except DLPluginsError:  # It holds text, objects or masked entries.
-        return labels, pickle.dumps(
-            data.tolist() if isinstance(data, np.ndarray) else np.asarray(data)
-        )
+        items = data.tolist() if isinstance(data, np.ndarray) else np.asarray(data)
+        return labels, pickle.dumps(items)
     return labels, numbers.shape, numbers.dtype, numbers.tobytes()

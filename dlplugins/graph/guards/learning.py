@@ -50,7 +50,7 @@ ABSENT: Any = object()
 Lookups = tuple[Lookup, ...]
 
 _CACHED = type(cache(len))
-_STORED = (MemberDescriptorType, GetSetDescriptorType, type(Lookup.kind))
+_STORED = (MemberDescriptorType, GetSetDescriptorType, staticmethod, type(Lookup.kind))
 
 
 def _is_named_freely(value: object) -> bool:
@@ -189,6 +189,7 @@ class Learner:
         kind, name = lookups[0]
         if kind == "attribute" and isinstance(name, str):
             is_there = inspect.getattr_static(value, name, ABSENT) is not ABSENT
+            is_there |= hasattr(type(value), "__getattr__") and is_users(type(value))
         else:
             is_there = _is_named_freely(value)
         if is_there:
@@ -263,7 +264,7 @@ class Learner:
     def _item(self, holder: Any, key: Any, rest: Lookups, use: Use, path: str) -> None:
         is_fixed = not isinstance(key, Variable)
         shown = f"{path}[{key!r}]"
-        if is_fixed and isinstance(holder, np.ndarray):
+        if is_fixed and isinstance(holder, np.ndarray) and not holder.dtype.hasobject:
             try:
                 part = holder[slice(*key) if isinstance(key, Span) else (key, ...)]
             except (IndexError, TypeError, ValueError):
@@ -313,7 +314,7 @@ class Learner:
         if member is ABSENT:
             if is_guarded and not is_data(owner):
                 self._guard_absence(owner, name, shown)
-        elif isinstance(member, FunctionType | classmethod | staticmethod) and is_computed:
+        elif isinstance(member, FunctionType | classmethod) and is_computed:
             method = getattr(owner, name)
             is_of_a_part = hasattr(type(owner), "is_model") and not _is_inherited(method)
             if is_guarded and (is_users(method) or is_of_a_part):
