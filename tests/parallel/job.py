@@ -95,8 +95,9 @@ def adds_up_sums_and_windows(folder):
         lambda out, y: np.sum(out**2) / 10 + nn.cross_entropy(out, y),
         lambda out, y: np.sum(out[:, 0] ** 2 * (y >= 0)) / np.maximum(np.sum(y >= 0), 1),
     ]
-    for loss, windows in itertools.product(losses, ([], [GradientAccumulation])):
-        options = {"machine": "numpy", "dtype": np.float64, "learning_rate": 0.01}
+    machines = "numpy", "native"
+    for loss, windows, machine in itertools.product(losses, ([], [GradientAccumulation]), machines):
+        options = {"machine": machine, "dtype": np.float64, "learning_rate": 0.01}
         options |= {"accumulation_steps": 3} if windows else {}
         found, expected = (
             fitted(context(Momentum, *plugins, *windows, **options), x, y, loss)

@@ -228,9 +228,9 @@ def test_a_bad_batch_is_skipped_and_a_window_whose_update_fails_is_dropped(machi
     "setting",
     [{"clip_norm": 1.0}, {"accumulation_steps": 3}, {"plateau_factor": 0.5}, {"lora_alpha": 1.0}],
 )
-def test_a_group_refuses_what_it_could_not_honour(setting):
+def test_a_group_refuses_what_it_could_not_honour(machine, setting):
     plugins = (AdamW, ClipByGlobalNorm, ClipByValue, GradientAccumulation, ReduceOnPlateau, LoRA)
-    hp = context(*plugins, accumulation_steps=2, clip_value=1.0)
+    hp = context(*plugins, accumulation_steps=2, clip_value=1.0, machine=machine)
     w = hp.DoubleWeight(0.0)
     with pytest.raises(CompositionError, match=f"`{next(iter(setting))}`.*whole context"):
         hp.group(w, learning_rate=0.5, **setting)
