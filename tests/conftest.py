@@ -1,3 +1,4 @@
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 from dlplugins import Builtins, Factory
 from plugins_contrib import LearningRate
 from tests.cuda.support import cuda_everywhere, why_no_gpu
+
+# Tests change the compiler's thresholds, which the keys of the cache on disk know nothing of.
+os.environ["DLPLUGINS_CACHE_DIR"] = ""
 
 # Tests written for every machine include graphs that only the interpreter runs.
 ANNOUNCED = pytest.mark.filterwarnings("ignore:A graph runs on the CPU")

@@ -10,6 +10,7 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.locking import Domain
 from dlplugins.graph.program import Program
+from dlplugins.graph.sizes import ShapeEnv
 from dlplugins.graph.spec import Spec, Value
 
 E = TypeVar("E")
@@ -36,6 +37,18 @@ class Traced(NamedTuple):
     writes: dict[Cell, Spec]
     options: Hashable
     """What `Backend.options` gave."""
+    env: ShapeEnv | None = None
+    """Its variables, if any of its sizes vary."""
+
+
+class SizeTable(NamedTuple):
+    """What code whose sizes vary is given first, at a call with certain ones."""
+
+    table: Array
+    nbytes: int
+    """Of its temporaries."""
+    work: int
+    """In multiply-adds."""
 
 
 class Binding(NamedTuple):
@@ -54,8 +67,8 @@ class Backend(ABC, Generic[E]):
     takes_gpu_arrays: ClassVar[bool] = False
     patches_rows: ClassVar[bool] = True
     """Whether the host may write a few rows of a cell in place."""
-    size_factor: ClassVar[int] = 1
-    """How many times the usual size of program is worth compiling."""
+    varies_sizes: ClassVar[bool] = False
+    """Whether its code can take sizes at each call."""
     eager_programs: ClassVar[int] = 0
     """How many programs a context should compile at their first run."""
     domain: ClassVar[Domain | None] = None
@@ -79,6 +92,10 @@ class Backend(ABC, Generic[E]):
     def note_interpreted(self, reason: str) -> None:
         """Hears of work that the interpreter does in its place."""
 
+    def size_table(self, code: E, values: Sequence[int]) -> SizeTable | None:
+        """For those values of the variables, if the code serves them."""
+        return None
+
     @abstractmethod
     def compile(self, traced: Traced, cached: Cached[E]) -> E: ...
 
@@ -93,5 +110,10 @@ class Backend(ABC, Generic[E]):
         """New arrays for the cells that it writes, unless a check failed."""
 
     @abstractmethod
-    def describe(self, traced: Traced, arguments: Values | None) -> tuple[str, Iterator[str]]:
-        """Its device, and lines on its kernels. Given arguments it times them, to no other effect."""
+    def describe(
+        self, traced: Traced, sizes: Sequence[int], arguments: Values | None
+    ) -> tuple[str, Iterator[str]]:
+        """Its device, and lines on its kernels. Given arguments it times them, to no other effect.
+
+        `sizes` are the values of its variables.
+        """

@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from dlplugins.compiler.loop_ir import STATUS, Access, Buffer, Loop, Stage, Statement, walk
+from dlplugins.graph.sizes import divides, hint, larger, long_division, smaller
+from dlplugins.graph.spans import span
 from dlplugins.graph.spec import Shape
 
 
@@ -24,7 +26,7 @@ class Unit:
             and not any(loop.guard or loop.parallel for loop in loops)
             and not any(stage.scatters for stage in self.stages)
         )
-        self.work = sum(map(work, self.stages)) * math.prod(loop.length for loop in loops)
+        self.work = hint(sum(map(work, self.stages)) * math.prod(loop.length for loop in loops))
 
     def root(self, buffer: Buffer) -> Buffer:
         while buffer in self.slices:
@@ -45,10 +47,15 @@ def work(stage: Stage) -> int:
     return stage.outputs * (stage.depth * (1 if stage.factors else 8) + 8 * len(stage.stores))
 
 
+def total_work(statements: Sequence[Statement]) -> int:
+    loops = [each for each in statements if isinstance(each, Loop)]
+    direct = sum(work(each) for each in statements if isinstance(each, Stage))
+    return direct + sum(loop.length * total_work(loop.body) for loop in loops)
+
+
 def span_within(extents: Shape, access: Access, period: int) -> range:
     """The offsets that an access may reach, leaving out whole periods."""
     pairs = zip(access.strides, extents, strict=True)
-    reaches = [stride * (extent - 1) for stride, extent in pairs if stride % period]
-    start = access.offset % period
-    low, high = sum(min(n, 0) for n in reaches), sum(max(n, 0) for n in reaches)
-    return range(start + low, start + high + 1)
+    reaches = [stride * (extent - 1) for stride, extent in pairs if not divides(period, stride)]
+    low, high = sum(smaller(n, 0) for n in reaches), sum(larger(n, 0) for n in reaches)
+    return span(long_division(access.offset, period)[1] + low, high - low + 1)

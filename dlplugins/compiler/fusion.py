@@ -8,6 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from toolz import unique
+
 from dlplugins.compiler.loop_ir import (
     STATUS,
     Access,
@@ -19,6 +21,7 @@ from dlplugins.compiler.loop_ir import (
     Write,
     walk,
 )
+from dlplugins.graph.sizes import divides, hint
 
 _MOST_STORES = 48
 
@@ -126,8 +129,8 @@ def _aligned(
     ours, theirs = _dense_axes(producer, store), _dense_axes(consumer, load)
     if ours is None or theirs is None or load.indices or load.offset != store.offset:
         return None
-    strides = sorted({*ours, *theirs, producer.outputs})
-    if any(outer % inner for inner, outer in itertools.pairwise(strides)):
+    strides = sorted(unique([*ours, *theirs, producer.outputs]), key=hint)
+    if not all(itertools.starmap(divides, itertools.pairwise(strides))):
         return None
     producer, our_strides = _refined(producer, store, strides)
     consumer, their_strides = _refined(consumer, load, strides)
@@ -138,7 +141,7 @@ def _aligned(
 def _dense_axes(stage: Stage, access: Access) -> list[int] | None:
     """The access's strides, smallest first, if they leave no gap and no overlap."""
     pairs = zip(access.strides, stage.extents[: stage.rank], strict=False)
-    axes = sorted((stride, extent) for stride, extent in pairs if extent > 1)
+    axes = sorted((pair for pair in pairs if pair[1] != 1), key=lambda pair: hint(pair[0]))
     expected = 1
     for stride, extent in axes:
         if stride != expected:
@@ -149,10 +152,10 @@ def _dense_axes(stage: Stage, access: Access) -> list[int] | None:
 
 def _refined(stage: Stage, access: Access, boundaries: list[int]) -> tuple[Stage, list[int]]:
     """Splits axes until each spans just one gap between `boundaries`. Gives the new strides too."""
-    strides = [s if n > 1 else 0 for s, n in zip(access.strides, stage.extents, strict=True)]
-    for boundary in boundaries:
+    strides = [s if n != 1 else 0 for s, n in zip(access.strides, stage.extents, strict=True)]
+    for at, boundary in enumerate(boundaries):
         for axis, stride in enumerate(strides):
-            if stride < boundary < stride * stage.extents[axis]:
+            if stride in boundaries[:at] and stride * stage.extents[axis] in boundaries[at + 1 :]:
                 size = boundary // stride
                 stage = stage.split(axis, stage.extents[axis] // size, size)
                 strides.insert(axis, boundary)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dlplugins.compiler.loop_ir import Access, Apply, Expr, Rewriter, accesses
+from dlplugins.graph.sizes import divides, hint
+from dlplugins.graph.spans import length_of
 from dlplugins.graph.spec import Shape
 from dlplugins.ops.shapes import Region, Window
 
@@ -54,7 +56,7 @@ class Lazy(NamedTuple):
             start = sum(span.start * stride for span, stride in pairs)
             return access.restrided([span.step * stride for span, stride in pairs], start)
 
-        return self._viewed(tuple(map(len, region)), rule)
+        return self._viewed(tuple(map(length_of, region)), rule)
 
     def windowed(self, windows: tuple[Window, ...], shape: Shape) -> "Lazy":
         def rule(access: Access) -> Access:
@@ -76,7 +78,7 @@ class Lazy(NamedTuple):
         axes = list(range(len(self.shape)))
         loads = [load for load in accesses(self.expr) if not load.indices]
         whole = [load for load in loads if footprint(load, self.shape) == math.prod(self.shape)]
-        return sorted(axes, key=lambda axis: -abs(whole[0].strides[axis])) if whole else axes
+        return sorted(axes, key=lambda axis: -abs(hint(whole[0].strides[axis]))) if whole else axes
 
 
 def footprint(access: Access, extents: Shape) -> int:
@@ -94,9 +96,9 @@ def _reshaped(access: Access, old_shape: Shape, shape: Shape) -> Access:
     strides: list[int] = []
     left, stride = 1, 0
     for extent in reversed(shape):
-        if left == 1 and extent != 1:
+        if left == 1 and extent != 1 and runs:
             left, stride = runs.pop()
-        if left % extent:
+        if not divides(extent, left):
             raise _NotAffineError
         strides.append(stride)
         left, stride = left // extent, stride * extent

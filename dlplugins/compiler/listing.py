@@ -6,6 +6,7 @@ from toolz import unique
 
 from dlplugins.compiler.loop_ir import Callback, Item, Loop, Stage, functions
 from dlplugins.compiler.memory_plan import Kernel, Scheduled
+from dlplugins.graph.sizes import hint
 
 
 def listing(
@@ -16,7 +17,7 @@ def listing(
         if isinstance(statement, Loop):
             if statement.parallel:
                 yield f"{indent}{time_column(seconds)}{statement.length} parallel blocks of rows"
-            elif statement.guard or statement.length > 1:
+            elif statement.guard or statement.length != 1:
                 yield indent + describe_loop(statement)
             yield from listing(statement.body, seconds, depth + 1)
         elif isinstance(statement, Callback):
@@ -32,7 +33,7 @@ def time_column(seconds: Iterator[float] | None) -> str:
 def _describe_kernel(kernel: Kernel) -> str:
     what = "pack a factor" if kernel.stage is None else describe_stage(kernel.stage)
     nests = (nest for part in kernel.parts for nest in part.nests)
-    nest = max(nests, key=lambda nest: nest.stage.outputs * nest.stage.depth)
+    nest = max(nests, key=lambda nest: hint(nest.stage.outputs * nest.stage.depth))
     rows, columns = nest.stage.extents[nest.stage.rank - 2 : nest.stage.rank]
     notes = [f"tile {rows}x{columns}"] * (rows > 1) + [f"{kernel.tasks} tasks"] * kernel.parallel
     return what + (f" ({', '.join(notes)})" if notes else "")

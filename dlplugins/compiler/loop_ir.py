@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dlplugins.graph.arrays import Array
+from dlplugins.graph.sizes import Size, ceil_div, hint, varies
 from dlplugins.graph.spec import INT64, DType, Shape, Spec
 
 # What a loop holds: statements at first, and later whatever a backend schedules them as.
@@ -48,6 +49,8 @@ class Buffer:
 # Set when a check fails.
 STATUS = Buffer(1, INT64, MemorySpace.STATUS)
 COUNTER = Buffer(0, INT64, MemorySpace.COUNTER)
+# An access to it counts down the positions that are left before a ragged end.
+LIMIT = Buffer(0, np.dtype(np.uint8), MemorySpace.COUNTER)
 
 
 class Access(NamedTuple):
@@ -101,13 +104,20 @@ class Apply(NamedTuple):
     dtype: DType
 
 
+class SizeValue(NamedTuple):
+    """A size that varies, as a number."""
+
+    size: int
+    dtype: DType = INT64
+
+
 class Accumulator(NamedTuple):
     """The result of the stage's reduction, as its stores read it."""
 
     dtype: DType
 
 
-Expr = Access | Literal | Apply | Accumulator
+Expr = Access | Literal | SizeValue | Apply | Accumulator
 
 
 class Rewriter(NamedTuple):
@@ -136,7 +146,8 @@ class Rewriter(NamedTuple):
         stores = [Store(self.access(to), self.expr(value), mode) for to, value, mode in old.stores]
         extents = old.extents if extents is None else extents
         reduced = old.reduced if reduced is None else reduced
-        return Stage(extents, tuple(stores), reduced, old.combine, old.body and self.expr(old.body))
+        body, limits = old.body and self.expr(old.body), tuple(map(self.access, old.limits))
+        return Stage(extents, tuple(stores), reduced, old.combine, body, limits)
 
 
 def is_native(dtype: DType) -> bool:
@@ -144,7 +155,9 @@ def is_native(dtype: DType) -> bool:
     return dtype.kind != "f" or dtype.itemsize in (4, 8)
 
 
-def literal(number: float, dtype: DType) -> Literal:
+def literal(number: float, dtype: DType) -> Expr:
+    if isinstance(number, Size):
+        return converted(SizeValue(number), dtype)
     return Literal(np.asarray(number).astype(dtype).tobytes(), dtype)
 
 
@@ -207,6 +220,8 @@ class Stage:
     reduced: int = 0
     combine: str = ""
     body: Expr | None = None
+    limits: tuple[Access, ...] = ()
+    """A position is skipped where any of these is not above 0. Each falls along its axes."""
 
     @property
     def rank(self) -> int:
@@ -252,7 +267,7 @@ class Stage:
         return (self.targets(Write.SET) or [self.stores[0].target])[0]
 
     def buffers(self) -> list[Buffer]:
-        return [access.buffer for access in self.in_memory]
+        return [access.buffer for access in self.pointers]
 
     def written(self) -> list[Buffer]:
         return [store.target.buffer for store in self.stores]
@@ -271,6 +286,32 @@ class Stage:
         touched = dict.fromkeys([*self.loads, *(store.target for store in self.stores)])
         return [access for access in touched if access not in local]
 
+    @property
+    def pointers(self) -> list[Access]:
+        """What its code is given."""
+        return [*self.in_memory, *self.limits]
+
+    def is_ragged(self, axis: int) -> bool:
+        """Whether only a call can tell how far an axis goes."""
+        return varies(self.extents[axis]) or any(limit.strides[axis] for limit in self.limits)
+
+    @property
+    def tileable_axes(self) -> list[int]:
+        """Those along which every result reduces as many terms, unlike the pieces of a ragged sum."""
+        ragged = [limit for limit in self.limits if any(limit.strides[self.rank :])]
+        return [axis for axis in range(self.rank) if not any(x.strides[axis] for x in ragged)]
+
+    @cached_property
+    def hinted(self) -> "Stage":
+        """With every size at its hint, for choosing a schedule."""
+        strides = (stride for access in self.pointers for stride in access.strides)
+        if not varies(*self.extents, *strides):
+            return self
+        rewriter = Rewriter(lambda x: x.restrided(n and (hint(n) or 2) for n in x.strides))
+        return rewriter.stage(
+            self, tuple(max(hint(n), 2) if varies(n) else n for n in self.extents)
+        )
+
     def permuted(self, order: Sequence[int | None], reduced: int | None = None) -> "Stage":
         """Takes axes in `order`, where None is a new one. Any that is left out has length 1."""
         extents = tuple([1 if axis is None else self.extents[axis] for axis in order])
@@ -281,20 +322,38 @@ class Stage:
 
         def rule(access: Access) -> Access:
             old = access.strides
-            pair = (old[axis] * size * (count > 1), old[axis] * (size > 1))
+            pair = (old[axis] * size * (count != 1), old[axis] * (size != 1))
             return access.restrided((*old[:axis], *pair, *old[axis + 1 :]), start * old[axis])
 
         extents = (*self.extents[:axis], count, size, *self.extents[axis + 1 :])
         return Rewriter(rule).stage(self, extents, self.reduced + (axis >= self.rank))
 
     def cut(self, axis: int, size: int) -> list["Stage"]:
-        """Splits an axis into pieces of `size`: a stage for the whole ones, and one for the rest."""
-        count, rest = divmod(self.extents[axis], size)
+        """Splits an axis into pieces of `size`: a stage for the whole ones, and one for the rest.
+
+        If the extent varies, there is one stage, whose last piece is ragged.
+        """
+        extent = self.extents[axis]
+        count, rest = divmod(extent, size)
+        if varies(rest):
+            is_limited = any(_is_end_of(limit, axis, extent) for limit in self.limits)
+            stage = self if is_limited else self.limited(axis, extent)
+            return [stage.split(axis, ceil_div(extent, size), size)]
         pieces = [(count, size, 0), (1, rest, count * size)]
         return [self.split(axis, *piece) for piece in pieces if piece[0] and piece[1]]
 
+    def limited(self, axis: int, end: int, counter: Buffer = LIMIT) -> "Stage":
+        strides = tuple(-(each == axis) for each in range(len(self.extents)))
+        return replace(self, limits=(*self.limits, Access(counter, end, strides)))
+
     def with_stores(self, stores: Sequence[Store]) -> "Stage":
         return replace(self, stores=tuple(stores))
+
+
+def _is_end_of(limit: Access, axis: int, extent: int) -> bool:
+    """Whether a limit stops an axis at its extent."""
+    step = -limit.strides[axis]
+    return limit.buffer is LIMIT and step != 0 and ceil_div(limit.offset, step) == extent
 
 
 class Slice(NamedTuple):

@@ -1,25 +1,25 @@
 """Loop transformations that every backend's schedule starts from. Each keeps a stage's result."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from dlplugins.compiler import loop_ir as ir
+from dlplugins.graph.sizes import ceil_div, hint, varies
 from dlplugins.graph.spec import FLOAT64
 
 
 def canonical(stage: ir.Stage, fixed: int = 0) -> ir.Stage:
     """Orders the axes after the first `fixed` as they lie in memory, and merges those that it can."""
-    used = list(dict.fromkeys([*stage.in_memory, *stage.loads]))
+    used = list(dict.fromkeys([*stage.in_memory, *stage.loads, *stage.limits]))
     guides = stage.targets(ir.Write.SET) + used
     if stage.body is not None:
         guides = ir.accesses(stage.body) + guides
 
     def merged(axes: Iterable[int]) -> list[tuple[int, int]]:
-        axes = [axis for axis in axes if stage.extents[axis] > 1]
+        axes = [axis for axis in axes if stage.extents[axis] != 1]
         guide = next((each for each in guides if all(each.strides[axis] for axis in axes)), None)
         groups: list[tuple[int, int]] = []
-        for axis in sorted(axes, key=lambda axis: -abs(guide.strides[axis]) if guide else 0):
+        for axis in sorted(axes, key=lambda axis: -abs(hint(guide.strides[axis])) if guide else 0):
             extent = stage.extents[axis]
             if groups and all(x.strides[groups[-1][0]] == x.strides[axis] * extent for x in used):
                 extent *= groups.pop()[1]
@@ -37,6 +37,8 @@ def canonical(stage: ir.Stage, fixed: int = 0) -> ir.Stage:
 
 def even_size(extent: int, ideal: int) -> int:
     """A size for pieces, at most `ideal`, that leaves no remainder if one that is close does."""
+    if varies(extent):
+        return max(1, min(ideal, 4 * hint(extent)))
     ideal = max(1, min(ideal, extent))
     candidates = range(ideal, max(ideal // 2, ideal - 256), -1)
     return next((size for size in candidates if extent % size == 0), ideal)
@@ -47,7 +49,7 @@ def split_reduction(stage: ir.Stage, size: int) -> list[ir.Stage]:
     assert stage.body is not None
     axis, dtype = stage.rank, stage.body.dtype
     extent = stage.extents[axis]
-    count, outputs = math.ceil(extent / size), stage.outputs
+    count, outputs = ceil_div(extent, size), stage.outputs
     partials = ir.Buffer(count * outputs, dtype)
     within = ir.dense_strides(stage.extents[:axis])
 

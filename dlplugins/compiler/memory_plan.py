@@ -1,11 +1,18 @@
 """Kernels, which are stages after scheduling, and the offsets of the temporaries that they use."""
 
 import math
+import sys
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import reduce
+from heapq import heappop, heappush
 from typing import NamedTuple, Protocol
+
+from toolz import unique
 
 from dlplugins.compiler.loop_ir import Buffer, Callback, Loop, MemorySpace, Stage
 from dlplugins.graph.arrays import CACHE_LINE
+from dlplugins.graph.sizes import ceil_div, hint, larger
 
 # Large buffers are shifted by this against one another, so that they use different cache sets.
 _STAGGER = 5 * CACHE_LINE
@@ -50,7 +57,7 @@ class Kernel(NamedTuple):
 
     def buffers(self) -> list[Buffer]:
         stages = (nest.stage for part in self.parts for nest in part.nests)
-        return list(dict.fromkeys(each.buffer for stage in stages for each in stage.in_memory))
+        return list(dict.fromkeys(each.buffer for stage in stages for each in stage.pointers))
 
 
 Scheduled = Kernel | Callback | Loop["Scheduled"]
@@ -61,7 +68,7 @@ class UsesBuffers(Protocol):
 
 
 def padded(nbytes: int) -> int:
-    return -(-nbytes // CACHE_LINE) * CACHE_LINE + _STAGGER * (nbytes >= _STAGGERED_FROM)
+    return ceil_div(nbytes, CACHE_LINE) * CACHE_LINE + _STAGGER * (hint(nbytes) >= _STAGGERED_FROM)
 
 
 class Memory:
@@ -81,7 +88,9 @@ class Memory:
         self.arena_bytes = self._place(shared, CACHE_LINE)
         self.scratch_bytes = self._place([b for b in self._lives if b in self.private], 0)
 
-    def _walk(self, statements: Sequence[UsesBuffers], is_parallel: bool) -> None:
+    def _walk(self, statements: Sequence[UsesBuffers], is_parallel: bool) -> set[Buffer]:
+        """Gives the temporaries that they use."""
+        used: set[Buffer] = set()
         for statement in statements:
             self._now += 1
             start = self._now
@@ -92,28 +101,66 @@ class Memory:
                     if is_new_in_turn or buffer.space is MemorySpace.SCRATCH:
                         self.private.add(buffer)
                     self._lives.setdefault(buffer, [start, start])[1] = start
+                    used.add(buffer)
             if isinstance(statement, Loop):
-                self._walk(statement.body, is_parallel or statement.parallel)
+                inner = self._walk(statement.body, is_parallel or statement.parallel)
+                used |= inner
                 # What was made before the loop and is used in it is needed again at the next turn.
-                for life in self._lives.values():
-                    if life[0] <= start <= life[1]:
+                for life in map(
+                    self._lives.__getitem__, inner.union(self._lives.keys() & statement.buffers())
+                ):
+                    if life[0] <= start:
                         life[1] = self._now
+        return used
 
     def _place(self, buffers: Sequence[Buffer], base: int) -> int:
-        """First fit, from `base`. Returns the end of the room used."""
-        taken: list[tuple[int, int, int]] = []  # Start, end, and the time of the last use.
-        end = base
-        for buffer in buffers:
-            first, last = self._lives[buffer]
-            taken = sorted(block for block in taken if block[2] >= first)
-            size, start = padded(buffer.nbytes), base
-            for block_start, block_end, _ in taken:
-                if block_start - start >= size:
-                    break
-                start = block_end
-            taken.append((start, start + size, last))
-            self.offsets[buffer], end = start, max(end, start + size)
-        return end
+        """From `base`. Returns the end of the room used.
+
+        The hints decide which buffer lies on which, so that the order holds for any sizes.
+        """
+        sizes = [padded(buffer.nbytes) for buffer in buffers]
+        lives = [self._lives[buffer] for buffer in buffers]
+        starts, below = _first_fit([max(hint(size), 1) for size in sizes], lives)
+        ends = [0] * len(buffers)
+        for at in sorted(range(len(buffers)), key=starts.__getitem__):
+            self.offsets[buffers[at]] = start = reduce(larger, (ends[x] for x in below[at]), base)
+            ends[at] = start + sizes[at]
+        return reduce(larger, unique(ends), base)
+
+
+def _first_fit(
+    sizes: Sequence[int], lives: Sequence[list[int]]
+) -> tuple[list[int], list[list[int]]]:
+    """Where each block starts, and the blocks that were ever next below it."""
+    starts: list[int] = []
+    below: list[list[int]] = [[] for _ in sizes]
+    live: list[int] = []  # In order of address.
+    dying: list[tuple[int, int]] = []
+    gaps = [(0, sys.maxsize)]
+    for block, (size, (first, last)) in enumerate(zip(sizes, lives, strict=True)):
+        while dying and dying[0][0] < first:
+            dead = heappop(dying)[1]
+            del live[bisect_left(live, starts[dead], key=starts.__getitem__)]
+            _free(gaps, starts[dead], starts[dead] + sizes[dead])
+        at, (start, end) = next((at, gap) for at, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
+        gaps[at : at + 1] = [(start + size, end)] * (start + size < end)
+        starts.append(start)
+        at = bisect_left(live, start, key=starts.__getitem__)
+        below[block] += live[at - 1 : at]
+        for above in live[at : at + 1]:
+            below[above].append(block)
+        live.insert(at, block)
+        heappush(dying, (last, block))
+    return starts, below
+
+
+def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    at = bisect_left(gaps, (start, end))
+    if gaps[at][0] == end:
+        end = gaps.pop(at)[1]
+    if at and gaps[at - 1][1] == start:
+        at, start = at - 1, gaps.pop(at - 1)[0]
+    gaps.insert(at, (start, end))
 
 
 def size_class(nbytes: int) -> int:

@@ -9,10 +9,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dlplugins.compiler.dependences import Unit, span_within, user_counts, work
 from dlplugins.compiler.loop_ir import (
+    LIMIT,
     Access,
     Buffer,
     Loop,
@@ -23,9 +24,32 @@ from dlplugins.compiler.loop_ir import (
     Statement,
     Write,
 )
+from dlplugins.graph.sizes import Size, ceil_div, divides, hint, long_division, never_above
 
 _MOST_ATTEMPTS = 24
 _LARGEST_HASTENED = 1 << 20
+
+
+class Cut(NamedTuple):
+    """Blocks that each take `part` of a `whole`. If that varies, the last block may be ragged."""
+
+    whole: int
+    part: int = 1
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.whole, self.part)
+
+    def fits(self, extent: int) -> bool:
+        return divides(self.whole, extent)
+
+    def share(self, extent: int) -> int:
+        """What one block takes of an extent that it fits."""
+        return extent // self.whole * self.part
+
+    def period(self, share: int) -> int:
+        """What all the blocks take together."""
+        return share // self.part * self.whole
 
 
 class Blocking(Protocol):
@@ -73,10 +97,10 @@ def _first_group(
     """Grows a group from a costly unit. Gives the units before it, the group, and those after."""
     seeds = [unit for unit in run if unit.is_divisible and unit.stages and unit not in tried]
     for seed in sorted(seeds, key=lambda unit: -unit.work)[:_MOST_ATTEMPTS]:
-        stage = max(seed.stages, key=work)
+        stage = max(seed.stages, key=lambda stage: hint(work(stage)))
         axis = _outermost_axis(stage)
-        if axis is not None and (count := blocking.count(stage, axis, bool(seed.slices))):
-            division = _Division(run, count, blocking)
+        if axis is not None and (count := blocking.count(stage.hinted, axis, bool(seed.slices))):
+            division = _Division(run, _cut(stage, axis, count), blocking)
             if division.grow_from(seed, stage, axis):
                 before, members, after = division.ordered()
                 stages = sum(len(member.stages) for member in members)
@@ -86,22 +110,31 @@ def _first_group(
     return None
 
 
+def _cut(stage: Stage, axis: int, count: int) -> Cut:
+    """Into `count` blocks, or else into blocks as large as those would be at the hint."""
+    extent = stage.extents[axis]
+    if not isinstance(extent, Size):
+        return Cut(count)
+    factor = math.gcd(*extent.terms.values())
+    return Cut(extent // factor, max(hint(extent // factor) // count, 1))
+
+
 def _outermost_axis(stage: Stage) -> int | None:
     strides = stage.stores[0].target.strides
-    axes = [axis for axis in range(stage.rank) if stage.extents[axis] > 1 and strides[axis]]
-    return max(axes, key=lambda axis: abs(strides[axis]), default=None)
+    axes = [axis for axis in range(stage.rank) if stage.extents[axis] != 1 and strides[axis]]
+    return max(axes, key=lambda axis: abs(hint(strides[axis])), default=None)
 
 
-def first_block(stage: Stage, axis: int, count: int) -> Stage:
-    pieces = stage.split(axis, 1, stage.extents[axis] // count)
+def first_block(stage: Stage, axis: int, cut: Cut) -> Stage:
+    pieces = stage.split(axis, 1, cut.share(stage.extents[axis]))
     return pieces.permuted([each for each in range(len(pieces.extents)) if each != axis])
 
 
 class _Division:
-    """Finds the axis of each stage along which `count` blocks use separate parts of every buffer."""
+    """Finds the axis of each stage along which the blocks use separate parts of every buffer."""
 
-    def __init__(self, run: list[Unit], count: int, blocking: Blocking) -> None:
-        self._run, self._count, self._blocking = run, count, blocking
+    def __init__(self, run: list[Unit], cut: Cut, blocking: Blocking) -> None:
+        self._run, self._cut, self._blocking = run, cut, blocking
         self._axes: dict[int, int] = {}
         self._spans: dict[Buffer, int] = {}
         """For each buffer that is written, or walked by a loop: how far apart its blocks lie."""
@@ -136,32 +169,37 @@ class _Division:
                     return False
                 axes |= {} if axis is None else {id(stage): axis}
         for piece in unit.slices.values():
-            if (span := spans.get(unit.root(piece.buffer))) and piece.stride % (span * self._count):
+            span = spans.get(unit.root(piece.buffer))
+            if span and not divides(self._cut.period(span), piece.stride):
                 return False
         self._spans, self._members[unit] = spans, None
         self._axes |= axes
         return True
 
     def _span(self, stage: Stage, access: Access, axis: int) -> int:
-        return access.strides[axis] * stage.extents[axis] // self._count
+        return access.strides[axis] * self._cut.share(stage.extents[axis])
 
     def _axis(self, stage: Stage, unit: Unit, spans: dict[Buffer, int]) -> int | None:
         for access in stage.in_memory:
             if span := spans.get(unit.root(access.buffer)):
                 for axis, extent in enumerate(stage.extents[: stage.rank]):
-                    if extent % self._count == 0 and self._span(stage, access, axis) == span:
+                    if self._cut.fits(extent) and self._span(stage, access, axis) == span:
                         return axis
         return None
 
     def _claim(self, stage: Stage, axis: int, unit: Unit, spans: dict[Buffer, int]) -> bool:
-        if not self._blocking.admits(stage, axis, self._count, bool(unit.slices)):
+        if not self._blocking.admits(stage.hinted, axis, hint(self._cut.blocks), bool(unit.slices)):
             return False
         for access in stage.in_memory:
             root, span = unit.root(access.buffer), self._span(stage, access, axis)
             is_written = root in unit.written
             if root not in self._written and access.buffer not in unit.slices:
                 continue
-            if span > 0 and not access.indices and self._stays_in_block(stage, access, axis, span):
+            if (
+                never_above(1, span)
+                and not access.indices
+                and self._stays_in_block(stage, access, axis, span)
+            ):
                 if spans.setdefault(root, span) != span:
                     return False
             elif is_written or (span and access.buffer in unit.slices) or spans.setdefault(root, 0):
@@ -170,13 +208,13 @@ class _Division:
 
     def _stays_in_block(self, stage: Stage, access: Access, axis: int, span: int) -> bool:
         """Whole rounds of all the blocks, such as the time axis of a stack, do not count."""
-        period, nbytes = span * self._count, span * access.dtype.itemsize
-        if access.buffer.size > period and not self._blocking.allows_stripes(nbytes):
+        period, nbytes = self._cut.period(span), hint(span) * access.dtype.itemsize
+        if hint(access.buffer.size) > hint(period) and not self._blocking.allows_stripes(nbytes):
             return False
         extents = list(stage.extents)
-        extents[axis] //= self._count
+        extents[axis] = self._cut.share(extents[axis])
         reached = span_within(tuple(extents), access, period)
-        return reached.start >= 0 and reached.stop <= span
+        return never_above(0, reached.start) and never_above(reached.stop, span)
 
     def ordered(self) -> tuple[list[Unit], list[Unit], list[Unit]]:
         """Each unit goes before the group, in it, or, if it must follow something in it, after."""
@@ -185,7 +223,9 @@ class _Division:
         waiting = len(self._members)
         for unit in self._run:
             # Made early, a large result would only take up memory for longer.
-            stays_late = not waiting and any(b.nbytes > _LARGEST_HASTENED for b in unit.written)
+            stays_late = not waiting and any(
+                hint(b.nbytes) > _LARGEST_HASTENED for b in unit.written
+            )
             waiting -= unit in self._members
             if stays_late or unit.conflicts(*uses[2]):
                 side = 2
@@ -197,7 +237,7 @@ class _Division:
         return lists
 
     def loop(self, members: Sequence[Unit], users: Counter[Buffer]) -> Statement:
-        blocks = _Blocks(members, users, self._count)
+        blocks = _Blocks(members, users, self._cut)
 
         def block_of(statement: Statement, unit: Unit) -> Statement:
             if isinstance(statement, Stage):
@@ -216,46 +256,50 @@ class _Division:
             rewriter = Rewriter(
                 lambda x: x if x.buffer in kept else blocks.access(x, self._span(stage, x, axis))
             )
-            return first_block(rewriter.stage(stage), axis, self._count)
+            block, extent = first_block(rewriter.stage(stage), axis, self._cut), stage.extents[axis]
+            if self._cut.part == 1:
+                return block
+            return block.limited(axis, extent, blocks.part(LIMIT, -self._cut.share(extent)))
 
         body = [block_of(unit.statement, unit) for unit in members]
-        return Loop(self._count, blocks.slices, body, parallel=True)
+        return Loop(self._cut.blocks, blocks.slices, body, parallel=True)
 
 
 class _Blocks:
     """Each block's part of every buffer: a slice, or scratch if nothing outside the loop uses it."""
 
-    def __init__(self, members: Sequence[Unit], users: Counter[Buffer], count: int) -> None:
+    def __init__(self, members: Sequence[Unit], users: Counter[Buffer], cut: Cut) -> None:
         inside = user_counts(unit.statement for unit in members)
         written = set().union(*(unit.written for unit in members))
         temporaries = (buffer for buffer in written if buffer.space is MemorySpace.ARENA)
         self._private = {buffer for buffer in temporaries if inside[buffer] == users[buffer]}
-        self._cuts = [piece for unit in members for piece in unit.slices.values()]
-        self._count = count
+        self._walked = [piece for unit in members for piece in unit.slices.values()]
+        self._cut = cut
         self._parts: dict[tuple[Buffer, int], Buffer] = {}
         self.slices: list[Slice] = []
 
-    def _part(self, buffer: Buffer, span: int) -> Buffer:
+    def part(self, buffer: Buffer, span: int) -> Buffer:
         if span and (buffer, span) not in self._parts:
-            period = span * self._count
-            strides = {piece.stride for piece in self._cuts if piece.parent is buffer}
+            period = self._cut.period(span)
+            strides = {piece.stride for piece in self._walked if piece.parent is buffer}
             is_carry = buffer.size == 2 * period and strides == {period}
             if buffer in self._private and (buffer.size == period or is_carry):
-                part = Buffer(buffer.size // self._count, buffer.dtype, MemorySpace.SCRATCH)
+                part = Buffer(span * (1 + is_carry), buffer.dtype, MemorySpace.SCRATCH)
             else:
                 space = buffer.space if buffer.space is MemorySpace.COUNTER else MemorySpace.SLICE
                 part = Buffer(buffer.size, buffer.dtype, space)
-                self.slices.append(Slice(part, buffer, span, 0, 1, self._count))
+                self.slices.append(Slice(part, buffer, span, 0, 1, self._cut.blocks))
             self._parts[buffer, span] = part
         return self._parts.get((buffer, span), buffer)
 
     def _closed_up(self, distance: int, span: int) -> int:
         """In scratch, the other blocks' parts do not lie between a block's own."""
-        periods, rest = divmod(abs(distance), span * self._count)
-        return int(math.copysign(periods * span + rest, distance))
+        sign = -1 if hint(distance) < 0 else 1
+        periods, rest = long_division(sign * distance, self._cut.period(span))
+        return sign * (periods * span + rest)
 
     def access(self, access: Access, span: int) -> Access:
-        part = self._part(access.buffer, span)
+        part = self.part(access.buffer, span)
         if part is access.buffer or part.space is not MemorySpace.SCRATCH:
             return access._replace(buffer=part)
         strides = tuple(self._closed_up(stride, span) for stride in access.strides)

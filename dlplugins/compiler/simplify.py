@@ -12,7 +12,16 @@ import numpy as np
 
 from dlplugins.core.errors import DLPluginsError
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import CONSTANT, Op, as_node, constant_node, constant_value, input_node
+from dlplugins.graph.op import (
+    CONSTANT,
+    SIZE,
+    Op,
+    as_node,
+    constant_node,
+    constant_value,
+    filled,
+    input_node,
+)
 from dlplugins.graph.op_types import (
     Composite,
     Elementwise,
@@ -23,6 +32,8 @@ from dlplugins.graph.op_types import (
     pick,
 )
 from dlplugins.graph.program import Program, execute, flatten
+from dlplugins.graph.sizes import hint, sizes_in
+from dlplugins.graph.spans import whole
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.branches import cond_op
@@ -34,6 +45,7 @@ _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
 _MOST_JOINED = 32
 _ANCHOR = constant_node(0)
+_VIEWS = (shapes.broadcast, shapes.reshape, shapes.transpose, shapes.select)
 
 
 def simplify(program: Program, substitutes: Mapping[Op, Op] | None = None) -> Program:
@@ -62,7 +74,7 @@ def _narrowed(product: Node, region: shapes.Region, spec: Spec) -> Node:
     labels, factors = dict(product.params)["labels"], []
     spans = dict(zip(labels[2], region, strict=True))
     for factor, own in zip(product.operands, labels, strict=False):
-        part = tuple(map(spans.get, own, map(range, factor.shape)))
+        part = tuple(map(spans.get, own, map(whole, factor.shape)))
         factors.append(as_node(shapes.select(factor, region=part)))
     return Node(contract, tuple(factors), product.params, spec)
 
@@ -70,7 +82,7 @@ def _narrowed(product: Node, region: shapes.Region, spec: Spec) -> Node:
 def _repeated_number(node: Node) -> np.number | np.bool | None:
     """The one number that a constant holds throughout, if there is one."""
     if node.op is CONSTANT and all(extent == 1 for extent in dict(node.params)["stored"]):
-        return np.asarray(constant_value(node)).flat[0] if node.size else None
+        return np.frombuffer(dict(node.params)["data"], node.dtype)[0] if node.size else None
     return None
 
 
@@ -94,7 +106,7 @@ class _Simplifier:
         if isinstance(op, Composite):
             body = op.body(tuple(operand.spec for operand in operands), node.params)
             return self.inline(body, operands)[0]
-        if op is CONSTANT:
+        if op is CONSTANT or op is SIZE:
             return node
         if op is pick and operands[0].op is bundle:
             return operands[0].operands[int(dict(node.params)["part"])]
@@ -125,14 +137,17 @@ def _folded(node: Node) -> Node | None:
     is_foldable = is_pure and node.op not in (check, shapes.positions)
     if not is_foldable or any(operand.op is not CONSTANT for operand in node.operands):
         return None
-    values = [constant_value(operand) for operand in node.operands]
-    numbers = [n for n in map(_repeated_number, node.operands) if n is not None]
+    numbers = [_repeated_number(x) if x.shape else constant_value(x) for x in node.operands]
     try:
-        if isinstance(node.op, Elementwise) and node.shape and len(numbers) == len(values):
-            scalars = [v if np.ndim(v) == 0 else n for v, n in zip(values, numbers, strict=True)]
-            number = node.op(*scalars, **dict(node.params))
-            return constant_node(np.broadcast_to(number, node.shape))
+        if node.shape and all(number is not None for number in numbers):
+            if isinstance(node.op, Elementwise):
+                return as_node(filled(node.spec, node.op(*numbers, **dict(node.params))))
+            if node.op in _VIEWS:
+                return as_node(filled(node.spec, numbers[0]))
+        if any(sizes_in((node.params, node.spec, *(operand.spec for operand in node.operands)))):
+            return None
         if node.size <= _LARGEST_FOLDED or node.op is shapes.broadcast:
+            values = list(map(constant_value, node.operands))
             value = execute(node.op, values, node.params, node.spec)
             return constant_node(value) if spec_of(value) == node.spec else None
     except (DLPluginsError, ArithmeticError, ValueError):
@@ -143,7 +158,8 @@ def _folded(node: Node) -> Node | None:
 def _unguarded(node: Node, delta: Node, partial: Node) -> Value | None:
     """`chain` needs no guard if the delta is never zero, or the partial is always finite."""
     known_delta = _repeated_number(delta)
-    finite = partial.op is CONSTANT and np.isfinite(constant_value(partial)).all()
+    data = dict(partial.params).get("data")
+    finite = partial.op is CONSTANT and np.isfinite(np.frombuffer(data, partial.dtype)).all()
     if finite or (known_delta is not None and known_delta != 0):
         return elementwise.multiply(delta, partial)
     return None
@@ -164,7 +180,7 @@ def _joined(node: Node, *_: Node) -> Value | None:
             return None
         pending += term.operands if term.op is elementwise.add else ()
         terms += [term] * (term.op is shapes.embed)
-    terms.sort(key=lambda term: [span.start for span in dict(term.params)["region"]])
+    terms.sort(key=lambda term: [hint(span.start) for span in dict(term.params)["region"]])
     pieces = [term.operands[0] for term in terms]
     regions = [dict(term.params)["region"] for term in terms]
     sizes = tuple(piece.shape for piece in pieces)
@@ -188,7 +204,7 @@ def _power_by_products(node: Node, base: Node, exponent: Node) -> Value | None:
     if number is None or base.spec != node.spec:
         return None
     if number == 0:
-        return constant_node(np.broadcast_to(node.dtype.type(1), node.shape))
+        return as_node(filled(node.spec._replace(weak=False), 1))
     if number == 0.5:
         return elementwise.sqrt(base)
     if number == -1 and node.dtype.kind == "f":

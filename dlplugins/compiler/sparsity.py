@@ -17,6 +17,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import CONSTANT, INPUT, as_node, constant_value
 from dlplugins.graph.op_types import Elementwise, identity
 from dlplugins.graph.program import Graph, flatten
+from dlplugins.graph.sizes import hint, varies
 from dlplugins.graph.spec import Value
 from dlplugins.ops import elementwise as ops
 from dlplugins.ops.assignment import last_writers
@@ -81,7 +82,7 @@ def sparse_writes(
 
 def _region(root: Node) -> Graph | None:
     """The elementwise work that leads to `root`, if it starts from the deltas of a few rows."""
-    if root.size < _SMALLEST_TABLE:
+    if varies(root.size) or root.size < _SMALLEST_TABLE:
         return None
 
     def is_leaf(node: Node) -> bool:
@@ -89,7 +90,7 @@ def _region(root: Node) -> Graph | None:
         return node.shape != root.shape or not is_elementwise
 
     region = flatten([root], is_known=is_leaf)
-    lookups = sum(delta.operands[1].size for delta in _deltas(region))
+    lookups = hint(sum(delta.operands[1].size for delta in _deltas(region)))
     return region if 0 < lookups * _ROWS_PER_LOOKUP <= len(root) else None
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dlplugins.core.errors import ShapeError
 from dlplugins.graph.inspection import inspecting
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import (
@@ -16,11 +17,21 @@ from dlplugins.graph.op import (
     Op,
     Values,
     as_node,
+    filled,
     input_node,
     sum_of,
 )
 from dlplugins.graph.program import Instruction, Program, dependents, execute, flatten
-from dlplugins.graph.spec import Bundle, Delta, Named, Parts, Spec, Value, filled, parts_of
+from dlplugins.graph.spec import (
+    Bundle,
+    Delta,
+    Named,
+    Parts,
+    Spec,
+    Value,
+    broadcast_shapes,
+    parts_of,
+)
 
 T = TypeVar("T")
 # Called with an instruction's slot and the delta that it passes to an operand.
@@ -190,9 +201,13 @@ def conform(delta: Delta, spec: Spec) -> Value:
     assert not isinstance(delta, dict)
     if delta.shape != spec.shape:
         is_stacked = delta.shape[delta.ndim - len(spec.shape) :] == spec.shape
-        shape = delta.shape if is_stacked else np.broadcast_shapes(delta.shape, spec.shape)
+        shape = delta.shape if is_stacked else broadcast_shapes(delta.shape, spec.shape)
+        if shape is None:
+            raise ShapeError(
+                f"A delta of shape {delta.shape} does not fit a value of {spec.shape}."
+            )
         if shape != delta.shape:
-            delta = np.broadcast_to(delta, shape)
+            delta = OPERATIONS["broadcast_to"](delta, shape=shape)
         added = len(shape) - len(spec.shape)
         axes = (*range(added), *(at for at, n in enumerate(spec.shape, added) if n != shape[at]))
         if math.prod(shape) != spec.size or not spec.size:

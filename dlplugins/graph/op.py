@@ -9,7 +9,9 @@ import numpy as np
 from dlplugins.core.errors import DLPluginsError, UnsupportedError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import COMMON_DTYPES, input_snapshot, is_on_gpu, snapshot
+from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node, Params, is_plain
+from dlplugins.graph.sizes import NeedsValueError, Size, sizes_in, varies
 from dlplugins.graph.spec import (
     PYTHON_NUMBERS,
     Delta,
@@ -47,6 +49,8 @@ class Op:
     """Whether it may run a body many times."""
     is_users = False
     """Whether it may call the user's own code."""
+    is_traced_for_shapes = False
+    """Whether its body or its rule is the user's Python, which must see plain extents."""
     linear = 0
     """In how many of its first operands it is linear, each on its own. Forward mode reapplies it."""
 
@@ -77,8 +81,12 @@ class Op:
                     return layer
                 symbolic = True
         if not symbolic:
-            # Like a node, a tuple of results is only handed on, until `pick` opens it.
-            return self.evaluate(*operands, **params)  # type: ignore[return-value]
+            try:
+                # Like a node, a tuple of results is only handed on, until `pick` opens it.
+                return self.evaluate(*operands, **params)  # type: ignore[return-value]
+            except (NeedsValueError, TypeError):
+                if not any(sizes_in(tuple(params.values()))):
+                    raise
         nodes = tuple(map(as_node, operands))
         if any(node.hp is not None for node in nodes):  # A list held layers.
             return self(*nodes, **params)
@@ -127,6 +135,10 @@ class Op:
             if tangent is not None
         )
 
+    def closed(self, specs: Sequence[Spec], params: Params) -> tuple["Op", Params]:
+        """The same work on such operands, as an operation that runs none of the user's tracing."""
+        return self, params
+
     def programs(self, specs: Sequence[Spec], params: Params) -> Iterable[tuple["Program", int]]:
         """The programs that one evaluation runs, and how many times each."""
         return ()
@@ -147,6 +159,9 @@ def _operation_named(name: str) -> Op:
 class _Constant(Op):
     """A literal in a rule. It is part of the program, compared by its bytes."""
 
+    def infer(self, data: bytes, stored: Shape, spec: Spec) -> Spec:
+        return spec
+
     def evaluate(self, data: bytes, stored: Shape, spec: Spec) -> np.ndarray:
         array = np.frombuffer(data, spec.dtype).reshape(stored)
         if not spec.shape:
@@ -154,8 +169,20 @@ class _Constant(Op):
         return np.broadcast_to(array, spec.shape)
 
 
+class _SizeValue(Op):
+    """A size that varies, as a number to compute with."""
+
+    def infer(self, size: int) -> Spec:
+        return PYTHON_NUMBERS[int]
+
+    def evaluate(self, size: int) -> np.ndarray:
+        return np.asarray(size).item()  # type: ignore[no-any-return]
+
+
 INPUT = Op("input")
 CONSTANT = _Constant("constant")
+SIZE = _SizeValue("size")
+implements(Size)(lambda size: SIZE(size=size))
 
 
 def input_node(spec: Spec, source: object = None) -> Node:
@@ -172,6 +199,14 @@ def constant_node(value: Operand) -> Node:
     stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     params = (("data", stored.tobytes()), ("stored", stored.shape), ("spec", spec))
     return Node(CONSTANT, (), params, spec)
+
+
+def filled(spec: Spec, number: float) -> Value:
+    """One repeated number, which takes no memory. It is a node only if its shape varies."""
+    scalar = spec.dtype.type(number)
+    if varies(*spec.shape):
+        return CONSTANT(data=scalar.tobytes(), stored=(1,) * len(spec.shape), spec=spec)
+    return np.broadcast_to(scalar, spec.shape) if spec.shape else scalar
 
 
 def constant_value(node: Node) -> np.ndarray:
@@ -193,7 +228,7 @@ def as_value(data: object) -> Value:
         return np.stack([as_value(item) for item in data])
     if type(data) is np.ndarray and data.dtype.kind in "fiub" and data.dtype.isnative:
         return data
-    return snapshot(data)
+    return SIZE(size=data) if type(data) is Size else snapshot(data)
 
 
 def as_operand(data: object) -> Value:

@@ -9,6 +9,7 @@ import numpy as np
 
 from dlplugins.core.errors import DTypeError, ShapeError
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
+from dlplugins.graph.inference import GenericInference
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values, sum_of
 from dlplugins.graph.program import Program, trace
@@ -24,6 +25,7 @@ from dlplugins.graph.spec import (
     Shape,
     Spec,
     Value,
+    broadcast_shapes,
     spec_of,
 )
 
@@ -134,11 +136,10 @@ class Elementwise(Primitive):
 
 
 def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        given = " with ".join(map(str, shapes))
-        raise ShapeError(f"{name} cannot broadcast {given}.") from None
+    shape = broadcast_shapes(*shapes)
+    if shape is None:
+        raise ShapeError(f"{name} cannot broadcast {' with '.join(map(str, shapes))}.")
+    return shape
 
 
 def operand_type(spec: Spec) -> DType | type:
@@ -159,6 +160,7 @@ class Composite(Op):
         self._function = self._on_arrays = function
         self._rule: Callable[..., LazyDeltas] | None = None
         self.body = lru_cache(maxsize=256)(self._trace)
+        self._inference = GenericInference(self)
 
     def derivative(self, rule: Callable[..., LazyDeltas]) -> Callable[..., LazyDeltas]:
         """Sets a stabler or cheaper rule than the body's own.
@@ -177,6 +179,8 @@ class Composite(Op):
         return trace(lambda *operands: [self._function(*operands, **dict(params))], specs)
 
     def infer(self, *specs: Spec, **params: object) -> Spec:
+        if known := self._inference.spec(specs, tuple(params.items())):
+            return known
         body = self.body(specs, tuple(params.items()))
         self.loops = self.loops or any(op.loops for op, *_ in body.instructions)
         self.is_users = self.is_users or calls_users_code(body)

@@ -172,19 +172,6 @@ def operation_count(program: Program) -> int:
     return count
 
 
-def inlined_count(program: Program, known: dict[Program, int] | None = None) -> int:
-    """About how many operations the compiler sees: every body in place, and a loop's once."""
-    known = {} if known is None else known
-    if program not in known:
-        count = 0
-        for op, slots, params, _ in program.instructions:
-            bodies = [value for _, value in params if isinstance(value, Program)]
-            bodies = bodies or [body for body, _ in op.programs(program.specs_at(slots), params)]
-            count += sum(inlined_count(body, known) for body in bodies) or op is not INPUT
-        known[program] = count
-    return known[program]
-
-
 def dependents(roots: Sequence[Node], sources: Iterable[Node]) -> tuple[set[Node], list[Node]]:
     """The nodes under `roots` that depend on `sources`, and the other nodes that those use."""
     inside = set(sources)

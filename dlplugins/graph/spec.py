@@ -51,6 +51,18 @@ class Bundle(NamedTuple):
     parts: tuple[Spec, ...]
 
 
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    """As NumPy's, for sizes that vary too. None if they do not fit."""
+    extents = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(extents) - len(shape)):
+            if extents[axis] == 1:
+                extents[axis] = extent
+            elif extent not in (1, extents[axis]):
+                return None
+    return tuple(extents)
+
+
 def parts_of(spec: Spec | Bundle) -> tuple[Spec, ...]:
     return spec.parts if isinstance(spec, Bundle) else (spec,)
 
@@ -103,9 +115,3 @@ def spec_of(value: Operand) -> Spec:
 
 def is_python_integer(spec: Spec) -> bool:
     return spec == HUGE_INTEGER or bool(spec.weak and spec.dtype.kind in "iu")
-
-
-def filled(spec: Spec, number: float) -> np.ndarray:
-    """A read-only array of one repeated number, which takes no memory."""
-    scalar = spec.dtype.type(number)
-    return np.broadcast_to(scalar, spec.shape) if spec.shape else scalar

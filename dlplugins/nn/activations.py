@@ -11,11 +11,11 @@ from dlplugins.graph.op import as_value
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
 from dlplugins.nn.convolution import positive
-from dlplugins.ops import activations, ufuncs
+from dlplugins.ops import activations, special
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import axes_of
-from dlplugins.ops.shapes import positions
+from dlplugins.ops.shapes import arange, positions
 from dlplugins.plugins.differentiable import Data, Ints, Output
 
 
@@ -60,7 +60,7 @@ def softplus(input: Data, beta: float = 1.0) -> Output:
 
 def erf(input: Data) -> Output:
     """The error function."""
-    return ufuncs.erf(floating(input))
+    return special.erf(floating(input))
 
 
 def one_hot(tensor: Data, num_classes: int, dtype: DTypeLike = np.int64) -> Output:
@@ -86,7 +86,7 @@ def elu(input: Data, alpha: float = 1.0) -> Output:
 
 
 def _normal_cdf(x: Value) -> Value:
-    return 0.5 + 0.5 * ufuncs.erf(x * math.sqrt(0.5))
+    return 0.5 + 0.5 * special.erf(x * math.sqrt(0.5))
 
 
 @Composite
@@ -130,7 +130,7 @@ def _sparsemax(x: Value) -> Value:
     x = x - np.where(peak == -math.inf, 0, peak)
     # Anything 1 below the top is outside the support.
     ranked = np.sort(np.maximum(x, -1))[..., ::-1]
-    sizes = np.arange(1, x.shape[-1] + 1, dtype=x.dtype)
+    sizes = cast(arange(x.shape[-1]) + 1, x.dtype)
     threshold: Value = ((ranked.cumsum(-1) - 1) / sizes).max(-1, keepdims=True)
     return np.maximum(x - threshold, 0)
 

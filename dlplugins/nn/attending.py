@@ -16,7 +16,7 @@ from dlplugins.nn.model import Model
 from dlplugins.nn.normalization import dropout
 from dlplugins.ops.activations import softmax
 from dlplugins.ops.elementwise import cast, floating
-from dlplugins.ops.shapes import shape_of
+from dlplugins.ops.shapes import positions, shape_of
 from dlplugins.plugins.differentiable import Data, Output
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ def _attention_weights(q: Value, k: Value, *mask: Value, causal: bool, scale: fl
             scores = scores + cast(each, scores.dtype)
     if causal:
         queries, keys = scores.shape[-2:]
-        scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -math.inf)
+        query = cast(positions(scores, shape=(queries, 1)), np.int32)
+        key = cast(positions(scores, shape=(keys,)), np.int32)
+        scores = np.where(key <= query + (keys - queries), scores, -math.inf)
     return softmax(scores, axes=(scores.ndim - 1,))
 
 

@@ -65,7 +65,7 @@ def _mass(target: Value, *weight: Value, ignore_index: int, dtype: DTypeLike) ->
     counts, labels = _counted(target, ignore_index)
     if not weight:
         return total.over(cast(counts, dtype))
-    chosen = is_label(labels, len(weight[0])) & counts[..., None]
+    chosen = is_label(labels, weight[0].shape[0]) & counts[..., None]
     return total.over(cast(chosen, dtype) * cast(weight[0], dtype))
 
 

@@ -2,6 +2,7 @@
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.op_types import Composite, promoted
+from dlplugins.graph.spans import span, whole
 from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.convolution import Steps, correlate
 from dlplugins.ops.elementwise import cast, floating
@@ -59,9 +60,9 @@ def _convolution(
         )
     x = channels_last(x).reshape(batch, *space, groups, inputs)
     if any(map(any, padding)):
-        spans = [range(before, before + n) for n, (before, _) in zip(space, padding, strict=True)]
-        padded = [span.stop + after for span, (_, after) in zip(spans, padding, strict=True)]
-        region = (range(batch), *spans, range(groups), range(inputs))
+        spans = [span(before, n) for n, (before, _) in zip(space, padding, strict=True)]
+        padded = [each.stop + after for each, (_, after) in zip(spans, padding, strict=True)]
+        region = (whole(batch), *spans, whole(groups), whole(inputs))
         x = embed(x, shape=(batch, *padded, groups, inputs), region=region)
     grouped = weight.reshape(groups, outputs // groups, inputs, *sizes)
     kernel = grouped.transpose(*range(2, grouped.ndim), 0, 1)

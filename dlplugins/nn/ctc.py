@@ -5,20 +5,22 @@ import math
 import numpy as np
 
 from dlplugins.core.errors import ShapeError
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_value, filled
 from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.spec import INT64, Spec, Value, spec_of
 from dlplugins.nn.losses import Reduction, reduced
 from dlplugins.ops.activations import logsumexp
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.scanning import scan
-from dlplugins.ops.shapes import shape_of
+from dlplugins.ops.shapes import arange, broadcast, shape_of
 from dlplugins.plugins.differentiable import Data, Output
 
 
 def _shifted(x: Value, by: int) -> Value:
-    return np.concatenate([np.full((len(x), by), -math.inf, x.dtype), x], 1)[:, : x.shape[1]]
+    return np.concatenate([filled(Spec((x.shape[0], by), x.dtype), -math.inf), x], 1)[
+        :, : x.shape[1]
+    ]
 
 
 @Composite
@@ -35,11 +37,11 @@ def _ctc(
     bounded(blank, size=classes, wraps=False, noun="blank")
     frames = bounded(input_lengths, size=time + 1, wraps=False, noun="input length")
     lengths = bounded(target_lengths, size=longest + 1, wraps=False, noun="target length")
-    padded = np.where(np.arange(longest) < lengths[:, None], targets, blank)
+    padded = np.where(arange(longest) < lengths[:, None], targets, blank)
     labels = bounded(padded, size=classes, wraps=False, noun="label")
 
     # A path moves through the labels with a blank before, between and after them.
-    blanks = np.full((batch, longest + 1), blank)
+    blanks = filled(Spec((batch, longest + 1), INT64), blank)
     pairs = np.stack([blanks, np.concatenate([labels, blanks[:, :1]], 1)], -1)
     states = pairs.reshape(batch, -1)[:, :-1]
     two_back = np.concatenate([states[:, :2], states], 1)[:, : states.shape[1]]
@@ -52,11 +54,11 @@ def _ctc(
         moved = logsumexp(np.stack(ways), axes=(0,), keepdims=False) + scores
         return np.where((at < frames)[:, None], moved, alpha), None
 
-    place = np.arange(states.shape[1])
+    place = arange(states.shape[1])
     first = np.where(place == 0, 0, -math.inf).astype(log_probs.dtype)
-    start = np.broadcast_to(first, states.shape)
+    start = broadcast(first, shape=states.shape)
     with np.errstate(all="ignore"):
-        alpha, _ = scan(advance, start, (np.arange(time), np.moveaxis(emitted, 1, 0)))
+        alpha, _ = scan(advance, start, (arange(time), np.moveaxis(emitted, 1, 0)))
         ends = (place == 2 * lengths[:, None]) | (place == 2 * lengths[:, None] - 1)
         return -logsumexp(np.where(ends, alpha, -math.inf), axes=(1,), keepdims=False)
 

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
+from dlplugins.graph.op import filled
 from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import Value
+from dlplugins.graph.spec import Spec, Value
 from dlplugins.nn.convolution import channels_first, channels_last, per_axis
 from dlplugins.ops.convolution import Steps
 from dlplugins.ops.elementwise import floating
@@ -48,13 +49,13 @@ def _pool(x: Value, geometry: Geometry, ceil_mode: bool, kind: str) -> Value:
     patches, within = _windowed(channels_last(x), geometry, margins, fill)
     if kind == "max":
         return channels_first(greatest(patches, axes=within, keepdims=False))
-    counted = np.ones((1, *space, 1), x.dtype)
     if kind == "mean with padding":
-        paddings = [(before, before) for before, _ in margins]
-        counted = np.pad(counted, [(0, 0), *paddings, (0, 0)], "edge")
+        space = tuple(n + 2 * before for n, (before, _) in zip(space, margins, strict=True))
         margins = [(0, after - before) for before, after in margins]
-    counts = np.asarray(_windowed(counted, geometry, margins, 0)[0].sum(within))
-    scale = 1 / counts.flat[0] if np.all(counts == counts.flat[0]) else 1 / counts
+    scale: Value | float = 1 / x.dtype.type(math.prod(size for size, *_ in geometry))
+    if any(map(any, margins)):
+        counted = filled(Spec((1, *space, 1), x.dtype), 1)
+        scale = 1 / _windowed(counted, geometry, margins, 0)[0].sum(within)
     return channels_first(total(patches, axes=within, keepdims=False) * scale)
 
 

@@ -18,7 +18,7 @@ from dlplugins.ops.activations import relu, sigmoid
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.scanning import scan
-from dlplugins.ops.shapes import shape_of
+from dlplugins.ops.shapes import arange, shape_of
 from dlplugins.plugins.differentiable import Data, Output
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _recur(x: Value, *rest: Value, kind: str, biased: bool, masked: bool, revers
         seen, hidden_bias = seen + operands.pop(0), operands.pop(0)
         if kind != "gru":  # The two only ever add, so the loop need not see either.
             seen, hidden_bias = seen + hidden_bias, None
-    size = len(seen) + 1
+    size = seen.shape[0] + 1
     lengths = bounded(operands.pop(0), size=size, wraps=False, noun="length") if masked else None
 
     def step(states: States, item: tuple[Value, Value]) -> tuple[States, Value]:
@@ -72,7 +72,7 @@ def _recur(x: Value, *rest: Value, kind: str, biased: bool, masked: bool, revers
         held = tuple(np.where(inside, new, old) for new, old in zip(moved, states, strict=True))
         return held, np.where(inside, moved[0], 0)
 
-    last, outputs = scan(step, tuple(operands), (seen, np.arange(len(seen))), reverse=reverse)
+    last, outputs = scan(step, tuple(operands), (seen, arange(seen.shape[0])), reverse=reverse)
     return bundle(outputs.swapaxes(0, 1), *last)
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from dlplugins.core.origins import Origin
 from dlplugins.graph.node import Node, births
-from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
+from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, filled, input_node
 from dlplugins.graph.op_types import Composite, Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Program, flatten
-from dlplugins.graph.spec import BOOL, Bundle, Spec, Value, filled
+from dlplugins.graph.spec import BOOL, Bundle, Spec, Value
 from dlplugins.onnx import arithmetic, networks, structure  # noqa: F401  They register the rules.
 from dlplugins.onnx.operators import RULES, ExportError, Operator, holds_array, operator
 from dlplugins.ops import draws

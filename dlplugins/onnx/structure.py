@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from dlplugins.graph.node import Node
+from dlplugins.graph.op import filled
 from dlplugins.graph.op_types import pick
-from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Bundle, Shape, Spec, Value, filled
+from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Bundle, Shape, Spec, Value
 from dlplugins.onnx.operators import int64s, operator, reshaped, rule, widened
 from dlplugins.ops.einsum import einsum
 from dlplugins.ops.elementwise import cast

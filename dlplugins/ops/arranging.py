@@ -12,6 +12,8 @@ from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, as_value, holds_node
 from dlplugins.graph.op_types import broadcast_shape
+from dlplugins.graph.sizes import sizes_in
+from dlplugins.graph.spans import span, whole
 from dlplugins.graph.spec import Value
 from dlplugins.ops import shapes
 from dlplugins.ops.bodies import in_context
@@ -103,7 +105,7 @@ def _broadcast_arrays(*arrays: object) -> tuple[Value, ...]:
 
 def _counts(given: object, what: str) -> tuple[int, ...]:
     counts = integers(given, what)
-    if min(counts, default=0) < 0:
+    if any(count < 0 for count in counts):
         raise ArgumentError(f"{what} cannot be negative: {given}.")
     return counts
 
@@ -132,7 +134,7 @@ def _repeat(a: Value, repeats: object, axis: int | None = None) -> Value:
 @implements(np.flip)
 def _flip(m: Value, axis: object = None) -> Value:
     axes = axes_of(m, axis)
-    region = tuple(range(n)[:: -1 if each in axes else 1] for each, n in enumerate(m.shape))
+    region = tuple(span(n - 1, n, -1) if at in axes else whole(n) for at, n in enumerate(m.shape))
     return shapes.select(m, region=region)
 
 
@@ -152,6 +154,8 @@ def _roll(a: Value, shift: object, axis: object = None) -> Value:
 
 
 def _pairs(given: object, ndim: int, what: str) -> list[list[Value]]:
+    if isinstance(given, list) and any(sizes_in(tuple(given))):
+        return list(map(list, given))
     try:
         return list(map(list, np.broadcast_to(as_value(given), (ndim, 2))))
     except ValueError:
@@ -173,7 +177,7 @@ def _pad(
     fills = _pairs(0 if constant_values is None else constant_values, array.ndim, "constant_values")
     if mode == "constant" and not (holds_node(fills) or np.any(fills)):
         pairs = list(zip(widths, array.shape, strict=True))
-        region = tuple(range(before, before + n) for (before, _), n in pairs)
+        region = tuple(span(before, n) for (before, _), n in pairs)
         return shapes.embed(array, shape=tuple(sum(width) + n for width, n in pairs), region=region)
     for axis, width in enumerate(widths):
         if not any(width):
@@ -213,7 +217,7 @@ def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Valu
     a = shapes.moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, rows, columns = a.shape
     flat = a.reshape(*batch, rows * columns)
-    return shapes.select(flat, region=(*map(range, batch), _diagonal_span(rows, columns, offset)))
+    return shapes.select(flat, region=(*map(whole, batch), _diagonal_span(rows, columns, offset)))
 
 
 @implements(np.trace)

@@ -1,18 +1,20 @@
 """`x.at[index].set(v)` and `.add(v)`: assignment that makes a changed copy."""
 
 import operator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dlplugins.core.errors import DTypeError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_node, as_value
-from dlplugins.graph.op_types import Primitive, promoted
-from dlplugins.graph.spec import INT64, Spec, Value, spec_of
+from dlplugins.graph.op import as_value
+from dlplugins.graph.op_types import Composite, Primitive, promoted
+from dlplugins.graph.spans import whole
+from dlplugins.graph.spec import INT64, Shape, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast
-from dlplugins.ops.indexing import gather, scatter
+from dlplugins.ops.indexing import Pattern, gather, index, parsed, scatter
 from dlplugins.ops.shapes import broadcast, positions, reshape, shape_of
 
 
@@ -26,34 +28,60 @@ def _last_writers(places: Value, size: int) -> Value:
 last_writers = Primitive("last_writers", _last_writers, lambda places, size: Spec((size,), INT64))
 
 
+def _by_rows(
+    x: Value, values: Value, indices: Sequence[Value], shape: Shape, pattern: Pattern, place: int
+) -> tuple[Value, Value, Value]:
+    """`x` as rows of the last axes that the key takes whole; the rows it picks; a value for each."""
+    kept = len(shape)
+    while kept and pattern[kept - 1] == whole(shape[kept - 1]):
+        kept -= 1
+    leading, row = shape[:kept], shape[kept:]
+    numbered = positions(x, shape=leading)
+    places = index(numbered, *indices, shape=leading, pattern=pattern[:kept], place=place)
+    given = shape_of(values)
+    while len(given) > places.ndim + len(row) and given[0] == 1:
+        given = given[1:]
+    values = broadcast(reshape(values, shape=given), shape=places.shape + row)
+    rows = reshape(x, shape=(numbered.size, *row))
+    return rows, reshape(places, shape=(places.size,)), reshape(values, shape=(places.size, *row))
+
+
+@Composite
+def _with_set(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
+    rows, places, values = _by_rows(x, values, indices, **key)
+    if not places.size:
+        return x
+    writers = last_writers(places, size=rows.shape[0])
+    is_written = reshape(writers >= 0, shape=writers.shape + (1,) * (rows.ndim - 1))
+    return reshape(
+        np.where(is_written, gather(values, np.maximum(writers, 0)), rows), shape=x.shape
+    )
+
+
+@Composite
+def _with_added(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
+    rows, places, values = _by_rows(x, values, indices, **key)
+    return x + reshape(scatter(values, places, shape=rows.shape), shape=x.shape)
+
+
 class _Selection(NamedTuple):
     x: Node
     key: object
 
-    def _flat(self, values: object) -> tuple[Value, Value]:
-        """The flat positions that the key picks, and a value for each."""
-        places, values = as_node(positions(self.x, shape=self.x.shape))[self.key], as_value(values)
-        shape = shape_of(values)
-        while len(shape) > places.ndim and shape[0] == 1:
-            shape = shape[1:]
-        values = reshape(cast(values, self.x.dtype), shape=shape)
-        return places.ravel(), broadcast(values, shape=places.shape).ravel()
+    def _changed(self, op: Composite, values: object) -> Value:
+        indices, params = parsed(self.x.shape, self.key)
+        return op(self.x, cast(as_value(values), self.x.dtype), *indices, **params)
 
     def set(self, values: object) -> Value:
         """As `x[key] = values`: where the key repeats an element, the last value wins."""
-        places, values = self._flat(values)
-        if not places.size:
-            return self.x
-        writers = last_writers(places, size=self.x.size).reshape(self.x.shape)
-        return np.where(writers >= 0, gather(values, np.maximum(writers, 0)), self.x)
+        return self._changed(_with_set, values)
 
     def add(self, values: object) -> Value:
         """As `np.add.at(x, key, values)`: where the key repeats an element, the values add up."""
         dtype = promoted(self.x.spec, spec_of(as_value(values)))
         if not np.can_cast(dtype, self.x.dtype, "same_kind"):
             raise DTypeError(f"Cannot add {dtype} values into a layer of {self.x.dtype}.")
-        places, values = self._flat(values)
-        return self.x + scatter(values, places, shape=(self.x.size,)).reshape(self.x.shape)
+        return self._changed(_with_added, values)
 
 
 @implements(operator.setitem)

@@ -12,9 +12,9 @@ from dlplugins.core.trees import Structure, children, flatten_tree
 from dlplugins.graph.cell import Cell, within
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, Op, as_node, as_value, input_node
+from dlplugins.graph.op import INPUT, Op, as_node, as_value, filled, input_node
 from dlplugins.graph.program import Program
-from dlplugins.graph.spec import Parts, Spec, Value, filled
+from dlplugins.graph.spec import Parts, Spec, Value
 from dlplugins.ops.effects import Effects, scope
 from dlplugins.ops.writes import Writes, with_writes_held
 

@@ -5,10 +5,20 @@ from typing import Any
 
 from dlplugins.graph.differentiation import carries_delta
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values, as_node
+from dlplugins.graph.op import (
+    Deltas,
+    Dual,
+    Flags,
+    Linearized,
+    Op,
+    Tangents,
+    Values,
+    as_node,
+    filled,
+)
 from dlplugins.graph.op_types import unbundled
 from dlplugins.graph.program import Program, dependents, flatten
-from dlplugins.graph.spec import Bundle, Parts, Result, Spec, Value, filled, parts_of
+from dlplugins.graph.spec import Bundle, Parts, Result, Spec, Value, parts_of
 from dlplugins.ops.bodies import Pulled, Pushed, each_or_zeros, in_context
 from dlplugins.ops.effects import without_traces
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 from dlplugins.graph.op_types import Composite, LazyDeltas
+from dlplugins.graph.sizes import ceil_div, smaller
+from dlplugins.graph.spans import span, whole
 from dlplugins.graph.spec import Shape, Value
 from dlplugins.ops.products import contract, letters
 from dlplugins.ops.shapes import embed, select, transpose, windows
@@ -33,11 +35,11 @@ def _swap_ends(x: Value) -> Value:
 
 
 def _in_space(x: Value, spans: Sequence[range]) -> tuple[range, ...]:
-    return (range(x.shape[0]), *spans, *map(range, x.shape[-2:]))
+    return (whole(x.shape[0]), *spans, *map(whole, x.shape[-2:]))
 
 
 def _flipped(x: Value) -> Value:
-    return select(x, region=_in_space(x, [range(n)[::-1] for n in x.shape[1:-2]]))
+    return select(x, region=_in_space(x, [span(n - 1, n, -1) for n in x.shape[1:-2]]))
 
 
 def _placed(x: Value, space: Sequence[int], spans: Sequence[range]) -> Value:
@@ -46,7 +48,7 @@ def _placed(x: Value, space: Sequence[int], spans: Sequence[range]) -> Value:
 
 def _resized(x: Value, space: Sequence[int]) -> Value:
     """Cropped or padded with zeros at the far end of each axis of space."""
-    common = [range(min(pair)) for pair in zip(x.shape[1:-2], space, strict=True)]
+    common = [whole(smaller(*pair)) for pair in zip(x.shape[1:-2], space, strict=True)]
     x = select(x, region=_in_space(x, common))
     return x if x.shape[1:-2] == tuple(space) else _placed(x, space, common)
 
@@ -56,7 +58,7 @@ def _by_phases(delta: Value, kernel: Value, shape: Shape, strides: Steps) -> Val
     correlation, which so multiplies no zeros between the deltas.
     """
     rank, (inputs, *sizes, groups, outputs) = len(strides), kernel.shape
-    taps = [-(-size // stride) for size, stride in zip(sizes, strides, strict=True)]
+    taps = [ceil_div(size, stride) for size, stride in zip(sizes, strides, strict=True)]
     pairs = list(zip(taps, strides, strict=True))
     split = _resized(kernel, [math.prod(pair) for pair in pairs])
     split = split.reshape(inputs, *sum(pairs, ()), groups, outputs)
@@ -64,15 +66,15 @@ def _by_phases(delta: Value, kernel: Value, shape: Shape, strides: Steps) -> Val
     phased = transpose(split, axes=(last, *of_taps, last - 1, *of_phases, 0))
     phased = phased.reshape(outputs, *taps, groups, math.prod(strides) * inputs)
     counts = delta.shape[1:-2]
-    spans = [range(n - 1, n - 1 + count) for n, count in zip(taps, counts, strict=True)]
-    space = [span.stop + span.start for span in spans]
+    spans = [span(n - 1, count) for n, count in zip(taps, counts, strict=True)]
+    space = [each.stop + each.start for each in spans]
     padded, ones = _placed(delta, space, spans), (1,) * rank
     dense = correlate(padded, _flipped(phased), strides=ones, dilations=ones)
     dense = dense.reshape(*dense.shape[:-1], *strides, inputs)
     woven = [axis for at in range(1, rank + 1) for axis in (at, rank + 1 + at)]
     lengths = [n * stride for n, stride in zip(dense.shape[1:], strides, strict=False)]
-    whole = transpose(dense, axes=(0, *woven, rank + 1, 2 * rank + 2))
-    return _resized(whole.reshape(len(delta), *lengths, groups, inputs), shape[1:-2])
+    joined = transpose(dense, axes=(0, *woven, rank + 1, 2 * rank + 2))
+    return _resized(joined.reshape(delta.shape[0], *lengths, groups, inputs), shape[1:-2])
 
 
 @correlate.derivative
@@ -87,12 +89,12 @@ def _(
         halos = [(size - 1) * dilation for size, dilation in zip(sizes, dilations, strict=True)]
         space = [extent + halo for extent, halo in zip(x.shape[1:-2], halos, strict=True)]
         by_axis = zip(halos, out.shape[1:-2], strides, strict=True)
-        spans = [range(halo, halo + count * stride, stride) for halo, count, stride in by_axis]
+        spans = [span(halo, count, stride) for halo, count, stride in by_axis]
         padded, flipped = _placed(delta, space, spans), _swap_ends(_flipped(kernel))
         return correlate(padded, flipped, strides=(1,) * len(sizes), dilations=dilations)
 
     def of_kernel() -> Value:
         full = correlate(_swap_ends(x), delta, strides=dilations, dilations=strides)
-        return select(full, region=_in_space(full, list(map(range, sizes))))
+        return select(full, region=_in_space(full, list(map(whole, sizes))))
 
     return [of_input, of_kernel]

@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -15,9 +15,10 @@ from dlplugins.graph.differentiation import carries_delta, conform
 from dlplugins.graph.guards.conditions import Guard, Guards
 from dlplugins.graph.guards.observing import depend_on_trace, observe_pure
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Deltas, Flags, Op, Values, as_node, as_value, holds_node
+from dlplugins.graph.op import Deltas, Flags, Op, Values, as_node, as_value, filled, holds_node
 from dlplugins.graph.op_types import Composite, Hosted, bundle, unbundled
 from dlplugins.graph.program import Program, trace
+from dlplugins.graph.sizes import sizes_in
 from dlplugins.graph.spec import (
     Bundle,
     Delta,
@@ -25,7 +26,6 @@ from dlplugins.graph.spec import (
     Result,
     Spec,
     Value,
-    filled,
     parts_of,
     spec_of,
 )
@@ -78,6 +78,12 @@ class _Sealed(Tracing):
         )
 
 
+def _require_plain(specs: tuple[Spec, ...]) -> None:
+    """The user's Python sees no size that varies."""
+    for size in sizes_in(specs):
+        size.needs_value()
+
+
 def _parts(out: Result) -> tuple[Value, ...]:
     return out if isinstance(out, tuple) else tuple(unbundled(out, len(parts_of(spec_of(out)))))
 
@@ -110,11 +116,38 @@ def _fitting(given: object, operand: Value) -> Value:
     return delta
 
 
+def _run_body(*operands: Value, body: Program, **_: object) -> Value:
+    return body(*operands)[0]
+
+
+# A user's operation, once its body and its rule have been traced.
+_traced = Composite(_run_body, "traced operation")
+_traced_with_rule = Composite(_run_body, "traced operation with a rule")
+
+
+@_traced_with_rule.derivative
+def _(
+    delta: Delta,
+    out: Value,
+    *operands: Value,
+    body: Program,
+    rule: Program,
+    reached: tuple[int, ...],
+) -> list[Value | None]:
+    outs = _parts(out) if isinstance(delta, dict) else (out,)
+    seeds = each_or_zeros(delta if isinstance(delta, dict) else {0: delta}, map(spec_of, outs))
+    found = dict(zip(reached, rule(*seeds, *outs, *operands), strict=True))
+    return list(map(found.get, range(len(operands))))
+
+
 class _Fused(Composite):
+    is_traced_for_shapes = True
+
     def __init__(self, function: Function, rule: Function | None, guards: Guards) -> None:
         super().__init__(function, function.__name__, listed=False)
         self._users_rule, self._guards = rule, guards
         self._rule_traced_for: set[object] = set()
+        self._closed = functools.lru_cache(maxsize=256)(self._close)
         if rule:
             self.derivative(self._sealed_rule)
 
@@ -125,7 +158,32 @@ class _Fused(Composite):
         self._guards.extend(observed.guards)
         return observed.result
 
+    def closed(self, specs: Sequence[Spec], params: Params) -> tuple[Op, Params]:
+        return self._closed(tuple(specs), params)
+
+    def _close(self, specs: tuple[Spec, ...], params: Params) -> tuple[Op, Params]:
+        body, reached = self.body(specs, params), list[int]()
+        if self._users_rule is None:
+            return _traced, (("body", body),)
+        (spec,) = body.output_specs
+        parts = [part._replace(weak=False) for part in parts_of(spec)]
+
+        def rule(*given: Node) -> list[Value]:
+            seeds, outs = given[: len(parts)], given[len(parts) : 2 * len(parts)]
+            pair = (dict(enumerate(seeds)), outs) if isinstance(spec, Bundle) else (*seeds, *outs)
+            deltas = self._sealed_rule(*pair, *given[2 * len(parts) :], **dict(params))
+            reached.extend(at for at, delta in enumerate(deltas) if delta is not None)
+            return [delta for delta in deltas if delta is not None]
+
+        try:
+            traced = trace(rule, [*parts, *parts, *specs])
+        except Exception:  # It is reported if a derivative is ever taken.
+            return self, params
+        return _traced_with_rule, (("body", body), ("rule", traced), ("reached", tuple(reached)))
+
     def _trace(self, specs: tuple[Spec, ...], params: Params) -> Program:
+        _require_plain(specs)
+
         def body(*operands: Node) -> list[object]:
             keywords = dict(params)["keywords"]
             call = partial(self._function, *operands, **keywords.given)
@@ -164,6 +222,7 @@ class _Opaque(Hosted):
         first = specs[0]._replace(weak=False)
         if self._result is None:
             return first
+        _require_plain(specs)
         zeros = [filled(spec, 0) for spec in specs]
         return _described(self._result(*zeros, **keywords.given), first)
 

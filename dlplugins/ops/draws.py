@@ -2,47 +2,63 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import DType, Shape, Value
+from dlplugins.graph.op_types import Composite, Primitive
+from dlplugins.graph.spec import DType, Shape, Spec, Value
 from dlplugins.ops.elementwise import cast
-from dlplugins.ops.shapes import positions
 
 MOST_DRAWN = 2**32
+UINT32: DType = np.dtype(np.uint32)
+Bits = TypeVar("Bits", bound=Any)
+"""Unsigned integers: an array, or a vector in generated code."""
 
 
-def _scrambled(x: Value, factors: Sequence[np.unsignedinteger], shifts: Sequence[int]) -> Value:
+def _scrambled(x: Bits, factors: Sequence[Any], shifts: Sequence[int]) -> Bits:
     """Alternate shifts and odd factors: a bijection in which each bit moves every other."""
     x = (x ^ (x >> shifts[0])) * factors[0]
     x = (x ^ (x >> shifts[1])) * factors[1]
-    mixed: Value = x ^ (x >> shifts[2])
-    return mixed
+    return x ^ (x >> shifts[2])
 
 
-def _mix64(x: Value) -> Value:
-    """With the constants of SplitMix64 (Steele, Lea and Flood, 2014)."""
+def mixed_key(key: Bits) -> Bits:
+    """Of 64 bits, with the constants of SplitMix64 (Steele, Lea and Flood, 2014)."""
     factors = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
-    return _scrambled(x, factors, (30, 27, 31))
+    return _scrambled(key, factors, (30, 27, 31))
 
 
-def _mix32(x: Value) -> Value:
+def _mixed_word(x: Bits) -> Bits:
     """With the constants of MurmurHash3's finaliser."""
     return _scrambled(x, (np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)), (16, 13, 16))
 
 
-def _bits(counters: tuple[Value, ...], shape: Shape, word: int) -> Value:
-    key: Value | np.uint64 = np.uint64(0x9E3779B97F4A7C15 * (word + 1) % 2**64)
+def keyed_bits(place: Bits, key: Bits) -> Bits:
+    """32 bits, from a position of 32 and a key of 64."""
+    return _mixed_word(_mixed_word(place + key.astype(np.uint32)) ^ (key >> 32).astype(np.uint32))
+
+
+def first_key(word: int) -> np.uint64:
+    return np.uint64(0x9E3779B97F4A7C15 * (word + 1) % 2**64)
+
+
+def _random_bits(*counters: Value, shape: Shape, word: int) -> Value:
+    key = np.array([first_key(word)])  # An array wraps around without a warning.
     for counter in counters:
-        key = _mix64(key + cast(counter, np.uint64))
-    place = cast(positions(key, shape=shape), np.uint32)
-    return _mix32(_mix32(place + cast(key, np.uint32)) ^ cast(key >> 32, np.uint32))
+        key = mixed_key(key + np.asarray(counter).astype(np.uint64))
+    return keyed_bits(np.arange(math.prod(shape), dtype=np.uint32), key).reshape(shape)
+
+
+# 32 bits for each element. Each `word` gives others.
+random_bits = Primitive("random_bits", _random_bits, lambda *_, shape, word: Spec(shape, UINT32))
 
 
 def _unit(counters: tuple[Value, ...], shape: Shape, dtype: DType, word: int) -> Value:
     def top(count: int, word: int) -> Value:
-        return cast(cast(_bits(counters, shape, word) >> (32 - count), np.int32), dtype)
+        return cast(
+            cast(random_bits(*counters, shape=shape, word=word) >> (32 - count), np.int32), dtype
+        )
 
     if dtype.itemsize == 4:
         return top(24, word) * 2.0**-24

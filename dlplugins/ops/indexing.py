@@ -1,5 +1,6 @@
 """Indexing. Slices belong to the program; integers and integer arrays are its inputs."""
 
+import math
 import operator
 from types import EllipsisType
 from typing import TypeGuard
@@ -12,10 +13,11 @@ from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.op_types import Composite, Primitive, broadcast_shape
-from dlplugins.graph.spec import Operand, Shape, Spec, Value, spec_of
+from dlplugins.graph.spans import taken, whole
+from dlplugins.graph.spec import Named, Operand, Shape, Spec, Value, spec_of
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast
-from dlplugins.ops.shapes import normal_axis, reshape, select, shape_of, transpose
+from dlplugins.ops.shapes import normal_axis, positions, reshape, select, shape_of, transpose
 
 # For each axis of an operand, new ones included: the positions that a slice takes, or None for an
 # axis that an index operand picks from.
@@ -29,7 +31,12 @@ def _infer_gather(x: Spec, *indices: Spec) -> Spec:
 
 def _scatter(values: Value, *indices: Value, shape: Shape) -> Value:
     out = np.zeros(shape, values.dtype)
-    np.add.at(out, indices, values)
+    row = math.prod(shape[len(indices) :])
+    if row == 1 or not values.size:
+        np.add.at(out, indices, values)
+    else:  # NumPy is several times quicker with one index for each element.
+        starts = np.ravel_multi_index(indices, shape[: len(indices)]) * row
+        np.add.at(out.reshape(-1), np.add.outer(starts, np.arange(row)).ravel(), values.ravel())
     return out
 
 
@@ -54,9 +61,9 @@ scatter: Primitive = Primitive(
 def index(x: Value, *indices: Value, shape: Shape, pattern: Pattern, place: int) -> Value:
     """`shape` is that of `x` with the new axes, and `place` is where the picked axes go."""
     x = x if shape == shape_of(x) else reshape(x, shape=shape)
-    whole = tuple(map(range, shape))
-    region = tuple(whole[axis] if span is None else span for axis, span in enumerate(pattern))
-    x = x if region == whole else select(x, region=region)
+    everything = tuple(map(whole, shape))
+    region = tuple(everything[axis] if span is None else span for axis, span in enumerate(pattern))
+    x = x if region == everything else select(x, region=region)
     if not indices:
         return x
     picked = [axis for axis, span in enumerate(pattern) if span is None]
@@ -74,19 +81,25 @@ def _ordered(x: Value, axes: list[int]) -> Value:
 
 @implements(operator.getitem)
 def getitem(x: Value, key: object) -> Value:
-    extents = list(shape_of(x))
+    indices, params = parsed(shape_of(x), key)
+    return index(x, *indices, **params)
+
+
+def parsed(whole_shape: Shape, key: object) -> tuple[list[Operand], Named]:
+    """The operands and parameters of `index` for a key."""
+    extents = list(whole_shape)
     items = [_as_item(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(map(_axes_used, items))
     if used > len(extents) or sum(item is ... for item in items) > 1:
-        raise BoundsError(f"Too many indices for a value of shape {shape_of(x)}.")
+        raise BoundsError(f"Too many indices for a value of shape {whole_shape}.")
     axes: list[tuple[int, range | None]] = []
     indices: list[Operand] = []
     picks: list[int] = []
     for position, item in enumerate(items if any(i is ... for i in items) else [*items, ...]):
-        taken = len(shape_of(x)) - used if item is ... else _axes_used(item)
-        mine, extents = extents[:taken], extents[taken:]
+        count = len(whole_shape) - used if item is ... else _axes_used(item)
+        mine, extents = extents[:count], extents[count:]
         if item is None or item is ...:
-            axes += [(n, range(n)) for n in (mine if item is ... else [1])]
+            axes += [(n, whole(n)) for n in (mine if item is ... else [1])]
         elif isinstance(item, slice):
             axes.append((mine[0], _span(item, mine[0])))
         else:
@@ -97,7 +110,7 @@ def getitem(x: Value, key: object) -> Value:
     # NumPy's rule: picked axes stay where they are if they are neighbours, and else come first.
     adjacent = bool(picks) and picks[-1] - picks[0] == len(picks) - 1
     place = pattern.index(None) if adjacent else 0
-    return index(x, *indices, shape=shape, pattern=pattern, place=place)
+    return indices, {"shape": shape, "pattern": pattern, "place": place}
 
 
 def _as_item(item: object) -> Value | slice | EllipsisType | None:
@@ -132,7 +145,7 @@ def _span(item: slice, extent: int) -> range:
             "write `x[start + np.arange(length)]`."
         )
     try:
-        return range(extent)[item]
+        return taken(extent, item)
     except (TypeError, ValueError) as error:
         raise ShapeError(f"Cannot slice by {item}: {error}.") from None
 
@@ -147,6 +160,12 @@ def _indices(item: Operand, extents: list[int]) -> list[Operand]:
     return [item]
 
 
+def grid(shape: Shape) -> list[Value]:
+    """The positions along each axis, shaped to broadcast with one another."""
+    axes = range(len(shape))
+    return [positions(0, shape=tuple(shape[a] if a == b else 1 for b in axes)) for a in axes]
+
+
 @implements(np.take_along_axis)
 def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
     arr, indices = as_value(arr), as_value(indices)
@@ -154,7 +173,7 @@ def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
         arr, axis = arr.ravel(), 0
     if arr.ndim != indices.ndim:
         raise ShapeError(f"take_along_axis cannot take {indices.shape} from {arr.shape}.")
-    key: list[Value] = list(np.indices(arr.shape, sparse=True))
+    key = grid(arr.shape)
     key[normal_axis(axis, arr.ndim)] = indices
     return getitem(arr, tuple(key))
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from dlplugins.graph.differentiation import active_slots, chosen_inputs
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values
+from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values, filled
 from dlplugins.graph.op_types import bundle, pick, unbundled
 from dlplugins.graph.program import Program, dependents, flatten
-from dlplugins.graph.spec import Bundle, Named, Parts, Result, Spec, Value, filled
+from dlplugins.graph.sizes import hint
+from dlplugins.graph.spec import Bundle, Named, Parts, Result, Spec, Value
 from dlplugins.ops.bodies import Pulled, Pushed, or_zeros, seed_for
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.products import contract
@@ -158,7 +159,9 @@ class _Sum:
         self._shape = delta.shape
         self._node = delta.operands[0] if delta.op is reshape else delta
         op, operands = self._node.op, self._node.operands
-        is_thin_product = op is contract and sum(x.size for x in operands) <= 8 * delta.size
+        is_thin_product = (
+            op is contract and hint(sum(x.size for x in operands) - 8 * delta.size) <= 0
+        )
         self.parts = operands if op is total or is_thin_product else ()
 
     def over_steps(self, stacks: dict[Node, Value]) -> Value:

@@ -32,7 +32,7 @@ from dlplugins.ops.bodies import (
 from dlplugins.ops.effects import Effects, scope
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.loops import scan_op
-from dlplugins.ops.shapes import integers
+from dlplugins.ops.shapes import arange, integers
 from dlplugins.ops.writes import common_spec, conformed, write_all
 
 
@@ -110,7 +110,7 @@ def scan(
         starts = [*stand_ins, *[outer.token] * inner.fired, *starts]
     if any(node is counter for node in flatten(roots, held + items).inputs):
         items.append(counter)
-        sequences.append(np.arange(steps))
+        sequences.append(arange(steps))
     _, shared = dependents(roots, held + items)
     params = {"body": flatten(roots, held + items + shared).program, "reverse": bool(reverse)}
     params |= {"carries": len(held), "sequences": len(items), "length": steps}
@@ -170,4 +170,4 @@ def _common_length(sequences: Sequence[Value], length: int | None) -> int:
             f"A scan needs one length, from the first axis of `xs` or from `length`, but got "
             f"the shapes {shapes} and length={length}."
         )
-    return int(lengths.pop()[0])
+    return lengths.pop()[0]

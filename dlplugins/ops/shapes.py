@@ -18,6 +18,8 @@ from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Deltas, Dual, Flags, Tangents, Values, as_value, sum_of
 from dlplugins.graph.op_types import Primitive, broadcast_shape, promoted
+from dlplugins.graph.sizes import Size
+from dlplugins.graph.spans import length_of, span, taken, whole
 from dlplugins.graph.spec import INT64, Named, Operand, Shape, Spec, Value, spec_of
 from dlplugins.ops.bodies import or_zeros
 from dlplugins.ops.elementwise import as_dtype
@@ -35,8 +37,9 @@ def shape_of(x: Operand) -> Shape:
 def integers(given: Any, what: str) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     try:
-        several = isinstance(given, Sequence) or np.ndim(given) > 0
-        return tuple(map(operator.index, given if several else [given]))
+        several = isinstance(given, Sequence) or (type(given) is not Size and np.ndim(given) > 0)
+        items = given if several else [given]
+        return tuple([each if type(each) is Size else operator.index(each) for each in items])
     except TypeError:
         raise ShapeError(
             f"{what} must be made of plain integers, not {given!r}. "
@@ -71,9 +74,9 @@ def _infer_broadcast(x: Spec, shape: Shape) -> Spec:
 
 @lru_cache(maxsize=1024)
 def _slices(region: Region) -> tuple[slice | EllipsisType, ...]:
-    ends = (span.stop if span.stop >= 0 else None for span in region)
-    taken = zip(region, ends, strict=True)
-    return (*(slice(span.start, end, span.step) if span else slice(0) for span, end in taken), ...)
+    ends = (each.stop if each.stop >= 0 else None for each in region)
+    pairs = zip(region, ends, strict=True)
+    return (*(slice(each.start, end, each.step) if each else slice(0) for each, end in pairs), ...)
 
 
 def _embed(x: Value, shape: Shape, region: Region) -> Value:
@@ -93,12 +96,12 @@ def _windows(x: Value, windows: tuple[Window, ...]) -> Value:
 def _infer_windows(x: Spec, windows: tuple[Window, ...]) -> Spec:
     shape = list(x.shape)
     for axis, size, stride, dilation in windows:
-        span = (size - 1) * dilation + 1
-        if not 0 < span <= shape[axis]:
+        reach = (size - 1) * dilation + 1
+        if not 0 < reach <= shape[axis]:
             raise ShapeError(
-                f"A window that spans {span} does not fit in a length of {shape[axis]}."
+                f"A window that spans {reach} does not fit in a length of {shape[axis]}."
             )
-        shape[axis] = (shape[axis] - span) // stride + 1
+        shape[axis] = (shape[axis] - reach) // stride + 1
     return Spec((*shape, *(window[1] for window in windows)), x.dtype)
 
 
@@ -108,7 +111,7 @@ def _fold_tiles(delta: Value, shape: Shape, windows: tuple[Window, ...]) -> Valu
     groups = [(axis, within[axis]) if axis in within else (axis,) for axis in range(len(shape))]
     covered = tuple(math.prod(delta.shape[axis] for axis in group) for group in groups)
     tiles = reshape(transpose(delta, axes=sum(groups, ())), shape=covered)
-    region = tuple(map(range, covered))
+    region = tuple(map(whole, covered))
     return tiles if covered == shape else embed(tiles, shape=shape, region=region)
 
 
@@ -118,10 +121,10 @@ def _fold(delta: Value, out: Value, x: Value, windows: tuple[Window, ...]) -> Va
         return _fold_tiles(delta, x.shape, windows)
 
     def placed(offsets: tuple[int, ...]) -> Value:
-        region = list(map(range, x.shape))
+        region = list(map(whole, x.shape))
         for (axis, _, stride, dilation), offset in zip(windows, offsets, strict=True):
-            region[axis] = range(offset * dilation, x.shape[axis], stride)[: out.shape[axis]]
-        within = (*map(range, out.shape[: x.ndim]), *(range(at, at + 1) for at in offsets))
+            region[axis] = span(offset * dilation, out.shape[axis], stride)
+        within = (*map(whole, out.shape[: x.ndim]), *(range(at, at + 1) for at in offsets))
         part = reshape(select(delta, region=within), shape=out.shape[: x.ndim])
         return embed(part, shape=x.shape, region=tuple(region))
 
@@ -148,7 +151,7 @@ broadcast = Primitive(
 select: Primitive = Primitive(
     "select",
     lambda x, region: np.asarray(x)[_slices(region)],
-    lambda x, region: Spec(tuple(map(len, region)), x.dtype),
+    lambda x, region: Spec(tuple(map(length_of, region)), x.dtype),
     [lambda d, out, x, region: embed(d, shape=x.shape, region=region)],
     linear=1,
 )
@@ -170,20 +173,25 @@ positions = Primitive(
 )
 
 
-def along(shape: Shape, axis: int, span: range) -> Region:
-    """The whole of `shape`, but for `span` along one axis."""
-    return tuple(span if each == axis else range(extent) for each, extent in enumerate(shape))
+def arange(extent: int) -> Value:
+    """An array, unless the extent varies."""
+    return positions(0, shape=(extent,))
 
 
-def sliced(x: Value, axis: int, taken: slice) -> Value:
-    return select(x, region=along(x.shape, axis, range(x.shape[axis])[taken]))
+def along(shape: Shape, axis: int, part: range) -> Region:
+    """The whole of `shape`, but for `part` of one axis."""
+    return tuple(part if each == axis else whole(extent) for each, extent in enumerate(shape))
+
+
+def sliced(x: Value, axis: int, item: slice) -> Value:
+    return select(x, region=along(x.shape, axis, taken(x.shape[axis], item)))
 
 
 @lru_cache(maxsize=1024)
 def part_regions(shapes: tuple[Shape, ...], axis: int) -> list[Region]:
     """Where each operand of a concatenation lies in the result."""
-    ends = itertools.pairwise(itertools.accumulate((shape[axis] for shape in shapes), initial=0))
-    return [along(shape, axis, range(*span)) for shape, span in zip(shapes, ends, strict=True)]
+    starts = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+    return [along(x, axis, span(start, x[axis])) for x, start in zip(shapes, starts, strict=False)]
 
 
 class _Concatenate(Primitive):
@@ -228,7 +236,7 @@ def _reshape(a: Value, /, shape: object, order: str = "C") -> Value:
         return _reshape(a.T, asked[::-1]).T
     size, known = math.prod(shape_of(a)), math.prod(extent for extent in asked if extent != -1)
     resolved = tuple(size // known if extent == -1 and known else extent for extent in asked)
-    if asked.count(-1) > 1 or min(resolved, default=0) < 0 or math.prod(resolved) != size:
+    if asked.count(-1) > 1 or any(n < 0 for n in resolved) or math.prod(resolved) != size:
         raise ShapeError(f"Cannot reshape {shape_of(a)}, which has {size} elements, to {asked}.")
     return reshape(a, shape=resolved)
 

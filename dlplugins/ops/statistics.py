@@ -9,12 +9,13 @@ from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_value, filled
 from dlplugins.graph.op_types import Composite, Hosted, LazyDeltas, promoted
-from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Result, Spec, Value, filled, spec_of
+from dlplugins.graph.sizes import varies
+from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Result, Spec, Value, spec_of
 from dlplugins.ops import reductions
 from dlplugins.ops.elementwise import as_dtype, cast, chain, floating
-from dlplugins.ops.indexing import scatter, take_along_axis
+from dlplugins.ops.indexing import grid, scatter, take_along_axis
 from dlplugins.ops.reductions import Axes, axes_of, count, mean, reduced_shape, total
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import moveaxis, normal_axes, normal_axis, positions, shape_of, sliced
@@ -38,6 +39,10 @@ def prod(x: Value, axes: Axes, keepdims: bool) -> Value:
     if not length:
         return filled(Spec(shape, x.dtype), 1)
     x = moveaxis(x, axes, range(len(axes))).reshape(length, *shape)
+    if varies(length):
+        return scan(lambda so_far, item: (so_far * item, None), filled(Spec(shape, x.dtype), 1), x)[
+            0
+        ]
     odd_ones = []
     while length > 1:
         odd_ones += [sliced(x, 0, slice(length - 1, length))] * (length % 2)
@@ -251,7 +256,7 @@ implements(np.argmin)(_first_extreme("argmin", reductions.least))
 
 
 def _unsorted(delta: Value, out: Value, x: Value, axis: int) -> Value:
-    key: list[Value] = list(np.indices(x.shape, sparse=True))
+    key = grid(x.shape)
     key[axis] = argsort(x, axis=axis, kind=None)
     return scatter(delta, *key, shape=x.shape)
 

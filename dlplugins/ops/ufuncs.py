@@ -92,13 +92,6 @@ def _log_sum(function: np.ufunc, scale: float) -> None:
 _log_sum(np.logaddexp, 1.0)
 _log_sum(np.logaddexp2, _LN2)
 
-erf = Elementwise(
-    lambda x: np.asarray(np.frompyfunc(math.erf, 1, 1)(x), spec_of(x).dtype),
-    lambda d, out, x: chain(d, np.exp(-x * x) * (2 / math.sqrt(math.pi))),
-    name="erf",
-    dtypes=lambda x: [x.dtype] * 2,
-)
-
 
 def _inexact(x: Value) -> Value:
     """As the floating-point type that NumPy would compute it in."""

@@ -1,6 +1,5 @@
 """Layers made ready to run: their program, and where each of its inputs comes from."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -17,13 +16,14 @@ from dlplugins.graph.cell import Cell, Setting, assigned, current, is_tracing
 from dlplugins.graph.inspection import Inspector, inspecting
 from dlplugins.graph.locking import UNOWNED, Domain
 from dlplugins.graph.node import Node
-from dlplugins.graph.program import Program, flatten, operation_count
-from dlplugins.graph.spec import Spec, Value
+from dlplugins.graph.program import Program, flatten
+from dlplugins.graph.spec import Value
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
 from dlplugins.runtime.executor import Job
-from dlplugins.runtime.policy import ELEMENTS_PER_UPDATE, OPERATIONS_PER_UPDATE, Usage
+from dlplugins.runtime.families import standing_in
+from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Values
 
 
@@ -164,19 +164,22 @@ class Computation:
         wanted = hp.inspects and not is_tracing()
         return assigned(inspecting, Inspector(hp, self.program, self.nodes) if wanted else None)
 
+    @property
+    def running_program(self) -> Program:
+        """Its own; or, while it is traced for sizes that vary, the same in their variables."""
+        pair = standing_in.get()
+        return pair[1] if pair and pair[0] == self.program else self.program
+
     def job(
-        self, hp: Evaluator, kind: Hashable, updated: Sequence[Node] = (), also: Sequence[Cell] = ()
+        self,
+        hp: Evaluator,
+        purpose: Hashable,
+        usage: Usage,
+        also: Sequence[Cell] = (),
+        may_vary: bool = True,
     ) -> Job:
-        """For a body that also updates those weights, and uses those cells."""
-        extra, program = OPERATIONS_PER_UPDATE * len(updated), self.program
-        size = len(program) + extra
-
-        def usage() -> Usage:
-            shapes = [spec[0] for _, _, _, spec in program.instructions if type(spec) is Spec]
-            counts = [*map(math.prod, shapes), *(ELEMENTS_PER_UPDATE * w.size for w in updated)]
-            return Usage(size, operation_count(program) + extra, sum(counts), program)
-
-        return hp.executor.job((program, kind), self.live + tuple(also), size, usage)
+        """For a body that runs it, and uses those cells too."""
+        return hp.executor.job(purpose, self.live + tuple(also), usage, may_vary)
 
     def argument_values(self, bound: dict[Node, Value], lazily: bool = False) -> list[Value]:
         """Numbers new draws in `bound`. If `lazily`, None stands for a placeholder."""

@@ -8,9 +8,9 @@ from dlplugins.core.errors import BoundsError, NonFiniteError
 from dlplugins.core.origins import describe_origin
 from dlplugins.graph.differentiation import linearize
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT
+from dlplugins.graph.op import INPUT, filled
 from dlplugins.graph.program import Instruction, execute
-from dlplugins.graph.spec import Value, filled
+from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.protocols import Values
 

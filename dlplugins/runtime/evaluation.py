@@ -10,13 +10,15 @@ from dlplugins.graph.arrays import copy_out
 from dlplugins.graph.cell import Cell, assigned, current, is_tracing, refuse_if_traced
 from dlplugins.graph.locking import Domain, exclusively, shared
 from dlplugins.graph.node import Node, births
-from dlplugins.graph.spec import Value, filled
+from dlplugins.graph.op import filled
+from dlplugins.graph.spec import Value
 from dlplugins.graph.state import storable
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.bodies import enclosing_bodies
 from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.diagnosis import locate
 from dlplugins.runtime.executor import interpret
+from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Values
 
 Examples = dict[Node, Callable[[], Value]]
@@ -46,7 +48,9 @@ class Prediction:
     ) -> None:
         self.computation, self._training = computation, training
         self._hp, self._written = hp, written
-        self.job = computation.job(hp, ("predict", training, *written), also=written)
+        self.job = computation.job(
+            hp, ("predict", training, *written), Usage(computation.program), written
+        )
 
     @property
     def only_reads(self) -> bool:
@@ -130,7 +134,7 @@ def _continues(computation: Computation, earlier: range) -> bool:
 
 def _run_forward(computation: Computation, inputs: Values) -> list[Value]:
     try:
-        return computation.program(*inputs)
+        return computation.running_program(*inputs)
     except BoundsError as error:
         locate(error, computation, inputs)
         raise

@@ -1,8 +1,9 @@
 """The `Executor`: a context's lock and clocks, its JIT cache, and its policy of when to compile."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,18 +14,22 @@ from dlplugins.core.fusible import unfused_overrides
 from dlplugins.graph.cell import Cell, atomically
 from dlplugins.graph.locking import Domain, Domains, in_order
 from dlplugins.graph.op_types import calls_users_code
-from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.sizes import ShapeEnv
+from dlplugins.graph.skeleton import Split, split
+from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.variants import MOST_VARIANTS, Samples
 from dlplugins.graph.waiting import holding
+from dlplugins.runtime.families import Family, SizedCall
 from dlplugins.runtime.native_call import Body, NativeCall
 from dlplugins.runtime.op_by_op import OpByOp
-from dlplugins.runtime.policy import Machine, Policy, Usage
+from dlplugins.runtime.policy import Machine, Policy, Tally, Usage
 
 if TYPE_CHECKING:
     from dlplugins.runtime.evaluation import Evaluated
     from dlplugins.runtime.planning import Planner
     from dlplugins.runtime.step import Prepared
 
-_MOST_VARIANTS = 8
+_MOST_FAMILIES = 256
 
 
 class Executor:
@@ -41,6 +46,10 @@ class Executor:
         self.policy = Policy(lambda: "numpy" if inspects() else machine(), backend)
         self.op_by_op = OpByOp(self.policy)
         self.jobs: RecentlyUsed[Job] = RecentlyUsed(capacity=50_000)
+        self.families: RecentlyUsed[Family] = RecentlyUsed(_MOST_FAMILIES)
+        self.samples: RecentlyUsed[Samples] = RecentlyUsed(_MOST_FAMILIES)
+        """By skeleton, so that a step's stages learn of its sizes together."""
+        self.compilations = 0
         self.collected: deque[object] = deque(maxlen=1)
         """Not empty if the owner of a cell has gone since the jobs were last looked through."""
         self.recent_steps: dict[Hashable, Prepared] = {}
@@ -58,18 +67,29 @@ class Executor:
         """Whether its context's `deltas` must see every step on its weights, whichever has the loss."""
 
     def job(
-        self, key: Hashable, sources: tuple[object, ...], size: int, usage: Callable[[], Usage]
+        self, purpose: Hashable, sources: tuple[object, ...], usage: Usage, may_vary: bool = False
     ) -> "Job":
-        """`key` and `sources` together must fix the arguments' specs and what the body does."""
+        """The program, `purpose` and `sources` must fix the arguments' specs and what the body does.
+
+        If it `may_vary`, the body must take every size from its arguments and its running program.
+        """
 
         def find() -> Job:
             if self.collected:
                 self.collected.clear()
                 self.recent_steps.clear()
-                self.jobs.discard(lambda known: any(map(_is_abandoned, known[1])))
-            return self.jobs.get((key, sources), lambda: Job(self, sources, usage()), size + 100)
+                for known in (self.jobs, self.families):
+                    known.discard(lambda key: any(map(_is_abandoned, key[-1])))
+            make = partial(Job, self, purpose, sources, usage, may_vary)
+            return self.jobs.get((usage.program, purpose, sources), make, usage.operations + 100)
 
         return holding(self.domain.mutex, find)
+
+    def family(self, skeleton: Hashable, purpose: Hashable, sources: tuple[object, ...]) -> Family:
+        def make() -> Family:
+            return Family(self.samples.get(skeleton, Samples))
+
+        return self.families.get((skeleton, purpose, sources), make)
 
     def note_interpreted(self, reason: Callable[[], str]) -> None:
         if self.backend.eager_programs and self._machine() != "numpy":  # Else it is as expected.
@@ -83,27 +103,59 @@ class Executor:
         self.policy.programs.clear()
         self.recent_steps.clear()
         self.op_by_op.restart()
+        for known in (self.families, self.samples):
+            known.discard(lambda _: True)
         for job in self.jobs.values():
             job.restart()
 
 
 class Job:
-    """An entry of the JIT cache: a body that is interpreted until the policy has it compiled."""
+    """An entry of the JIT cache: a body that is interpreted until the policy has it compiled.
 
-    def __init__(self, executor: Executor, sources: Sequence[object], usage: Usage) -> None:
-        self._executor, self.usage = executor, usage
-        self.domains = domains_of([executor], sources)
+    Its code is its own, or else shared with the jobs that differ from it only in their sizes.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        purpose: Hashable,
+        sources: tuple[object, ...],
+        usage: Usage,
+        may_vary: bool,
+    ) -> None:
+        self._executor, self._purpose, self.sources, self.usage = executor, purpose, sources, usage
+        self._may_vary = may_vary and executor.backend.varies_sizes
+        self.tally = Tally()
+        self.interpreted_runs = 0
+        """In its family, since that last had code made."""
         self._calls: list[NativeCall] = []
         self._resting: list[NativeCall] = []
+        self._sized: SizedCall | None = None
+        self._is_alone = False
+        """Whether its sizes were found to be none that could vary."""
+
+    @cached_property
+    def domains(self) -> Domains:
+        return domains_of([self._executor], self.sources)
 
     @cached_property
     def calls_users_code(self) -> bool:
         return self.usage.program is not None and calls_users_code(self.usage.program)
 
+    @cached_property
+    def _split(self) -> Split:
+        assert self.usage.program is not None
+        return split(self.usage.program)
+
+    def family(self) -> Family | None:
+        if self.usage.program is None or not self._executor.backend.varies_sizes:
+            return None
+        return self._executor.family(self._split.skeleton, self._purpose, self.sources)
+
     def restart(self) -> None:
-        """It keeps its code, but must earn its use again."""
-        self._calls, self._resting = [], (self._calls + self._resting)[:_MOST_VARIANTS]
-        self.usage.runs, self.usage.compilations, self.usage.is_hurried = 0, 0, False
+        """It keeps its own code, but must earn its use again."""
+        self._calls, self._resting = [], (self._calls + self._resting)[:MOST_VARIANTS]
+        self.tally, self._sized, self._is_alone = Tally(), None, False
 
     def run(self, body: Body, arguments: Sequence[Value]) -> Sequence[Value]:
         """Runs `body` whole or not at all. Hold its domains exclusively."""
@@ -112,31 +164,94 @@ class Job:
         # After a failed check too: only the interpreter can name the cause.
         return interpret(body, arguments) if results is None else results
 
-    def compiled(self) -> NativeCall | None:
+    def compiled(self) -> NativeCall | SizedCall | None:
         for call in self._calls:
             if call.assumptions.hold():
                 return call
-        return None
+        sized = self._sized
+        return sized if sized and sized.budget.left > 0 and sized.assumptions.hold() else None
+
+    def shared_call(self) -> SizedCall | None:
+        """Of its family's code, if any serves it."""
+        family = self.family() if self._may_vary else None
+        return family and family.call_for(self._split, self.usage)
 
     def trace(self, body: Body, arguments: Sequence[Value]) -> NativeCall:
+        return self.trace_with(body, list(map(spec_of, arguments)), None)
+
+    def trace_with(self, body: Body, specs: Sequence[Spec], env: ShapeEnv | None) -> NativeCall:
         def on_this_machine(placeholders: Sequence[Value]) -> Sequence[Value | None]:
             self._executor.policy.machine()  # Read while tracing, so that a change is noticed.
             return body(placeholders)
 
-        return NativeCall(on_this_machine, list(map(spec_of, arguments)), self._executor.backend)
+        return NativeCall(on_this_machine, specs, self._executor.backend, env)
 
-    def compile_if_due(self, body: Body, arguments: Sequence[Value]) -> NativeCall | None:
+    def compile_if_due(
+        self, body: Body, arguments: Sequence[Value]
+    ) -> NativeCall | SizedCall | None:
         policy = self._executor.policy
-        if not policy.should_compile(self.usage):
-            self._executor.note_interpreted(lambda: policy.why_interpreted(self.usage))
-            return None
+        family = None if policy.machine() == "numpy" else self.family()
+        has_many = False
+        if family:
+            if sized := self._shared(family, body, arguments):
+                return sized if sized.budget.left > 0 else self._compile(body, arguments)
+            has_many = len(family.variants.samples) > 1
+            if self._may_vary and family.variants.can_grow and not self._is_alone:
+                self.interpreted_runs = family.tally.runs + 1
+                if not policy.should_compile(self.usage, family.tally):
+                    return None
+                if sized := self._generalised(family, body, arguments, is_for_its_class=False):
+                    return sized
+        self.interpreted_runs = self.tally.runs + 1
+        is_one_of_many = (has_many and not self._is_alone) or (
+            policy.expects_new_sizes and bool(family)
+        )
+        if policy.should_compile(self.usage, self.tally, is_one_of_many):
+            return self._compile(body, arguments)
+        if family and not has_many:
+            family.tally.runs = self.tally.runs
+        self._executor.note_interpreted(lambda: policy.why_interpreted(self.usage))
+        return None
+
+    def _shared(self, family: Family, body: Body, arguments: Sequence[Value]) -> SizedCall | None:
+        """The family's code. Its budget is spent only if this job has earned code of its own."""
+        last = self._sized
+        if last and last.is_in_class and last.budget.left <= 0 and last.assumptions.hold():
+            if family.exact < MOST_VARIANTS:
+                family.exact += 1
+                return last
+            last.budget.left = math.inf
+            return last
+        self._sized = sized = family.call_for(self._split, self.usage) if self._may_vary else None
+        if sized is None or sized.budget.left <= 0:
+            family.variants.samples.note(self._split)
+        if sized and sized.budget.left <= 0:
+            sized.budget.left = math.inf  # If no code can be made for its class.
+            self._sized = self._generalised(family, body, arguments, is_for_its_class=True) or sized
+        return self._sized
+
+    def _generalised(
+        self, family: Family, body: Body, arguments: Sequence[Value], is_for_its_class: bool
+    ) -> SizedCall | None:
+        failures = len(family.variants.failures)
+        if call := family.compile(self, body, arguments, is_for_its_class):
+            self._note_compiled(family.tally, call)
+        self._is_alone = call is None and len(family.variants.failures) == failures
+        self._sized = call and family.call_for(self._split, self.usage)
+        return self._sized
+
+    def _compile(self, body: Body, arguments: Sequence[Value]) -> NativeCall:
         call = next((each for each in self._resting if each.assumptions.hold()), None)
         if call is None:
             call = self.trace(body, arguments)
             call.compile()
-        policy.note_compiled(self.usage, call.traced.program)
-        self._calls = [call, *self._calls[: _MOST_VARIANTS - 1]]
+        self._note_compiled(self.tally, call)
+        self._calls, self._sized = [call, *self._calls[: MOST_VARIANTS - 1]], None
         return call
+
+    def _note_compiled(self, tally: Tally, call: NativeCall) -> None:
+        self._executor.policy.note_compiled(tally, call.traced.program)
+        self._executor.compilations += 1
 
 
 def domains_of(executors: Iterable[Executor], sources: Iterable[object]) -> Domains:

@@ -37,14 +37,13 @@ def _lines(step: Step, profile: bool) -> Iterator[str]:
     gradient = Gradient(step.hp, step.computation, len(step.roots), step.weights)
     fused = None if obstacles else step.job
     job, body = (fused, step.body) if fused else (gradient.job(), gradient.body)
-    obstacle = policy.obstacle(job.usage)
-    if policy.machine() == "numpy" or obstacle:
-        yield "machine: numpy" + (f", since {obstacle}" if obstacle else "")
+    if policy.machine() == "numpy":
+        yield "machine: numpy"
         return
     traced = job.trace(body, step.computation.arguments).traced
     arguments = step.computation.argument_values({}) if profile else None
-    machine, lines = step.hp.executor.backend.describe(traced, arguments)
-    if policy.compiles_at_once() or job.compiled():
+    machine, lines = step.hp.executor.backend.describe(traced, [], arguments)
+    if policy.compiles_at_once(job.usage) or job.compiled():
         yield f"machine: {machine}"
     else:
         yield f"machine: numpy for now; it compiles once it repeats, usually after {WARM_UP_RUNS} runs"

@@ -8,10 +8,12 @@ from dlplugins.core.errors import BoundsError
 from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.locking import exclusively
-from dlplugins.graph.spec import Value, filled
+from dlplugins.graph.op import filled
+from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation, Run
 from dlplugins.runtime.diagnosis import locate
 from dlplugins.runtime.executor import Job
+from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Trainable
 
 
@@ -28,7 +30,11 @@ class Gradient:
         self._weights: list[Trainable] = list(compress(computation.inputs, self._wanted))  # type: ignore[arg-type]
 
     def job(self) -> Job:
-        self._job = self._computation.job(self._hp, ("deltas", self._losses, self._wanted))
+        self._job = self._computation.job(
+            self._hp,
+            ("deltas", self._losses, self._wanted),
+            Usage(self._computation.program, trains=True),
+        )
         return self._job
 
     def find(self, run: Run, is_hot: bool) -> tuple[Sequence[Value], dict[Trainable, Value]]:
@@ -52,11 +58,15 @@ class Gradient:
     def body(self, arguments: Sequence[Value]) -> list[Any]:
         """The value of each root, each statistic observed, and each weight's delta or None."""
         computation, executor = self._computation, self._hp.executor
-        program = computation.program
+        program = computation.running_program
         inputs = computation.input_values(arguments, training=True, stepping=True)
         sources = chosen_inputs(program, self._wanted)
         shown = [*program.outputs, *(slot for _, slot in computation.observations)]
-        if self._job and not is_tracing() and executor.policy.should_run_op_by_op(self._job.usage):
+        if (
+            self._job
+            and not is_tracing()
+            and executor.policy.should_run_op_by_op(self._job.usage, self._job.interpreted_runs)
+        ):
             run = executor.op_by_op.gradient(program, sources)
             if run and (results := run(inputs, self._losses, shown)) is not None:
                 return results
@@ -66,6 +76,6 @@ class Gradient:
         except BoundsError as error:
             locate(error, computation, inputs)
             raise
-        seeds = [filled(root.spec, 1) for root in computation.roots[: self._losses]]
+        seeds = [filled(spec, 1) for spec in program.output_specs[: self._losses]]
         deltas = sweep.backward(seeds + [None] * (len(sweep.outputs) - self._losses))
         return [*map(sweep.values.__getitem__, shown), *map(deltas.get, sources)]

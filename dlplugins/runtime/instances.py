@@ -24,10 +24,10 @@ from dlplugins.graph.cell import current, is_tracing, within
 from dlplugins.graph.differentiation import carries_delta
 from dlplugins.graph.guards.observing import unobserved
 from dlplugins.graph.node import Node, is_weight
-from dlplugins.graph.op import INPUT, Op, as_input, as_node, input_node, sum_of
+from dlplugins.graph.op import INPUT, Op, as_input, as_node, filled, input_node, sum_of
 from dlplugins.graph.op_types import Composite, Hosted, bundle, unbundled
 from dlplugins.graph.program import Program, flatten
-from dlplugins.graph.spec import INT64, Bundle, Spec, Value, filled, spec_of
+from dlplugins.graph.spec import INT64, Bundle, Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.bodies import or_zeros
 from dlplugins.runtime.evaluation import example_of

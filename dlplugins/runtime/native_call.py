@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.backends.interface import COMPILING, Backend, Binding, Traced
+from dlplugins.backends.interface import COMPILING, Backend, Binding, SizeTable, Traced
 from dlplugins.compiler.sparsity import sparse_writes
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import TracingError
@@ -18,7 +18,8 @@ from dlplugins.graph.guards.observing import observe_pure
 from dlplugins.graph.locking import clock, in_order
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Graph, flatten
-from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.sizes import ShapeEnv, sizes_in
+from dlplugins.graph.spec import DType, Shape, Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.checks import check
 
@@ -32,7 +33,9 @@ executables: RecentlyUsed[object] = RecentlyUsed(capacity=128)
 class NativeCall:
     """Its results are the body's, and then the indices and rows of each cell that is patched."""
 
-    def __init__(self, body: Body, specs: Sequence[Spec], backend: Backend[Any]) -> None:
+    def __init__(
+        self, body: Body, specs: Sequence[Spec], backend: Backend[Any], env: ShapeEnv | None = None
+    ) -> None:
         arguments = [input_node(spec) for spec in specs]
 
         def trace() -> tuple[Tracing, Sequence[Value | None], object]:
@@ -57,8 +60,10 @@ class NativeCall:
         graph = flatten([*outputs, *writes.values(), as_node(check(*conditions))], given)
         _require_closed(graph, len(given), tracing.branches)
         written = {cell: node.spec for cell, node in writes.items()}
+        for size in sizes_in(tuple(written.values())):
+            size.needs_value()  # A cell has one shape at a time.
         reads, shown = list(tracing.reads), [node.spec for node in outputs]
-        self.traced = Traced(graph.program, len(specs), reads, shown, written, options)
+        self.traced = Traced(graph.program, len(specs), reads, shown, written, options, env)
         self.executable: object = None
         self._gaps = [position for position, result in enumerate(results) if result is None]
         self._outputs = [(node.shape, node.dtype) for node in outputs]
@@ -77,9 +82,17 @@ class NativeCall:
         with COMPILING:
             self.executable = self.backend.compile(self.traced, executables.get)
 
-    def __call__(self, arguments: Sequence[Value]) -> list[Value] | None:
-        """The results; or None, with nothing changed, if the interpreter must take over."""
-        results: list[Any] = [*starmap(np.empty, self._outputs)]
+    def size_table(self, values: Sequence[int]) -> SizeTable | None:
+        return self.backend.size_table(self.executable, values)
+
+    def __call__(
+        self, arguments: Sequence[Value], outputs: Sequence[tuple[Shape, DType]] = ()
+    ) -> list[Value] | None:
+        """The results; or None, with nothing changed, if the interpreter must take over.
+
+        If sizes vary, their table is the first argument, and `outputs` has the results' shapes.
+        """
+        results: list[Any] = [*starmap(np.empty, outputs or self._outputs)]
         transaction = current.get()
         if self._keeps_layouts and (transaction is None or transaction.spares(self._cells)):
             # The buffers alternate between two arrangements, until someone else commits.
@@ -91,9 +104,8 @@ class NativeCall:
             if run((*self._passed(arguments), *before, *results, *after)):
                 return None
             if self._changed:
-                if (
-                    commits != self._clock()
-                ):  # Python, called back, may have moved or swapped buffers.
+                # Python, called back, may have moved or swapped buffers.
+                if commits != self._clock():
                     self._hand_over([np.array(each) for each in spares], results)
                 elif transaction is not None:
                     in_place = {cell: cell.buffers[1] for cell in self.traced.writes}

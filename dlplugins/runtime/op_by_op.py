@@ -1,29 +1,34 @@
 """Runs a graph whose structure never repeats, from operations that do.
 
-Each distinct operation is compiled alone, forward and backward. A run is then a list of those
-kernels and of their buffers, which one native call walks.
+Each distinct operation is compiled alone, forward and backward, for whichever of its sizes vary.
+A run is then a list of those kernels and of their buffers, which one native call walks.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlplugins.backends.interface import COMPILING
 from dlplugins.graph.arrays import CACHE_LINE, Array
 from dlplugins.graph.differentiation import carries_delta, conform
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, input_node
-from dlplugins.graph.program import Program, flatten
+from dlplugins.graph.program import Instruction, Program, flatten
+from dlplugins.graph.sizes import ShapeEnv
+from dlplugins.graph.skeleton import split
 from dlplugins.graph.spec import Spec, Value
+from dlplugins.graph.variants import Variants
+from dlplugins.runtime.native_call import executables
 from dlplugins.runtime.policy import Policy
 from dlplugins.runtime.protocols import Values
 
 if TYPE_CHECKING:
-    from dlplugins.backends.cpu.op_sequence import SequencedProgram
+    from dlplugins.backends.cpu.op_sequence import Entry
 
-_MOST_KERNELS = 512
+_MOST_KERNELS = 4096
 
 _Slots = Collection[int]
 _Kind = tuple[Spec, bool]
@@ -34,53 +39,88 @@ _Calls = list[tuple[int, "_Kernel", tuple[int, ...]]]
 _Found = list[Array | None] | None
 
 
-class _Kernel:
-    """One operation on given specs."""
+class _Passes:
+    """The code of one operation, forward and backward.
 
-    def __init__(self, signature: _Signature) -> None:
-        op, _, kinds, spec, _ = self._signature = signature
-        self.varies = op.differentiable and carries_delta(spec) and any(v for _, v in kinds)
-        self.kind = spec, self.varies
-        self.nbytes = _room(spec)
-        self.runs = 0
-        self.forward: SequencedProgram | None = None
-        self.backward: SequencedProgram | None = None
-        self.is_ready = self.is_refused = False
-        self.reached: list[int] = []
-        """The distinct operands that its backward pass adds a delta to."""
+    Forward takes the distinct operands. Backward takes those, the result and its delta, and the
+    deltas so far, and gives the deltas after.
+    """
 
-    def programs(self) -> tuple[Program, Program | None]:
-        """Forward takes the distinct operands. Backward takes those, the result and its delta, and
-        the deltas so far, and gives the deltas after.
-        """
-        op, params, kinds, spec, pattern = self._signature
-        inputs = [input_node(own) for own, _ in kinds]
-        pattern = pattern or tuple(range(len(kinds)))
-        operands = [inputs[at] for at in pattern]
-        forward = flatten([Node(op, tuple(operands), params, spec)], inputs).program
-        if not self.varies:
-            return forward, None
-        out, seed = input_node(spec), input_node(spec)
-        _, pull = op.linearize(operands, [kinds[at][1] for at in pattern], dict(params), out)
-        so_far: dict[int, Node] = {}
-        after: dict[int, Value] = {}
-        for at, delta in zip(pattern, pull(seed), strict=True):
-            if delta is not None and kinds[at][1]:
-                start = so_far.setdefault(at, input_node(kinds[at][0]))
-                after[at] = after.get(at, start) + conform(delta, kinds[at][0])
-        self.reached = list(after)
-        given = [*inputs, out, seed, *so_far.values()]
-        return forward, flatten([as_node(each) for each in after.values()], given).program
-
-    def compile(self) -> None:
+    def __init__(
+        self, forward: Program, wanted: Sequence[bool] | None, env: ShapeEnv | None
+    ) -> None:
         from dlplugins.backends.cpu.op_sequence import SequencedProgram  # LLVM is slow to import.
 
-        if self.forward is None:
-            forward, backward = self.programs()
-            self.backward = SequencedProgram(backward) if backward else None
-            self.forward = SequencedProgram(forward)
-        self.is_refused = any(each and each.calls_python for each in (self.forward, self.backward))
-        self.is_ready = True
+        self.reached: list[int] = []
+        """The distinct operands that its backward pass adds a delta to."""
+        programs = [forward] if wanted is None else [forward, self._backward(forward, wanted)]
+        with COMPILING:
+            self._code = [SequencedProgram(each, env, executables.get) for each in programs]
+        self.calls_python = any(each.calls_python for each in self._code)
+
+    def _backward(self, forward: Program, wanted: Sequence[bool]) -> Program:
+        op, slots, params, spec = forward.instructions[-1]
+        inputs = list(map(input_node, forward.input_specs))
+        out, seed = input_node(spec), input_node(spec)
+        operands = [inputs[at] for at in slots]
+        _, pull = op.linearize(operands, [wanted[at] for at in slots], dict(params), out)
+        so_far: dict[int, Node] = {}
+        after: dict[int, Value] = {}
+        for at, delta in zip(slots, pull(seed), strict=True):
+            if delta is not None and wanted[at]:
+                start = so_far.setdefault(at, input_node(inputs[at].spec))
+                after[at] = after.get(at, start) + conform(delta, start.spec)
+        self.reached = list(after)
+        given = [*inputs, out, seed, *so_far.values()]
+        return flatten([as_node(each) for each in after.values()], given).program
+
+    def entries(self, values: Sequence[int]) -> "list[Entry] | None":
+        found = [entry for each in self._code if (entry := each.entry(values))]
+        return found if len(found) == len(self._code) else None
+
+
+class _Operation(Variants[_Passes]):
+    """An operation on any sizes."""
+
+    runs = 0
+    """In how many graphs it has had no code, since it last had some made."""
+
+
+class _Kernel:
+    """An operation on given specs."""
+
+    def __init__(self, signature: _Signature) -> None:
+        op, params, kinds, spec, pattern = signature
+        varies = op.differentiable and carries_delta(spec) and any(v for _, v in kinds)
+        self.kind, self.nbytes = (spec, varies), _room(spec)
+        self.wanted = tuple(v for _, v in kinds) if varies else None
+        inputs: list[Instruction] = [(INPUT, (), (), own) for own, _ in kinds]
+        last = (op, tuple(pattern or range(len(kinds))), params, spec)
+        self.program = Program((*inputs, last), (len(inputs),))
+        self.split = split(self.program)
+        self.forward: Entry | None = None
+        self.backward: Entry | None = None
+        self.reached: list[int] = []
+        self.is_refused = False
+
+    def take(self, passes: _Passes, values: Sequence[int]) -> bool:
+        """Runs on that code from now on, if it can."""
+        if entries := passes.entries(values):
+            self.forward, self.backward = entries[0], entries[-1]
+            self.reached, self.is_refused = passes.reached, passes.calls_python
+        return bool(entries)
+
+    def share(self, operation: _Operation) -> bool:
+        return any(self.take(each.made, values) for each, values in operation.fitting(self.split))
+
+    def compile(self, operation: _Operation) -> None:
+        operation.samples.note(self.split)
+        if operation.can_grow:
+            operation.add(
+                self.program, lambda x: _Passes(x.program, self.wanted, x.env), _Passes.entries
+            )
+        if not self.share(operation):
+            self.take(_Passes(self.program, self.wanted, None), ())
 
 
 class OpByOp:
@@ -88,25 +128,28 @@ class OpByOp:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._kernels: dict[_Signature, _Kernel] = {}
-        self._interpreted = 0
+        self.restart()
 
     def restart(self) -> None:
-        """Kernels keep their code, but must earn its use again."""
+        """Code that was made is found again, once its use has been earned."""
+        self._kernels: dict[_Signature, _Kernel] = {}
+        self._operations: dict[Hashable, _Operation] = {}
         self._interpreted = 0
-        for kernel in self._kernels.values():
-            kernel.runs, kernel.is_ready = 0, False
 
     def gradient(self, program: Program, sources: _Slots) -> Callable[..., _Found] | None:
         """Gives `_run` for these, unless they are left to the interpreter."""
         calls = self._calls(program, sources)
-        if calls is None or not self._is_ready({kernel for _, kernel, _ in calls}, len(calls)):
+        if calls is None or not self._is_ready(
+            dict.fromkeys([each[1] for each in calls]), len(calls)
+        ):
             return None
         return partial(_run, program, calls, sources)
 
     def _calls(self, program: Program, sources: _Slots) -> _Calls | None:
         if len(self._kernels) > _MOST_KERNELS:
             self._kernels.clear()
+        if len(self._operations) > _MOST_KERNELS:
+            self._operations.clear()
         kinds: list[_Kind] = []
         calls = []
         for slot, (op, slots, params, spec) in enumerate(program.instructions):
@@ -127,18 +170,28 @@ class OpByOp:
             calls.append((slot, kernel, slots))
         return calls
 
-    def _is_ready(self, kernels: set[_Kernel], operations: int) -> bool:
-        missing = [kernel for kernel in kernels if not kernel.is_ready]
+    def _is_ready(self, kernels: Collection[_Kernel], count: int) -> bool:
+        missing: dict[_Operation, list[_Kernel]] = {}
+        for kernel in [each for each in kernels if each.forward is None]:
+            key = kernel.split.skeleton, kernel.wanted
+            operation = self._operations.get(key) or self._operations.setdefault(key, _Operation())
+            if not kernel.share(operation):
+                operation.samples.note(kernel.split)
+                missing.setdefault(operation, []).append(kernel)
         if missing:
-            self._interpreted += operations
-            for kernel in missing:
-                kernel.runs += 1
-            runs = [kernel.runs for kernel in missing]
+            self._interpreted += count
+            for operation in missing:
+                operation.runs += 1
+            # Code that cannot be shared is made for each size, so each must be paid for.
+            runs = [x.runs for x, own in missing.items() for _ in own[: 1 if x.can_grow else None]]
             if not self._policy.should_compile_operations(runs, self._interpreted):
                 return False
             self._interpreted = 0
-            for kernel in missing:
-                kernel.compile()
+            for operation, own in missing.items():
+                operation.runs = 0
+                for kernel in own:
+                    if not kernel.share(operation):
+                        kernel.compile(operation)
         return not any(kernel.is_refused for kernel in kernels)
 
 

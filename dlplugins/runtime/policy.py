@@ -3,63 +3,89 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, Literal
 
-import numpy as np
-
 from dlplugins.backends.interface import Backend
-from dlplugins.graph.program import Program, inlined_count
+from dlplugins.graph.program import Program, operation_count
+from dlplugins.graph.spec import Spec
 
 Machine = Literal["auto", "numpy", "native"]
 
-LARGEST_COMPILED = 5000
-"""In operations. LLVM would take longer on more than it is likely to save."""
+LARGEST_AT_ONCE = 20_000
+"""In operations. A larger job takes a minute to compile, so even "native" waits until that repays."""
 LARGEST_EAGER = 1000
-"""A larger job takes seconds to compile, and so must first run often enough to repay them."""
+"""A larger job takes seconds to compile, so that running a few times is not reason enough."""
 FEWEST_OP_BY_OP = 24
 WARM_UP_RUNS = 8
 EAGER_COMPILATIONS = 8
 _MOST_COUNTED = 1024
+_STEPS_EXPECTED = 24
+"""A training step that has run is expected to run this many times as often again."""
 _OPERATIONS_PER_KERNEL = 500
 """For each operation that is compiled alone, this many are interpreted first."""
 _FITS_SHARING_CODE = 4
 """Whoever knows how many runs are to come is usually one fit of a search."""
-
-OPERATIONS_PER_UPDATE, ELEMENTS_PER_UPDATE = 10, 40
+_OPERATIONS_PER_UPDATE, _ELEMENTS_PER_UPDATE = 10, 20
 """About what an optimizer adds to a step for each weight, and for each of its elements."""
 
 # Rough costs in seconds. Only their ratios matter.
-_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 12e-6, 1e-9
-_COMPILE_PROGRAM, _COMPILE_OPERATION = 30e-3, 5e-3
+_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 12e-6, 2e-9
+_COMPILE_PROGRAM, _COMPILE_OPERATION = 60e-3, 1.5e-3
+_NATIVE_MULTIPLY_ADD = 1e-11
+# The shares of a run's time that are lost to sizes that vary, and to a schedule for another class.
+_LOST_TO_VARYING, _LOST_TO_CLASS = 0.05, 0.25
+
+
+@dataclass
+class Tally:
+    """How long some code has been wanted."""
+
+    runs: int = 0
+    """Since it was last compiled."""
+    compilations: int = 0
+    is_hurried: bool = False
 
 
 @dataclass
 class Usage:
     """What the policy knows of a job."""
 
-    operations: int
-    interpreted: int
-    """The operations that the interpreter runs, with loops unrolled."""
-    elements: int
-    program: Program | None = None
-    runs: int = 0
-    """Since it was last compiled."""
-    compilations: int = 0
+    program: Program | None
+    updated: Collection[Spec] = ()
+    """The weights that it updates."""
+    trains: bool = False
     is_hot: bool = False
     """A hint that it will run often."""
-    is_hurried: bool = False
+
+    @property
+    def operations(self) -> int:
+        return len(self.program or ()) + _OPERATIONS_PER_UPDATE * len(self.updated)
 
     @cached_property
-    def inlined(self) -> int:
-        """Its operations, as the compiler counts. Finding out traces composites, so it is asked late."""
-        if self.program is None:
-            return self.operations
-        with np.errstate(all="ignore"):
-            return self.operations + inlined_count(self.program) - len(self.program)
+    def elements(self) -> int:
+        specs = [each[3] for each in self.program.instructions] if self.program else []
+        computed = sum([prod(spec[0]) for spec in specs if type(spec) is Spec])
+        return computed + _ELEMENTS_PER_UPDATE * sum(spec.size for spec in self.updated)
+
+    @cached_property
+    def interpreting_seconds(self) -> float:
+        looped = operation_count(self.program) - len(self.program) if self.program else 0
+        return (
+            self.operations + looped
+        ) * _INTERPRET_OPERATION + self.elements * _INTERPRET_ELEMENT
+
+    @property
+    def compiling_seconds(self) -> float:
+        return _COMPILE_PROGRAM + self.operations * _COMPILE_OPERATION
 
     def repays(self, runs: int) -> bool:
-        saving = self.interpreted * _INTERPRET_OPERATION + self.elements * _INTERPRET_ELEMENT
-        return runs * saving >= _COMPILE_PROGRAM + self.operations * _COMPILE_OPERATION
+        return runs * self.interpreting_seconds >= self.compiling_seconds
+
+
+def seconds_lost(work: int, is_in_class: bool) -> float:
+    """By one run of code whose sizes vary, against the better code that it could earn."""
+    return work * _NATIVE_MULTIPLY_ADD * (_LOST_TO_VARYING if is_in_class else _LOST_TO_CLASS)
 
 
 class Policy:
@@ -71,55 +97,61 @@ class Policy:
         """Hashes of the first few programs compiled. What other contexts did must not count."""
         self.hurry = 0
         """A hint: how many more jobs to compile at their first run."""
+        self.expects_new_sizes = False
+        """A hint that a job's first sizes will not be its next, so that code for them is wasted."""
         self.expected_runs: int | None = None
         """A hint that outweighs the others: how often the next job will run in all."""
 
-    def compiles_at_once(self) -> bool:
-        return self.machine() == "native" or len(self.programs) < self._backend.eager_programs
+    def compiles_at_once(self, usage: Usage) -> bool:
+        is_asked = self.machine() == "native" or len(self.programs) < self._backend.eager_programs
+        return is_asked and usage.operations <= LARGEST_AT_ONCE
 
-    def obstacle(self, usage: Usage) -> str | None:
-        """Why a job is never compiled."""
-        limit = LARGEST_COMPILED * self._backend.size_factor
-        operations = usage.operations if usage.operations > limit else usage.inlined
-        reason = f"it has {operations} operations, over the limit of {limit}"
-        return reason if operations > limit else None
+    def should_compile(self, usage: Usage, tally: Tally, is_one_of_many: bool = False) -> bool:
+        """Asked before each run that has no code. `is_one_of_many` sizes, which cannot share any."""
+        tally.runs += 1
+        if self.machine() == "numpy":
+            return False
+        return self.compiles_at_once(usage) or self._is_due(usage, tally, is_one_of_many)
 
-    def should_compile(self, usage: Usage) -> bool:
-        """Asked before each run of a job that has no code."""
-        usage.runs += 1
-        is_wanted = self.machine() != "numpy" and (self.compiles_at_once() or self._is_due(usage))
-        return is_wanted and not self.obstacle(usage)
-
-    def _is_due(self, usage: Usage) -> bool:
+    def _is_due(self, usage: Usage, tally: Tally, is_one_of_many: bool) -> bool:
         if self.expected_runs is not None:
             return usage.repays(self.expected_runs * _FITS_SHARING_CODE)
-        if self.hurry and not usage.is_hurried:
-            self.hurry, usage.is_hurried = self.hurry - 1, True
+        if is_one_of_many and tally.runs == 1:
+            return usage.repays(1)
+        if self.hurry and not tally.is_hurried:
+            self.hurry, tally.is_hurried = self.hurry - 1, True
+        is_small = usage.operations <= LARGEST_AT_ONCE
         # Twice, since the first step may retype State.
-        if (usage.is_hot or usage.is_hurried) and usage.compilations < 2:
+        if (usage.is_hot or tally.is_hurried) and tally.compilations < 2 and is_small:
             return True
-        is_warm = usage.runs >= WARM_UP_RUNS and usage.operations <= LARGEST_EAGER
-        if len(self.programs) < EAGER_COMPILATIONS and (usage.is_hot or is_warm):
-            return True
+        if len(self.programs) < EAGER_COMPILATIONS and is_small:
+            is_warm = tally.runs >= WARM_UP_RUNS and usage.operations <= LARGEST_EAGER
+            is_costly = (
+                usage.trains and not is_one_of_many and usage.repays(tally.runs * _STEPS_EXPECTED)
+            )
+            if usage.is_hot or is_warm or is_costly:
+                return True
         # Compile once interpreting has cost as much: never worse than twice the best choice.
-        return usage.repays(usage.runs)
+        return usage.repays(tally.runs)
 
-    def note_compiled(self, usage: Usage, program: Program) -> None:
+    def note_compiled(self, tally: Tally, program: Program) -> None:
         if len(self.programs) < _MOST_COUNTED:
             self.programs.add(hash(program))
-        usage.runs, usage.compilations = 0, usage.compilations + 1
+        tally.runs, tally.compilations = 0, tally.compilations + 1
 
     def why_interpreted(self, usage: Usage) -> str:
         if self.machine() == "numpy":
             return "a plugin inspects each value"
-        return self.obstacle(usage) or (
+        if usage.operations > LARGEST_AT_ONCE:
+            return f"it has {usage.operations} operations, and is compiled once that would repay"
+        return (
             f"it is new, and this context has compiled {self._backend.eager_programs} others. It "
             "is compiled once it has repeated. Pad batches to a few shapes, or set `machine='native'`"
         )
 
-    def should_run_op_by_op(self, usage: Usage) -> bool:
+    def should_run_op_by_op(self, usage: Usage, runs: int) -> bool:
         """For a long graph that is new or slow to compile, whose operations may recur all the same."""
-        is_unlikely = usage.runs == 1 or usage.operations > LARGEST_EAGER
+        is_unlikely = runs <= 1 or usage.operations > LARGEST_EAGER
         is_allowed = self.expected_runs is None and self.machine() != "numpy"
         return usage.operations >= FEWEST_OP_BY_OP and is_unlikely and is_allowed
 

@@ -101,7 +101,7 @@ class Step:
         if len(recent) >= _RECENT_STEPS:
             recent.clear()
         is_simple = not self.is_planned and Running not in map(type, computation.inputs)
-        if is_simple and len(computation.program) <= policy.LARGEST_COMPILED:
+        if is_simple and len(computation.program) <= policy.LARGEST_AT_ONCE:
             trained = list(map(set(self.weights).__contains__, computation.inputs))
             recent[key] = Prepared(settings, time, trained, self.contexts, self.domains, self.job)
 
@@ -116,8 +116,8 @@ class Step:
         executor = self.hp.executor
         if "deltas" not in executor.checked:
             self.plan()
-            is_overridden = sum("deltas" in vars(owner) for owner in type(self.hp).__mro__) > 1
-            if self.job and is_overridden and not executor.policy.obstacle(self.job.usage):
+            is_small = self.job and self.job.usage.operations <= policy.LARGEST_AT_ONCE
+            if self.job and is_small and _overrides_deltas(type(self.hp)):
                 exclusively(self.domains, self.job.trace, self.body, arguments)
             executor.checked.update(["deltas"] if self.job else [])
 
@@ -155,7 +155,10 @@ class Step:
         moving = statistics.moving_inputs(self.computation.inputs, self.weights, self.only)
         plans = (plan.key for plan in self.plans.values())
         purpose = (len(self.roots), *[weight.source for weight in self.weights], *moving, *plans)
-        job = self.computation.job(self.hp, purpose, self.weights)
+        usage = policy.Usage(self.computation.program, [w.spec for w in self.weights], trains=True)
+        # A plan or an override builds on the loss's own layers, whose sizes are fixed.
+        may_vary = not (self.is_planned or _overrides_deltas(type(self.leader())))
+        job = self.computation.job(self.hp, purpose, usage, may_vary=may_vary)
         job.usage.is_hot |= self.is_hot
         return job
 
@@ -202,8 +205,8 @@ class Step:
             aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
             self.aux_values = None
             self._update(run, values, by_loss)
-        pairs = zip(values, self.roots, strict=True)
-        return [*(updates.fitted(x, root.spec, "The value") for x, root in pairs), *aux]
+        pairs = zip(values, self.computation.running_program.output_specs, strict=False)
+        return [*(updates.fitted(x, spec, "The value") for x, spec in pairs), *aux]
 
     def _gradients(self) -> tuple[list[Value], Sequence[Deltas]]:
         """The value of each root, and the deltas of each part of the loss that a plan wants apart."""
@@ -245,6 +248,10 @@ class Step:
                 "The graph grows at every step, through layers that were already trained. To carry "
                 "a value on, take it as an array: `value, state = loss.train(aux=state)`."
             )
+
+
+def _overrides_deltas(context_type: type) -> bool:
+    return sum("deltas" in vars(owner) for owner in context_type.__mro__) > 1
 
 
 def find_deltas(

@@ -24,7 +24,7 @@ from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.planning import UpdatePlan
-from dlplugins.runtime.policy import ELEMENTS_PER_UPDATE, OPERATIONS_PER_UPDATE, Usage
+from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Deltas, Trainable, Updater, Values
 
 if TYPE_CHECKING:
@@ -188,11 +188,8 @@ def run_fusible(hp: Updater, purpose: str, update: Update, deltas: Deltas) -> No
         require_finite_writes()
         return []
 
-    def usage() -> Usage:
-        return Usage(operations, operations, ELEMENTS_PER_UPDATE * sum(w.size for w in deltas))
-
-    operations = OPERATIONS_PER_UPDATE * len(deltas)
-    job = hp.executor.job(purpose, tuple(weight.source for weight in deltas), operations, usage)
+    usage = Usage(None, [weight.spec for weight in deltas], trains=True)
+    job = hp.executor.job(purpose, tuple(weight.source for weight in deltas), usage)
     arguments, kinds = list(deltas.values()), {(purpose, type(w), w.spec) for w in deltas}
     # A broken promise is reported at the first update, on any machine, and not when it compiles.
     if not hp.executor.checked.issuperset(kinds):

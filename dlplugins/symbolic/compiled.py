@@ -29,7 +29,7 @@ from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.symbolic.recording import Body, Recording, Variables
 from dlplugins.symbolic.replay import Replay
 
-_MOST_SIGNATURES = 256
+_MOST_SIGNATURES = 1024
 _REASONS_KEPT = 20
 _LAYOUT = attrgetter("__class__", "shape", "dtype")
 # Until a call is one native run, this is how often to look whether it has become one.

@@ -17,6 +17,7 @@ from dlplugins.graph.op_types import calls_users_code
 from dlplugins.plugins.runtime import Runtime
 from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.evaluation import Prediction
+from dlplugins.runtime.families import SizedCall
 from dlplugins.runtime.protocols import Evaluator, Values
 from dlplugins.symbolic.recording import Recording
 
@@ -126,6 +127,8 @@ class Replay:
         if call is None:
             return None
         guards.extend(call.assumptions.guards)
+        if isinstance(call, SizedCall):
+            guards.add(id(call), Guard("{0}.left > 0", (call.budget,), "the choice of code"))
         for domain in (*self.assumptions.domains, *call.assumptions.domains):
             guards.add(domain, Guard("{0}.settings == {1}", (domain, domain.settings), "a setting"))
         finish: Callable[[Values], object] = self._returned

@@ -7,10 +7,10 @@ from dlplugins.core.errors import DerivativeError, DTypeError, ShapeError
 from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
 from dlplugins.graph.differentiation import Sweep, push_forward
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import Tangents, Values, as_input, as_node
+from dlplugins.graph.op import Tangents, Values, as_input, as_node, filled
 from dlplugins.graph.op_types import bare, identity
 from dlplugins.graph.program import flatten, rebuilt
-from dlplugins.graph.spec import Value, filled, spec_of
+from dlplugins.graph.spec import Value, spec_of
 from dlplugins.ops import elementwise
 from dlplugins.ops.bodies import (
     enclosing_bodies,

@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins import Builtins, Factory, cond, grad, nn, scan
 from dlplugins.backends.cpu import blocking, products, schedule, streaming, tiling
-from dlplugins.backends.cpu import executable as machine
+from dlplugins.backends.cpu import plan as machine
 from dlplugins.backends.cpu.target import host
 from tests.compiler.guards import guard_pages
 from tests.helpers import natively

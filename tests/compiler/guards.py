@@ -8,7 +8,9 @@ from unittest import mock
 import numpy as np
 
 from dlplugins.backends.cpu import executable as machine
+from dlplugins.backends.cpu import plan as planning
 from dlplugins.compiler.memory_plan import Memory
+from dlplugins.graph.sizes import ceil_div, evaluator
 from dlplugins.runtime import native_call as routine
 
 PAGE = mmap.PAGESIZE
@@ -17,7 +19,7 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def whole_pages(nbytes):
-    return -(-nbytes // PAGE) * PAGE
+    return ceil_div(nbytes, PAGE) * PAGE
 
 
 def pages(nbytes, guards):
@@ -57,23 +59,29 @@ class SpacedMemory(Memory):
         return end + PAGE
 
 
-def guarded_executable(program, at_end):
-    with mock.patch.object(machine, "Memory", type("Spaced", (SpacedMemory,), {"at_end": at_end})):
-        plan = machine.Plan(program)
-    plan.constants = {buffer: guarded_copy(data, at_end) for buffer, data in plan.constants.items()}
+def guarded_executable(traced, at_end):
+    with mock.patch.object(planning, "Memory", type("Spaced", (SpacedMemory,), {"at_end": at_end})):
+        plan = planning.Plan(traced.program, env=traced.env)
     memory, (shared, private) = plan.memory, plan.memory.guards
     starts = [memory.arena_bytes + n * memory.scratch_bytes for n in range(plan.target.threads)]
-    arena = pages(plan.nbytes, shared + [start + guard for start in starts for guard in private])
-    with mock.patch.multiple(machine, _arenas={}, _new_arena=lambda size: arena):
-        executable = machine.Executable(plan)
-    run, inputs = executable.run, len(program.input_specs)
+    guards = shared + [start + guard for start in starts for guard in private]
+    artifact = plan.compiled()
+
+    def placed(constant):
+        return guarded_copy(np.frombuffer(constant, np.uint8), at_end)
+
+    idle = machine._Arenas()
+    with mock.patch.multiple(machine, _placed=placed, _Arenas=lambda: idle, _arenas={}):
+        executable = machine.Executable(artifact, plan.callbacks)
+    run, inputs = executable.run, len(traced.program.input_specs) + bool(traced.env)
 
     def run_guarded(arrays):
+        size_of = evaluator(arrays[0].tolist() if traced.env else [])
+        idle[:] = [machine._addressed(pages(size_of(plan.nbytes), map(size_of, guards)))]
         copies = [guarded_copy(np.asarray(array), at_end) for array in arrays]
         for output in copies[inputs:]:
             output.reshape(-1).view(np.uint8)[:] = POISON
-        with mock.patch.object(machine, "_new_arena", lambda size: arena):
-            status = run(tuple(copies))
+        status = run(tuple(copies))
         for given, copy in zip(arrays[:inputs], copies, strict=False):
             assert np.asarray(given).tobytes() == copy.tobytes(), "an input was written to"
         for given, copy in zip(arrays[inputs:], copies[inputs:], strict=True):
@@ -87,7 +95,7 @@ def guarded_executable(program, at_end):
 @contextmanager
 def guard_pages(at_end):
     def compile_guarded(self):
-        self.executable = guarded_executable(self.traced.program, at_end)
+        self.executable = guarded_executable(self.traced, at_end)
 
     with mock.patch.object(routine.NativeCall, "compile", compile_guarded):
         yield

@@ -4,7 +4,7 @@ Handing data to another core costs several times more when that core is on anoth
 asleep, and this changes while a program runs. The results are the same either way.
 """
 
-from statistics import median
+from statistics import fmean, median
 from time import perf_counter
 
 from dlplugins.backends.cpu.callbacks import Run
@@ -20,10 +20,13 @@ _ALWAYS_SHARED_SECONDS = 1e-3
 class ThreadAutotuner:
     """Times a trial of each way, keeps to the quicker for a while, and then tries again."""
 
-    def __init__(self, shared: Run, alone: Run) -> None:
+    def __init__(self, shared: Run, alone: Run, work_at: int | None = None) -> None:
+        """If sizes vary, `work_at` is where their table tells a call's work, to compare times by."""
+        self._work_at = work_at
         self._shared, self._alone, self._chosen = shared, alone, shared
         self._rest = _LEAST_REST
         self._seconds: list[float] = []
+        self._works: list[float] = []
 
     def run(self, arrays: tuple[Array, ...]) -> int:
         if self._rest:
@@ -33,8 +36,16 @@ class ThreadAutotuner:
         way = self._shared if len(seconds) < _TRIAL_RUNS else self._alone
         start = perf_counter()
         status = way(arrays)
-        seconds.append(perf_counter() - start)
-        if len(seconds) == _TRIAL_RUNS and _settled(seconds) > _ALWAYS_SHARED_SECONDS:
+        spent, work = (
+            perf_counter() - start,
+            1 if self._work_at is None else max(arrays[0][self._work_at], 1),
+        )
+        seconds.append(spent / work)
+        self._works[len(seconds) - 1 :] = [work]
+        if (
+            len(seconds) == _TRIAL_RUNS
+            and _settled(seconds) * fmean(self._works) > _ALWAYS_SHARED_SECONDS
+        ):
             self._seconds, self._chosen, self._rest = [], self._shared, _LEAST_REST
         elif len(seconds) >= 2 * _TRIAL_RUNS:
             self._choose(_settled(seconds[:_TRIAL_RUNS]), _settled(seconds[_TRIAL_RUNS:]))
@@ -48,4 +59,4 @@ class ThreadAutotuner:
 
 def _settled(seconds: list[float]) -> float:
     """In the first half of a trial, workers wake and data moves between caches."""
-    return max(median(seconds[_TRIAL_RUNS // 2 :]), 1e-9)
+    return max(median(seconds[_TRIAL_RUNS // 2 :]), 1e-18)

@@ -1,14 +1,16 @@
 """The CPU backend, as the runtime sees it. LLVM is slow to import, and waits until it is needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dlplugins.backends.interface import Arrays, Backend, Binding, Cached, Traced, Values
+from dlplugins.backends.interface import Arrays, Backend, Binding, Cached, SizeTable, Traced, Values
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell
+from dlplugins.graph.generic import spec_at
+from dlplugins.graph.sizes import evaluator
 from dlplugins.graph.spec import Spec
 
 if TYPE_CHECKING:
@@ -22,13 +24,18 @@ def _empty(spec: Spec) -> Array:
 
 
 class CpuBackend(Backend["Executable"]):
+    varies_sizes = True
+
     def __init__(self) -> None:
         self.passed = partial(map, np.ascontiguousarray)
 
     def compile(self, traced: Traced, cached: Cached["Executable"]) -> "Executable":
-        from dlplugins.backends.cpu.executable import Executable, Plan
+        from dlplugins.backends.cpu.executable import compiled
 
-        return cached(traced.program, lambda: Executable(Plan(traced.program)))
+        return compiled(traced.program, traced.env, cached)
+
+    def size_table(self, code: "Executable", values: Sequence[int]) -> SizeTable | None:
+        return code.size_table(values)
 
     def bind(self, code: "Executable", traced: Traced) -> Binding:
         for cell in (*traced.reads, *traced.writes):
@@ -44,14 +51,20 @@ class CpuBackend(Backend["Executable"]):
         inputs = self.passed([*arguments, *reads])
         return None if code.run((*inputs, *results, *written, _CHECK)) else written
 
-    def describe(self, traced: Traced, arguments: Values | None) -> tuple[str, Iterator[str]]:
-        from dlplugins.backends.cpu.executable import Plan, describe
+    def describe(
+        self, traced: Traced, sizes: Sequence[int], arguments: Values | None
+    ) -> tuple[str, Iterator[str]]:
+        from dlplugins.backends.cpu.plan import Plan
+        from dlplugins.backends.cpu.profiling import describe
 
-        plan = Plan(traced.program)
-        lines = describe(plan, None if arguments is None else self._rehearsal(traced, arguments))
+        plan = Plan(traced.program, env=traced.env)
+        turns = None if arguments is None else self._rehearsal(traced, sizes, arguments)
+        lines = describe(plan, sizes, turns)
         return f"native ({plan.target.cpu}, {plan.target.threads} threads)", lines
 
-    def _rehearsal(self, traced: Traced, arguments: Values) -> list[tuple[Array, ...]]:
+    def _rehearsal(
+        self, traced: Traced, sizes: Sequence[int], arguments: Values
+    ) -> list[tuple[Array, ...]]:
         """Arrays to run the program on for no effect: copies of the cells, each way round."""
         copies = {cell: Cell(cell.read()).buffers for cell in (*traced.reads, *traced.writes)}
         for front, spare in copies.values():
@@ -63,6 +76,6 @@ class CpuBackend(Backend["Executable"]):
                 copies[cell][1 - turn] if spec == cell.layout.value else _empty(spec)
                 for cell, spec in traced.writes.items()
             ]
-            results = map(_empty, traced.results)
+            results = (_empty(spec_at(spec, evaluator(sizes))) for spec in traced.results)
             turns.append((*self.passed(arguments), *reads, *results, *writes, _CHECK))
         return turns

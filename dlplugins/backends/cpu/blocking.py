@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dlplugins.compiler.dependences import Unit
 from dlplugins.compiler.lazy import footprint
 from dlplugins.compiler.loop_ir import Stage
+from dlplugins.graph.sizes import hint
 
 _BLOCK_BYTES = 128 * 1024
 """What one stage should touch of a block."""
@@ -19,7 +20,9 @@ _LEAST_WORK = 60_000
 class CacheBlocking:
     def count(self, stage: Stage, axis: int, in_loop: bool) -> int | None:
         moving = {each.buffer: each for each in stage.in_memory if each.varies(axis)}.values()
-        sizes = (min(footprint(x, stage.extents), x.buffer.size) * x.dtype.itemsize for x in moving)
+        sizes = (
+            min(footprint(x, stage.extents), hint(x.buffer.size)) * x.dtype.itemsize for x in moving
+        )
         nbytes = sum(sizes)
         extent, rows = stage.extents[axis], _rows(stage, axis)
         divisors = (n for n in range(2, min(extent, 256) + 1) if extent % n == 0)

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins.backends.cpu.launcher import CALLBACK_AT
+from dlplugins.backends.cpu.artifact import CALLBACK_AT
 from dlplugins.compiler.loop_ir import Callback
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.spec import Spec
+from dlplugins.graph.generic import spec_at
+from dlplugins.graph.sizes import evaluator, sizes_in
+from dlplugins.graph.spec import INT64, Spec
 
 Run = Callable[[tuple[Array, ...]], int]
 Entry = Callable[[c_void_p, c_void_p, tuple[Array, ...]], int]
@@ -33,10 +35,15 @@ def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Genera
     is before any `try`; a generator resumes inside one.
     """
     specs = [[spec for _, spec in each.inputs + each.outputs] for each in callbacks]
+    envs = [next((size.env for size in sizes_in(tuple(own))), None) for own in specs]
     try:
         while True:
             table = yield 1
-            callback, own = callbacks[table[0] or 0], specs[table[0] or 0]
+            number = table[0] or 0
+            callback, own = callbacks[number], specs[number]
+            if env := envs[number]:
+                values = _view(table[1 + len(own)], Spec((len(env.variables),), INT64)).tolist()
+                own = [spec_at(spec, evaluator(values)) for spec in own]
             views, count = list(map(_view, table[1 : 1 + len(own)], own)), len(callback.inputs)
             given = zip(views[:count], own, strict=False)
             operands = [x.item() if spec.weak else x for x, spec in given]

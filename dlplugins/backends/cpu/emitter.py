@@ -5,8 +5,8 @@ from functools import cache
 
 from dlplugins.backends.cpu.streaming import stream, streamed_targets
 from dlplugins.backends.cpu.tiling import interleaving
-from dlplugins.backends.llvm.builder import Function, Module
-from dlplugins.backends.llvm.codegen import Known, Position, read, write
+from dlplugins.backends.llvm.builder import Function, Module, Number
+from dlplugins.backends.llvm.codegen import Known, Position, lane_mask, read, write
 from dlplugins.backends.llvm.costs import arithmetic_cost
 from dlplugins.backends.llvm.functions import combination
 from dlplugins.backends.llvm.vectors import Variable, Vector
@@ -22,6 +22,7 @@ from dlplugins.compiler.loop_ir import (
 )
 from dlplugins.compiler.memory_plan import Nest
 from dlplugins.graph.arrays import CACHE_LINE
+from dlplugins.graph.sizes import divides, hint, varies
 from dlplugins.graph.spec import DType
 
 # A buffer this large has left the nearer caches by the time that a tile's stores come back to it.
@@ -45,7 +46,7 @@ def _form(stage: Stage, grid: int) -> Stage:
 
     def anonymous(access: Access) -> Access:
         buffer, number = access.buffer, numbers.setdefault(access, len(numbers))
-        kind = buffer.dtype, access.is_counter, buffer.nbytes >= _PREFETCHED_FROM
+        kind = buffer.dtype, access.is_counter, hint(buffer.nbytes) >= _PREFETCHED_FROM
         return Access(_stand_in(*kind), number, access.strides[grid:], access.indices)
 
     return Rewriter(anonymous).stage(stage, stage.extents[grid:])
@@ -72,35 +73,53 @@ class _Emitter:
         self.start = self._function(self.stage.in_memory)
         self.code = self.start.code
         self.failures = self.code.variable("i64")
+        self.is_whole = False
+        """Whether the tile being written is known to have all its columns."""
 
     def _function(self, touched: list[Access], extra_pointers: int = 0) -> Position:
-        code = Function(self.module, ["ptr noalias"] * (len(touched) + extra_pointers))
-        return Position(code, dict(zip(touched, code.parameters, strict=False)), self.columns_axis)
+        limits = self.stage.limits
+        count = len(touched) + len(limits) + extra_pointers
+        code = Function(self.module, ["ptr noalias"] * count, is_inner=True)
+        pointers = dict(zip([*touched, *limits], code.parameters, strict=False))
+        return Position(code, pointers, self.columns_axis, limits=limits)
 
     def _cell(self, corner: Position, row: int, column: int, width: int) -> Position:
-        moved = corner.shifted({self.rows_axis: row, self.columns_axis: column})
-        return moved._replace(width=width)
+        """At a ragged end, a row or a single column repeats the last one, and a vector is masked."""
+        if not corner.limits:
+            return corner.shifted({self.rows_axis: row, self.columns_axis: column})._replace(
+                width=width
+            )
+        moved = corner.clamped(self.rows_axis, row, corner.room(self.rows_axis, self.rows))
+        return self._columns(moved, self._room(corner), column, width)
+
+    def _room(self, corner: Position) -> Number:
+        """How many of the tile's columns there are."""
+        return self.columns if self.is_whole else corner.room(self.columns_axis, self.columns)
+
+    def _columns(self, position: Position, room: Number, column: int, width: int) -> Position:
+        if width == 1:
+            return position.clamped(self.columns_axis, column, room)
+        valid = position.code.integer("sub", room, column) if isinstance(room, str) else None
+        return position.shifted({self.columns_axis: column})._replace(width=width, valid=valid)
 
     def emit(self, grid: int) -> str:
         code, stage = self.code, self.stage
         code.do(f"store i64 0, ptr {self.failures}")
-        if stage.outputs > 1:
+        extents = stage.extents[grid : stage.rank]
+        for count in [*filter(varies, extents), *map(self.start.left, stage.limits)]:
+            if (is_positive := code.is_positive(count)) != "true":
+                code.return_if(code.pure(f"xor i1 {is_positive}, true"), "void")
+        if stage.outputs != 1:
             written = {store.target for store in stage.stores}
             self.start.hoist(stage.values, range(grid, len(stage.extents)), written)
         with self.start.loops(stage.extents, range(grid, self.rows_axis)) as corner:
-            if stage.body is None:
-                for row, column, width in self.cells:
-                    is_square = width == self.nest.lanes and self.rows % width == 0
-                    across = (self.rows_axis, row) if is_square else None
-                    self._store(self._cell(corner, row, column, width)._replace(across=across), {})
-            elif len(self.cells) == 1 or (
-                len(self.cells) <= 4 and not stage.factors and arithmetic_cost(stage.values) < 2
-            ):
-                for cell, total in zip(self.cells, self._totals(corner, stage.body), strict=True):
-                    self._store(self._cell(corner, *cell), {Accumulator(total.dtype): total})
+            room = self._room(corner)
+            if isinstance(room, str) and not (self.module.has_cheap_masks or self.nest.folds):
+                for self.is_whole, test in ((True, "icmp eq"), (False, "icmp ne")):
+                    with code.when(code.integer(test, room, self.columns)):
+                        self._tile(corner)
             else:
-                self._prefetch(corner, stage.body)
-                self._store_tile(corner, self._spilled_tile(corner, stage.body), stage.body.dtype)
+                self._tile(corner)
         for status in set(stage.targets(Write.FLAG)):
             failures = code.effect(f"load i64, ptr {self.failures}")
             with code.when(code.effect(f"icmp ne i64 {failures}, 0")):
@@ -108,27 +127,66 @@ class _Emitter:
         code.do("ret void")
         return self.module.define(code)
 
+    def _tile(self, corner: Position) -> None:
+        stage = self.stage
+        if stage.body is None:
+            self._store_cells(corner, [{} for _ in self.cells])
+        elif len(self.cells) == 1 or (
+            len(self.cells) <= 4 and not stage.factors and arithmetic_cost(stage.values) < 2
+        ):
+            totals = self._totals(corner, stage.body)
+            self._store_cells(corner, [{Accumulator(each.dtype): each} for each in totals])
+        else:
+            self._prefetch(corner, stage.body)
+            self._store_tile(corner, self._spilled_tile(corner, stage.body), stage.body.dtype)
+
+    def _store_cells(self, corner: Position, knowns: list[Known]) -> None:
+        code, rooms = self.code, (corner.room(self.rows_axis, self.rows), self._room(corner))
+        for (row, column, width), known in zip(self.cells, knowns, strict=True):
+            cell = self._columns(corner.shifted({self.rows_axis: row}), rooms[1], column, width)
+            if width == self.nest.lanes and self.rows % width == 0 and self.stage.body is None:
+                cell = cell._replace(across=(self.rows_axis, row))
+            pairs = zip((row, column), rooms, strict=True)
+            exists = [
+                code.integer("icmp slt", at, n) for at, n in pairs if at and isinstance(n, str)
+            ]
+            for load in filter(cell.is_transposed, self.stage.loads) if exists else ():
+                cell.value(load, {})  # Outside the branch, so that the other rows share it.
+            with code.when(*exists):
+                self._store(cell, known)
+
     def _totals(self, corner: Position, body: Expr) -> list[Vector]:
         """Runs the reduced axes, with an accumulator in a register for each cell of the tile."""
         code, stage, (_, lanes, folds) = corner.code, self.stage, self.nest
         combine, identity = combination(code, stage.combine, body.dtype)
         sums = [Variable(identity.widened(lanes if folds else width)) for *_, width in self.cells]
 
-        def accumulate(position: Position, folded: int = 0) -> None:
+        def accumulate(position: Position, folded: int = 0, valid: str | None = None) -> None:
             for total, (row, column, width) in zip(sums, self.cells, strict=True):
-                term = self._cell(position, row, column, folded or width).value(body, {})
+                cell = self._cell(position, row, column, width)
+                cell = cell._replace(axis=last, width=folded, valid=valid) if folded else cell
+                term = cell.value(body, {})
                 term = term.widened(folded or width)
-                if 0 < folded < lanes:
+                if valid is not None:
+                    # A product's masked factors are zeros, and selecting would part it from its sum.
+                    is_zero = stage.factors and all(x.is_contiguous(last) for x in stage.factors)
+                    term = term if is_zero else lane_mask(code, lanes, valid).where(term, identity)
+                elif 0 < folded < lanes:
                     picks = [min(lane, folded) for lane in range(lanes)]
                     term = term.shuffled(picks, identity.widened(folded))
                 total.set(combine(total.get(), term))
 
-        last = len(stage.extents) - 1
-        is_short = stage.reduced and stage.extents[last] * len(self.cells) <= _MOST_UNROLLED
+        last, corner = len(stage.extents) - 1, corner.only(accesses(body))
+        for cell in self.cells if corner.limits else ():
+            self._cell(corner, *cell)  # The loops then find its distance from the corner made.
+        is_fixed = stage.reduced and not stage.is_ragged(last)
+        is_short = is_fixed and stage.extents[last] * len(self.cells) <= _MOST_UNROLLED
         looped = stage.reduced_axes[:-1] if folds or is_short else stage.reduced_axes
-        with corner.only(accesses(body)).loops(stage.extents, looped) as position:
-            if folds:
-                position = position._replace(axis=last)
+        with corner.loops(stage.extents, looped) as position:
+            if not folds:
+                for at in range(stage.extents[last] if is_short else 1):
+                    accumulate(position.shifted({last: at}))
+            elif is_fixed:
                 whole, rest = divmod(stage.extents[last], lanes)
                 if whole:
                     with code.loop(whole) as counter:
@@ -136,8 +194,13 @@ class _Emitter:
                 if rest:
                     accumulate(position.shifted({last: whole * lanes}), rest)
             else:
-                for at in range(stage.extents[last] if is_short else 1):
-                    accumulate(position.shifted({last: at}))
+                room = position.room(last, stage.extents[last])
+                count, left = (code.integer(each, room, lanes) for each in ("udiv", "urem"))
+                with code.loop(count) as counter:
+                    accumulate(position.advanced(last, counter, lanes), lanes)
+                if isinstance(room, str) or not divides(lanes, room):
+                    with code.when(code.is_positive(left)):
+                        accumulate(position.advanced(last, count, lanes), lanes, left)
         totals = [total.get() for total in sums]
         return [_folded(total, combine) for total in totals] if folds else totals
 
@@ -152,8 +215,9 @@ class _Emitter:
         for (row, column, _), total in zip(self.cells, self._totals(inner, body), strict=True):
             write(total, inner.code.offset(out, (row * self.columns + column) * size))
         inner.code.do("ret void")
-        tile = self.code.variable(f"[{self.rows * self.columns * size} x i8]")
-        pointers = [corner.pointers[each] for each in loads]
+        spare = 2 * self.nest.lanes * bool(corner.limits)  # A ragged row is read in whole vectors.
+        tile = self.code.variable(f"[{(self.rows * self.columns + spare) * size} x i8]")
+        pointers = [corner.pointers[each] for each in (*loads, *corner.limits)]
         self.code.call(self.module.define(inner.code), [*pointers, tile])
         return tile
 
@@ -163,7 +227,9 @@ class _Emitter:
         far = [
             each
             for each in corner.pointers
-            if each not in needless and each.buffer.nbytes >= _PREFETCHED_FROM and not each.indices
+            if each not in needless
+            and hint(each.buffer.nbytes) >= _PREFETCHED_FROM
+            and not each.indices
             if each.is_contiguous(self.columns_axis) and each.varies(self.rows_axis)
         ]
         if far:
@@ -178,15 +244,21 @@ class _Emitter:
         code, size, lanes = self.code, dtype.itemsize, self.nest.lanes
         lanes *= interleaving(self.stage) if self.columns >= 2 * lanes else 1
         whole, rest = divmod(self.columns, lanes)
-        with code.loop(self.rows) as row:
+        runs: list[tuple[int, Number, int]] = [(0, whole, lanes), (whole * lanes, 1, rest)]
+        if isinstance(room := self._room(corner), str):
+            runs = [(0, code.integer("udiv", code.integer("add", room, lanes - 1), lanes), lanes)]
+        with code.loop(corner.room(self.rows_axis, self.rows)) as row:
             position = corner.advanced(self.rows_axis, row)
             spilled = code.advance(tile, row, self.columns * size)
-            for first, count, width in ((0, whole, lanes), (whole * lanes, 1, rest)):
+            for first, count, width in runs:
                 if count and width:
                     with code.loop(count) as vector:
                         at = code.advance(code.offset(spilled, first * size), vector, lanes * size)
                         here = position.shifted({self.columns_axis: first})
                         here = here.advanced(self.columns_axis, vector, lanes)._replace(width=width)
+                        if isinstance(room, str):
+                            valid = code.integer("sub", room, code.integer("mul", vector, lanes))
+                            here = here._replace(valid=valid)
                         total = read(code, at, dtype, width, changes=True)
                         self._store(here, {Accumulator(dtype): total})
 

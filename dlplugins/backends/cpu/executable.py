@@ -1,60 +1,33 @@
-"""A program's plan for this processor, its compiled code, and the memory that a call needs."""
+"""Loaded machine code, and the memory that a call of it needs."""
 
 import ctypes
-import time
+import hashlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
+from dlplugins.backends import disk_cache
+from dlplugins.backends.cpu.artifact import CONSTANTS, ENTRY, FILL_SIZES, Artifact
 from dlplugins.backends.cpu.autotune import ThreadAutotuner
-from dlplugins.backends.cpu.blocking import CacheBlocking
 from dlplugins.backends.cpu.callbacks import Run, calling_back
 from dlplugins.backends.cpu.jit import MachineCode
-from dlplugins.backends.cpu.launcher import ENTRY, emit_plan
 from dlplugins.backends.cpu.pool import Launches, launches
-from dlplugins.backends.cpu.schedule import schedule
-from dlplugins.backends.cpu.target import Target, host
-from dlplugins.backends.interface import COMPILING
-from dlplugins.compiler.fusion import fuse
-from dlplugins.compiler.listing import listing
-from dlplugins.compiler.loop_ir import Callback, Loop, walk
-from dlplugins.compiler.lowering.program import lower
-from dlplugins.compiler.memory_plan import Kernel, Memory, size_class
-from dlplugins.compiler.row_blocks import merge_rows
-from dlplugins.compiler.simplify import simplify
+from dlplugins.backends.cpu.target import host
+from dlplugins.backends.fingerprint import fingerprint
+from dlplugins.backends.interface import COMPILING, Cached, SizeTable
+from dlplugins.compiler.loop_ir import Callback
+from dlplugins.compiler.memory_plan import size_class
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.program import Program
+from dlplugins.graph.sizes import ShapeEnv
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
+_FILL_SIZES = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 # Executables of about the same size share their idle arenas. A WeakValueDictionary's callbacks
 # would drop a Ctrl-C that fell in them.
 _arenas: dict[int, "weakref.ref[_Arenas]"] = {}
-
-
-class Plan:
-    """A program as scheduled kernels over planned memory."""
-
-    def __init__(
-        self, program: Program, target: Target | None = None, takes_pointers: bool = False
-    ) -> None:
-        self.target, self.takes_pointers = target or host(), takes_pointers
-        self.arguments, stages = lower(simplify(program))
-        self.statements = schedule(merge_rows(fuse(stages), CacheBlocking()), self.target)
-        statements = list(walk(self.statements))
-        self.kernels = [each for each in statements if isinstance(each, Kernel)]
-        loops = [each for each in statements if isinstance(each, Loop) and each.parallel]
-        self.timers = len(self.kernels) + len(loops)
-        self.is_parallel = bool(loops) or any(kernel.parallel for kernel in self.kernels)
-        self.callbacks = [each for each in statements if isinstance(each, Callback)]
-        self.memory = Memory(self.statements)
-        self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * self.target.threads
-        buffers = (buffer for statement in statements for buffer in statement.buffers())
-        self.constants = {buffer: buffer.data for buffer in buffers if buffer.data is not None}
-
-    def ir(self, timers: int = 0) -> str:
-        return emit_plan(self, timers)
 
 
 class _Arenas(list[tuple[ctypes.c_void_p, Array]]):
@@ -64,16 +37,25 @@ class _Arenas(list[tuple[ctypes.c_void_p, Array]]):
 class Executable:
     """`run` takes a tuple of C-ordered arrays, the inputs and then the outputs, with exactly the
     program's specs. It returns 0 unless a check failed. Each call in progress has its own arena.
+
+    If sizes vary, their table comes before the inputs.
     """
 
-    def __init__(self, plan: Plan, timers: Array | None = None) -> None:
+    def __init__(self, artifact: Artifact, callbacks: Sequence[Callback] = ()) -> None:
         with COMPILING:
-            code = MachineCode(plan.ir(0 if timers is None else timers.ctypes.data), plan.target)
-            ways = launches() if plan.is_parallel else Launches(0, 0)
+            code = MachineCode(artifact.code, host())
+            ways = launches() if artifact.is_parallel else Launches(0, 0)
             self.entry, self.launch = code.address(ENTRY), ways.shared
-            self.nbytes = size_class(plan.nbytes)
-            idle = _idle_arenas(self.nbytes)
-        entry, size, callbacks = _SIGNATURE(self.entry), self.nbytes, plan.callbacks
+            self.nbytes = size_class(artifact.nbytes)
+            idle = _Arenas() if artifact.sizes else _idle_arenas(self.nbytes)
+            self._fill_sizes = artifact.sizes and _FILL_SIZES(code.address(FILL_SIZES))
+            constants = list(map(_placed, artifact.constants))
+            if constants:
+                table = (ctypes.c_void_p * len(constants)).from_address(code.address(CONSTANTS))
+                table[:] = [each.ctypes.data for each in constants]
+        self._variables, self._sizes = artifact.variables, artifact.sizes
+        entry, size, variables = _SIGNATURE(self.entry), self.nbytes, artifact.variables
+        self.calls_python = bool(callbacks)
         call = calling_back(callbacks, entry) if callbacks else None
 
         def runner(way: ctypes.c_void_p) -> Run:
@@ -81,8 +63,12 @@ class Executable:
                 try:
                     start, arena = taken = idle.pop()
                 except IndexError:
-                    arena = _new_arena(size)
-                    start, _ = taken = ctypes.c_void_p(arena.ctypes.data), arena
+                    start, arena = taken = _addressed(_new_arena(size))
+                if variables and len(arena) < arrays[0][variables]:
+                    start = arena = taken = None  # type: ignore[assignment]
+                    start, arena = taken = _addressed(
+                        _new_arena(size_class(int(arrays[0][variables])))
+                    )
                 status: int = call(arena, start, way, arrays) if call else entry(start, way, arrays)
                 idle.append(taken)
                 return status
@@ -90,9 +76,57 @@ class Executable:
             return run
 
         shared, alone = (runner(ctypes.c_void_p(way)) for way in ways)
-        has_choice = ways.shared and plan.target.threads > 1
-        self.run: Run = ThreadAutotuner(shared, alone).run if has_choice else alone
-        self._kept_alive = (code, list(plan.constants.values()))
+        has_choice = ways.shared and host().threads > 1
+        work_at = variables + 1 if variables else None
+        self.run: Run = ThreadAutotuner(shared, alone, work_at).run if has_choice else alone
+        self._kept_alive = (code, constants)
+
+    def size_table(self, values: Sequence[int]) -> SizeTable | None:
+        """For those values of its variables, unless a guard fails."""
+        assert self._fill_sizes
+        table = np.empty(self._sizes, np.int64)
+        table[: self._variables] = values
+        if self._fill_sizes(table.ctypes.data) < 0:
+            return None
+        return SizeTable(table, *table[self._variables : self._variables + 2].tolist())
+
+
+def compiled(
+    program: Program, env: ShapeEnv | None, cached: Cached[Executable], takes_pointers: bool = False
+) -> Executable:
+    key = fingerprint(program, env, host(), takes_pointers)
+    return cached(
+        key or (program, takes_pointers), lambda: _made(program, env, key, takes_pointers)
+    )
+
+
+def _made(
+    program: Program, env: ShapeEnv | None, key: bytes | None, takes_pointers: bool
+) -> Executable:
+    """From the cache on disk if it can be. A plan that calls Python is made again, for its calls."""
+    if stored := key and disk_cache.read(key):
+        return Executable(Artifact.from_bytes(stored))
+    from dlplugins.backends.cpu.plan import Plan  # A process that finds its code needs no compiler.
+
+    plan = Plan(program, takes_pointers=takes_pointers, env=env)
+    module = plan.module()
+    if plan.callbacks or key is None:
+        data = [hashlib.sha256(x.data).digest() for x in plan.constants if x.data is not None]
+        key = fingerprint(module.text(), env, host(), plan.nbytes, data)
+        if stored := key and disk_cache.read(key):
+            return Executable(Artifact.from_bytes(stored), plan.callbacks)
+    artifact = plan.compiled(module)
+    if key:
+        disk_cache.write(key, artifact.to_bytes())
+    return Executable(artifact, plan.callbacks)
+
+
+def _placed(constant: bytes) -> Array:
+    return np.frombuffer(constant, np.uint8)
+
+
+def _addressed(arena: Array) -> tuple[ctypes.c_void_p, Array]:
+    return ctypes.c_void_p(arena.ctypes.data), arena
 
 
 def _new_arena(size: int) -> Array:
@@ -105,28 +139,3 @@ def _idle_arenas(size: int) -> _Arenas:
         idle = _Arenas()
         _arenas[size] = weakref.ref(idle)
     return idle
-
-
-def describe(plan: Plan, turns: list[tuple[Array, ...]] | None) -> Iterator[str]:
-    yield f"memory: {plan.nbytes:,} bytes of temporaries"
-    seconds = profile_kernels(plan, turns) if turns else None
-    total = f", {seconds.pop() * 1e6:,.1f} us in all" if seconds else ""
-    yield f"kernels: {len(plan.kernels)}{total}"
-    yield from listing(plan.statements, iter(seconds) if seconds else None)
-
-
-def profile_kernels(plan: Plan, turns: list[tuple[Array, ...]], budget: float = 0.3) -> list[float]:
-    """The median seconds, over `budget`, of each kernel and parallel loop, and then of a whole run."""
-    timers = np.zeros(plan.timers + 1, np.int64)
-    executable = Executable(plan, timers)
-    samples: list[tuple[float, Array]] = []
-    start = time.perf_counter()
-    while len(samples) < 3 or time.perf_counter() - start < budget:
-        timers[:-1] = 0
-        executable.run(turns[len(samples) % len(turns)])
-        samples.append((time.perf_counter(), timers.copy()))
-    # The last timer holds the counter itself, which gives its rate against the clock.
-    (began, first), (ended, last) = samples[0], samples[-1]
-    tick = (ended - began) / max(int(last[-1] - first[-1]), 1)
-    whole = np.median(np.diff([moment for moment, _ in samples]))
-    return [*np.median([ticks[:-1] for _, ticks in samples[1:]], axis=0) * tick, float(whole)]

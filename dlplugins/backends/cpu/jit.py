@@ -6,35 +6,67 @@ from functools import partial
 
 from llvmlite import binding
 
-from dlplugins.backends.cpu.target import Target
+from dlplugins.backends import disk_cache
+from dlplugins.backends.cpu.target import Target, host
+from dlplugins.backends.fingerprint import fingerprint
 from dlplugins.backends.llvm.toolchain import holding_ctrl_c, run_passes
 
 _resources: dict["weakref.ref[MachineCode]", ExitStack] = {}
 
 
+def _machine(target: Target) -> binding.TargetMachine:
+    family = binding.Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, opt=1, jit=True)
+
+
+def object_code(ir: str, target: Target) -> bytes:
+    def emit() -> bytes:
+        with (
+            binding.create_context() as context,
+            binding.parse_assembly(ir, context) as module,
+            _machine(target) as machine,
+        ):
+            module.triple, module.data_layout = target.triple, str(machine.target_data)
+            # The emitter writes vectors, tiles and hoisting itself, so little is left to optimise.
+            run_passes(module, machine, "always_inliner", "sroa")
+            return bytes(machine.emit_object(module))
+
+    return holding_ctrl_c(emit)
+
+
+def support_code(ir: str) -> bytes:
+    """For the fixed code that runs kernels, which every process needs."""
+    key = fingerprint(ir, None, host())
+    code = key and disk_cache.read(key)
+    if not code:
+        code = object_code(ir, host())
+        if key:
+            disk_cache.write(key, code)
+    return code
+
+
 class MachineCode:
-    """The code, with an LLVM context of its own, is freed by the first compilation after this is."""
+    """Loaded code, with an LLVM context of its own. The first load after it has gone frees it."""
 
-    def __init__(self, ir: str, target: Target) -> None:
-        holding_ctrl_c(partial(self._compile, ir, target))
+    def __init__(self, code: bytes, target: Target) -> None:
+        holding_ctrl_c(partial(self._load, code, target))
 
-    def _compile(self, ir: str, target: Target) -> None:
+    def _load(self, code: bytes, target: Target) -> None:
         _free_unused()
         # They close in reverse, as they must: the engine owns a module of the context.
         resources = _resources[weakref.ref(self)] = ExitStack()
         self._context = resources.enter_context(binding.create_context())
-        module = resources.enter_context(binding.parse_assembly(ir, self._context))
+        module = resources.enter_context(binding.parse_assembly("", self._context))
         module.triple = target.triple
-        family = binding.Target.from_triple(target.triple)
-        machine = family.create_target_machine(target.cpu, target.features, opt=1, jit=True)
-        module.data_layout = str(machine.target_data)
-        # The emitter writes vectors, tiles and hoisting itself, so little is left to optimise.
-        run_passes(module, machine, "always_inliner", "sroa")
-        self._engine = resources.enter_context(binding.create_mcjit_compiler(module, machine))
+        resources.callback(len, code)  # LLVM reads the bytes where they lie.
+        self._engine = resources.enter_context(
+            binding.create_mcjit_compiler(module, _machine(target))
+        )
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
-    def address(self, function: str) -> int:
-        return int(self._engine.get_function_address(function))
+    def address(self, name: str) -> int:
+        return int(self._engine.get_global_value_address(name))
 
     def keep_forever(self) -> None:
         self._engine.detach()

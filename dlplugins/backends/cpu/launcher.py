@@ -9,18 +9,26 @@ from typing import TYPE_CHECKING
 
 from toolz import unique
 
+from dlplugins.backends.cpu.artifact import CALLBACK_AT, CONSTANTS, ENTRY
 from dlplugins.backends.cpu.emitter import emit_nest
+from dlplugins.backends.cpu.size_table import emit_size_table, reserve_sizes
 from dlplugins.backends.llvm.builder import Function, Module, fixed_pointer
 from dlplugins.backends.llvm.codegen import moved_slices, turns
-from dlplugins.compiler.loop_ir import COUNTER, STATUS, Buffer, Callback, Loop, MemorySpace, walk
+from dlplugins.compiler.loop_ir import (
+    COUNTER,
+    LIMIT,
+    STATUS,
+    Buffer,
+    Callback,
+    Loop,
+    MemorySpace,
+    walk,
+)
 from dlplugins.compiler.memory_plan import Kernel, Part, Scheduled
+from dlplugins.graph.sizes import never_above
 
 if TYPE_CHECKING:
-    from dlplugins.backends.cpu.executable import Plan
-
-ENTRY = "run"
-CALLBACK_AT = 8
-"""Where in the arena the address of `i64 callback(table)` is. That gives 0 if it failed."""
+    from dlplugins.backends.cpu.plan import Plan
 
 # In a loop, a kernel this small is inlined, which lets single numbers stay in registers.
 _LARGEST_INLINED = 16
@@ -28,29 +36,40 @@ _LARGEST_INLINED = 16
 _Numbering = tuple[Iterator[int] | None, Iterator[int]]
 
 
-def emit_plan(plan: "Plan", timers: int) -> str:
+def emit_plan(plan: "Plan", timers: int) -> Module:
     """The IR of `i64 run(arena, launch, arrays)`, which returns 0 unless something failed.
 
     `arrays` is a Python tuple of NumPy arrays. Their data pointers are read here, since asking
     for one in Python costs more than a small step does. With `takes_pointers`, it is a table of them.
+    If sizes vary, their table is the first array, or comes after the table of pointers.
     Unless `timers` is 0, each kernel adds its ticks to one there, and the last is set to the counter.
     """
-    code = Function(Module(), ["ptr", "ptr", "ptr"], "i64")
-    arena, _, arrays = code.parameters
+    module = Module()
+    module.has_cheap_masks = plan.target.vector_bytes == 64
+    if plan.env:
+        reserve_sizes(module, plan)
+    if plan.constants:
+        module.declare(f"@{CONSTANTS} = global [{len(plan.constants)} x ptr] zeroinitializer")
+    code = Function(module, ["ptr"] * (4 if plan.takes_pointers else 3), "i64")
+    arena, _, arrays, *table = code.parameters
+    if plan.env:
+        code.sizes = table[0] if table else _data_pointer(code, arrays, 0, is_pointer=False)
     numbering = itertools.count(timers, 8) if timers else None, itertools.count()
     launcher = _Launcher(code, plan, code.offset(arena, plan.memory.arena_bytes), numbering)
     launcher.pointers[STATUS] = arena
     launcher.arguments = {
         buffer: partial(_data_pointer, code, arrays, position, plan.takes_pointers)
-        for position, buffer in enumerate(plan.arguments)
+        for position, buffer in enumerate(plan.arguments, 1 if plan.env and not table else 0)
     }
     code.do(f"store i64 0, ptr {arena}")
     launcher.emit(plan.statements)
     if launcher.timers:
         code.do(f"store i64 {_ticks(code)}, ptr {fixed_pointer(next(launcher.timers))}")
     code.do(f"ret i64 {code.effect(f'load i64, ptr {arena}')}")
-    code.module.define(code, ENTRY)
-    return code.module.text()
+    module.define(code, ENTRY)
+    if plan.env:
+        emit_size_table(module, plan.env)
+    return module
 
 
 def _data_pointer(code: Function, arrays: str, position: int, is_pointer: bool) -> str:
@@ -66,11 +85,11 @@ def _ticks(code: Function) -> str:
 
 def _is_tiny(statement: Scheduled) -> bool:
     stage = statement.stage if isinstance(statement, Kernel) else None
-    return stage is not None and math.prod(stage.extents) <= _LARGEST_INLINED
+    return stage is not None and never_above(math.prod(stage.extents), _LARGEST_INLINED)
 
 
 def _numbers_in_loops(statements: Sequence[Scheduled]) -> set[Buffer]:
-    loops = [s for s in statements if isinstance(s, Loop) and s.length > 1 and not s.parallel]
+    loops = [s for s in statements if isinstance(s, Loop) and s.length != 1 and not s.parallel]
     used = (buffer for statement in filter(_is_tiny, walk(loops)) for buffer in statement.buffers())
     return {buffer for buffer in used if buffer.space is MemorySpace.ARENA and buffer.size == 1}
 
@@ -81,7 +100,7 @@ class _Launcher:
     def __init__(self, code: Function, plan: "Plan", scratch: str, numbering: _Numbering) -> None:
         self.code, self.plan, self.memory, self._scratch = code, plan, plan.memory, scratch
         self.timers, self._callbacks = self._numbering = numbering
-        self.pointers: dict[Buffer, str] = {COUNTER: "null"}
+        self.pointers: dict[Buffer, str] = {COUNTER: "null", LIMIT: "null"}
         self.arguments: dict[Buffer, Callable[[], str]] = {}
         """Each argument's pointer is loaded by the statement that uses it."""
         self._repeats = False
@@ -95,7 +114,8 @@ class _Launcher:
         if buffer in self.arguments:
             return self.arguments[buffer]()
         if buffer.space is MemorySpace.CONSTANT:
-            return fixed_pointer(self.plan.constants[buffer].ctypes.data)
+            slot = self.code.offset(f"@{CONSTANTS}", 8 * self.plan.constants[buffer])
+            return self.code.pure(f"load ptr, ptr {slot}")
         if buffer.space is MemorySpace.ARENA and buffer.size == 1:
             # On the stack, LLVM can keep it in a register once its kernels are inlined.
             return self.pointers.setdefault(buffer, self.code.variable(f"[{buffer.nbytes} x i8]"))
@@ -120,7 +140,7 @@ class _Launcher:
         elif isinstance(statement, Loop):
             (self._launch_loop if statement.parallel else self._loop)(statement)
         else:
-            is_shared = statement.parallel and statement.tasks > 1
+            is_shared = statement.parallel and statement.tasks != 1
             with self._timed():
                 (self._launch if is_shared else self._run_here)(statement)
 
@@ -139,15 +159,16 @@ class _Launcher:
         status = code.effect(f"load i64, ptr {self.pointers[STATUS]}")
         code.return_if(code.effect(f"icmp ne i64 {status}, 0"), "i64 1")
         number = fixed_pointer(next(self._callbacks))
-        table = self._table([number, *map(self.pointer, callback.buffers())])
+        sizes = [code.sizes] if self.plan.env else []
+        table = self._table([number, *map(self.pointer, callback.buffers()), *sizes])
         function = code.effect(f"load ptr, ptr {code.offset(self.pointers[STATUS], CALLBACK_AT)}")
         succeeded = code.effect(f"call i64 {function}(ptr {table})")
         code.return_if(code.effect(f"icmp ne i64 {succeeded}, 1"), "i64 1")
 
     def _loop(self, loop: Loop[Scheduled]) -> None:
         repeats = self._repeats
-        self._repeats = repeats or loop.length > 1
-        for each in walk([loop]) if loop.length > 1 and not repeats else ():
+        self._repeats = repeats or loop.length != 1
+        for each in walk([loop]) if loop.length != 1 and not repeats else ():
             for buffer in filter(self.arguments.__contains__, each.buffers()):
                 self.pointer(buffer)  # Loaded once, before the loop.
         with turns(self.code, loop, self.pointer) as counter:
@@ -176,16 +197,20 @@ class _Launcher:
         shared = [each for each in shared if each.space not in unplaced or each in self.pointers]
         code = Function(self.code.module, ["ptr", "i64", "i64"])
         table, task, thread = code.parameters
-        slots = (code.offset(table, 8 * slot) for slot in range(len(shared)))
+        sizes = [self.code.sizes] if self.plan.env else []
+        slots = (code.offset(table, 8 * slot) for slot in range(len(shared) + len(sizes)))
         loaded = [code.effect(f"load ptr, ptr {slot}") for slot in slots]
+        code.sizes = loaded.pop() if sizes else code.sizes
         arena_end = code.offset(loaded[0], self.memory.arena_bytes)
         scratch = code.advance(arena_end, thread, self.memory.scratch_bytes)
         inner = _Launcher(code, self.plan, scratch, self._numbering)
         inner.pointers |= dict(zip(shared, loaded, strict=True))
         yield inner, task
         code.do("ret void")
-        pointers = self._table(list(map(self.pointer, shared)))
-        arguments = f"ptr @{code.module.define(code)}, ptr {pointers}, i64 {count}"
+        pointers = self._table([*map(self.pointer, shared), *sizes])
+        arguments = (
+            f"ptr @{code.module.define(code)}, ptr {pointers}, i64 {self.code.number(count)}"
+        )
         self.code.do(f"call void {self.code.parameters[1]}({arguments})")
 
     def _launch_loop(self, loop: Loop[Scheduled]) -> None:
@@ -198,12 +223,12 @@ class _Launcher:
             code, first = inner.code, 0
             pointers = {buffer: inner.pointer(buffer) for buffer in kernel.buffers()}
             for part in kernel.parts:
-                index = code.pure(f"sub i64 {task}, {first}")
-                with code.when(code.pure(f"icmp ult i64 {index}, {part.tasks}")):
+                index = code.integer("sub", task, first)
+                with code.when(code.integer("icmp ult", index, part.tasks)):
                     position = []
                     for extent in reversed(part.nests[0].stage.extents[: part.grid]):
-                        position.append(code.pure(f"urem i64 {index}, {extent}"))
-                        index = code.pure(f"udiv i64 {index}, {extent}")
+                        position.append(code.integer("urem", index, extent))
+                        index = code.integer("udiv", index, extent)
                     _call_nests(code, part, position[::-1], pointers, inline=False)
                 first += part.tasks
 
@@ -213,7 +238,7 @@ def _call_nests(
 ) -> None:
     for nest in part.nests:
         arguments = []
-        for access in nest.stage.in_memory:
+        for access in nest.stage.pointers:
             size = access.dtype.itemsize
             pointer = code.offset(pointers[access.buffer], access.offset * size)
             for counter, stride in zip(position, access.strides, strict=False):

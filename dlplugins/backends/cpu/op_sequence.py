@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, c_char_p, c_int64, c_void_p
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from dlplugins.backends.cpu.executable import Executable, Plan
-from dlplugins.backends.cpu.jit import MachineCode
+from dlplugins.backends.cpu.executable import Executable, compiled
+from dlplugins.backends.cpu.jit import MachineCode, support_code
 from dlplugins.backends.cpu.target import host
-from dlplugins.backends.interface import COMPILING
+from dlplugins.backends.interface import COMPILING, Cached, SizeTable
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.program import Program
+from dlplugins.graph.sizes import ShapeEnv
 
-# A record is a program's entry point, the pool, and how many pointers it takes.
+# A record is a program's entry point, the pool, how many pointers it takes, and its table of sizes.
 _IR = """
 define i64 @walk(ptr %records, i64 %count, ptr %pointers, ptr %arena) {
 entry:
@@ -27,12 +29,13 @@ next:
   %stop = or i1 %failed, %finished
   br i1 %stop, label %exit, label %call
 call:
-  %at = getelementptr {ptr, ptr, i64}, ptr %records, i64 %index
-  %record = load {ptr, ptr, i64}, ptr %at, align 1
-  %function = extractvalue {ptr, ptr, i64} %record, 0
-  %launch = extractvalue {ptr, ptr, i64} %record, 1
-  %taken = extractvalue {ptr, ptr, i64} %record, 2
-  %result = call i64 %function(ptr %arena, ptr %launch, ptr %table)
+  %at = getelementptr {ptr, ptr, i64, ptr}, ptr %records, i64 %index
+  %record = load {ptr, ptr, i64, ptr}, ptr %at, align 1
+  %function = extractvalue {ptr, ptr, i64, ptr} %record, 0
+  %launch = extractvalue {ptr, ptr, i64, ptr} %record, 1
+  %taken = extractvalue {ptr, ptr, i64, ptr} %record, 2
+  %sizes = extractvalue {ptr, ptr, i64, ptr} %record, 3
+  %result = call i64 %function(ptr %arena, ptr %launch, ptr %table, ptr %sizes)
   %rest = getelementptr ptr, ptr %table, i64 %taken
   %following = add i64 %index, 1
   br label %next
@@ -45,23 +48,41 @@ exit:
 class SequencedProgram:
     """A program that takes bare pointers. An output may be the input that it only adds to."""
 
-    def __init__(self, program: Program) -> None:
-        plan = Plan(program, takes_pointers=True)
-        self.calls_python = bool(plan.callbacks)
-        self._executable = code = Executable(plan)
-        self.nbytes = code.nbytes
-        self.record = np.array([code.entry, code.launch, len(plan.arguments)], np.uintp).tobytes()
+    def __init__(self, program: Program, env: ShapeEnv | None, cached: Cached[Executable]) -> None:
+        self._executable = code = compiled(program, env, cached, takes_pointers=True)
+        self.calls_python, self._varies = code.calls_python, env is not None
+        self._pointers = len(program.input_slots) + len(program.outputs)
+
+    def entry(self, values: Sequence[int]) -> "Entry | None":
+        """For those values of its variables, if it serves them."""
+        code = self._executable
+        sizes = code.size_table(values) if self._varies else SizeTable(np.empty(0), code.nbytes, 0)
+        if sizes is None:
+            return None
+        record = np.array(
+            [code.entry, code.launch, self._pointers, sizes.table.ctypes.data], np.uintp
+        )
+        return Entry(record.tobytes(), sizes.nbytes, (code, sizes))
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One call in a sequence."""
+
+    record: bytes
+    nbytes: int
+    kept_alive: object
 
 
 @cache
 def _walker() -> tuple[Callable[[bytes, int, bytes, int], int], MachineCode]:
     with COMPILING:
-        code = MachineCode(_IR, host())
+        code = MachineCode(support_code(_IR), host())
     signature = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p, c_void_p)
     return signature(code.address("walk")), code
 
 
-def run_sequence(sequence: Sequence[SequencedProgram], pointers: Array) -> int:
+def run_sequence(sequence: Sequence[Entry], pointers: Array) -> int:
     """Each takes its share of `pointers` in turn. Returns 0 unless a check failed."""
     arena = aligned_empty((max(each.nbytes for each in set(sequence)),), np.dtype(np.uint8))
     records = b"".join([each.record for each in sequence])

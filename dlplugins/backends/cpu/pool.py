@@ -10,9 +10,8 @@ import os
 from functools import cache
 from typing import Any, NamedTuple
 
-from dlplugins.backends.cpu.jit import MachineCode
+from dlplugins.backends.cpu.jit import MachineCode, support_code
 from dlplugins.backends.cpu.target import host
-from dlplugins.backends.llvm.builder import fixed_pointer
 from dlplugins.graph.arrays import CACHE_LINE
 
 _SPINS_BEFORE_SLEEP = 16384
@@ -26,6 +25,9 @@ _SHARE, _SLEEPS, _LOCK = 0, 8, 16
 _IR = """
 declare i32 @sched_yield()
 declare void @llvm.{pause}()
+@state = global [{size} x i8] zeroinitializer, align {line}
+@acquire = global ptr null
+@release = global ptr null
 
 define internal ptr @line(i64 %thread, i64 %field) {{
   %start = mul i64 %thread, {line}
@@ -109,7 +111,8 @@ cancel:
   %woken = icmp eq i64 %flag, 0
   br i1 %woken, label %sleep, label %look
 sleep:
-  call i32 {acquire}(ptr %lock, i32 1)
+  %acquire = load ptr, ptr @acquire
+  call i32 %acquire(ptr %lock, i32 1)
   br label %look
 }}
 
@@ -154,7 +157,8 @@ clear:
 wake:
   %lock_at = call ptr @line(i64 %worker, i64 {lock})
   %lock = load ptr, ptr %lock_at
-  call void {release}(ptr %lock)
+  %release = load ptr, ptr @release
+  call void %release(ptr %lock)
   br label %checked
 checked:
   %later = add i64 %worker, 1
@@ -204,8 +208,8 @@ def _python(name: str, result: type | None, *parameters: type) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-def _address(name: str) -> str:
-    return fixed_pointer(ctypes.cast(_python(name, None), ctypes.c_void_p).value)
+def _in_state(offset: int) -> str:
+    return f"getelementptr (i8, ptr @state, i64 {offset})"
 
 
 @cache
@@ -213,25 +217,25 @@ def launches() -> Launches:
     """Starts the pool. A caller that finds it busy runs the tasks itself, to the same bits."""
     target = host()
     size = (_THREADS + target.threads) * CACHE_LINE
-    # Neither the state nor the code is ever freed, since workers outlive the interpreter's objects.
-    raw: int = _python("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)(size + CACHE_LINE)
-    state = raw + -raw % CACHE_LINE
     ir = _IR.format(
-        **{f"{name}_at": fixed_pointer(state + at * CACHE_LINE) for at, name in enumerate(_LINES)},
-        table_at=fixed_pointer(state + _JOB * CACHE_LINE + 8),
+        **{f"{name}_at": _in_state(at * CACHE_LINE) for at, name in enumerate(_LINES)},
+        table_at=_in_state(_JOB * CACHE_LINE + 8),
+        size=size,
         threads=target.threads,
         line=CACHE_LINE,
         share=_SHARE,
         sleeps=_SLEEPS,
         lock=_LOCK,
         spins=_SPINS_BEFORE_SLEEP,
-        acquire=_address("PyThread_acquire_lock"),
-        release=_address("PyThread_release_lock"),
         pause="x86.sse2.pause" if target.triple.startswith("x86") else "donothing",
     )
-    code = MachineCode(ir, target)
+    code = MachineCode(support_code(ir), target)
     worker, launch, launch_alone = map(code.address, ("worker", "launch", "launch_alone"))
-    code.keep_forever()
+    state = code.address("state")
+    for name in ("acquire", "release"):
+        function = ctypes.cast(_python(f"PyThread_{name}_lock", None), ctypes.c_void_p)
+        ctypes.c_void_p.from_address(code.address(name)).value = function.value
+    code.keep_forever()  # Workers outlive the interpreter's objects.
 
     def start_workers() -> None:
         pointer = ctypes.c_void_p

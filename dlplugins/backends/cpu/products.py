@@ -29,10 +29,12 @@ from dlplugins.compiler.loop_ir import (
 )
 from dlplugins.compiler.loop_transforms import even_size
 from dlplugins.compiler.memory_plan import Kernel, Nest, Part
+from dlplugins.graph.sizes import hint, varies
 
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
 _FIRST_LEVEL_BYTES = 32 * 1024
 _TRANSPOSE_COST = 0.7
+_MOST_RAGGED_ROWS = 8  # Each needs a general register for its address.
 
 
 class _Choice(NamedTuple):
@@ -70,7 +72,7 @@ def product_kernel(
 
 def _free_axis(stage: Stage, constant: Access) -> int | None:
     """The longest axis along which a factor stays the same."""
-    axes = [axis for axis in range(stage.rank) if not constant.varies(axis)]
+    axes = [axis for axis in stage.tileable_axes if not constant.varies(axis)]
     return max(reversed(axes), key=lambda axis: stage.extents[axis], default=None)
 
 
@@ -79,44 +81,58 @@ def _extent(stage: Stage, axis: int | None) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _best_tile(height: int, width: int, registers: int) -> tuple[float, int, int]:
+def _best_tile(
+    height: int, width: int, registers: int, is_tall_ragged: bool, is_wide_ragged: bool
+) -> tuple[float, int, int]:
     """Cycles for one term of depth over `height` by `width` accumulators, and the tile for it."""
 
-    def pieces(extent: int, size: int) -> list[tuple[int, int]]:
+    def pieces(extent: int, size: int, is_ragged: bool) -> list[tuple[float, int]]:
+        if is_ragged:  # The last tile is computed whole, and is half empty on average.
+            return [((extent + (size - 1) / 2) / size, size)]
         return [(n, s) for n, s in ((extent // size, size), (1, extent % size)) if n and s]
 
     def cycles(rows: int, vectors: int) -> float:
         # Two multiply-adds and two loads a cycle, and four cycles before a sum can be added to.
         costs = [
             down * across * (max(r * v / 2, (r + v) / 2, 4) + 0.6 + 0.05 * r + 0.2 * v)
-            for down, r in pieces(height, rows)
-            for across, v in pieces(width, vectors)
+            for down, r in pieces(height, rows, is_tall_ragged)
+            for across, v in pieces(width, vectors, is_wide_ragged)
         ]
         # Each shape of tile is more code, and uneven tasks. Many registers leave good even ones.
         return sum(costs) * (1 + len(costs) * registers / 512)
 
     return min(
         (cycles(rows, vectors), rows, vectors)
-        for rows in range(1, min(height, 12) + 1)
+        for rows in range(1, min(height, _MOST_RAGGED_ROWS if is_tall_ragged else 12) + 1)
         for vectors in range(1, min(width, 8) + 1)
         # LLVM loads the next single value early, and spills unless a register is left for it.
         if rows * vectors + (vectors if rows > 1 else 1) + 2 <= registers
     )
 
 
+def _tile_for(
+    stage: Stage, axes: tuple[int | None, int | None], lanes: int, target: Target
+) -> tuple[float, int, int]:
+    """Cycles for each output and term of depth, and the rows and vectors of the best tile."""
+    height, width = (_extent(stage.hinted, axis) for axis in axes)
+    ragged = tuple(axis is not None and varies(stage.extents[axis]) for axis in axes)
+    cycles, rows, vectors = _best_tile(height, math.ceil(width / lanes), target.registers, *ragged)
+    return cycles / (height * width), rows, vectors
+
+
 def _broadcast_choices(
-    stage: Stage, lanes: int, target: Target, is_invariant: Callable[[Buffer], bool]
+    varying: Stage, lanes: int, target: Target, is_invariant: Callable[[Buffer], bool]
 ) -> Iterator[_Choice]:
     """Vectors of one factor times single values of the other."""
+    stage = varying.hinted
     factors = stage.factors
-    for axis in reversed(range(stage.rank)):
+    for axis in reversed(stage.tileable_axes):
         for wide, factor in enumerate(factors):
             if not factor.varies(axis) or factors[1 - wide].varies(axis):
                 continue
             rows_axis = _free_axis(stage, factor)
-            height, width = _extent(stage, rows_axis), stage.extents[axis]
-            cycles, rows, vectors = _best_tile(height, math.ceil(width / lanes), target.registers)
-            cost = cycles * stage.depth * stage.outputs / (height * width)
+            cycles, rows, vectors = _tile_for(varying, (rows_axis, axis), lanes, target)
+            cost = cycles * stage.depth * stage.outputs
             cost += stores_cost(stage, axis, lanes)
             if not factor.is_contiguous(axis):
                 each = _TRANSPOSE_COST / (8 if is_invariant(factor.buffer) else 1)
@@ -124,20 +140,20 @@ def _broadcast_choices(
             yield _Choice(cost, rows_axis, axis, rows, vectors * lanes, wide)
 
 
-def _folding_choices(stage: Stage, lanes: int, target: Target) -> Iterator[_Choice]:
+def _folding_choices(varying: Stage, lanes: int, target: Target) -> Iterator[_Choice]:
     """Dot products, where both factors are contiguous along a reduced axis."""
+    stage = varying.hinted
     left, right = stage.factors
     rows_axis, columns_axis = _free_axis(stage, right), _free_axis(stage, left)
     if rows_axis == columns_axis:
         return
-    height, width = _extent(stage, rows_axis), _extent(stage, columns_axis)
     for axis in stage.reduced_axes:
         if left.is_contiguous(axis) and right.is_contiguous(axis):
-            cycles, rows, columns = _best_tile(height, width, target.registers)
+            cycles, rows, columns = _tile_for(varying, (rows_axis, columns_axis), 1, target)
             turns = stage.depth / stage.extents[axis] * math.ceil(stage.extents[axis] / lanes)
             # Every operand is a whole vector, so a tile that outgrows the cache runs at its rate.
             streams = (rows + columns) * stage.depth * left.dtype.itemsize > _FIRST_LEVEL_BYTES / 2
-            cost = cycles * turns * stage.outputs / (height * width) * (1.5 if streams else 1.1)
+            cost = cycles * turns * stage.outputs * (1.5 if streams else 1.1)
             cost += stage.outputs * HORIZONTAL_COST + stores_cost(stage, None, lanes)
             yield _Choice(cost, rows_axis, columns_axis, rows, columns, folded=axis)
 
@@ -160,21 +176,21 @@ class _Blocking(NamedTuple):
         shared = [axis for axis in others if axis not in own]
         stage = stage.permuted([*own, *shared, *tile, *stage.reduced_axes])
         before, stage = self._with_narrow_packed(stage)
-        wide = stage.factors[choice.wide]
-
-        batch = math.prod(stage.extents[: len(own)])
-        panels = math.ceil(stage.extents[stage.rank - 1] / choice.columns)
+        hinted = stage.hinted
+        wide = hinted.factors[choice.wide]
+        batch = math.prod(hinted.extents[: len(own)])
+        panels = math.ceil(hinted.extents[stage.rank - 1] / choice.columns)
         # With panels enough for every thread, a task takes all rows and packs for itself.
         by_block = batch * panels >= min(self.tasks, 2 * self.target.threads)
         # Where it is small and the result is tall, whole rows keep threads' stores far apart.
-        is_small = footprint(wide, stage.extents) * wide.dtype.itemsize <= _BLOCK_BYTES // 2
-        if is_small and batch == 1 and stage.outputs >= stage.extents[stage.rank - 1] ** 2:
+        is_small = footprint(wide, hinted.extents) * wide.dtype.itemsize <= _BLOCK_BYTES // 2
+        if is_small and batch == 1 and hinted.outputs >= hinted.extents[stage.rank - 1] ** 2:
             by_block = False
         packs_per_task = by_block and not self.is_invariant
-        per_block = _BLOCK_BYTES // (stage.depth * choice.columns * wide.dtype.itemsize)
+        per_block = _BLOCK_BYTES // (hinted.depth * choice.columns * wide.dtype.itemsize)
         if by_block:
             per_block = min(per_block, math.ceil(batch * panels / self.tasks))
-        packs = self._wide_needs_packing(stage)
+        packs = self._wide_needs_packing(hinted)
 
         parts: list[Part] = []
         nests: list[Nest] = []
@@ -218,10 +234,16 @@ class _Blocking(NamedTuple):
     def _with_narrow_packed(self, stage: Stage) -> tuple[list[Stage], Stage]:
         """Transposes the other factor if its long stride would put it all in a few cache sets."""
         which = 1 - self.choice.wide
-        narrow = stage.factors[which]
-        stride = abs(narrow.strides[-1]) * narrow.dtype.itemsize if stage.reduced else 0
-        reuse = stage.outputs * stage.depth // footprint(narrow, stage.extents)
-        if not stride or stride % 512 or stride * stage.extents[-1] < _BLOCK_BYTES or reuse < 64:
+        hinted = stage.hinted
+        narrow = hinted.factors[which]
+        stride = stage.factors[which].strides[-1] * narrow.dtype.itemsize if stage.reduced else 0
+        reuse = hinted.outputs * hinted.depth // footprint(narrow, hinted.extents)
+        if (
+            not stride
+            or stride % 512
+            or abs(hint(stride)) * hinted.extents[-1] < _BLOCK_BYTES
+            or reuse < 64
+        ):
             return [], stage
         copy, stage = _packed(stage, which, range(len(stage.extents)), grid=0)
         return [copy], stage
@@ -240,5 +262,6 @@ def _packed(stage: Stage, which: int, order: Sequence[int], grid: int) -> tuple[
     space = MemorySpace.SCRATCH if grid else MemorySpace.ARENA
     buffer = Buffer(math.prod(held), source.dtype, space)
     factors[which] = Access(buffer, 0, dense_strides(held, order))
-    copy = Stage(tuple(copied), (Store(factors[which], source),))
+    limits = [x for x in stage.limits if any(x.strides[a] for a, n in enumerate(copied) if n != 1)]
+    copy = Stage(tuple(copied), (Store(factors[which], source),), limits=tuple(limits))
     return copy, replace(stage, body=stage.body._replace(operands=tuple(factors)))

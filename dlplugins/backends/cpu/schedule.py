@@ -12,6 +12,7 @@ from dlplugins.compiler.lazy import footprint
 from dlplugins.compiler.loop_ir import Buffer, Callback, Loop, MemorySpace, Stage, Statement
 from dlplugins.compiler.loop_transforms import canonical, even_size, split_reduction
 from dlplugins.compiler.memory_plan import Kernel, Scheduled
+from dlplugins.graph.sizes import hint, usually_within, varies
 
 # A longer reduction is made in pieces: they fit in cache, share out, and keep rounding small.
 _LONGEST_PRODUCT = 4096
@@ -45,7 +46,7 @@ def _scheduled(
     for statement in statements:
         if isinstance(statement, Loop):
             inner = target._replace(threads=1) if statement.parallel else target
-            varying = _changing_in(statement) if statement.length > 1 else None
+            varying = _changing_in(statement) if statement.length != 1 else None
             body, copies = _scheduled(statement.body, inner, varying)
             add_packing(copies)
             scheduled.append(statement.with_body(body))
@@ -79,12 +80,16 @@ def _piece_size(stage: Stage) -> int | None:
     """
     if not stage.reduced:
         return None
+    longest = _LONGEST_PRODUCT if stage.factors else _LONGEST_REDUCTION
+    if not usually_within(stage.depth, longest):
+        extent, hinted = stage.extents[stage.rank], stage.hinted
+        most, usual = _MOST_PARTIALS // hinted.outputs, hinted.extents[stage.rank]
+        size = even_size(extent, usual * longest // (2 * hinted.depth))
+        return max(size, math.ceil(usual / most)) if most > 1 else None
+    if varies(stage.extents[stage.rank]):
+        return None
+    stage = stage.hinted
     extent, factors = stage.extents[stage.rank], stage.factors
-    longest = _LONGEST_PRODUCT if factors else _LONGEST_REDUCTION
-    if stage.depth > longest:
-        most = _MOST_PARTIALS // stage.outputs
-        size = even_size(extent, extent * longest // (2 * stage.depth))
-        return max(size, math.ceil(extent / most)) if most > 1 else None
     # Threads that share out the columns of a weight with short rows prefetch each other's cache
     # lines. Halving the rows instead leaves each thread the half that it also updates.
     for factor in factors:
@@ -99,5 +104,9 @@ def _shortened(stage: Stage) -> list[Stage]:
     if (size := _piece_size(stage)) is None:
         return [stage]
     *pieces, joining = split_reduction(stage, size)
-    shortened = (_shortened(each) if each.depth > _LONGEST_PRODUCT else [each] for each in pieces)
+    # A piece that a ragged end skips would leave its partial result unwritten.
+    shortened = (
+        _shortened(each) if hint(each.depth) > _LONGEST_PRODUCT and not each.limits else [each]
+        for each in pieces
+    )
     return [*chain.from_iterable(shortened), joining]

@@ -6,6 +6,7 @@ Other threads see them after the atomic operation that ends their task.
 from dlplugins.backends.llvm.vectors import Vector
 from dlplugins.compiler.loop_ir import Access, MemorySpace, Stage, Write
 from dlplugins.graph.arrays import CACHE_LINE
+from dlplugins.graph.sizes import varies
 
 # A stage whose arguments are this large would push its own results out of the last cache.
 _STREAMED_FROM = 40 * 1024 * 1024
@@ -15,7 +16,8 @@ def streamed_targets(stage: Stage) -> list[Access]:
     """The large results, such as an updated weight, that a nest's stage writes in whole lines."""
     direct = (each.buffer for each in stage.in_memory if not each.indices)
     walked = {buffer for buffer in direct if buffer.space is MemorySpace.ARGUMENT}
-    if sum(buffer.nbytes for buffer in walked) < _STREAMED_FROM:
+    nbytes = sum(buffer.nbytes for buffer in walked)
+    if varies(nbytes, *stage.extents) or stage.limits or nbytes < _STREAMED_FROM:
         return []
     large = {b for b in walked if b.dtype.kind == "f" and b.nbytes >= _STREAMED_FROM // 10}
     return [to for to in stage.targets(Write.SET) if to.buffer in large and _fills_lines(stage, to)]

@@ -9,6 +9,7 @@ from dlplugins.compiler.loop_ir import Access, Stage, Write, accesses, functions
 from dlplugins.compiler.loop_transforms import canonical, even_size
 from dlplugins.compiler.memory_plan import Kernel, Nest, Part
 from dlplugins.graph.arrays import CACHE_LINE
+from dlplugins.graph.sizes import divides, hint, varies
 
 # Costs are in cycles. They only rank schedules, so rough figures do.
 SMALLEST_TASK = 2500
@@ -74,33 +75,35 @@ def distributed(nest: Nest, tasks: float) -> list[Part]:
         extent = stage.extents[axis]
         if tasks < 2:
             return [Part(axis, [nest])]
-        if extent >= tasks:
-            pieces = stage.cut(axis, even_size(extent, math.ceil(extent / tasks)))
+        if hint(extent) >= tasks:
+            pieces = stage.cut(axis, even_size(extent, math.ceil(hint(extent) / tasks)))
             return [Part(axis + 1, [Nest(piece, nest.lanes, nest.folds)]) for piece in pieces]
-        tasks /= extent
+        tasks /= max(hint(extent), 1)
     return [Part(stage.rank - 2, [nest])]
 
 
 def kernel_of(nests: Sequence[Nest], tasks: int) -> Kernel:
-    outputs = sum(nest.stage.outputs for nest in nests)
-    parts = [p for nest in nests for p in distributed(nest, tasks * nest.stage.outputs / outputs)]
+    shares = [max(hint(nest.stage.outputs), 1) for nest in nests]
+    pairs = zip(nests, shares, strict=True)
+    parts = [part for nest, n in pairs for part in distributed(nest, tasks * n / sum(shares))]
     return Kernel(parts, parallel=tasks > 1)
 
 
 def map_nests(stage: Stage, target: Target, fixed: int = 0) -> tuple[list[Nest], float]:
     """The nests of a stage that reduces nothing, and their cost."""
     stage = canonical(stage, fixed)
-    lanes = lanes_of(stage, target)
+    lanes, hinted = lanes_of(stage, target), stage.hinted
     candidates = [*range(stage.rank - 1, fixed - 1, -1)] or [None]
-    axis = min(candidates, key=lambda axis: stores_cost(stage, axis, lanes))
-    cost = stores_cost(stage, axis, lanes)
-    if axis is not None and (turned := _square_axes(stage, fixed, lanes)):
-        rows = min(CACHE_LINE // target.vector_bytes, stage.extents[turned[0]] // lanes) * lanes
+    axis = min(candidates, key=lambda axis: stores_cost(hinted, axis, lanes))
+    cost = stores_cost(hinted, axis, lanes)
+    if axis is not None and (turned := _square_axes(hinted, fixed, lanes)):
+        rows = min(CACHE_LINE // target.vector_bytes, hinted.extents[turned[0]] // lanes) * lanes
         squares = tiles(with_last(stage, *turned), rows, lanes)
         return [Nest(piece, lanes) for piece in squares], cost / 2
     extent = 1 if axis is None else stage.extents[axis]
-    lanes *= interleaving(stage) if extent % (2 * lanes) == 0 or extent > 16 * lanes else 1
-    pieces = tiles(with_last(stage, None, axis), 1, 2 * lanes if extent < 2 * lanes else lanes)
+    lanes *= interleaving(stage) if divides(2 * lanes, extent) or hint(extent) > 16 * lanes else 1
+    is_short = not varies(extent) and extent < 2 * lanes
+    pieces = tiles(with_last(stage, None, axis), 1, 2 * lanes if is_short else lanes)
     return [Nest(piece, lanes) for piece in pieces], cost
 
 
@@ -118,23 +121,23 @@ def _square_axes(stage: Stage, fixed: int, lanes: int) -> tuple[int, int] | None
 
 def reduction_nests(stage: Stage, target: Target) -> tuple[list[Nest], float]:
     """The nests of a reduction, with vectors across its results or along what it reduces."""
-    assert stage.body is not None
-    lanes, loads = lanes_of(stage, target), set(accesses(stage.body))
-    arithmetic = arithmetic_cost([stage.body]) + 0.5
+    lanes, hinted = lanes_of(stage, target), stage.hinted
+    assert hinted.body is not None
+    loads, arithmetic = set(accesses(hinted.body)), arithmetic_cost([hinted.body]) + 0.5
 
     def cost(axis: int | None) -> float:
-        extent = 1 if axis is None else stage.extents[axis]
-        vectors = stage.outputs * stage.depth / extent * math.ceil(extent / lanes)
+        extent = 1 if axis is None else hinted.extents[axis]
+        vectors = hinted.outputs * hinted.depth / extent * math.ceil(extent / lanes)
         inner = vectors * (arithmetic + memory_cost(loads, axis, min(lanes, extent)))
         if axis is not None and axis >= stage.rank:
-            return inner + stage.outputs * HORIZONTAL_COST + stores_cost(stage, None, lanes)
-        return inner + stores_cost(stage, axis, lanes)
+            return inner + hinted.outputs * HORIZONTAL_COST + stores_cost(hinted, None, lanes)
+        return inner + stores_cost(hinted, axis, lanes)
 
-    axis = min(reversed(range(len(stage.extents))), key=cost, default=None)
+    axis = min(reversed([*stage.tileable_axes, *stage.reduced_axes]), key=cost, default=None)
     # Several accumulators hide the latency of combining, where the body is too light to.
     unroll = 4 if arithmetic < 4 else 1
     if axis is not None and axis >= stage.rank:
-        wide = lanes * unroll if stage.extents[axis] >= 4 * lanes * unroll else lanes
+        wide = lanes * unroll if hinted.extents[axis] >= 4 * lanes * unroll else lanes
         return [Nest(with_last(stage, None, None, axis), wide, folds=True)], cost(axis)
     pieces = tiles(with_last(stage, None, axis), 1, lanes * unroll)
     return [Nest(piece, lanes) for piece in pieces], cost(axis)

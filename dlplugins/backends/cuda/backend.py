@@ -1,6 +1,6 @@
 """The CUDA backend, as the runtime sees it. Cells live on the GPU between runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def _plan(traced: Traced) -> Plan:
 
 class CudaBackend(Backend[Executable]):
     takes_gpu_arrays, patches_rows = True, False
-    size_factor, eager_programs = 4, 32  # The interpreter is so much further behind.
+    eager_programs = 32  # The interpreter is so much further behind.
     domain = named_domain("GPU")
 
     def __init__(self, tf32: Callable[[], bool]) -> None:
@@ -77,7 +77,9 @@ class CudaBackend(Backend[Executable]):
         held = [x if type(x) is DeviceArray else gpu().holding(x) for x in reads]
         return None if code.bind(held + written)((*arguments, *results)) else written
 
-    def describe(self, traced: Traced, arguments: Values | None) -> tuple[str, Iterator[str]]:
+    def describe(
+        self, traced: Traced, sizes: Sequence[int], arguments: Values | None
+    ) -> tuple[str, Iterator[str]]:
         plan, rehearsal = _plan(traced), None
         if arguments is not None:
             cells = [gpu().holding(cell.read()) for cell in traced.reads]

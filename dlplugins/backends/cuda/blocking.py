@@ -9,7 +9,7 @@ from dlplugins.backends.cuda.target import Target
 from dlplugins.compiler.dependences import Unit
 from dlplugins.compiler.loop_ir import Stage
 from dlplugins.compiler.loop_transforms import canonical
-from dlplugins.compiler.row_blocks import first_block
+from dlplugins.compiler.row_blocks import Cut, first_block
 
 _MOST_BLOCKS = 1 << 16
 _BLOCK_ELEMENTS = 2048
@@ -36,7 +36,7 @@ class LaunchBlocking:
 
     def admits(self, stage: Stage, axis: int, count: int, in_loop: bool) -> bool:
         target = self._target
-        block = nest_of(canonical(first_block(stage, axis, count)), one_block(target))
+        block = nest_of(canonical(first_block(stage, axis, Cut(count))), one_block(target))
         rounds = -(-count // (target.processors * target.resident))
         spared = target.launch * (_LAUNCHES_IN_LOOP if in_loop else 1)
         return rounds * block.cycles <= nest_of(stage, target).cycles + spared

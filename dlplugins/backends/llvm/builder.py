@@ -4,6 +4,11 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
+from dlplugins.graph.sizes import Size, never_above
+
+Number = int | str
+"""A constant, a size that varies, or the name of an `i64`."""
+
 
 def fixed_pointer(address: int | None) -> str:
     return f"inttoptr (i64 {address} to ptr)"
@@ -17,6 +22,10 @@ class Module:
         """Whether whatever is loaded or stored lies at a multiple of its size."""
         self.library = library
         """What comes before the name of each function of the C library."""
+        self.has_cheap_masks = False
+        """Whether a masked load or store costs no more than a whole one."""
+        self.sizes: dict[int, int] = {}
+        """The slot of each size in the table that a call is given. It is empty if none varies."""
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}
         self.known: dict[Hashable, str] = {}
@@ -44,10 +53,16 @@ class Module:
 
 
 class Function:
-    def __init__(self, module: Module, parameters: list[str], result: str = "void") -> None:
+    def __init__(
+        self, module: Module, parameters: list[str], result: str = "void", is_inner: bool = False
+    ) -> None:
+        """An inner function is one that `call` calls, which hands it the table of sizes."""
         self.module = module
         self.parameters = [f"%p{position}" for position in range(len(parameters))]
         typed = ", ".join(map(" ".join, zip(parameters, self.parameters, strict=True)))
+        self.sizes = "%sizes"
+        self._is_inner = is_inner
+        typed += f", ptr noalias {self.sizes}" * (is_inner and bool(module.sizes))
         self._header = f"{result} @({typed}) nounwind"
         self.is_glue = False
         """Whether it only calls others, so that optimising it would cost time and gain none."""
@@ -57,6 +72,7 @@ class Function:
         self._block = "entry"
         self._known: dict[str, str] = {}
         self._displaced: dict[str, tuple[str, int]] = {}
+        self._loaded: dict[int, str] = {}
 
     def text(self) -> str:
         opening = f"{self._header}{' optnone noinline' * self.is_glue} {{\nentry:"
@@ -81,7 +97,33 @@ class Function:
             self._known[instruction] = self.effect(instruction)
         return self._known[instruction]
 
+    def number(self, number: Number) -> Number:
+        """As an operand. An inner function loads each size as it starts, outside all its loops."""
+        if not isinstance(number, Size):
+            return number
+        nbytes = 8 * self.module.sizes.setdefault(number, len(self.module.sizes))
+        if not self._is_inner:
+            return self.pure(f"load i64, ptr {self.offset(self.sizes, nbytes)}")
+        if number not in self._loaded:
+            slot, name = self._fresh("%v"), self._loaded.setdefault(number, self._fresh("%v"))
+            self._variables.append(f"{slot} = getelementptr i8, ptr {self.sizes}, i64 {nbytes}")
+            self._variables.append(f"{name} = load i64, ptr {slot}")
+        return self._loaded[number]
+
+    def integer(self, operation: str, left: Number, right: Number) -> str:
+        """An instruction on two `i64`, such as `add` or `icmp slt`."""
+        return self.pure(f"{operation} i64 {self.number(left)}, {self.number(right)}")
+
+    def least(self, left: Number, right: Number) -> str:
+        pair = (f"i64 {self.number(each)}" for each in (left, right))
+        return self.pure(self.module.intrinsic("i64", "smin.i64", *pair))
+
+    def is_positive(self, number: Number) -> str:
+        is_sure = not isinstance(number, str) and never_above(1, number)
+        return "true" if is_sure else self.integer("icmp sgt", number, 0)
+
     def call(self, function: str, pointers: list[str], inline: bool = False) -> None:
+        pointers = [*pointers, self.sizes] if self.module.sizes else pointers
         arguments = ", ".join(f"ptr {pointer}" for pointer in pointers)
         self.do(f"call void @{function}({arguments}){' alwaysinline' * inline}")
 
@@ -97,8 +139,9 @@ class Function:
         self._variables.append(f"{name} = alloca {kind}, align 64")
         return name
 
-    def offset(self, pointer: str, nbytes: int | str) -> str:
+    def offset(self, pointer: str, nbytes: Number) -> str:
         """Constant offsets add up, so that one address always has one name."""
+        nbytes = self.number(nbytes)
         if isinstance(nbytes, int) and pointer in self._displaced:
             pointer, nbytes = self._displaced[pointer][0], self._displaced[pointer][1] + nbytes
         if not nbytes:
@@ -111,7 +154,7 @@ class Function:
     def advance(self, pointer: str, counter: str, nbytes: int) -> str:
         if not nbytes or counter == "0":
             return pointer
-        return self.offset(pointer, self.pure(f"mul i64 {counter}, {nbytes}"))
+        return self.offset(pointer, self.integer("mul", counter, nbytes))
 
     def _enter(self, block: str) -> None:
         self._lines.append(f"{block}:")
@@ -138,11 +181,16 @@ class Function:
             yield
 
     @contextmanager
-    def loop(self, count: int) -> Iterator[str]:
-        """Runs its block `count` times, which is at least once. Yields the counter."""
+    def loop(self, count: Number) -> Iterator[str]:
+        """Runs its block `count` times. Yields the counter."""
         if count == 1:
             yield "0"
             return
+        with self.when(self.is_positive(count)), self._turns(self.number(count)) as counter:
+            yield counter
+
+    @contextmanager
+    def _turns(self, count: Number) -> Iterator[str]:
         body, after = self._fresh("loop"), self._fresh("after")
         counter, before = self._fresh("%i"), self._block
         self._go_on(body)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard, cast
 
 import numpy as np
 
-from dlplugins.backends.llvm.builder import Function
+from dlplugins.backends.llvm.builder import Function, Number
 from dlplugins.backends.llvm.functions import FUNCTIONS
 from dlplugins.backends.llvm.vectors import Vector, element_type
 from dlplugins.compiler.loop_ir import (
@@ -18,12 +18,15 @@ from dlplugins.compiler.loop_ir import (
     Item,
     Literal,
     Loop,
+    SizeValue,
     Store,
     Write,
 )
-from dlplugins.graph.spec import BOOL, DType, Shape
+from dlplugins.graph.sizes import never_above, varies
+from dlplugins.graph.spec import BOOL, INT64, DType, Shape
 
 _BYTE: DType = np.dtype(np.uint8)
+_INT32: DType = np.dtype(np.int32)
 
 # What is in registers at one position: the accumulator, and what earlier stores wrote.
 Known = dict[Expr, Vector]
@@ -34,19 +37,56 @@ def _align(code: Function, nbytes: int) -> str:
     return f"align {nbytes if code.module.is_aligned else 1}"
 
 
-def read(code: Function, pointer: str, dtype: DType, width: int, changes: bool = False) -> Vector:
-    stored, align = _BYTE if dtype == BOOL else dtype, _align(code, width * dtype.itemsize)
-    load = f"load <{width} x {element_type(stored)}>, ptr {pointer}, {align}"
+def lane_mask(code: Function, width: int, valid: str) -> Vector:
+    """True in the first `valid` lanes."""
+    count = Vector(code, code.pure(f"bitcast i64 {valid} to <1 x i64>"), INT64, 1).astype(_INT32)
+    lanes = ", ".join(f"i32 {lane}" for lane in range(width))
+    return Vector(code, f"<{lanes}>", _INT32, width) < count
+
+
+def _masked(code: Function, action: str, like: Vector, result: str, *arguments: str) -> str:
+    kind = "f" if element_type(like.dtype)[0] != "i" else "i"
+    function = f"{result} @llvm.masked.{action}.v{like.width}{kind}{8 * like.dtype.itemsize}.p0"
+    kinds = ", ".join(
+        each[: each.index(">") + 1] if each[0] == "<" else each[:3] for each in arguments
+    )
+    code.module.declare(f"declare {function}({kinds})")
+    return f"call {function}({', '.join(arguments)})"
+
+
+def read(
+    code: Function,
+    pointer: str,
+    dtype: DType,
+    width: int,
+    changes: bool = False,
+    valid: str | None = None,
+) -> Vector:
+    """Lanes from `valid` on are not touched, and read as 0."""
+    zero = Vector(code, "zeroinitializer", _BYTE if dtype == BOOL else dtype, width)
+    if valid is None:
+        load = f"load {zero.type}, ptr {pointer}, {_align(code, width * dtype.itemsize)}"
+    else:
+        mask = str(lane_mask(code, width, valid))
+        load = _masked(code, "load", zero, zero.type, f"ptr {pointer}", "i32 1", mask, str(zero))
     name = code.effect(load) if changes else code.pure(load)
-    return Vector(code, name, stored, width).astype(dtype)
+    return Vector(code, name, zero.dtype, width).astype(dtype)
 
 
-def write(value: Vector, pointer: str, mode: Write = Write.SET) -> None:
+def write(value: Vector, pointer: str, mode: Write = Write.SET, valid: str | None = None) -> None:
+    code = value.code
     if mode is Write.ADD:
-        value = read(value.code, pointer, value.dtype, value.width, changes=True) + value
+        value = read(code, pointer, value.dtype, value.width, True, valid) + value
     stored = value.astype(_BYTE) if value.dtype == BOOL else value
-    align = _align(value.code, value.width * value.dtype.itemsize)
-    value.code.do(f"store {stored}, ptr {pointer}, {align}")
+    if valid is None:
+        code.do(
+            f"store {stored}, ptr {pointer}, {_align(code, value.width * value.dtype.itemsize)}"
+        )
+    else:
+        mask = str(lane_mask(code, value.width, valid))
+        code.do(
+            _masked(code, "store", stored, "void", str(stored), f"ptr {pointer}", "i32 1", mask)
+        )
 
 
 def is_true(code: Function, pointer: str) -> str:
@@ -67,10 +107,17 @@ def moved_slices(
 ) -> Iterator[tuple[Buffer, str]]:
     """Each of a loop's slices, and where it starts at this turn."""
     for buffer, parent, stride, first, direction, slots in loop.slices:
-        slot = code.pure(f"add i64 {code.pure(f'mul i64 {counter}, {direction}')}, {first}")
-        if first + (loop.length - 1) * direction >= slots:
-            slot = code.pure(f"urem i64 {slot}, {slots}")
+        slot = code.integer("add", code.integer("mul", counter, direction), first)
+        if not never_above(first + (loop.length - 1) * direction + 1, slots):
+            slot = code.integer("urem", slot, slots)
         yield buffer, code.advance(pointer_to(parent), slot, stride * buffer.dtype.itemsize)
+
+
+def _is_narrowed_counter(expr: Expr, dtype: DType) -> TypeGuard[Access]:
+    """Counting in the narrow type wraps as a cast would, and takes half the vectors."""
+    return (
+        isinstance(expr, Access) and expr.is_counter and dtype.kind in "iu" and dtype.itemsize == 4
+    )
 
 
 class Position(NamedTuple):
@@ -82,10 +129,33 @@ class Position(NamedTuple):
     width: int = 1
     across: tuple[int, int] | None = None
     """In a square tile: its other axis, and the row that this is."""
+    limits: tuple[Access, ...] = ()
+    valid: str | None = None
+    """At a ragged end, how many of the lanes lie before it."""
 
     def only(self, kept: Iterable[Access]) -> "Position":
         """With no other pointers, so that moving it writes no needless code."""
-        return self._replace(pointers={each: self.pointers[each] for each in kept})
+        return self._replace(pointers={each: self.pointers[each] for each in (*kept, *self.limits)})
+
+    def left(self, limit: Access) -> str:
+        return self.code.pure(f"ptrtoint ptr {self.pointers[limit]} to i64")
+
+    def room(self, axis: int, extent: int) -> Number:
+        """How many of the next `extent` positions along an axis lie before every limit."""
+        code, room = self.code, cast(Number, extent)
+        for limit in self.limits:
+            if step := -limit.strides[axis]:
+                left = self.left(limit)
+                if step != 1:
+                    left = code.integer("sdiv", code.integer("add", left, step - 1), step)
+                room = code.least(room, left)
+        return room
+
+    def clamped(self, axis: int, shift: int, room: Number) -> "Position":
+        """Moves along an axis, but no further than the last of the `room` positions there."""
+        if not isinstance(room, str) or not shift:
+            return self.shifted({axis: shift})
+        return self.advanced(axis, self.code.least(shift, self.code.integer("sub", room, 1)))
 
     def advanced(self, axis: int, counter: str, scale: int = 1) -> "Position":
         pointers = {
@@ -106,26 +176,35 @@ class Position(NamedTuple):
         position = self
         with ExitStack() as loops:
             for axis in axes:
-                counter = loops.enter_context(self.code.loop(extents[axis]))
+                counter = loops.enter_context(self.code.loop(position.room(axis, extents[axis])))
                 position = position.advanced(axis, counter)
             yield position
 
     def value(self, expr: Expr, known: Known) -> Vector:
         if isinstance(expr, Apply):
+            if expr.function == "astype" and _is_narrowed_counter(
+                counter := expr.operands[0], expr.dtype
+            ):
+                return self._counted(
+                    counter, self.width if counter.varies(self.axis) else 1, expr.dtype
+                )
             operands = [self.value(operand, known) for operand in expr.operands]
             if expr.function == "astype":
                 return operands[0].astype(expr.dtype)
             return FUNCTIONS[expr.function](*operands)
         if isinstance(expr, Literal):
             return Vector.constant(self.code, expr.number, expr.dtype)
+        if isinstance(expr, SizeValue):
+            return self._scalar(self.code.number(expr.size))
         if isinstance(expr, Accumulator) or expr in known:
             return known[expr]
         width = self.width if self.width > 1 and expr.varies(self.axis) else 1
         if expr.is_counter:
-            return self._counted(expr, width)
+            return self._counted(expr, width, INT64)
         if width == 1 or expr.is_contiguous(self.axis):
-            return read(self.code, self.address(expr, known), expr.dtype, width)
-        if self.across and expr.is_contiguous(self.across[0]) and not expr.indices:
+            valid = self.valid if width > 1 else None
+            return read(self.code, self.address(expr, known), expr.dtype, width, valid=valid)
+        if self.across and self.is_transposed(expr):
             return self._transposed(expr, *self.across)
         stored = _BYTE if expr.dtype == BOOL else expr.dtype
         element, vector = element_type(stored), Vector(self.code, "poison", stored, width)
@@ -134,6 +213,15 @@ class Position(NamedTuple):
             vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
         return vector.astype(expr.dtype)
 
+    def _scalar(self, number: Number) -> Vector:
+        return Vector(self.code, self.code.pure(f"bitcast i64 {number} to <1 x i64>"), INT64, 1)
+
+    def is_transposed(self, load: Access) -> bool:
+        """Whether it runs across this square tile."""
+        is_strided = load.varies(self.axis) and not load.is_contiguous(self.axis)
+        is_across = self.across is not None and load.is_contiguous(self.across[0])
+        return is_strided and is_across and not (load.indices or load.is_counter)
+
     def _transposed(self, access: Access, axis: int, row: int) -> Vector:
         """Loads a square along the axis where it is contiguous, and turns it in registers.
 
@@ -141,8 +229,9 @@ class Position(NamedTuple):
         """
         width, row = self.width, row % self.width
         corner = self.only([access]).shifted({axis: -row})
+        valid = room if isinstance(room := corner.room(axis, width), str) else None
         lines = [
-            read(self.code, corner.address(access, {}, lane), access.dtype, width)
+            read(self.code, corner.address(access, {}, lane), access.dtype, width, valid=valid)
             for lane in range(width)
         ]
         for bit in (1 << level for level in range(width.bit_length() - 1)):
@@ -154,21 +243,35 @@ class Position(NamedTuple):
             ]
         return lines[row]
 
-    def _counted(self, access: Access, width: int) -> Vector:
+    def _counted(self, access: Access, width: int, dtype: DType) -> Vector:
         """The counter starts at address 0, so a pointer into it tells the position."""
         code, stride = self.code, access.strides[self.axis] if width > 1 else 0
-        address = code.pure(f"ptrtoint ptr {self.pointers[access]} to i64")
-        first = Vector(code, code.pure(f"bitcast i64 {address} to <1 x i64>"), access.dtype, 1) >> 3
-        lanes = ", ".join(f"i64 {lane * stride}" for lane in range(width))
-        return first + Vector(code, f"<{lanes}>", access.dtype, width)
+        first = (self._scalar(self.left(access)) >> 3).astype(dtype)
+        step = 1 if varies(stride) else stride
+        steps = (np.arange(width) * step).astype(dtype)
+        lanes = ", ".join(f"{element_type(dtype)} {each}" for each in steps)
+        ramp = Vector(code, f"<{lanes}>", dtype, width)
+        return first + (
+            ramp if step == stride else ramp * self._scalar(code.number(stride)).astype(dtype)
+        )
 
-    def address(self, access: Access, known: Known, lane: int = 0) -> str:
-        code, size = self.code, access.dtype.itemsize
-        shift = lane and lane * access.strides[self.axis] * size
-        pointer = code.offset(self.pointers[access], shift)
+    def _lane(self, lane: int) -> Number:
+        """One past a ragged end stands for the last before it."""
+        if self.valid is None:
+            return lane
+        return self.code.least(lane, self.code.integer("sub", self.valid, 1))
+
+    def address(self, access: Access, known: Known, lane: int | None = None) -> str:
+        """Of one lane, or else of the whole vector."""
+        code, size, pointer = self.code, access.dtype.itemsize, self.pointers[access]
+        taken = 0 if lane is None else self._lane(lane)
+        if isinstance(taken, str):
+            pointer = code.advance(pointer, taken, access.strides[self.axis] * size)
+        elif taken:
+            pointer = code.offset(pointer, taken * access.strides[self.axis] * size)
         for index, stride in access.indices:
             if index in known:
-                position = known[index].lane(lane)
+                position = known[index].lane(taken)
             else:
                 at = self.address(index, known, lane)
                 position = code.pure(f"load i64, ptr {at}, {_align(code, 8)}")
@@ -184,7 +287,7 @@ class Position(NamedTuple):
             elif isinstance(expr, Access):
                 invariant = not (expr in written or expr.indices or any(map(expr.varies, looped)))
             else:
-                invariant = isinstance(expr, Literal)
+                invariant = isinstance(expr, Literal | SizeValue)
             if invariant and (value := self.value(expr, {})).dtype == BOOL:
                 value.as_mask()
             return invariant
@@ -212,8 +315,14 @@ class Position(NamedTuple):
             if target in writers:
                 writers[target](value, self.address(target, known))
             elif self.width == 1 or target.is_contiguous(self.axis):
-                write(value, self.address(target, known), mode)
+                write(value, self.address(target, known), mode, self.valid)
             else:
                 for lane in range(self.width):
-                    write(value.shuffled([lane]), self.address(target, known, lane), mode)
-        return failed
+                    with self.code.when(self._has(lane)):
+                        write(value.shuffled([lane]), self.address(target, known, lane), mode)
+        if failed is None or self.valid is None:
+            return failed
+        return failed & lane_mask(self.code, self.width, self.valid)
+
+    def _has(self, lane: int) -> str:
+        return "true" if self.valid is None else self.code.integer("icmp slt", lane, self.valid)

@@ -7,6 +7,7 @@ from dlplugins.compiler.loop_ir import Expr, functions
 FUNCTION_COSTS = {
     "divide": 4,
     "sqrt": 6,
+    **dict.fromkeys(("mixed_key", "keyed_bits"), 7),
     "exp": 10,
     "expm1": 10,
     "tanh": 16,

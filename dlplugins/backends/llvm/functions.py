@@ -11,6 +11,7 @@ from dlplugins.backends.llvm import transcendental, trigonometric
 from dlplugins.backends.llvm.builder import Function
 from dlplugins.backends.llvm.vectors import Operand, Vector
 from dlplugins.graph.spec import BOOL, DType
+from dlplugins.ops import draws
 
 
 def _extreme(beats: Callable[[Vector, Vector], Vector], a: Vector, b: Vector) -> Vector:
@@ -117,6 +118,8 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "copysign": lambda a, b: a.intrinsic("copysign", b),
     "nextafter": lambda a, b: a.library("nextafter", b),
     **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc", "rint")},
+    "mixed_key": draws.mixed_key,
+    "keyed_bits": draws.keyed_bits,
     **transcendental.FUNCTIONS,
     **trigonometric.FUNCTIONS,
 }

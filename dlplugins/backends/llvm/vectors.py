@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dlplugins.backends.llvm.builder import Function
+from dlplugins.backends.llvm.builder import Function, Number
 from dlplugins.compiler.loop_ir import is_native
 from dlplugins.graph.spec import BOOL, DType
 
@@ -94,8 +94,9 @@ class Vector:
         """Booleans as integers of all ones or none. LLVM would sink a bare comparison into loops."""
         return self._converted("sext", np.dtype(np.int32))
 
-    def lane(self, index: int) -> str:
-        return self.code.pure(f"extractelement {self}, i32 {index if self.width > 1 else 0}")
+    def lane(self, index: Number) -> str:
+        kind = "i64" if isinstance(index, str) else "i32"
+        return self.code.pure(f"extractelement {self}, {kind} {index if self.width > 1 else 0}")
 
     def binary(self, instruction: str, other: Operand, dtype: DType | None = None) -> "Vector":
         left, right = matched(self, self.like(other))

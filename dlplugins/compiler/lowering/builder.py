@@ -81,7 +81,7 @@ class Builder:
         )
 
     def stretched(self, value: Lazy, shape: Shape) -> Lazy:
-        repeats = math.prod(shape) > math.prod(value.shape)
+        repeats = math.prod(shape) not in (0, math.prod(value.shape))
         return (self.computed(value) if repeats else value).broadcast(shape)
 
     def fail_if(self, shape: Shape, condition: ir.Expr) -> None:

@@ -16,6 +16,8 @@ from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, Op
 from dlplugins.graph.op_types import Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Instruction, Program
+from dlplugins.graph.sizes import sizes_in
+from dlplugins.graph.spans import span
 from dlplugins.graph.spec import Bundle, Spec, parts_of
 from dlplugins.ops import branches, checks, loops, shapes
 from dlplugins.ops.reductions import Reduction
@@ -87,6 +89,9 @@ class _Lowering(Builder):
         several, keywords, parts = isinstance(spec, Bundle), dict(params), parts_of(spec)
         outputs = [new_buffer(part) for part in parts]
 
+        for size in sizes_in(params):
+            size.needs_value()
+
         def call(*arrays: ArrayLike) -> Sequence[ArrayLike]:
             result = op.evaluate(*arrays, **keywords)
             return list(result) if several else [result]
@@ -127,7 +132,7 @@ class _Lowering(Builder):
             return row
 
         def slot(pair: Lazy, at: int) -> Lazy:
-            one = pair.selected(shapes.along(pair.shape, 0, range(at, at + 1)))
+            one = pair.selected(shapes.along(pair.shape, 0, span(at, 1)))
             return one.permuted(tuple(range(1, len(pair.shape))))
 
         # Each carry has two slots that swap roles, so a turn never writes what it reads.

@@ -19,10 +19,12 @@ from dlplugins.compiler.lowering.builder import (
     zeros,
 )
 from dlplugins.graph.node import Params
-from dlplugins.graph.op import CONSTANT, Op
+from dlplugins.graph.op import CONSTANT, SIZE, Op
 from dlplugins.graph.op_types import Elementwise, bundle, pick
-from dlplugins.graph.spec import BOOL, FLOAT64, INT64, DType, Shape, Spec
-from dlplugins.ops import assignment, checks, indexing, products, shapes
+from dlplugins.graph.sizes import hint, usually_within
+from dlplugins.graph.spans import length_of, span, whole
+from dlplugins.graph.spec import BOOL, FLOAT64, INT64, UINT64, DType, Shape, Spec
+from dlplugins.ops import assignment, checks, draws, indexing, products, shapes
 from dlplugins.ops.reductions import Axes, Reduction
 from dlplugins.ops.shapes import Region
 
@@ -75,15 +77,15 @@ def constant(build: Builder, spec: Spec, /, data: bytes, stored: Shape, **_: obj
 
 
 def reshape(build: Builder, spec: Spec, x: Lazy, shape: Shape) -> Lazy:
-    view = x.reshaped(shape) or build.in_memory(x).reshaped(shape)
-    assert view is not None
-    return view
+    if view := x.reshaped(shape):
+        return view
+    return Lazy(shape, access_of(build.in_memory(x)).restrided(ir.dense_strides(shape)))
 
 
 def embed(build: Builder, spec: Spec, x: Lazy, shape: Shape, region: Region) -> Lazy:
     out = new_buffer(spec)
-    is_box = all(abs(span.step) == 1 for span in region) and all(x.shape)
-    for margin in _margins(shape, region) if is_box else [tuple(map(range, shape))]:
+    is_box = all(abs(each.step) == 1 for each in region) and all(x.shape)
+    for margin in _margins(shape, region) if is_box else [tuple(map(whole, shape))]:
         build.copy(zeros(spec).selected(margin), out.selected(margin))
     build.copy(x, out.selected(region))
     return out
@@ -114,15 +116,15 @@ def contract(build: Builder, spec: Spec, a: Lazy, b: Lazy, labels: products.Labe
 
 def bounded(build: Builder, spec: Spec, index: Lazy, size: int, wraps: bool, noun: str) -> Lazy:
     given = build.computed(index).expr
-    whole = ir.converted(given, INT64)
-    valid = within(whole, -size if wraps and given.dtype.kind == "i" else 0, size - 1)
+    number = ir.converted(given, INT64)
+    valid = within(number, -size if wraps and given.dtype.kind == "i" else 0, size - 1)
     if given.dtype.kind == "f":
-        exact = applied("equal", ir.converted(whole, FLOAT64), ir.converted(given, FLOAT64))
+        exact = applied("equal", ir.converted(number, FLOAT64), ir.converted(given, FLOAT64))
         valid = applied("bitwise_and", valid, exact)
     build.fail_if(spec.shape, applied("invert", valid))
     zero = ir.literal(0, INT64)
-    wrapped = applied("add", whole, ir.literal(size, INT64), dtype=INT64)
-    counted = applied("where", applied("less", whole, zero), wrapped, whole, dtype=INT64)
+    wrapped = applied("add", number, ir.literal(size, INT64), dtype=INT64)
+    counted = applied("where", applied("less", number, zero), wrapped, number, dtype=INT64)
     # The run goes on after a failed check, so a bad index must still point somewhere safe.
     return Lazy(spec.shape, applied("where", valid, counted, zero, dtype=INT64))
 
@@ -155,6 +157,16 @@ def last_writers(build: Builder, spec: Spec, indices: Lazy, size: int) -> Lazy:
     return out
 
 
+def random_bits(build: Builder, spec: Spec, *counters: Lazy, shape: Shape, word: int) -> Lazy:
+    key = ir.literal(draws.first_key(word), UINT64)
+    for counter in counters:
+        moved = applied("add", key, ir.converted(counter.expr, UINT64), dtype=UINT64)
+        key = applied("mixed_key", moved, dtype=UINT64)
+    key = build.stretched(Lazy((), key), shape).expr
+    place = ir.converted(counted(shape).expr, spec.dtype)
+    return Lazy(shape, applied("keyed_bits", place, key, dtype=spec.dtype))
+
+
 def guarded(build: Builder, spec: Spec, x: Lazy, condition: Lazy, **_: object) -> Lazy:
     check(build, spec, condition)
     return x
@@ -171,21 +183,22 @@ def _is_short_sum(x: Lazy, reduced: int) -> bool:
     depth, axis = math.prod(x.shape[len(x.shape) - reduced :]), len(x.shape) - 1
     loads = ir.accesses(x.expr)
     spreads = reduced and all(load.is_contiguous(axis) or not load.varies(axis) for load in loads)
-    return depth <= _SHORT_SUM * (8 if spreads and x.shape[axis] >= 32 else 1)
+    return usually_within(depth, _SHORT_SUM * (8 if spreads and hint(x.shape[axis]) >= 32 else 1))
 
 
 def _margins(shape: Shape, box: Region) -> list[Region]:
     """Regions that together cover all of `shape` outside `box`."""
-    inner = [range(min(span), max(span) + 1) for span in box]
+    inner = [span(x.start if x.step > 0 else x.stop + 1, length_of(x)) for x in box]
     return [
-        (*inner[:axis], side, *map(range, shape[axis + 1 :]))
-        for axis, span in enumerate(inner)
-        for side in (range(span.start), range(span.stop, shape[axis]))
+        (*inner[:axis], side, *map(whole, shape[axis + 1 :]))
+        for axis, held in enumerate(inner)
+        for side in (whole(held.start), span(held.stop, shape[axis] - held.stop))
     ]
 
 
 RULES: dict[Op, Callable[..., Result]] = {
     CONSTANT: constant,
+    SIZE: lambda _, spec, size: Lazy((), ir.SizeValue(size)),
     pick: lambda _, spec, bundle, part: bundle[part],
     shapes.reshape: reshape,
     shapes.transpose: lambda _, spec, x, axes: x.permuted(axes),
@@ -199,6 +212,7 @@ RULES: dict[Op, Callable[..., Result]] = {
     indexing.scatter: scatter,
     checks.bounded: bounded,
     checks.check: check,
+    draws.random_bits: random_bits,
     checks.guarded: guarded,
     bundle: lambda _, spec, *parts: parts,
     shapes.positions: lambda _, spec, anchor, shape: counted(shape),
