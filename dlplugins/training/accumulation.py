@@ -28,10 +28,12 @@ from dlplugins.runtime.planning import UpdatePlan
 from dlplugins.runtime.protocols import Deltas
 from dlplugins.runtime.step import Step
 from dlplugins.runtime.updates import update_context, update_outside_a_step
-from dlplugins.training.terms import Kind, Reduction, Term, Terms
+from dlplugins.training.evidence import Memories
+from dlplugins.training.terms import Kind, Reduction, Terms
 from dlplugins.training.windows import PLAIN, Merged, Part, Window, slot_code
 
 _MOST_SLOTS = 8
+_PARTS = "a window's batches"
 _OR_PLAIN = ", or set `accumulation_exact=False` for the plain mean of the batches' gradients"
 
 
@@ -117,6 +119,10 @@ class GradientAccumulation(Weights):
         """A copy's window waits until the copy is trained, and then its original's waits instead."""
         return {}
 
+    @cached_property
+    def evidence_cache(self) -> Memories:
+        return Memories()
+
     def _open_windows(self) -> list[Window]:
         members: dict[int, list[Any]] = {}
         for key, reference in list(self.members_cache.items()):
@@ -136,7 +142,7 @@ class _Plan(UpdatePlan):
         self.updates = sum(each.batches for each in windows) + 1 >= hp.accumulation_steps
         self.waiting = [weight for window in windows for weight in window.weights]
         is_plain = any(PLAIN in each.codes for each in windows) or not hp.accumulation_exact
-        self._terms = None if is_plain or step is None else _terms_of(step)
+        self._terms = None if is_plain or step is None else _terms_of(hp, step, bool(windows))
         counts: Counter[Kind] = Counter()
         self._codes: dict[Reduction | None, int] = {} if self._terms else {None: PLAIN}
         for reduction in self._terms.found if self._terms else ():
@@ -146,9 +152,7 @@ class _Plan(UpdatePlan):
     @property
     def key(self) -> Hashable:
         windows = [(each.codes, *[w.source for w in each.weights]) for each in self._windows]
-        terms = self._terms.found.values() if self._terms else ()
-        sizes = [term.size for term in terms if not isinstance(term.size, Node)]
-        return self.updates, *windows, *self._codes.values(), tuple(sizes)
+        return self.updates, *windows, *self._codes.values(), self._terms and self._terms.key
 
     def losses(self) -> list[Any] | None:
         terms, step = self._terms, self._step
@@ -165,15 +169,17 @@ class _Plan(UpdatePlan):
         if len(by_loss) != len(self._codes):
             raise UnsupportedError("Contexts in one step must have the same `accumulation_exact`.")
 
-        def size_of(term: Term) -> Operand:
-            return term.size_by(lambda node: values_within([node], run)[0])
+        def value_of(node: Node) -> Value:
+            return values_within([node], run)[0]
 
-        for term, labels in self._terms.joined if self._terms else ():
-            require(np.equal(size_of(term), labels), _too_many_terms)
+        if terms := self._terms:
+            terms.check(value_of, _PARTS, _OR_PLAIN)
+            for is_whole in terms.joined(value_of):
+                require(is_whole, _too_many_terms)
         for (reduction, code), deltas in zip(self._codes.items(), by_loss, strict=True):
             size: Operand = 1.0
-            if self._terms and reduction and reduction.kind in (Kind.MEAN, Kind.RATIO):
-                size = hp.size_over_ranks(size_of(self._terms.found[reduction]))
+            if terms and reduction and reduction.kind in (Kind.MEAN, Kind.RATIO):
+                size = hp.size_over_ranks(terms.size(reduction, value_of))
             parts.append(Part(code, size, deltas))
         merged = Merged(self._windows, parts)
         if self.updates:
@@ -187,17 +193,24 @@ class _Plan(UpdatePlan):
             _drop(self._windows, error)
 
 
-def _terms_of(step: Step) -> Terms:
-    if "terms" not in step.notes:
-        terms = Terms(step.roots)
-        terms.require_linear("a window's batches", _OR_PLAIN)
-        owners = [owner for owner in type(step.leader()).__mro__ if "deltas" in vars(owner)]
-        room = _MOST_SLOTS if all(map(is_builtin, owners)) else 1
-        if len(terms.found) > room and not terms.join():
+def _terms_of(hp: GradientAccumulation, step: Step, is_open: bool) -> Terms:
+    memory = hp.evidence_cache.of(step.weights)
+    terms: Terms | None = step.notes.get("terms")
+    if terms is None:
+        terms = Terms(step.roots, step.computation, memory.history)
+        terms.require_exact(_PARTS, _OR_PLAIN)
+        if len(terms.found) > 1 and len(terms.found) > _room(step) and not terms.join():
             raise _too_many_terms()
         step.notes["terms"] = terms
-    found: Terms = step.notes["terms"]
-    return found
+    if is_open:
+        terms.require_consistent(memory.claims, _OR_PLAIN)
+    memory.claims = terms.claims
+    return terms
+
+
+def _room(step: Step) -> int:
+    owners = [owner for owner in type(step.leader()).__mro__ if "deltas" in vars(owner)]
+    return _MOST_SLOTS if all(map(is_builtin, owners)) else 1
 
 
 def _too_many_terms() -> UnsupportedError:

@@ -1,7 +1,7 @@
 """Data-parallel training: each process of an MPI job takes a share of every batch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, compress
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from dlplugins.training.averaging import mean_deltas, mean_value, reweighted, sh
 from dlplugins.training.batches import Batch, Report, rows_between, rows_of
 from dlplugins.training.checkpoints import gather, restore
 from dlplugins.training.dataset import require_batch
+from dlplugins.training.evidence import Memories
 from dlplugins.training.metrics import Sum, reports_on, summarised
 from dlplugins.training.ranks import ranks
 from dlplugins.training.slots import contexts_of
@@ -31,6 +32,7 @@ from dlplugins.training.trainer import Trainers
 T = TypeVar("T")
 
 _FEWEST_ROWS = 2  # For a rank, since batch normalisation needs as many.
+_PARTS = "the ranks' rows"
 _STREAM_SPACING = 1 << 40
 
 
@@ -52,6 +54,10 @@ class DataParallel(Trainers):
         executor = super()._new_executor()
         executor.leads_steps = True
         return executor
+
+    @cached_property
+    def ranks_evidence_cache(self) -> Memories:
+        return Memories()
 
     @property
     def rank(self) -> int:
@@ -97,7 +103,7 @@ class DataParallel(Trainers):
         used = list(dict.fromkeys([*weights, *inputs]))  # Frozen ones too.
         self._start_alike(used)
         roots, structure = flatten_tree(loss := as_layers(self, loss))
-        terms = Terms(roots)
+        terms = Terms(roots, history=self.ranks_evidence_cache.of(weights).history)
         parallel = [hp for hp in (step.contexts if step else ()) if isinstance(hp, DataParallel)]
         sharer = max([self, *parallel], key=lambda hp: hp.shard_rows)  # Its `shard` gave the rows.
 
@@ -105,15 +111,17 @@ class DataParallel(Trainers):
             return values_within([node], run)[0]
 
         def position() -> tuple[object, ...]:
-            terms.require_linear("the ranks' rows", "")
-            sizes = [float(term.size_by(value_of)) for term in terms.found.values()]
+            terms.require_exact(_PARTS, "")
+            terms.check(value_of, _PARTS, "")
+            sizes = [float(terms.size(reduction, value_of)) for reduction in terms.found]
             layout, sample = agreement.layout_of(used), agreement.sample_of(used)
-            return sharer.shard_rows or 1, sizes, layout, self.step, sample
+            return sharer.shard_rows or 1, sizes, layout, self.step, sample, terms.summary
 
         reports = ranks().gather("starting a step", position)
-        rows, sizes, layouts, steps, samples = zip(*reports, strict=True)
+        rows, sizes, layouts, steps, samples, summaries = zip(*reports, strict=True)
         agreement.require_same_layout(layouts)
         agreement.require_same_progress(used, steps, samples)
+        terms.require_agreed(summaries)
         shares: Sequence[float] = [count / sum(rows) for count in rows]
         dues = shares_of(terms, sizes, shares, sharer.has_whole_batch)
         if len(dues) == 1:
