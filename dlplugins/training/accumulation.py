@@ -2,9 +2,8 @@
 
 import secrets
 import weakref
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -143,11 +142,7 @@ class _Plan(UpdatePlan):
         self.waiting = [weight for window in windows for weight in window.weights]
         is_plain = any(PLAIN in each.codes for each in windows) or not hp.accumulation_exact
         self._terms = None if is_plain or step is None else _terms_of(hp, step, bool(windows))
-        counts: Counter[Kind] = Counter()
-        self._codes: dict[Reduction | None, int] = {} if self._terms else {None: PLAIN}
-        for reduction in self._terms.found if self._terms else ():
-            self._codes[reduction] = slot_code(reduction.kind, counts[reduction.kind])
-            counts[reduction.kind] += 1
+        self._codes = _codes_of(tuple(self._terms.found)) if self._terms else {None: PLAIN}
 
     @property
     def key(self) -> Hashable:
@@ -191,6 +186,12 @@ class _Plan(UpdatePlan):
     def fail(self, error: NonFiniteError) -> None:
         if self.updates:
             _drop(self._windows, error)
+
+
+@lru_cache(maxsize=256)
+def _codes_of(reductions: tuple[Reduction, ...]) -> dict[Reduction | None, int]:
+    kinds = [each.kind for each in reductions]
+    return {x: slot_code(x.kind, kinds[:at].count(x.kind)) for at, x in enumerate(reductions)}
 
 
 def _terms_of(hp: GradientAccumulation, step: Step, is_open: bool) -> Terms:

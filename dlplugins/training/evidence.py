@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -94,7 +94,7 @@ class Claim(NamedTuple):
         return self.value == other.value and self.others != other.others
 
 
-Site = tuple[Origin | None, int]
+Site = tuple[Origin | None, Hashable]
 History = dict[Site, Seen]
 
 

@@ -85,7 +85,7 @@ class Reduction(NamedTuple):
 
     kind: Kind
     node: int = 0
-    """For a ratio, the identity of its node."""
+    """For a ratio, the identity of its node. For a mean, its number of axes, since one may be time."""
 
 
 class Fault(NamedTuple):
@@ -111,6 +111,8 @@ class Term(NamedTuple):
     """Whether it was added up from 0, as in a loop."""
     entries: int = 0
     """For a mean over labels, its size if none is left out."""
+    sizes: tuple[int, ...] = ()
+    """Those of the means that it adds up, which must keep in proportion from batch to batch."""
 
 
 _PENALTY, _WHOLE = Term(Reduction(Kind.PENALTY)), Term(Reduction(Kind.WHOLE))
@@ -277,7 +279,10 @@ class Reading:
         """An operation that takes the rows, and leaves none."""
         op = node.op
         if op is mean:
-            term = Term(Reduction(Kind.MEAN), rows[0].size, BY_ROWS, self._over(rows[0]))
+            array = rows[0]
+            kind = Kind.RATIO if self._places[array].is_picked else Kind.MEAN
+            over, sizes = self._over(array), (array.size,)
+            term = Term(Reduction(kind, array.ndim), array.size, BY_ROWS, over, sizes=sizes)
             return self._scaled_inside(node, term, rows)
         if op in (total, contract, matmul):
             return self._sum(node, list(node.operands))
@@ -380,11 +385,10 @@ class Reading:
         examples = self._places[node].examples
         if not examples or node.size > 1:
             return False
-        if all(0 < among <= len(examples) for among, _ in examples):
-            return is_running or all(among > 1 for among, _ in examples)
+        has_all = all(0 < among <= len(examples) for among, _ in examples)
         if not is_running:
-            return False
-        is_plain = len({self._places[x].examples for x in summands} - {frozenset()}) > 1
+            return has_all and all(among > 1 for among, _ in examples)
+        is_plain = has_all or len({self._places[x].examples for x in summands} - {frozenset()}) > 1
         is_first = len(summands) == 1 and node in self.slots
         return bool(self._answer(Loop(self._slot, is_plain))) if is_plain or is_first else False
 
@@ -403,7 +407,9 @@ class Reading:
         scaled = self._times(node, first, node, right, power) if first.over else first
         if scaled.growth == first.growth:
             return None
-        is_alike = all(each.reduction == first.reduction for each in trained)
+        is_alike = all(
+            each.reduction.kind is first.reduction.kind is not Kind.RATIO for each in trained
+        )
         return scaled if is_alike else self._blame(node, _MISSCALED)
 
     def _times(
@@ -435,7 +441,8 @@ class Reading:
             self._faults[node] = tuple(x for x in faults if x.complaint != _NORMALISED)
         kind = _KINDS.get(whole, Kind.WHOLE)
         reduction = Reduction(kind, 0 if kind in (Kind.SUM, Kind.MEAN) else id(node))
-        return term._replace(reduction=reduction, size=size, growth=whole, entries=0)
+        sizes = (min(scaled.rows),) if kind is Kind.MEAN else ()
+        return term._replace(reduction=reduction, size=size, growth=whole, entries=0, sizes=sizes)
 
     def _growth(
         self, node: Node, factor: Node, power: float, scaled: Scaled, user: Node | None = None
@@ -511,13 +518,16 @@ class Reading:
             complaint = f"The loss's `{name}` gives terms that are reduced differently, {_APART}"
             return self._blame(node, f"{complaint}. Return them apart, and add them outside")
         ratios = [each for each in counted if each.growth.uneven]
+        sizes = tuple(size for each in counted for size in each.sizes)
+        if not ratios:
+            return counted[0]._replace(sizes=sizes)
         is_alike: Any = None
         if len(ratios) == len(counted):
             is_alike = np.all(np.stack([x.size == ratios[0].size for x in ratios]))
         elif all(each.entries for each in ratios):
             is_alike = np.all(np.stack([x.size == x.entries for x in ratios]))
         self._blame(node, _HIDDEN_DIVISOR.replace("{op}", name), is_alike)
-        return ratios[0]
+        return ratios[0]._replace(sizes=sizes)
 
     def _picked(self, node: Node) -> Term:
         """A result of a branch, or what a loop adds up or stacks."""
@@ -600,7 +610,8 @@ class Reading:
                 continue
             if term.growth not in _KINDS:
                 self.faults.append(Fault(slot, _MISSCALED))
-            self.found.setdefault(term.reduction, term)
+            known = self.found.get(term.reduction)
+            self.found[term.reduction] = (known and _common([known, term])) or term
             self.leaves[slot] = term.reduction
         self.faults += dict.fromkeys(x for each in self._roots for x in self._faults.get(each, ()))
         host = next((each for each in self.found if each.kind < Kind.SUM), _WHOLE.reduction)
@@ -620,7 +631,10 @@ def _common(terms: Sequence[Term | None]) -> Term | None:
     has_penalty = len(others) < len(terms)
     if len(reductions) > 1 or (has_penalty and Reduction(Kind.SUM) in reductions):
         return None
-    return others[0] if others else _PENALTY
+    if not others:
+        return _PENALTY
+    sizes = tuple(size for each in others if each for size in each.sizes)
+    return others[0] and others[0]._replace(sizes=sizes)
 
 
 def _products(shape: tuple[int, ...]) -> frozenset[int]:

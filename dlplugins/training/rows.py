@@ -37,6 +37,8 @@ class Place(NamedTuple):
     """How far apart they are on their axis, which a reshape may have merged with others."""
     examples: frozenset[tuple[int, Hashable]] = frozenset()
     """For a value of single rows: out of how many each was taken, or 0, and which it is."""
+    is_picked: bool = False
+    """Whether its rows were picked out, and so may be any share of the batch."""
     is_looked_up: bool = False
     """Whether its rows are those of indices into a weight."""
     parts: tuple["Place", ...] = ()
@@ -176,7 +178,7 @@ def _moved(node: Node, given: list[Place], slot: int) -> Place:
     if op is shapes.select and (taken := len(params["region"][axis])) < source.shape[axis]:
         if taken == 1:
             return place.alone(source.shape[axis], params["region"][axis][0])
-        return place._replace(rows=taken, stride=1)
+        return place._replace(rows=taken, stride=1, is_picked=True)
     return place if node.ndim > axis else place.on(None)
 
 
@@ -186,7 +188,9 @@ def _broadcast(node: Node, given: list[Place]) -> Place:
     def merit(pair: tuple[Place, Node]) -> tuple[object, ...]:
         """Embedded positions are learnt too, but they are stretched over the batch."""
         place, each = pair
-        is_stretched = place.axis is not None and each.shape[place.axis] == 1 and node.size > each.size
+        is_stretched = (
+            place.axis is not None and each.shape[place.axis] == 1 and node.size > each.size
+        )
         is_sure = place.is_learnt and not place.is_looked_up
         return is_sure, not is_stretched, each.ndim, place.is_learnt
 
@@ -249,7 +253,7 @@ def _gathered(node: Node, given: list[Place], slot: int) -> Place:
         longest = chosen.shape.index(max(chosen.shape)) if chosen.shape else 0
         axis = leading - max(chosen.ndim, 1) + longest
         found = with_rows(node.shape[axis], axis)
-        return found._replace(batch=source.batch) if source.is_learnt else found
+        return found._replace(batch=source.batch, is_picked=True) if source.is_learnt else found
     place = _first(given)
     if source.is_data or place.axis is None:
         return source if source.is_data else place

@@ -22,6 +22,10 @@ __all__ = ["Kind", "Reduction", "Terms"]
 
 ValueOf = Callable[[Node], Value]
 Summary = tuple[list[Kind], list[Claim]]
+_OUT_OF_PROPORTION = (
+    "The loss adds means whose sizes are in another proportion in another part of the batch. To have "
+    "each weighed apart, write it as `errors.sum() / np.sum(errors.size)`"
+)
 _MOST_READINGS = 8
 _WEIGHT, _FIXED = Place(is_learnt=True), Place()
 
@@ -51,6 +55,14 @@ class Terms:
         self._reading, self.claims = reading, ask.claims
         self.found = reading.found
         self._joined: list[Term] = []
+        self._claim_proportions()
+
+    def _claim_proportions(self) -> None:
+        for at, term in enumerate(self.found.values()):
+            if len(term.sizes) > 1 and term.sizes[0]:
+                shares = hash(tuple(size / term.sizes[0] for size in term.sizes))
+                site = self._roots[0].origin, ("means", at, len(term.sizes))
+                self.claims[site] = Claim(True, shares, 0, _OUT_OF_PROPORTION)
 
     @property
     def key(self) -> Hashable:
@@ -75,11 +87,14 @@ class Terms:
 
     def join(self) -> bool:
         """Makes all one mean, if each is a mean or would be one with no label left out."""
-        ratios = [term for term in self.found.values() if term.reduction.kind is not Kind.MEAN]
+        terms = list(self.found.values())
+        ratios = [term for term in terms if not term.sizes or term.growth.uneven]
         if not all(term.entries for term in ratios):
             return False
         self._joined, mean = ratios, Reduction(Kind.MEAN)
-        self.found = {mean: Term(mean, ratios[0].entries)}
+        sizes = tuple(size for term in terms for size in term.sizes or [term.entries])
+        self.found = {mean: Term(mean, sizes[0], sizes=sizes)}
+        self._claim_proportions()
         return True
 
     def joined(self, value_of: ValueOf) -> list[Value]:

@@ -45,8 +45,9 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, weights: Sequence[Any]) -> "Window":
-        codes = weights[0].window_tally[:, 0]
-        return cls(tuple(weights), tuple(map(int, codes[codes != 0])), weights[0].accumulations)
+        cells = vars(weights[0])  # Every batch reads these, and an attribute would copy its array.
+        codes = [int(row[0]) for row in cells["window_tally"].read().tolist() if row[0]]
+        return cls(tuple(weights), tuple(codes), cells["accumulations"].read())
 
     def slot(self, weight: Any, code: int) -> Value:
         at = self.codes.index(code)

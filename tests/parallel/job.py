@@ -108,6 +108,34 @@ def adds_up_sums_and_windows(folder):
         fitted(context(Adam, DataParallel), x, y, lambda out, y: np.sqrt(np.mean(out**2)))
 
 
+TEMPERATURE = 4.0
+
+
+def tells_counts_from_constants(folder):
+    """Each rank has 4 rows, and then one has 2 and the other 3."""
+    x, y = batch(rows=21)
+    losses = [
+        lambda out, y: np.sum(out**2) / TEMPERATURE,
+        lambda out, y: np.linalg.norm(out) ** 2 / 10,
+        lambda out, y: np.mean(out**2) * len(y) / 10,
+        lambda out, y: sum(np.mean(row**2) for row in out) / len(y),
+        lambda out, y: np.sum(out**2, axis=0).mean(),
+    ]
+    options = {"machine": "numpy", "dtype": np.float64, "learning_rate": 0.01}
+    for loss in losses:
+        found, expected = (
+            fitted(context(Momentum, *plugins, **options), x, y, loss)
+            for plugins in ([DataParallel], [])
+        )
+        assert_close(found, expected, 1e-10)
+    with pytest.raises(UnsupportedError, match="compares its rows"):
+        fitted(context(Adam, DataParallel), x, y, lambda out, y: np.var(out))
+    hp = context(Adam, DataParallel)
+    hidden = 100.0 + hp.rank
+    with pytest.raises(UnsupportedError, match="either a count"):
+        (np.sum(classifier(hp)(x)) / hidden).train()
+
+
 def measures_the_whole_set(folder):
     x, y = batch(rows=21)
     metrics = {

@@ -16,6 +16,7 @@ SCENARIOS = [
     "matches_one_process",
     "weighs_by_the_labels_that_count",
     "adds_up_sums_and_windows",
+    "tells_counts_from_constants",
     "measures_the_whole_set",
     "shares_out_data_as_users_hold_it",
     "averages_whichever_context_has_the_loss",

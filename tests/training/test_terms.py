@@ -212,6 +212,39 @@ def test_arrays_that_were_taken_for_data_but_stay_put_are_refused(machine):
         update(lambda b: b.squares.mean() + np.sum(b.model(DIFFERENCES) ** 2), CUTS[1], machine)
 
 
+def test_a_mean_over_some_rows_is_weighed_apart_from_one_over_all(machine):
+    def loss(b):
+        return b.squares.mean() + np.mean(b.out[b.mask > 0] ** 2)
+
+    np.testing.assert_allclose(update(loss, CUTS[0], machine), update(loss, (0, 12)), rtol=1e-9)
+
+
+def test_means_that_fall_out_of_proportion_are_refused_until_they_are_told_apart(machine):
+    def loss(b):
+        return b.squares.mean() + np.mean(b.model(b.x[b.mask > 0]) ** 2)
+
+    def cured(b):
+        errors = b.model(b.x[b.mask > 0]) ** 2
+        return b.squares.mean() + errors.sum() / np.sum(errors.size)
+
+    with pytest.raises(UnsupportedError, match="another proportion"):
+        update(loss, CUTS[0], machine)
+    np.testing.assert_allclose(update(cured, CUTS[0], machine), update(loss, (0, 12)), rtol=1e-9)
+
+
+def test_embedded_positions_are_not_taken_for_the_rows(machine):
+    found = []
+    for cuts in ((0, 12), CUTS[0]):
+        options = {"learning_rate": 1.0, "dtype": np.float64, "accumulation_steps": len(cuts) - 1}
+        hp = context(LearningRate, GradientAccumulation, **options, machine=machine)
+        positions = hp.Embedding(4, 3)
+        for start, end in itertools.pairwise(cuts):
+            tokens = X[start:end, :, None] * Y[start:end, None]
+            np.tanh(positions(np.arange(4)) + tokens).max(1).sum(1).mean().train()
+        found.append(positions.weight.data)
+    np.testing.assert_allclose(*found, rtol=1e-9)
+
+
 def test_a_program_is_read_once(machine, monkeypatch):
     loss = EXACT["a fixed matrix"]
     expected = update(loss, CUTS[1], machine)
