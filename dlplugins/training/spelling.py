@@ -20,6 +20,7 @@ _LOCALS = ("LOAD_FAST", "LOAD_NAME")
 _VARIABLES = (*_LOCALS, "LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_FAST", "STORE_NAME", "STORE_DEREF")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CHOICES = ("JUMP_FORWARD", "JUMP_IF_TRUE_OR_POP")
 _DEEPEST = 4
 
 
@@ -83,6 +84,9 @@ def _start(code: Code, end: int) -> int:
 def _spelt(owner: CodeType, code: Code, end: int, depth: int) -> Spelling:
     if not end:
         return HIDDEN
+    for at, each in enumerate(code[:end]):  # In `count or 1`, the second is only a guard.
+        if each.opname in _CHOICES and each.argval == code[end].offset:
+            return _spelt(owner, code, at, depth)
     last = code[end - 1]
     if last.opname in _CONSTANTS and type(last.argval) in (int, float) and last.argval:
         return Spelling(abs(last.argval))

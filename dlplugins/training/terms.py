@@ -15,7 +15,8 @@ from dlplugins.graph.spec import Operand, Value
 from dlplugins.ops.checks import require
 from dlplugins.runtime.computation import Computation, Draw, Mode, Stream
 from dlplugins.training.evidence import Claim, History, Site, Witness, refusal
-from dlplugins.training.reading import Fault, Kind, Reading, Reduction, Term
+from dlplugins.training.kinds import Fault, Kind, Reduction, Term
+from dlplugins.training.reading import Reading
 from dlplugins.training.rows import Place, with_rows
 
 __all__ = ["Kind", "Reduction", "Terms"]
