@@ -7,11 +7,25 @@ from typing import Any
 from dlplugins import Fraction, Models, State, Trainers, Value, Weights, fusible, nn
 
 
+def _count_batch(owner: Any, decay: float) -> None:
+    """All the batches of one update are of one age."""
+    now = owner.hp.update_step
+    kept = decay + (1 - decay) * (now == owner.averaged_at)
+    owner.averaged_batches, owner.averaged_at = kept * owner.averaged_batches + 1, now
+
+
+def _move_average(owner: Any, name: str, observed: Value) -> None:
+    average = getattr(owner, name)
+    change = ((observed - average) / owner.averaged_batches).astype(average.dtype)
+    setattr(owner, name, average + change)
+
+
 class WeightAverage(Trainers):
     """`average += (1 - average_decay) * (weight - average)` after each update, with Adam's correction
     for its start. A trainer evaluates and predicts with the averages. Loading with `weights_only`
-    starts them again; after assigning a weight yourself, call its `restart()`. A `BatchNorm`'s
-    statistics are averaged over the same updates, so that they fit the averaged weights.
+    starts them again; after assigning a weight yourself, call its `restart()`. Batch-norm
+    statistics, in a `BatchNorm` or a model's shared variables, are averaged over the same updates,
+    so that they fit the averaged weights.
     """
 
     average_decay: Fraction = 0.999
@@ -42,14 +56,25 @@ class WeightAverage(Trainers):
         @fusible
         def update_statistic(self, name: str, observed: Value, momentum: float | None) -> None:
             super().update_statistic(name, observed, momentum)
-            if name == "running_mean":  # All the batches of one update are of one age.
+            if name == "running_mean":
                 own = getattr(self.gain, "group_settings", {})
-                decay, now = own.get("average_decay", self.hp.average_decay), self.hp.update_step
-                kept = decay + (1 - decay) * (now == self.averaged_at)
-                self.averaged_batches, self.averaged_at = kept * self.averaged_batches + 1, now
-            average = getattr(self, f"average_{name}")
-            change = ((observed - average) / self.averaged_batches).astype(average.dtype)
-            setattr(self, f"average_{name}", average + change)
+                _count_batch(self, own.get("average_decay", self.hp.average_decay))
+            _move_average(self, f"average_{name}", observed)
+
+    class Statistic(Trainers.Statistic):
+        hp: "WeightAverage"
+        average = State(lambda statistic: statistic.value, of_training=True)
+        averaged_batches = State(0.0, of_training=True)
+        averaged_at = State(0, of_training=True)
+
+        @fusible
+        def update_statistic(self, name: str, observed: Value, momentum: float | None) -> None:
+            super().update_statistic(name, observed, momentum)
+            _count_batch(self, self.hp.average_decay)
+            _move_average(self, "average", observed)
+
+    def apply(self, op: Any, *operands: Any, **params: Any) -> Any:
+        return self.Statistic.following(super().apply(op, *operands, **params))
 
     class Trainer(Trainers.Trainer):
         hp: "WeightAverage"
@@ -74,3 +99,6 @@ class WeightAverage(Trainers):
             if isinstance(part, self.BatchNorm) and part.averaged_batches:
                 yield (part, "running_mean"), part.average_running_mean
                 yield (part, "running_var"), part.average_running_var
+        for statistic in self.Statistic.within(model):
+            if statistic.averaged_batches:
+                yield (statistic, "value"), statistic.average

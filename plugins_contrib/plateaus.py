@@ -36,7 +36,7 @@ def _badness(metrics: dict[str, float], monitor: str | None, goal: Goal) -> floa
     return -metrics[name] if should_rise else metrics[name]
 
 
-class ReduceOnPlateau(LearningRate):
+class ReduceOnPlateau(LearningRate, Trainers):
     """Multiplies `learning_rate` by `plateau_factor` after more than `plateau_patience` epochs in
     which the metric has not beaten its best by the share `plateau_threshold`. A group's own rate
     falls with it.
@@ -56,7 +56,7 @@ class ReduceOnPlateau(LearningRate):
     plateau_wait = State(0)
 
     @hookimpl
-    def after_epoch(self, trainer: Trainers.Trainer, metrics: dict[str, float]) -> None:
+    def after_epoch(self, metrics: dict[str, float]) -> None:
         badness = _badness(metrics, self.plateau_monitor, self.plateau_goal)
         best = self.plateau_best
         if badness < (best if math.isinf(best) else best - abs(best) * self.plateau_threshold):
@@ -65,9 +65,8 @@ class ReduceOnPlateau(LearningRate):
             self.plateau_wait += 1
         else:
             self.learning_rate, self.plateau_wait = self._lowered(self.learning_rate), 0
-            for weight in trainer.model.weights().values() if trainer else ():
-                rate = weight.group_settings.get("learning_rate")
-                if rate is not None and weight.hp is self:
+            for weight in self.grouped_weights():
+                if (rate := weight.group_settings.get("learning_rate")) is not None:
                     self.group(weight, learning_rate=self._lowered(rate))
 
     def _lowered(self, rate: float) -> float:

@@ -270,11 +270,11 @@ class OnATrainer(Scaled, Trainers):
 
 @pytest.mark.parametrize("period", scaled([10, 997], [10, 997, 5000]))
 @pytest.mark.parametrize("plugin", Scaled.__subclasses__())
-def test_what_changes_rarely_must_be_saved_too(plugin, period, monkeypatch):
+def test_what_changes_rarely_must_be_saved_too(machine, plugin, period, monkeypatch):
     monkeypatch.setattr(InItsClass, "scale", 1.0, raising=False)
     SCALES[0] = 1.0
     with pytest.raises(PluginCheckError, match="does not survive a checkpoint"):
-        check_plugin(plugin, learning_rate=0.1, period=period)
+        check_plugin(plugin, learning_rate=0.1, period=period, machine=machine)
 
 
 def test_plain_attributes_that_a_resumed_run_does_not_miss_are_allowed():

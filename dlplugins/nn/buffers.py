@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, NoneType
+from types import CellType, FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ _DEEPEST = 4
 class Buffer(NamedTuple):
     holder: Any
     key: object
+    binding: Any = None
+    """The closure cell, function or partial that it lies in, which other models may hold too."""
 
 
 @dataclass
@@ -26,6 +28,7 @@ class _Place:
 
     get: Callable[[], object]
     set: Callable[[object], None]
+    unset: Callable[[], None] = lambda: None
 
     def __getitem__(self, key: object) -> object:
         return self.get()
@@ -33,9 +36,22 @@ class _Place:
     def __setitem__(self, key: object, value: object) -> None:
         self.set(value)
 
+    def __delitem__(self, key: object) -> None:
+        self.unset()
+
 
 def in_closure(cell: CellType) -> Buffer:
-    return Buffer(_Place(lambda: cell.cell_contents, partial(setattr, cell, "cell_contents")), None)
+    uses = (partial(use, cell, "cell_contents") for use in (getattr, setattr, delattr))
+    return Buffer(_Place(*uses), None, cell)
+
+
+def in_defaults(function: FunctionType, name: str) -> Buffer:
+    if name in (function.__kwdefaults__ or ()):
+        return Buffer(function.__kwdefaults__, name, function)
+    code = function.__code__
+    uses = (partial(use, function, "__defaults__") for use in (getattr, setattr))
+    at = code.co_varnames.index(name) - code.co_argcount + len(function.__defaults__ or ())
+    return _item(Buffer(_Place(*uses), None, function), at)
 
 
 def in_arguments(function: Any) -> Buffer:
@@ -44,7 +60,7 @@ def in_arguments(function: Any) -> Buffer:
     def bind(arguments: object) -> None:
         function.__setstate__((function.func, arguments, function.keywords, vars(function)))
 
-    return Buffer(_Place(lambda: function.args, bind), None)
+    return Buffer(_Place(lambda: function.args, bind), None, function)
 
 
 def _item(place: Buffer, key: object) -> Buffer:
@@ -57,7 +73,7 @@ def _item(place: Buffer, key: object) -> Buffer:
         new, kind = items() | {key: value}, type(place.holder[place.key])
         place.holder[place.key] = assemble(kind, new, [*new.values()])
 
-    return Buffer(_Place(lambda: _at(place.holder[place.key], key), replace), None)
+    return Buffer(_Place(lambda: _at(place.holder[place.key], key), replace), None, place.binding)
 
 
 def _at(container: Any, key: object) -> object:

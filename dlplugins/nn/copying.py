@@ -1,7 +1,7 @@
 """Gives a model's deep copy functions of its own. Python would share them, and all that they hold."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
 from types import CellType, FunctionType
@@ -27,6 +27,7 @@ def copy_model(model: Any, memo: Memo, copy_attributes: Callable[[Memo], Any]) -
     twins: Twins = {}
     to_fill = [_start_copy(each, memo, twins) for each in search.functions if id(each) not in memo]
     twin = copy_attributes(memo)
+    twin.model_notes.originals.add([model])
     for fill in to_fill:
         fill()
     for key, made in list(memo.items()) if twins else ():
@@ -71,6 +72,12 @@ def _holds_parts(value: object) -> bool:
     return is_buffer or next(Search().everything({"": value}), None) is not None
 
 
+def with_cells(function: FunctionType, cells: Iterable[CellType]) -> FunctionType:
+    twin = FunctionType(function.__code__, function.__globals__, function.__name__, None, (*cells,))
+    twin.__qualname__, twin.__module__ = function.__qualname__, function.__module__
+    return twin
+
+
 def _start_copy(function: FunctionType, memo: Memo, twins: Twins) -> Callable[[], None]:
     """Puts a copy in `memo`, and returns what completes it, since it may refer to its model."""
     own = valfilter(_holds_parts, variables_of(function))
@@ -81,7 +88,7 @@ def _start_copy(function: FunctionType, memo: Memo, twins: Twins) -> Callable[[]
         name: memo.setdefault(id(cell), CellType()) if name in own else cell
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
     }
-    twin = FunctionType(code, function.__globals__, function.__name__, None, (*cells.values(),))
+    twin = with_cells(function, cells.values())
     memo[id(function)] = twins[id(function)] = twin
 
     def fill() -> None:
@@ -90,7 +97,6 @@ def _start_copy(function: FunctionType, memo: Memo, twins: Twins) -> Callable[[]
             cells[name].cell_contents = copies[id(own[name])]
         twin.__defaults__ = tuple(copies.get(id(x), x) for x in function.__defaults__ or ())
         twin.__kwdefaults__ = valmap(lambda x: copies.get(id(x), x), function.__kwdefaults__ or {})
-        twin.__qualname__ = function.__qualname__
         vars(twin).update(deepcopy(vars(function), memo))
 
     return fill

@@ -1,5 +1,6 @@
 """Models: plain objects whose weights are found through their attributes."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -14,16 +15,21 @@ from dlplugins.graph.cell import Setting, assigned, current, within
 from dlplugins.graph.columns import matched_inputs, names_of
 from dlplugins.graph.guards.contents import is_immutable
 from dlplugins.graph.guards.packages import is_users
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, births
 from dlplugins.nn.copying import copy_model
-from dlplugins.nn.ownership import Search, strays_of
+from dlplugins.nn.ownership import Search
 from dlplugins.nn.sharing import other_user
+from dlplugins.nn.strays import Call, Seen, audit_step, nodes_in, note_strays
 from dlplugins.plugins.differentiable import Output
+from dlplugins.plugins.training import auditor
 from dlplugins.plugins.weights import Weight
 from dlplugins.runtime.computation import forced_mode
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
+
+VARIABLE = "variable"
+"""The entry of `vars(cell)` that refers, weakly, to the model's shared variable that has it."""
 
 
 class _HasForward(Protocol[P, R_co]):
@@ -37,9 +43,21 @@ class _Notes:
     calls: int = 0
     strays: list[Node] = field(default_factory=list)
     """What `forward` was seen to use, and no search finds."""
+    watched: bool = True
+    """Whether it runs any code of the user's, which might use a stray."""
+    sizes: set[int] = field(default_factory=set)
+    """How many nodes its calls have built."""
+    cells: Seen = field(default_factory=Seen)
+    """Those that its calls have used, and that are accounted for."""
+    originals: Seen = field(default_factory=Seen)
+    """The model that it is a deep copy of, if any."""
     trainable: Setting[bool] = field(default_factory=lambda: Setting(True))
     """As it was last assigned, for a model that has no weights to say."""
     identity: object = field(default_factory=object)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has cells of its own to find."""
+        return vars(self) | {"calls": 0, "watched": True}
 
 
 class Model(StaysInContext):
@@ -53,21 +71,42 @@ class Model(StaysInContext):
         raise UnsupportedError(f"{type(self).__name__} has no `forward` method to call.")
 
     def _call(self, *arguments: object, **keywords: object) -> object:
+        given: object = keywords  # Arrays are left out, since the result will keep this alive.
         for each in arguments:
-            if type(each) is not np.ndarray and not isinstance(each, Node) and names_of(each):
-                arguments = tuple(matched_inputs(self, arguments))
-                break
+            if type(each) is not np.ndarray:
+                given = arguments, keywords
+                if not isinstance(each, Node) and names_of(each):
+                    arguments = tuple(matched_inputs(self, arguments))
+                    break
         notes = self._model_notes
+        if not notes.watched and self._training is None:
+            return self.forward(*arguments, **keywords)
         calls = notes.calls = notes.calls + 1
         if calls == 1:  # Names the weights that were put in containers after `__init__` began.
             self._name_weights(dict(Search(self).everything(self.path_members())))
+            notes.watched = self._runs_users_code()
+        start = next(births)
         if self._training is None:
             result = self.forward(*arguments, **keywords)
         else:
             forward = partial(self.forward, *arguments, **keywords)
             result = within(forced_mode, self._training, forward)
-        if not calls & (calls - 1):  # Ever more rarely, since it walks the graph.
-            self._note_strays((arguments, keywords), result)
+        if not notes.watched:
+            return result
+        size, transaction = next(births) - start, current.get()
+        if not calls & (calls - 1):  # Ever more rarely: a part may have been taken out since.
+            notes.cells.clear()
+            notes.sizes.clear()
+        if size not in notes.sizes or (transaction is not None and transaction.defers):
+            notes.sizes.add(size)
+            note_strays(self, given, result)
+            return result
+        node: Any
+        for node in (result,) if isinstance(result, Node) else nodes_in(result):
+            if node.birth > start:
+                node.returned_by = Call((self, given, getattr(node, "returned_by", None)))
+        if auditor.get() is None:
+            auditor.set(audit_step)
         return result
 
     if TYPE_CHECKING:  # A call is checked against the subclass's own `forward`.
@@ -152,15 +191,13 @@ class Model(StaysInContext):
         weights = {path: w for path, w in parts.items() if isinstance(w, Weight)}
         models = [*[self] * anew, *(part for part in parts.values() if isinstance(part, Model))]
         namers = {None, *(model.model_notes.identity for model in models)}
+        for part in parts.values():
+            if isinstance(part, Node) and hasattr(part, "set_value"):
+                vars(part.source)[VARIABLE] = weakref.ref(part)
         with assigned(current, None):
             for path, weight in weights.items():
                 weight.take_path(path, self._model_notes.identity, namers)
         return weights
-
-    def _note_strays(self, given: object, result: object) -> None:
-        """Finds what `forward` used, and what only running it can show."""
-        if self._runs_users_code():
-            self._model_notes.strays += strays_of(self, given, result)
 
     def _runs_users_code(self) -> bool:
         return any(map(is_users, type(self).__mro__))
@@ -194,7 +231,8 @@ class Model(StaysInContext):
             if isinstance(value, Node) or not is_immutable(value):
                 members = self._members_for(name, value)
                 if self._name_weights(dict(Search(self).direct(members)), anew=False):
-                    self._model_notes.calls, self._model_notes.strays = 0, []
+                    notes = self._model_notes
+                    notes.calls, notes.strays, notes.watched = 0, [], True
 
 
 class Sequential(Model):

@@ -34,13 +34,14 @@ from dlplugins.graph.guards.packages import TRUST, Trust, is_users
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.program import flatten
 from dlplugins.graph.state import State
-from dlplugins.nn.buffers import Buffer, buffers_in, in_arguments, in_closure, is_inert
+from dlplugins.nn.buffers import Buffer, buffers_in, in_arguments, in_closure, in_defaults, is_inert
 
 UNLISTED = "(unlisted)"
 """In the path of something that `forward` was seen to use, and that no search finds."""
 
 Paths = Iterator[tuple[str, Any]]
 _ABSENT = object()
+_ASSIGNED = {"write", "cached"}
 _CHANGERS = {*MUTATORS, "setdefault", "pop", "popleft", "popitem"}
 
 
@@ -78,9 +79,11 @@ class Search:
         """By object and attribute, how `forward` uses it."""
         self._objects: dict[int, tuple[str, object]] = {}
         self._bound: list[tuple[str, Buffer]] = []
-        """The arguments of partials."""
+        """The arguments of partials, and the defaults of functions."""
         self._cells: dict[int, tuple[str, types.CellType]] = {}
         self._changed_cells: set[int] = set()
+        self._read: list[tuple[object, object]] = []
+        """The values that code looks up, each after the cell or attribute that it starts from."""
 
     def direct(self, members: Mapping[Any, Any], prefix: str = "") -> Paths:
         """The models, weights and shared variables in attributes and containers."""
@@ -135,6 +138,40 @@ class Search:
             members = vars(model).items()
             depend_on_attributes(model, (name for name, part in members if _may_hold_parts(part)))
 
+    def owners(self) -> list[object]:
+        """The models and the other objects that it has looked into."""
+        return [owner for _, owner in self._owners()]
+
+    def variables(self) -> dict[str, Buffer]:
+        """What `forward` both assigns and reads, even if it has yet to, and its cached properties."""
+        found, owners = {}, {id(owner): (path, owner) for path, owner in self._owners()}
+        for (key, name), uses in self._used.items():
+            is_read = "read" in uses or name in self.loose_names
+            path, owner = owners.get(key, ("", None))
+            if hasattr(owner, "__dict__") and ("cached" in uses or (is_read and "write" in uses)):
+                member = inspect.getattr_static(type(owner), str(name), None)
+                if not hasattr(type(member), "__set__"):  # As `State` and properties have.
+                    found[_joined(path, name)] = Buffer(vars(owner), name)
+        for key, (path, cell) in self._cells.items():
+            if key in self._changed_cells:
+                found[path + "~" * (path in found)] = in_closure(cell)
+        return found
+
+    def values_read(self) -> list[object]:
+        """Those that code looks up and does not assign."""
+        changed = {key for key, uses in self._used.items() if not uses.isdisjoint(_ASSIGNED)}
+        loose = [
+            ((id(owner), name), value)
+            for owner in self.owners()
+            for name, value in _attributes(owner).items()
+            if name in self.loose_names
+        ]
+        changing = {*changed, *self._changed_cells}
+        return [value for origin, value in (*self._read, *loose) if origin not in changing]
+
+    def _owners(self) -> list[tuple[str, object]]:
+        return [*(self._objects | {id(m): (p, m) for p, m in self._models}).values()]
+
     def _numbered(self, path: str, nodes: Any) -> Paths:
         new = [node for node in nodes if id(node) not in self._seen]
         self._seen.update((id(node), node) for node in new)
@@ -159,10 +196,10 @@ class Search:
             else:
                 leaves = filter(is_constant, flatten([layer]).inputs)
                 yield from self._numbered(f"{path}.constants", leaves)
-        for path, owner in (self._objects | {id(m): (p, m) for p, m in self._models}).values():
+        for path, owner in self._owners():
             for name in list(getattr(owner, "__dict__", ())):
                 uses = self._used.get((id(owner), name), set())
-                if ("value" in uses or name in self.loose_names) and "write" not in uses:
+                if ("value" in uses or name in self.loose_names) and uses.isdisjoint(_ASSIGNED):
                     yield from buffers_in(_joined(path, name), Buffer(vars(owner), name))
         cells = (each for key, each in self._cells.items() if key not in self._changed_cells)
         for path, place in (*self._bound, *((path, in_closure(cell)) for path, cell in cells)):
@@ -170,6 +207,8 @@ class Search:
 
     def _within(self, path: str, thing: Any) -> Paths:
         """Looks into what is no container of the usual kinds."""
+        if isinstance(thing, types.FunctionType | np.ufunc) and not is_users(thing):
+            self._read.append((None, thing))
         if is_model(thing):
             for owner in filter(is_users, type(thing).__mro__):
                 names = ("forward", "__call__") if _has_forward(thing) else vars(owner)
@@ -183,7 +222,9 @@ class Search:
         elif isinstance(thing, partial):
             parts: dict[Any, Any] = {"function": thing.func, **thing.keywords}
             parts.update(enumerate(thing.args))
-            self._bound += [(_joined(path, k), Buffer(thing.keywords, k)) for k in thing.keywords]
+            self._read += [(None, each) for each in parts.values()]
+            keywords = thing.keywords
+            self._bound += [(_joined(path, k), Buffer(keywords, k, thing)) for k in keywords]
             self._bound.append((path, in_arguments(thing)))
             yield from self.direct(parts, path)
             return
@@ -222,6 +263,7 @@ class Search:
         code, variables = function.__code__, variables_of(function)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         inner = map(_from_outside, mapcat(accesses_of, nested_code(code)))
+        defaults: list[tuple[str, Buffer]] = []
         for (scope, name), lookups, use, _ in (*accesses_of(code), *inner):
             if name in cells and (_changes(lookups, use) or name in assigned_in(code)):
                 self._changed_cells.add(id(cells[name]))
@@ -232,11 +274,25 @@ class Search:
                     self.loose_names.update(key for _, key in lookups)
             else:
                 known = function.__globals__ if scope == "global" else variables
-                if name in cells and use == "value" and not _is_of_layout(lookups):
-                    self._cells.setdefault(id(cells[name]), (_joined(path, name), cells[name]))
-                yield from self._looked_up(_joined(path, name), known.get(name), lookups, use)
+                own = _joined(path, name)
+                if use == "value" and not _is_of_layout(lookups) and not _only_changes(lookups):
+                    if name in cells:
+                        self._cells.setdefault(id(cells[name]), (own, cells[name]))
+                    elif scope == "parameter" and (key, name) not in self._seen:
+                        self._seen[key, name] = function
+                        defaults += [(own, in_defaults(function, name))]
+                origin = id(cells[name]) if name in cells else (id(known), name)
+                if _changes(lookups, use) or (scope == "global" and name in assigned_in(code)):
+                    self._used.setdefault((id(known), name), set()).add("write")
+                yield from self._looked_up(own, known.get(name), lookups, use, origin)
+        changed = {
+            name for (_, name), lookups, use, _ in accesses_of(code) if _changes(lookups, use)
+        }
+        self._bound += [each for each in defaults if each[0].rpartition(".")[2] not in changed]
 
-    def _looked_up(self, path: str, value: Any, lookups: tuple[Lookup, ...], use: str) -> Paths:
+    def _looked_up(
+        self, path: str, value: Any, lookups: tuple[Lookup, ...], use: str, origin: object = None
+    ) -> Paths:
         use = "length" if use == "value" and _is_of_layout(lookups) else use
         if lookups and _changes(lookups, use):
             self._used.setdefault((id(value), lookups[0].key), set()).add("write")
@@ -251,9 +307,16 @@ class Search:
                     continue
             if kind != "attribute" or not isinstance(key, str):
                 break
-            self._used.setdefault((id(value), key), set()).add(use)
+            uses = self._used.setdefault((id(value), key), set())
+            uses.update([use] if _only_changes(lookups) else [use, "read"])
+            origin = (id(value), key) if hasattr(value, "__dict__") else origin
             if is_model(value):
                 self._objects.setdefault(id(value), (path, value))
+            if isinstance(
+                cached := inspect.getattr_static(type(value), key, None), cached_property
+            ):
+                uses.add("cached")  # The model has the same parts before and after its first use.
+                yield from self._method(_joined(path, key), cached.func, value, path)
             member = inspect.getattr_static(value, key, _ABSENT)
             is_own = key in getattr(value, "__dict__", ()) and not isinstance(member, State)
             if isinstance(member, types.MemberDescriptorType):
@@ -269,6 +332,7 @@ class Search:
                     yield from self._called(_joined(path, key), vars(base).get(key), value, path)
                 return
             path, value = _joined(path, key), member
+        self._read.append((origin, value))
         if isinstance(value, Node) or not is_immutable(value):
             yield from self.direct({path: value})
 
@@ -277,6 +341,11 @@ def _changes(lookups: tuple[Lookup, ...], use: str) -> bool:
     """What code changes is a cache or a log, and no constant."""
     is_called = bool(lookups) and lookups[-1].kind == "attribute" and lookups[-1].key in _CHANGERS
     return is_called or use in ("write", "increment")
+
+
+def _only_changes(lookups: tuple[Lookup, ...]) -> bool:
+    """As `log.append` does, and not `cache.setdefault`."""
+    return bool(lookups) and lookups[-1].kind == "attribute" and lookups[-1].key in MUTATORS
 
 
 def _from_outside(access: Access) -> Access:
@@ -330,21 +399,3 @@ def _may_hold_parts(value: object) -> bool:
     if inner is None:
         return isinstance(value, Node | types.FunctionType) or is_model(value)
     return not inner or any(map(_may_hold_parts, inner.values()))
-
-
-def strays_of(model: Any, given: Any, returned: Any) -> list[Node]:
-    """What changes, and went into a call's result, but is neither the model's nor an argument's."""
-    roots = list(_nodes_in(returned))
-    leaves = [leaf for leaf in flatten(roots, _nodes_in(given)).inputs if is_changing(leaf)]
-    used = {leaf.source: getattr(leaf, "owner", None) or leaf for leaf in leaves}
-    found = [model, *dict(Search(model).everything(model.path_members() | {"": given})).values()]
-    known = {id(each) for part in found for each in (part, getattr(part, "source", None))}
-    return [part for cell, part in used.items() if known.isdisjoint([id(cell), id(part)])]
-
-
-def _nodes_in(tree: object) -> Iterator[Node]:
-    inner = children(tree)
-    if isinstance(tree, Node):
-        yield tree
-    for part in (inner or {}).values():
-        yield from _nodes_in(part)

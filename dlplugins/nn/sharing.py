@@ -18,9 +18,13 @@ def other_user(holder: "Model", name: str) -> str | None:
     return next(_users(holder, name), None)
 
 
+def live_models() -> list["Model"]:
+    return [each for each in gc.get_objects() if is_model(each)]
+
+
 def _users(holder: "Model", name: str) -> Iterator[str]:
     weight, own = getattr(holder, name), set(map(id, holder.weights().values()))
-    for model in [each for each in gc.get_objects() if is_model(each) and each is not holder]:
+    for model in [each for each in live_models() if each is not holder]:
         for title in [*(key for key in vars(model) if not key.startswith("_model_")), "forward"]:
             search = Search(model if title == "forward" else None, enters_models=False)
             members = {} if title == "forward" else {title: vars(model)[title]}

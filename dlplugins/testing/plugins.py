@@ -45,6 +45,7 @@ def check_plugin(*plugins: type | str, **hyperparameters: object) -> None:
 
     They must compose with the built-in ones, pass each call on to `super()`, repeat under a seed,
     train alike on both machines and with `@fusible` off, and resume from a checkpoint.
+    They resume in the interpreter, unless `machine` is given.
     """
     options = {"seed": 0, "dtype": np.float64, "machine": "numpy"} | hyperparameters
     reached: set[tuple[type, str]] = set()
@@ -73,7 +74,7 @@ def check_plugin(*plugins: type | str, **hyperparameters: object) -> None:
 
     def new_run() -> _Run:
         as_new_process()
-        return _Run(stack, options | {"machine": "numpy"})
+        return _Run(stack, options)
 
     try:
         skipper = Skipper(code, 0)

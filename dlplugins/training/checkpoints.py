@@ -1,6 +1,6 @@
 """`save` and `load`: a model's weights, all `State`, and its contexts' steps and random state."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -8,16 +8,25 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
 from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array, snapshot
-from dlplugins.graph.cell import atomically
+from dlplugins.graph.cell import Transaction, atomically, current, within
 from dlplugins.graph.columns import COLUMNS
 from dlplugins.graph.spec import Value
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
+from dlplugins.training import separating
 from dlplugins.training.definitions import definitions_of, require_same_definitions
 from dlplugins.training.files import TRANSPOSING_BY_HAND, PathLike, read_file, write_file
 from dlplugins.training.migrations import absent_from_format_1
 from dlplugins.training.records import Record, Tensors
-from dlplugins.training.slots import Slot, between_steps, contexts_of, require_listed, slots_of
+from dlplugins.training.slots import (
+    ConstantSlot,
+    Slot,
+    between_steps,
+    contexts_of,
+    require_listed,
+    slots_of,
+)
+from dlplugins.training.variables import KEPT_PREFIX, outdated, read_variables, write_variables
 
 BEST_PREFIX = "@best/"
 """Starts the names of tensors that `fit` keeps for itself, and that `restore` ignores."""
@@ -43,15 +52,17 @@ def gather(
         slots = slots_of(model, contexts).items()
         read = {n: slot.read() for n, slot in slots if n.partition("@")[0] not in left_out}
         values = {name: value for name, value in read.items() if value is not None}
+        kept, arrays = read_variables(model)
         record: Record = {
             "unused": [name for name in read if name not in values],
             "numbers": [name for name, x in values.items() if not isinstance(x, np.ndarray)],
             "constants": [name for name, slot in slots if slot.is_constant],
+            "kept": kept,
             "generators": [hp.rng.bit_generator.state for hp in contexts],
             "defining": definitions_of(model, contexts),
             "columns": vars(model).get(COLUMNS),
         }
-        return {name: np.array(value, order="C") for name, value in values.items()}, record
+        return {name: np.array(value, order="C") for name, value in values.items()} | arrays, record
 
     return between_steps(model, contexts, read_all)
 
@@ -84,6 +95,8 @@ def load(
         source, record = read_file(source, takes_foreign=layout is not None)
         if record:
             require_same_definitions(source, record, model, contexts)
+            if not weights_only and (shared := separating.shared_with_original(model)):
+                return _load_into_copy(source, record, model, shared, strict)
             return restore(source, record, model, contexts, weights_only, strict)
     tensors = {}
     for name, given in source.items():
@@ -97,6 +110,36 @@ def load(
         except DLPluginsError as error:
             raise CheckpointError(f"Cannot load `{name}`. {error}") from None
     return restore(tensors, {}, model, contexts, True, strict)
+
+
+def _load_into_copy(
+    tensors: Tensors, record: Record, model: Model, shared: list[Training], strict: bool
+) -> Mismatch:
+    """The original keeps its step count and random state, so the copy may need a context."""
+    contexts = contexts_of(model)
+    _planned(tensors, record, model, contexts, False, strict)  # It refuses before anything moves.
+    slots, left = slots_of(model, contexts), []
+    for number, hp in enumerate(contexts):
+        own = {name: slot for name, slot in slots.items() if name.startswith(f"@{number}.")}
+        if hp not in shared:
+            continue
+        is_same = within(current, Transaction(), _holds_already, own, tensors)
+        if is_same or separating.is_part(model):  # A part goes by the steps of the whole.
+            left.append(number)
+        else:
+            separating.move_to_own_context(model, hp)
+    return _planned(tensors, record, model, contexts_of(model), False, strict, left)()
+
+
+def _holds_already(slots: Mapping[str, Slot], tensors: Tensors) -> bool:
+    """It starts any `State` that the file lacks again, so call it in a transaction that is dropped."""
+    for name, slot in slots.items():
+        now = getattr(slot.holder, slot.state.name) if slot.state else slot.read()
+        if name not in tensors and slot.state:
+            slot.state.reset(slot.holder)
+        if not np.array_equal(np.asarray(now), np.asarray(tensors.get(name, slot.read()))):
+            return False
+    return True
 
 
 def _is_pytorchs(tensor: object) -> bool:
@@ -124,10 +167,26 @@ def restore(
     strict: bool | Literal["model"],
 ) -> Mismatch:
     """With `strict="model"`, only the names that training adds may differ."""
+    return _planned(tensors, record, model, contexts, weights_only, strict)()
+
+
+def _planned(
+    tensors: Tensors,
+    record: Record,
+    model: Model,
+    contexts: list[Training],
+    weights_only: bool,
+    strict: bool | Literal["model"],
+    left: Collection[int] = (),
+) -> Callable[[], Mismatch]:
+    """Checks a load, and gives what carries it out. It leaves the contexts of the numbers `left`."""
+    untouched = tuple(f"@{number}." for number in left)
     every = slots_of(model, contexts, record.get("constants", ()))
+    every = {name: slot for name, slot in every.items() if not name.startswith(untouched)}
     slots = {name: slot for name, slot in every.items() if slot.is_models or not weights_only}
     unused = record.get("unused", [])
-    offered = dict.fromkeys(n for n in (*tensors, *unused) if not n.startswith(BEST_PREFIX))
+    apart = BEST_PREFIX, KEPT_PREFIX, *untouched
+    offered = dict.fromkeys(n for n in (*tensors, *unused) if not n.startswith(apart))
     lacking = {name: slot for name, slot in slots.items() if name not in offered}
     if not record:  # A dict of weights need not repeat the constants.
         excused = [name for name, slot in lacking.items() if slot.is_constant]
@@ -155,7 +214,7 @@ def restore(
     constants = {name: values.pop(name) for name in arrays if slots[name].is_constant}
     restarted = [*unused, *excused]
     if weights_only:  # A model's `State` of training goes with the rest of that model.
-        loaded = {name.rpartition(".")[0] for name in values}
+        loaded = {*values, *(name.rpartition(".")[0] for name in values)}
         restarted += [name for name in every if name.partition("@")[0] in loaded and "@" in name]
 
     def write() -> None:
@@ -168,25 +227,38 @@ def restore(
             if name in values:
                 weight.restart()
 
-    if lost := sorted(model.weights().keys() & excused) if excused else []:
-        warn(
-            f"The release that wrote this checkpoint left out {_listed(lost)}, which the model "
-            "reaches through a function or an object. Those weights keep the values that they have."
-        )
+    lost = sorted(model.weights().keys() & excused) if excused else []
 
-    def commit() -> None:
+    def commit() -> Mismatch:
+        if lost:
+            warn(
+                f"The release that wrote this checkpoint left out {_listed(lost)}, which the model "
+                "reaches through a function or an object. Those weights keep the values that they have."
+            )
+        kept = record.get("kept", {})
+        bindings = {
+            name: slot.binding
+            for name, value in constants.items()
+            if isinstance(slot := slots[name], ConstantSlot)
+            and slot.binding
+            and slot.differs_from(value)
+        }
+        separating.separate_bindings(model, bindings, outdated(model, kept, tensors))
         atomically(write)
+        places = slots_of(model, [], record.get("constants", ())) if constants else {}
         for name, value in constants.items():
-            slots[name].write(value)
+            places[name].write(value)
+        write_variables(model, kept, tensors, next(iter(contexts_of(model)), None))
         for hp, state in zip(contexts, () if weights_only else record["generators"], strict=False):
-            hp.rng.bit_generator.state = state
+            if contexts.index(hp) not in left:
+                hp.rng.bit_generator.state = state
         if values and (columns := record.get("columns")) is not None:
             vars(model)[COLUMNS] = columns
         elif "columns" in record and is_trainings:  # Every weight is from a model that had none.
             vars(model).pop(COLUMNS, None)
+        return Mismatch(missing + lost, extra)
 
-    between_steps(model, contexts, commit)
-    return Mismatch(missing + lost, extra)
+    return lambda: between_steps(model, contexts, commit)
 
 
 def _fitted(name: str, array: Array, slot: Slot, is_same_model: bool) -> Value:

@@ -1,6 +1,7 @@
 """The `Defining` hyperparameters that a checkpoint records, and that `load` insists on."""
 
 import re
+import sys
 from collections.abc import Container
 from functools import partial
 from pathlib import Path
@@ -12,9 +13,12 @@ from dlplugins.core.trees import children
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
 from dlplugins.training.dataset import digest
+from dlplugins.training.descriptions import describe
 from dlplugins.training.records import Record
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_CODE = f"code under {sys.implementation.cache_tag}"
+"""Bytecode can be compared only under the Python that wrote it."""
 
 
 def _as_json(value: object) -> object:
@@ -42,6 +46,18 @@ def _defining_values(hp: Training) -> dict[str, object]:
     return {name: _as_json(getattr(hp, name)) for name, each in declared if each.is_defining}
 
 
+def _has_code(value: object) -> bool:
+    """Two functions may have one name, and two objects one `repr`."""
+    if (parts := children(value)) is not None:
+        return any(map(_has_code, parts.values()))
+    return callable(value) or _ADDRESS.search(repr(value)) is not None
+
+
+def _defining_code(hp: Training) -> dict[str, str]:
+    values = {name: getattr(hp, name) for name in _defining_values(hp)}
+    return {name: describe(x, is_lenient=True) for name, x in values.items() if _has_code(x)}
+
+
 def _context_numbers(model: Model, contexts: list[Training]) -> dict[str, int]:
     """For each weight and inner model, by path."""
     owners = {"": model, **model.weights(), **model.models()}
@@ -52,7 +68,9 @@ def _context_numbers(model: Model, contexts: list[Training]) -> dict[str, int]:
 def definitions_of(model: Model, contexts: list[Training]) -> dict[str, object]:
     """The values in each context, and whose context each is: another model may number them anew."""
     values = [_defining_values(hp) for hp in contexts]
-    return {"contexts": values, "numbers": _context_numbers(model, contexts) if any(values) else {}}
+    numbers = _context_numbers(model, contexts) if any(values) else {}
+    code = [_defining_code(hp) for hp in contexts]
+    return {"contexts": values, "numbers": numbers} | ({_CODE: code} if any(code) else {})
 
 
 def require_same_definitions(
@@ -71,5 +89,13 @@ def require_same_definitions(
                 raise CheckpointError(
                     f"The checkpoint was saved with `{name}={saved[old][name]!r}`, but the model "
                     f"has `{name}={value!r}`, so its weights would compute something else. "
+                    f"Nothing was loaded. Give `{name}` the saved value first."
+                )
+        codes = record["defining"].get(_CODE, [])
+        for name, code in _defining_code(contexts[new]).items() if codes else ():
+            if codes[old].get(name, code) != code:
+                raise CheckpointError(
+                    f"The checkpoint was saved with a `{name}` of other code or contents, so the "
+                    "model's weights would compute something else. "
                     f"Nothing was loaded. Give `{name}` the saved value first."
                 )

@@ -170,6 +170,11 @@ class _Describer:
         return _of_code(code, known), self.of((defaults, *captured, *used))
 
 
+def describe_code(function: FunctionType) -> str:
+    """Its instructions alone, without the values that they read."""
+    return describe(_of_code(function.__code__, function.__globals__))
+
+
 def _annotated(cls: type) -> list[str]:
     own = (base for base in cls.__mro__ if not is_library(base))
     return [name for base in own for name in inspect.get_annotations(base)]

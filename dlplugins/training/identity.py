@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from operator import length_hint
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 from toolz import keymap, valmap
 
 from dlplugins.core.merging import is_builtin
-from dlplugins.core.trees import flatten_tree
+from dlplugins.core.trees import children, flatten_tree
+from dlplugins.graph.node import Node
+from dlplugins.nn.ownership import Search, is_constant
 from dlplugins.training.dataset import Dataset, as_numbers, digest, digest_by_column
-from dlplugins.training.descriptions import UNKNOWN, describe, is_library
+from dlplugins.training.descriptions import UNKNOWN, describe, describe_code, is_library
 from dlplugins.training.probing import has_own_batches
 
 _OF_EVERY_DATASET = {"arrays", "rows", "batch_size", "shuffle", "seed", "drop_last"}
@@ -65,6 +68,33 @@ def code_of(trainer: Any, contexts: list[Any]) -> dict[str, str]:
     if methods or not is_library(type(trainer)):
         found["the trainer's code"] = type(trainer), methods
     return {name: describe(each, is_lenient=True) for name, each in found.items()}
+
+
+def wording_of(trainer: Any) -> str:
+    """Of the code of the model, the loss and the metrics, and of the numbers that it looks up.
+
+    While that is the same, so is what they do on the rows that no probe has tried.
+    """
+    model, search = trainer.model, Search(trainer.model)
+    metrics = {name: getattr(each, "function", each) for name, each in trainer.metrics.items()}
+    list(search.everything(model.path_members() | {"": [trainer.loss, metrics]}))
+    code = [describe_code(function) for function in search.functions if not is_library(function)]
+    values = [_as_compared(value) for value in search.values_read()]
+    return describe((sorted(code), sorted(describe(x) for x in values if x is not None)))
+
+
+def _as_compared(value: Any) -> Any:
+    """None for text, and for a dict of options that is passed on whole: much of it is incidental."""
+    if isinstance(value, np.ufunc | FunctionType):
+        return value.__name__ if isinstance(value, np.ufunc) or is_library(value) else None
+    if isinstance(value, Node):
+        return value.source if is_constant(value) and type(value.source) is np.ndarray else None
+    if isinstance(value, list | tuple | dict):
+        parts = {k: _as_compared(x) for k, x in (children(value) or {}).items() if type(k) is int}
+        return {key: part for key, part in parts.items() if part is not None} or None
+    is_array = type(value) is np.ndarray or isinstance(value, np.generic)
+    is_numbers = value.dtype.kind in "fiub" if is_array else isinstance(value, int | float)
+    return value if is_numbers else None
 
 
 def contents_of(data: Any) -> str | None:

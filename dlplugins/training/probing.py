@@ -51,6 +51,12 @@ def probe(trainer: Any, data: Any) -> Probe | None:
     return None
 
 
+def tries_every_row(data: Any) -> bool:
+    if not isinstance(data, Dataset):
+        return len(data) <= _BATCHES and all(rows_of(batch) <= _ROWS for batch in data)
+    return not has_own_batches(data) and math.prod(_layout(data, _ROWS)) == data.rows
+
+
 def differences(then: Probe, now: Probe) -> list[str]:
     """The parts that compute something else. What follows a different model cannot be judged."""
     odd = [part for part in now | then if not are_alike(then.get(part, []), now.get(part, []))]
@@ -118,13 +124,18 @@ def _batches(model: Any, data: Any, most: int | None) -> list[Any]:
         data = with_columns(data, known)
         if has_own_batches(data):
             return list(islice(_undisturbed(data), 1))
-        size = min(data.batch_size, data.rows, most or data.rows)
-        count = min(_BATCHES, math.ceil(_ROWS / size), data.rows // size)
+        count, size = _layout(data, most)
         rows = _telling_rows(data.arrays[-1], size * count).reshape(count, size)
         return [tuple(array[each] for array in data.arrays) for each in rows]
     chosen = sorted({0, len(data) // 2, len(data) - 1})
     batches = [matched_batch(deepcopy(data[at]), known) for at in chosen]
     return [rows_between(x, 0, most) if most and rows_of(x) > most else x for x in batches]
+
+
+def _layout(data: Dataset, most: int | None) -> tuple[int, int]:
+    """How many batches are tried, and of how many rows."""
+    size = min(data.batch_size, data.rows, most or data.rows)
+    return min(_BATCHES, math.ceil(_ROWS / size), data.rows // size), size
 
 
 def has_own_batches(data: Dataset) -> bool:

@@ -15,6 +15,7 @@ class Record(TypedDict, total=False):
     unused: list[str]
     numbers: list[str]
     constants: list[str]
+    kept: dict[str, Any]
     generators: list[Any]
     defining: dict[str, Any]
     columns: Columns | None

@@ -42,6 +42,7 @@ class FitCheckpoint:
         self._sets = data, validation
         self._contents = dict(zip(_SETS, map(identity.contents_of, self._sets), strict=True))
         self._code = identity.code_of(trainer, self._contexts)
+        self._wording = identity.wording_of(trainer)
         self._start, self._fixed = self._settings(), probing.fixed_parts(self._model)
 
     def _settings(self, convert: Callable[[Any], Any] = plain) -> dict[str, Any]:
@@ -69,6 +70,7 @@ class FitCheckpoint:
     def save(self, history: History, stopped: bool, best: Best, is_summed: bool | None) -> None:
         model, contexts = self._model, self._contexts
         require_listed(model)
+        wording = identity.wording_of(self._trainer)
         (tensors, record), probe = between_steps(
             model, contexts, lambda: (gather(model, contexts), self._probe())
         )
@@ -78,6 +80,7 @@ class FitCheckpoint:
             "contents": self._contents,
             "code": [self._code, identity.code_of(self._trainer, self._contexts)],
             "probe": probe,
+            "wording": [self._wording, wording],
             "fixed": [self._fixed, probing.fixed_parts(model)],
             "start": self._start,
             "now": self._settings(),
@@ -119,6 +122,8 @@ class FitCheckpoint:
                 if fit.get("probe") and not scored:
                     scored = self._trainer.hp.on_leader(lambda: self._probed_differences(fit))
                 self._require_none([] if insist else scored)
+                if not insist:
+                    self._require_tried(fit)
             except BaseException:
                 undo()
                 raise
@@ -127,6 +132,8 @@ class FitCheckpoint:
         scored = between_steps(self._model, self._contexts, lambda: load(scored))
         for key, value in groups.items():
             self._assign(key, value)
+        if self._wording in fit.get("wording", ()):
+            self._wording = fit["wording"][0]
         if self._start == fit["now"]:
             self._start = fit["start"]
             self._fixed = fit.get("fixed", [self._fixed])[0]
@@ -194,6 +201,17 @@ class FitCheckpoint:
             reasons = ["its model and loss could not be run outside `step`, to be compared"]
         if reasons:
             raise self._refusal(f"may be of another run: {reasons[0]}")
+
+    def _require_tried(self, fit: dict[str, Any]) -> None:
+        """Other code that agrees on the rows of a probe may differ on the rest."""
+        if self._wording in fit.get("wording", [self._wording]):
+            return
+        data, validation = self._sets
+        if validation is not None or not probing.tries_every_row(data):
+            raise self._refusal(
+                "may be of another run: the code of the model, the loss or a metric has changed, "
+                "or a number that it reads, and their results were compared on only some rows"
+            )
 
     def _data_differences(self, fit: dict[str, Any]) -> list[str]:
         pairs = ((name, {self._contents[name], fit["contents"][name]}) for name in _SETS)

@@ -20,6 +20,7 @@ from dlplugins.nn.ownership import UNLISTED, is_changing, is_constant
 from dlplugins.plugins.training import Training
 from dlplugins.runtime.executor import domains_of
 from dlplugins.symbolic.recording import CONSTANTS
+from dlplugins.training.statistics import Statistic
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class ConstantSlot:
 
     holder: Any
     key: object
+    binding: object = None
     state = None
     is_models = is_constant = True
 
@@ -65,9 +67,12 @@ class ConstantSlot:
     def spec(self) -> Spec | None:
         return None if (value := self.read()) is None else spec_of(value)
 
+    def differs_from(self, value: Value) -> bool:
+        return (old := self.read()) is None or not np.array_equal(old, value)
+
     def write(self, value: Value) -> None:
         """The array is replaced, and not changed, since its user may hold it too."""
-        if (old := self.read()) is None or not np.array_equal(old, value):
+        if self.differs_from(value):
             array, is_scalar = np.array(value), isinstance(self.read(), np.generic)
             self.holder[self.key] = array[()] if is_scalar else array
             CONSTANTS.set(CONSTANTS.value + 1, "a constant that was loaded")
@@ -111,6 +116,10 @@ def slots_of(model: Model, contexts: list[Training], saved: Sequence[str] = ()) 
             slots[path] = CellSlot(part.source)
             for state in states_of(type(part)) if is_weight(part) else ():
                 slots[f"{path}@{state.name}"] = CellSlot(part, state, is_models=False)
+            for hp in contexts if hasattr(part, "set_value") else ():
+                kind = getattr(hp, "Statistic", Statistic)
+                for state in (each for each in states_of(kind) if each.of_training):
+                    slots[f"{path}@{state.name}"] = CellSlot(kind.of(part), state, is_models=False)
     for number, hp in enumerate(contexts):
         for state in declared_states(type(hp)):
             slots[f"@{number}.{state.name}"] = CellSlot(hp, state, is_models=False)

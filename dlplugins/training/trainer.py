@@ -4,8 +4,8 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,10 +17,13 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.state import State
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
+from dlplugins.nn.strays import Seen, audit_prediction, audit_step
 from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.training import Training, auditor
+from dlplugins.plugins.weights import Weights
 from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.runtime.step import Step
+from dlplugins.training import statistics
 from dlplugins.training.batches import Batch, Metrics, Report
 from dlplugins.training.best import Best
 from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batches, with_columns
@@ -65,6 +68,30 @@ class Trainers(Models):
     shuffle_seed = State(lambda hp: int(np.random.SeedSequence(hp.seed).generate_state(1)[0]))
     shuffles = State(0)
     """How many epochs have been shuffled, so that each gets an order of its own."""
+
+    Statistic: TypeAlias = statistics.Statistic
+
+    class Weight(Weights.Weight):
+        hp: "Trainers"
+
+        def _join_context(self) -> None:
+            super()._join_context()
+            self.hp.weights_cache.add([self])
+
+    @cached_property
+    def weights_cache(self) -> Seen:
+        return Seen()
+
+    def grouped_weights(self) -> list[Weights.Weight]:
+        """All of this context's weights that `group` has given values of their own."""
+        alive = (x for x in self.weights_cache.alive() if x.hp is self)
+        return [weight for weight in alive if weight.group_settings]
+
+    def predict(self, differentiable: object, *, training: bool = False) -> Any:
+        """The value of anything that has an instance, in inference mode unless `training`."""
+        if auditor.get() is not None:  # Some model has left a call to be checked.
+            audit_prediction(differentiable)
+        return super().predict(differentiable, training=training)
 
     class Trainer:
         """Trains `model` on `loss(model(*inputs), target)`.
@@ -301,6 +328,7 @@ class Trainers(Models):
 
         def _audit(self, hps: list[Training], known: set[Node], step: Step, is_new: bool) -> None:
             """Refuses to train a weight that a checkpoint would then lose, or that plugins miss."""
+            audit_step(step)
             if not known.issuperset(step.weights) and step.hp in hps:
                 for weight in set(step.weights).difference(self.model.weights().values()):
                     raise ArgumentError(

@@ -1,13 +1,13 @@
 """The plain arrays that a model computes with are saved and copied, wherever it keeps them."""
 
 import copy
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pytest
 
-from dlplugins import CheckpointError, Dataset, State, Weights, load, nn, save
-from plugins_contrib import Adam
+from dlplugins import CheckpointError, Dataset, State, Weights, load, nn, save, symbolic
+from plugins_contrib import Adam, EarlyStopping
 from tests.helpers import batch, context
 
 X, Y = batch()
@@ -73,6 +73,8 @@ def masked(hp, scale):
 MODELS = {
     **{each.__name__: each for each in (InTuple, ThroughSuper, ThroughHelper, ThroughParent)},
     "closure": lambda hp, scale: nn.Sequential(lambda x: x * scale, hp.Dense(4, 3)),
+    "default": lambda hp, scale: nn.Sequential(lambda x, k=scale: x * k, hp.Dense(4, 3)),
+    "keyword": lambda hp, scale: nn.Sequential(lambda x, *, k=scale: x * k, hp.Dense(4, 3)),
     "partial": lambda hp, scale: nn.Sequential(partial(np.multiply, scale), hp.Dense(4, 3)),
     "object": lambda hp, scale: nn.Sequential(Scaler(scale), hp.Dense(4, 3)),
     "attached": masked,
@@ -171,3 +173,186 @@ def test_state_that_was_unused_starts_from_the_loaded_weight(machine, tmp_path):
     model.weight.data = model.weight.anchor + 1
     load(tmp_path / "model", model)
     np.testing.assert_array_equal(model.weight.anchor, saved)
+
+
+def recursive(scale):
+    def power(x, n=2):
+        return power(x * scale, n - 1) if n else x
+
+    return power
+
+
+def in_method(scale):
+    class Scaling:
+        def apply(self, x):
+            return x * scale
+
+    return Scaling().apply
+
+
+SHARED = {
+    "closure": lambda scale: lambda x: x * scale,
+    "default": lambda scale: lambda x, k=scale: x * k,
+    "partial": lambda scale: partial(np.multiply, scale),
+    "partial's keyword": lambda scale: partial(lambda x, k: x * k, k=scale),
+    "tuple": lambda scale: (lambda pair: lambda x: x * pair[0] + pair[1])((scale, scale + 1)),
+    "nested": lambda scale: (lambda fs: lambda x: fs[0](x) + scale)([lambda x: x * scale]),
+    "recursive": recursive,
+    "method": in_method,
+}
+
+
+@pytest.mark.parametrize("make", SHARED.values(), ids=SHARED)
+def test_loading_leaves_a_function_that_others_hold(hp, make, tmp_path):
+    saved, function = nn.Sequential(make(np.arange(4.0)), hp.Dense(4, 3)), make(np.full(4, 7.0))
+    loaded, other = (nn.Sequential(function, hp.Dense(4, 3)) for _ in range(2))
+    compiled = symbolic(lambda x: loaded(x)).compile()
+    before, alone, _ = other(X).predict(), function(X), compiled(X)
+    save(tmp_path / "model", saved)
+    for _ in range(2):
+        assert load(tmp_path / "model", loaded) == ([], [])
+    np.testing.assert_array_equal(loaded(X).predict(), saved(X).predict())
+    np.testing.assert_allclose(compiled(X), saved(X).predict(), atol=1e-5)
+    np.testing.assert_array_equal(other(X).predict(), before)
+    np.testing.assert_array_equal(function(X), alone)
+
+
+def test_a_variable_that_a_class_shares_is_loaded_only_into_its_one_model(hp, tmp_path):
+    def kind(scale):
+        class Closing(nn.Model):
+            def __init__(self):
+                self.dense = hp.Dense(4, 3)
+
+            def forward(self, x):
+                return self.dense(x * scale)
+
+        return Closing
+
+    saved, loaded = kind(np.arange(4.0))(), kind(np.ones(4))()
+    other, before = type(loaded)(), loaded(X).predict()
+    save(tmp_path / "model", saved)
+    with pytest.raises(CheckpointError, match="`scale` would also change another Closing"):
+        load(tmp_path / "model", loaded)
+    np.testing.assert_array_equal(loaded(X).predict(), before)
+    del other
+    load(tmp_path / "model", loaded)
+    np.testing.assert_array_equal(loaded(X).predict(), saved(X).predict())
+
+
+class Lazy(nn.Model):
+    table, is_ready = None, False
+
+    def __init__(self, hp):
+        self.hp, self.tables, self.dense = hp, {}, hp.Dense(4, 3)
+
+    def draw(self):
+        return np.random.default_rng().normal(size=(4, 4))
+
+    def forward(self, x):
+        return self.dense(x @ self.projection())
+
+
+class IfNone(Lazy):
+    def projection(self):
+        if self.table is None:
+            self.table = self.draw()
+        return self.table
+
+
+class IfAbsent(Lazy):
+    def projection(self):
+        if not hasattr(self, "drawn"):
+            self.drawn = self.draw(), self.draw().mean()
+        return self.drawn[0] + self.drawn[1]
+
+
+class Flagged(Lazy):
+    def projection(self):
+        if not self.is_ready:
+            self.table, self.is_ready = self.hp.constant(self.draw()) / 2, True
+        return self.table
+
+
+class ByShape(Lazy):
+    def projection(self):
+        return self.tables.setdefault((4, 4), self.draw())
+
+
+class Cached(Lazy):
+    def __init__(self, hp):
+        super().__init__(hp)
+        self.offset = self.draw()
+
+    @cached_property
+    def drawn(self):
+        return self.draw() + self.offset
+
+    def projection(self):
+        return self.drawn
+
+
+def in_a_closure(hp):
+    table = None
+
+    def project(x):
+        nonlocal table
+        table = np.random.default_rng().normal(size=(4, 4)) if table is None else table
+        return x @ table
+
+    return nn.Sequential(project, hp.Dense(4, 3))
+
+
+LAZY = [IfNone, IfAbsent, Flagged, ByShape, Cached, in_a_closure]
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("build", LAZY)
+def test_what_the_first_call_draws_is_saved(hp, build, is_used, tmp_path):
+    saved, loaded = build(hp), build(hp)
+    expected = saved(X).predict()
+    if is_used:
+        loaded(X)
+    save(tmp_path / "model", saved)
+    assert load(tmp_path / "model", loaded, weights_only=is_used) == ([], [])
+    np.testing.assert_array_equal(loaded(X).predict(), expected)
+
+
+@pytest.mark.parametrize("build", [IfNone, Cached, in_a_closure])
+def test_a_fit_resumes_with_what_it_drew(machine, build, tmp_path):
+    def fit(epochs):
+        hp = context(Adam, EarlyStopping, machine=machine)
+        model = build(hp)
+        model.offset = np.zeros((4, 4))
+        hp.Trainer(model, nn.cross_entropy).fit(Dataset(X, Y), epochs, checkpoint=tmp_path / "run")
+        return model(X).predict()
+
+    np.testing.assert_array_equal(fit(2), fit(2))
+
+
+def test_a_cache_of_the_old_weights_goes_with_them(hp, tmp_path):
+    class Caching(nn.Model):
+        def __init__(self):
+            self.dense = hp.Dense(4, 3)
+
+        @cached_property
+        def signs(self):
+            return np.sign(self.dense.weight.data)
+
+        def forward(self, x):
+            return self.dense(x) + x @ self.signs
+
+    saved, loaded = Caching(), Caching()
+    save(tmp_path / "model", saved)
+    loaded(X)
+    load(tmp_path / "model", loaded)
+    np.testing.assert_array_equal(loaded(X).predict(), saved(X).predict())
+
+
+def test_a_drawn_variable_that_two_models_share_is_loaded_into_one(hp, tmp_path):
+    saved, loaded = in_a_closure(hp), in_a_closure(hp)
+    other = nn.Sequential(loaded[0], hp.Dense(4, 3))
+    expected, before = saved(X).predict(), other(X).predict()
+    save(tmp_path / "model", saved)
+    load(tmp_path / "model", loaded)
+    np.testing.assert_array_equal(loaded(X).predict(), expected)
+    np.testing.assert_array_equal(other(X).predict(), before)

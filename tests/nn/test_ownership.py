@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections import UserDict, deque
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from dlplugins import (
     save,
     symbolic,
 )
-from plugins_contrib import Adam, ClipByGlobalNorm, LearningRate
+from plugins_contrib import Adam, ClipByGlobalNorm, LearningRate, WarmUp
 from tests.helpers import batch, context
 
 X, Y = batch()
@@ -304,9 +305,9 @@ def test_a_copys_compiled_method_uses_its_own_weights(hp, how):
     assert np.array_equal(model.run(X), expected)
 
 
-def test_assigning_attributes_takes_linear_work():
+def test_assigning_attributes_takes_linear_work(machine):
     def calls(count):
-        hp, model, counted = context(), nn.Model(), []
+        hp, model, counted = context(machine=machine), nn.Model(), []
         layers = [hp.Dense(1, 1) for _ in range(count)]
         sys.setprofile(lambda *event: counted.append(None))
         try:
@@ -318,3 +319,92 @@ def test_assigning_attributes_takes_linear_work():
         return len(counted)
 
     assert calls(1000) < 11 * calls(100)
+
+
+class Switching(nn.Model):
+    """With a stray in place of its own weight, it builds the same operations."""
+
+    def __init__(self, hp):
+        self.own, self.hidden = hp.NDArrayWeight(np.ones((4, 3))), {hp.NDArrayWeight(np.eye(4, 3))}
+
+    def forward(self, x, strays=False):
+        return x @ (next(iter(self.hidden)) if strays else self.own), None
+
+
+USES = {
+    "train": lambda model, strays: nn.cross_entropy(model(X, strays)[0], Y).train(),
+    "predict": lambda model, strays: nn.cross_entropy(model(X, strays)[0], Y).predict(),
+    "among others": lambda model, strays: np.sum(model(X, strays)[0] * model(X)[0]).train(),
+    "compiled": lambda model, strays: symbolic(lambda x: model(x, strays)[0]).compile()(X),
+}
+
+
+@pytest.mark.parametrize("later", [0, 3])
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_stray_of_any_one_call_is_refused(hp, tmp_path, use, later):
+    model = Switching(hp)
+    for _ in range(9):
+        use(model, False)
+    save(tmp_path / "m", model)
+    for strays in [True, *[False] * later]:
+        use(model, strays)
+    with pytest.raises(CheckpointError, match=r"the weight.*attribute"):
+        save(tmp_path / "m", model)
+
+
+def test_a_step_that_repeats_walks_no_call_again(hp):
+    model = Switching(hp)
+    for _ in range(16):
+        USES["train"](model, False)
+    with mock.patch("dlplugins.nn.strays.flatten", side_effect=AssertionError):
+        for _ in range(15):
+            USES["train"](model, False)
+
+
+def test_a_result_is_pickled_without_the_model_that_returned_it(hp):
+    model = nn.Sequential(lambda x: x, hp.Dense(4, 3))
+    result = [model(X) for _ in range(3)][-1]
+    assert np.array_equal(pickle.loads(pickle.dumps(result)).predict(), result.predict())
+
+
+def warming(machine):
+    return context(Adam, WarmUp, learning_rate=0.1, warmup_steps=10, machine=machine)
+
+
+def dropping(hp):
+    return nn.Sequential(hp.Dense(4, 4), hp.BatchNorm(4), hp.Dropout(0.3), hp.Dense(4, 3))
+
+
+@pytest.mark.parametrize(("saved_at", "loaded_at"), [(2, 5), (5, 0), (3, 3)])
+def test_loading_into_a_copy_leaves_the_originals_schedule(machine, tmp_path, saved_at, loaded_at):
+    saved, model, undisturbed = (dropping(warming(machine)) for _ in range(3))
+    train(saved, saved_at), train(model, loaded_at), train(undisturbed, loaded_at)
+    save(tmp_path / "m", saved)
+    twin, hp = copy.deepcopy(model), model[0].hp
+    trainer = hp.Trainer(twin, nn.cross_entropy)
+    with pytest.raises(CheckpointError):
+        load(tmp_path / "m", wrong := copy.deepcopy(model[0]))
+    load(tmp_path / "m", twin)
+    assert wrong.hp is hp
+    assert (hp.step, twin[0].hp.step, trainer.hp) == (loaded_at, saved_at, twin[0].hp)
+    assert (twin[0].hp is hp) == (saved_at == loaded_at)
+    assert train(model) == train(undisturbed)
+    if saved_at != loaded_at:
+        assert train(twin) == train(saved)
+        trainer.fit([(X, Y)])
+        assert hp.step == loaded_at + 3
+
+
+def test_a_copy_that_is_part_of_a_model_stays_with_it(machine, tmp_path):
+    hp = warming(machine)
+    block = hp.Dense(4, 4)
+    save(tmp_path / "block", block)
+    start, stack = block.weight.data, nn.Sequential(copy.deepcopy(block), copy.deepcopy(block))
+    train(stack, 2)
+    save(tmp_path / "stack", stack)
+    train(stack, 2)
+    load(tmp_path / "block", stack[0])
+    assert np.array_equal(stack[0].weight.data, start)
+    assert (stack[0].hp, hp.step) == (hp, 4)
+    load(tmp_path / "stack", stack)
+    assert (stack[0].hp, hp.step) == (hp, 2)

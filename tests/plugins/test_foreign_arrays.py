@@ -115,7 +115,7 @@ def test_a_table_takes_the_dtype_that_its_columns_promote_to(hp, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", ["bool", "boolean", "Int64", "category"])
-def test_one_odd_column_costs_a_dataset_no_second_copy(kind):
+def test_one_odd_column_costs_a_dataset_no_second_copy(hp, kind):
     values = np.random.default_rng(0).normal(size=(50_000, 21))
     values[:, -1] = values[:, -1] > 0
     table = pd.DataFrame(values).astype({20: kind})
@@ -126,6 +126,8 @@ def test_one_odd_column_costs_a_dataset_no_second_copy(kind):
     finally:
         tracemalloc.stop()
     np.testing.assert_array_equal(array, values, strict=True)
+    weight, (first,) = hp.NDArrayWeight(np.ones(21)), next(iter(Dataset(table)))
+    np.testing.assert_allclose((first @ weight).predict(), values[:32].sum(1))
 
 
 @pytest.mark.parametrize(

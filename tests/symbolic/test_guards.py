@@ -437,9 +437,12 @@ def count_of(rows):
     return rows.shape[0]
 
 
-def test_the_length_of_a_large_array_costs_no_copy_and_its_contents_stay_live(tmp_path):
+def test_the_length_of_a_large_array_costs_no_copy_and_its_contents_stay_live(hp, tmp_path):
     data = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(2**20, 8))
-    f = symbolic(lambda x: (x + data[0][0] + data[:2].sum()) / len(data) / count_of(data)).compile()
+    one = hp.DoubleWeight(1.0)  # So that its context chooses the machine.
+    f = symbolic(
+        lambda x: (one * x + data[0][0] + data[:2].sum()) / len(data) / count_of(data)
+    ).compile()
     tracemalloc.start()
     try:
         assert f(2.0**40) == f(2.0**40) == 1
@@ -448,7 +451,7 @@ def test_the_length_of_a_large_array_costs_no_copy_and_its_contents_stay_live(tm
         tracemalloc.stop()
     data[1, 1] = 2.0**40
     assert f(2.0**40) == 2
-    whole = symbolic(lambda x: x + np.sum(data)).compile()
+    whole = symbolic(lambda x: one * x + np.sum(data)).compile()
     assert whole(0.0) == whole(0.0) == 2.0**40
     data[-1, -1] = 2.0**40
     assert whole(0.0) == 2.0**41

@@ -1,9 +1,11 @@
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
 
-from dlplugins import ArgumentError, load, nn
+from dlplugins import ArgumentError, create_shared_variable, load, nn, save
 from plugins_contrib import EarlyStopping, LearningRate, LoRA, ReduceOnPlateau, WeightAverage
 from tests.helpers import context
 from tests.training.runs import rows
@@ -103,3 +105,53 @@ def test_a_plateau_can_be_judged_afresh():
     hp.plateau_best = math.inf
     replay(hp, [9, 8, 7])
     assert hp.learning_rate == 1
+
+
+def test_a_plateau_lowers_every_group_of_its_context(machine):
+    hp = context(ReduceOnPlateau, learning_rate=1.0, plateau_patience=0, machine=machine)
+    outside = hp.DoubleWeight(0.0)
+    hp.group(outside, learning_rate=0.5)
+    copied = copy.deepcopy(outside)
+    other, apart = pickle.loads(pickle.dumps((hp, outside)))
+    replay(hp, [1, 1])
+    replay(other, [1, 1, 1])
+    for weight in (outside, copied, apart):
+        (1 * weight).train()
+    assert [outside.data, copied.data, apart.data] == pytest.approx([-0.05, -0.05, -0.005])
+
+
+class SharingStatistics(nn.Model):
+    def __init__(self, hp):
+        self.dense = hp.Dense(4, 3)
+        self.mean, self.variance = (create_shared_variable(np.full(3, x, "f")) for x in (0, 1))
+
+    def forward(self, x):
+        return nn.batch_norm(self.dense(x), self.mean, self.variance)
+
+
+@pytest.mark.parametrize("how", ["as it is", "copied", "pickled", "resumed"])
+def test_statistics_in_shared_variables_are_averaged_with_the_weights(machine, how, tmp_path):
+    def new():
+        options = {"learning_rate": 0.5, "average_decay": 0.5, "machine": machine}
+        return SharingStatistics(context(LearningRate, WeightAverage, **options))
+
+    model, seen, moving = new(), [], 0
+    for step in range(4):
+        if step == 2 and how == "resumed":
+            save(tmp_path / "m", model)
+            load(tmp_path / "m", model := new())
+        elif step == 2 and how != "as it is":
+            model = copy.deepcopy(model) if how == "copied" else pickle.loads(pickle.dumps(model))
+        hidden = (X + 3) @ model.dense.weight.data + model.dense.bias.data
+        nn.cross_entropy(model(X + 3), Y).train()
+        now = model.dense.weight.data, model.dense.bias.data, hidden.mean(0), hidden.var(0, ddof=1)
+        seen.append(now)
+        moving = 0.9 * moving + 0.1 * hidden.mean(0)
+    weight, bias, mean, variance = (np.average(x, 0, [1, 2, 4, 8]) for x in zip(*seen, strict=True))
+    trainer = model.dense.hp.Trainer(model, nn.cross_entropy)
+    expected = ((X + 3) @ weight + bias - mean) / np.sqrt(variance + 1e-5)
+    np.testing.assert_allclose(trainer.predict(X + 3), expected, atol=1e-4)
+    np.testing.assert_allclose(model.mean.get_value(), moving, atol=1e-5)
+    save(tmp_path / "m", model)
+    load(tmp_path / "m", model, weights_only=True)
+    np.testing.assert_array_equal(trainer.predict(X), model(X).predict())

@@ -174,6 +174,21 @@ def test_any_plugin_may_declare_what_defines_its_weights(path, saved, other):
     assert load(path, context(Shaped, shaping=saved).Dense(1, 1)) == ([], [])
 
 
+class Gain:
+    def __init__(self, gain):
+        self.gain = gain
+
+
+@pytest.mark.parametrize("make", [lambda k: lambda x: k * x, Gain], ids=["function", "object"])
+def test_what_defines_weights_is_compared_by_more_than_its_name(machine, path, make):
+    def model(gain):
+        return context(Shaped, shaping=make(gain), machine=machine).Dense(1, 1)
+
+    save(path, model(2))
+    assert "`shaping` of other code" in refusal(path, model(3))
+    assert load(path, model(2)) == ([], [])
+
+
 class Annealed(LoRA):
     @hookimpl
     def after_epoch(self):

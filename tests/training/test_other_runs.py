@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -269,3 +270,59 @@ def test_a_file_that_records_behaviour_resumes_in_every_later_release(machine, t
     path.write_bytes((FIXTURES / "by_behaviour.safetensors").read_bytes())
     history = run(machine, smoothed(0.1), metrics=[nn.accuracy])[1](2, checkpoint=path)
     assert history["loss"] == pytest.approx(run(machine, smoothed(0.1))[1](2)["loss"], rel=1e-5)
+
+
+MANY, LABELS = rows(300)
+MANY[151] = 40  # No probe tries this row.
+
+
+class Clipping(nn.Model):
+    def __init__(self, limit):
+        self.limit = limit
+
+    def forward(self, x):
+        return np.minimum(x, self.limit)
+
+
+def over(limit):
+    return lambda output, y: nn.cross_entropy(output, y) + np.mean(np.maximum(output - limit, 0))
+
+
+UNTRIED = {
+    "closure": made("first", lambda limit: lambda x: np.minimum(x, limit), 10, 20),
+    "attribute": made("first", Clipping, 10, 20),
+    "partial": made("first", lambda limit: partial(np.clip, a_min=-9, a_max=limit), 10, 20),
+    "code": either("first", lambda x: x, lambda x: np.where(x > 10, 0, x)),
+    "loss": made("loss", over, 500, 600),
+    "metric": made("metrics", above, 500, 600),
+}
+
+
+@pytest.mark.parametrize("where", ["data", "list", "validation"])
+@pytest.mark.parametrize("change", UNTRIED)
+def test_what_may_differ_on_rows_that_are_not_tried_is_refused(machine, change, where, tmp_path):
+    data = Dataset(MANY, LABELS, batch_size=300)
+    sets = {"data": list(data)} if where == "list" else {where: data}
+    history = run(machine, **sets, **UNTRIED[change](0))[1](1, checkpoint=tmp_path / "run")
+    other, fit = run(machine, **sets, **UNTRIED[change](1))
+    before = bits(other.model)
+    with pytest.raises(CheckpointError, match="only some rows"):
+        fit(1, checkpoint=tmp_path / "run")
+    assert bits(other.model) == before
+    assert run(machine, **sets, **UNTRIED[change](0))[1](1, checkpoint=tmp_path / "run") == history
+
+
+def test_options_and_logs_that_do_not_bear_on_a_large_run_may_differ(machine, tmp_path):
+    def fit(epochs, path):
+        options, log = SimpleNamespace(epochs=epochs, smoothing=0.1), [epochs]
+
+        def loss(output, y):
+            log.append(len(y))
+            return nn.cross_entropy(output, y, label_smoothing=options.smoothing)
+
+        return run(machine, loss, data=Dataset(MANY, LABELS, batch_size=300))[1](
+            epochs, checkpoint=path
+        )
+
+    fit(1, tmp_path / "run"), fit(2, tmp_path / "run")
+    assert fit(3, tmp_path / "run") == fit(3, tmp_path / "whole")

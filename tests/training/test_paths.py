@@ -35,8 +35,9 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["save", "export"])
-def write(request):
-    model = context().Dense(4, 3)
+def write(request, machine):
+    model = context(Adam, machine=machine).Dense(4, 3)
+    model(batch()[0]).train()
     if request.param == "save":
         return lambda path: save(path, model)
     pytest.importorskip("onnx")
@@ -73,8 +74,8 @@ def test_a_tilde_is_the_home_folder(write, home, kind):
     assert not names_in()
 
 
-def test_load_finds_the_home_folder(home):
-    model, other = context().Dense(1, 1), context(seed=1).Dense(1, 1)
+def test_load_finds_the_home_folder(machine, home):
+    model, other = (context(machine=machine, seed=seed).Dense(1, 1) for seed in (0, 1))
     save(home / "m", model)
     load("~/m", other)
     assert other.weight.data == model.weight.data
@@ -93,8 +94,8 @@ def test_shipped_plugins_write_at_home_and_refuse_urls(machine, home, plugin, na
     assert not names_in()
 
 
-def test_any_path_hyperparameter_is_read_alike(home):
-    hp = context(Noting, notes="~/a", sources=["~/b", "c"])
+def test_any_path_hyperparameter_is_read_alike(machine, home):
+    hp = context(Noting, machine=machine, notes="~/a", sources=["~/b", "c"])
     assert (hp.notes, hp.sources) == (home / "a", (home / "b", Path("c")))
     with pytest.raises(CompositionError, match="URL"):
         hp.notes = Path("s3://bucket/m")
