@@ -38,7 +38,7 @@ def _badness(metrics: dict[str, float], monitor: str | None, goal: Goal) -> floa
 
 class ReduceOnPlateau(LearningRate, Trainers):
     """Multiplies `learning_rate` by `plateau_factor` after more than `plateau_patience` epochs in
-    which the metric has not beaten its best by the share `plateau_threshold`. A group's own rate
+    which the metric has not beaten its best by the share `plateau_threshold`. Every group's own rate
     falls with it.
 
     The best lasts from one `fit` to the next, so that two equal one of their joint length. Before

@@ -250,9 +250,13 @@ class OnAModel(Scaled, Trainers):
         sharpness = 1.0
 
         def forward(self, x):
-            if self.hp.step % self.hp.period == self.hp.period - 1:
-                self.sharpness = 2.0
             return super().forward(x) * self.sharpness
+
+    @hookimpl
+    def after_epoch(self, trainer, epoch):
+        if (epoch + 1) % self.period == 0:
+            for part in trainer.model.models().values():
+                part.sharpness = 2.0
 
 
 class OnATrainer(Scaled, Trainers):
@@ -275,6 +279,20 @@ def test_what_changes_rarely_must_be_saved_too(machine, plugin, period, monkeypa
     SCALES[0] = 1.0
     with pytest.raises(PluginCheckError, match="does not survive a checkpoint"):
         check_plugin(plugin, learning_rate=0.1, period=period, machine=machine)
+
+
+@pytest.mark.parametrize("period", [10, 997])
+def test_what_forward_assigns_is_saved_and_so_passes(machine, period):
+    class Sharpening(LearningRate, Trainers):
+        class Dense(Trainers.Dense):
+            sharpness = 1.0
+
+            def forward(self, x):
+                if self.hp.step % period == period - 1:
+                    self.sharpness = 2.0
+                return super().forward(x) * self.sharpness
+
+    assert check_plugin(Sharpening, learning_rate=0.1, machine=machine) is None
 
 
 def test_plain_attributes_that_a_resumed_run_does_not_miss_are_allowed():

@@ -6,7 +6,7 @@ followed, so a lambda that calls `self.head` does not own the rest of `self`.
 
 import inspect
 import types
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -197,10 +197,15 @@ class Search:
                 leaves = filter(is_constant, flatten([layer]).inputs)
                 yield from self._numbered(f"{path}.constants", leaves)
         for path, owner in self._owners():
-            for name in list(getattr(owner, "__dict__", ())):
+            if not hasattr(owner, "__dict__"):
+                continue
+            # What is loaded over a class's array goes in the object, and so leaves the others alone.
+            classes: list[Any] = [vars(each) for each in type(owner).__mro__ if is_users(each)]
+            attributes = ChainMap(vars(owner), *classes) if classes else vars(owner)
+            for name in list(attributes):
                 uses = self._used.get((id(owner), name), set())
                 if ("value" in uses or name in self.loose_names) and uses.isdisjoint(_ASSIGNED):
-                    yield from buffers_in(_joined(path, name), Buffer(vars(owner), name))
+                    yield from buffers_in(_joined(path, name), Buffer(attributes, name))
         cells = (each for key, each in self._cells.items() if key not in self._changed_cells)
         for path, place in (*self._bound, *((path, in_closure(cell)) for path, cell in cells)):
             yield from buffers_in(path, place)

@@ -70,7 +70,18 @@ def masked(hp, scale):
     return nn.Sequential(lambda x: x @ (dense.weight * dense.mask))
 
 
+def in_class(hp, array):
+    class InClass(Holding):
+        scale = array
+
+        def __init__(self):
+            self.dense = hp.Dense(4, 3)
+
+    return InClass()
+
+
 MODELS = {
+    "class": in_class,
     **{each.__name__: each for each in (InTuple, ThroughSuper, ThroughHelper, ThroughParent)},
     "closure": lambda hp, scale: nn.Sequential(lambda x: x * scale, hp.Dense(4, 3)),
     "default": lambda hp, scale: nn.Sequential(lambda x, k=scale: x * k, hp.Dense(4, 3)),
