@@ -1,5 +1,6 @@
 """Reductions, running totals and sorting, made from the primitive reductions and `scan`."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce, wraps
 from typing import Any
@@ -154,17 +155,22 @@ def _(delta: Value, out: Value, x: Value) -> LazyDeltas:
     return [chain(delta, np.where(out == 0, 0, 0.5 / np.where(out == 0, 1, out)))]
 
 
+def _freedom(x: Value, axes: Axes, ddof: float) -> float:
+    terms = count(x.shape, axes)
+    return terms - ddof if terms > math.floor(ddof) else 0.0
+
+
 @Composite
 def var(x: Value, axes: Axes, ddof: float, keepdims: bool) -> Value:
     # The mean's own derivative cancels, so the rule below leaves it out.
     centred = x - mean(x, axes=axes, keepdims=True)
     squares = total(cast(centred * centred, FLOAT64), axes=axes, keepdims=keepdims)
-    return cast(squares / max(count(x.shape, axes) - ddof, 0), x.dtype)
+    return cast(squares / _freedom(x, axes, ddof), x.dtype)
 
 
 @var.derivative
 def _(delta: Value, out: Value, x: Value, axes: Axes, ddof: float, keepdims: bool) -> LazyDeltas:
-    freedom = max(count(x.shape, axes) - ddof, 0)
+    freedom = _freedom(x, axes, ddof)
     scale = delta.reshape(reduced_shape(x.shape, axes, True)) * 2 / freedom
     return [chain(scale, x - mean(x, axes=axes, keepdims=True))]
 
