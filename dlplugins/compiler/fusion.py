@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from toolz import unique
+from toolz import partition_all, unique
 
 from dlplugins.compiler.loop_ir import (
     STATUS,
@@ -18,6 +18,7 @@ from dlplugins.compiler.loop_ir import (
     MemorySpace,
     Stage,
     Statement,
+    Store,
     Write,
     walk,
 )
@@ -46,10 +47,39 @@ def _written(statement: Statement) -> set[Buffer]:
     return set(statement.written())
 
 
+class _Fused:
+    """A statement, and the stores that have been attached to it so far."""
+
+    def __init__(self, statement: Statement) -> None:
+        self.statement = statement
+        stage = statement if isinstance(statement, Stage) else None
+        self.stores = list(stage.stores) if stage else []
+        self.takes_stores = stage is not None and not stage.scatters
+        self.targets = {to.buffer: to for to, _, mode in self.stores if mode is not Write.FLAG}
+
+    def stage(self) -> Stage:
+        assert isinstance(self.statement, Stage)
+        is_whole = len(self.stores) == len(self.statement.stores)
+        return self.statement if is_whole else self.statement.with_stores(self.stores)
+
+    def extend(self, stores: Sequence[Store]) -> None:
+        self.stores += stores
+        self.targets.update({to.buffer: to for to, _, mode in stores if mode is not Write.FLAG})
+
+    def finished(self) -> list[Statement]:
+        if not isinstance(self.statement, Stage):
+            return [self.statement]
+        stage = self.stage()
+        if stage.extents or len(stage.stores) <= 4 * _MOST_STORES:
+            return [stage]
+        # Every weight's scalars. LLVM's time is quadratic in a function's length.
+        first, *rest = partition_all(_MOST_STORES, stage.stores)
+        return [stage.with_stores(first), *(Stage((), stores) for stores in rest)]
+
+
 def _fuse_block(statements: Sequence[Statement], joins_scalars: bool) -> list[Statement]:
     # Scalars that need only the inputs go first, so that they never hold a consumer back.
-    empty = Stage((), ())
-    fused: list[Statement] = [empty]
+    fused = [_Fused(Stage((), ()))]
     last_writer: dict[Buffer, int] = {}
     last_reader: dict[Access, int] = {}
     for statement in statements if joins_scalars else _early_scalars_first(statements):
@@ -58,20 +88,19 @@ def _fuse_block(statements: Sequence[Statement], joins_scalars: bool) -> list[St
             statement = statement.with_body(_fuse_block(statement.body, joins_scalars))
         elif isinstance(statement, Stage) and statement.body is None and not statement.scatters:
             needed = {load.buffer for load in statement.loads} | _written(statement)
-            needed = {buffer for buffer in needed if buffer.space is not MemorySpace.STATUS}
-            latest = max((last_writer.get(buffer, 0) for buffer in needed), default=0)
-            writers = {last_writer[buffer] for buffer in needed if buffer in last_writer}
+            writers = {last_writer[x] for x in needed if x in last_writer and x is not STATUS}
+            latest = max(writers, default=0)
             stays_apart = not joins_scalars and statement.outputs == 1 and len(writers) != 1
             if not stays_apart and (merged := _attached(fused[latest], statement)):
                 fused[latest], position = merged, latest
-            elif check := _checked_by_reader(fused, latest, statement, last_reader):
-                position, fused[position] = check
+            elif (position := _reader_of(fused, latest, statement, last_reader)) is not None:
+                fused[position].extend(statement.stores)
         if position is None:
             position = len(fused)
-            fused.append(statement)
+            fused.append(_Fused(statement))
         last_reader.update(dict.fromkeys(_loads(statement), position))
         last_writer.update(dict.fromkeys(_written(statement), position))
-    return fused[1:] if fused[0] is empty else fused
+    return [each for group in fused[not fused[0].stores :] for each in group.finished()]
 
 
 def _early_scalars_first(statements: Sequence[Statement]) -> list[Statement]:
@@ -87,39 +116,51 @@ def _early_scalars_first(statements: Sequence[Statement]) -> list[Statement]:
     return early + rest
 
 
-def _checked_by_reader(
-    fused: list[Statement], latest: int, check: Stage, readers: dict[Access, int]
-) -> tuple[int, Stage] | None:
-    """Adds a check to a later stage that reads the same values, so that they are fetched once."""
+def _reader_of(
+    fused: list[_Fused], latest: int, check: Stage, readers: dict[Access, int]
+) -> int | None:
+    """For a check: a later stage that reads the same values, so that they can be fetched once."""
     if any(store.mode is not Write.FLAG for store in check.stores) or not check.loads:
         return None
     position = readers.get(check.loads[0], 0)
-    other = fused[position]
-    if position <= latest or not isinstance(other, Stage) or other.body or other.scatters:
+    if position <= latest or not fused[position].takes_stores:
         return None
-    fits = other.extents == check.extents and check.loads[0] in other.loads
-    return (position, other.with_stores(other.stores + check.stores)) if fits else None
+    other = fused[position].stage()
+    fits = other.body is None and other.extents == check.extents and check.loads[0] in other.loads
+    return position if fits else None
 
 
-def _attached(producer: Statement, consumer: Stage) -> Stage | None:
+def _attached(group: _Fused, consumer: Stage) -> _Fused | None:
+    producer = group.statement
     if not isinstance(producer, Stage) or producer.outputs != consumer.outputs:
         return None
-    if len(producer.stores) >= _MOST_STORES and producer.extents:
+    if len(group.stores) >= _MOST_STORES and producer.extents:
         return None
-    written = {to.buffer: to for to, _, mode in producer.stores if mode is not Write.FLAG}
-    if producer.scatters or _written(consumer) & set(written):
+    if not group.takes_stores or not group.targets.keys().isdisjoint(consumer.written()):
         return None
-    link = next((load for load in consumer.loads if load.buffer in written), None)
+    link = next((load for load in consumer.loads if load.buffer in group.targets), None)
     if consumer.outputs == 1:
-        consumer = consumer.permuted([None] * len(producer.extents))
-    elif link and (pair := _aligned(producer, written[link.buffer], consumer, link)):
-        producer, consumer = pair
-    else:
+        if producer.extents or consumer.extents:
+            consumer = consumer.permuted([None] * len(producer.extents))
+    elif link is None:
         return None
-    targets = {store.target for store in producer.stores}
-    if any(load.buffer in written and load not in targets for load in consumer.loads):
+    elif (
+        link != group.targets[link.buffer]
+        or consumer.extents != producer.extents
+        or not _is_dense(consumer, link)
+    ):
+        whole = group.stage()
+        if not (pair := _aligned(whole, group.targets[link.buffer], consumer, link)):
+            return None
+        group, consumer = group if pair[0] is whole else _Fused(pair[0]), pair[1]
+    if any(group.targets.get(load.buffer, load) != load for load in consumer.loads):
         return None
-    return producer.with_stores(producer.stores + consumer.stores)
+    group.extend(consumer.stores)
+    return group
+
+
+def _is_dense(stage: Stage, access: Access) -> bool:
+    return not access.indices and _dense_axes(stage, access) is not None
 
 
 def _aligned(

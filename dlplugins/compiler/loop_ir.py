@@ -179,7 +179,18 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
 
 
 def accesses(expr: Expr) -> list[Access]:
-    return [part for part in subexpressions(expr) if isinstance(part, Access)]
+    """In the order of `subexpressions`. Passes spend much of their time here."""
+    found: list[Access] = []
+    pending = [expr]
+    while pending:
+        part = pending.pop()
+        if type(part) is Apply:
+            pending += part.operands[::-1]
+        elif type(part) is Access:
+            found.append(part)
+            if part.indices:
+                pending += [index for index, _ in part.indices]
+    return found
 
 
 def functions(exprs: Iterable[Expr]) -> list[str]:
@@ -314,6 +325,8 @@ class Stage:
 
     def permuted(self, order: Sequence[int | None], reduced: int | None = None) -> "Stage":
         """Takes axes in `order`, where None is a new one. Any that is left out has length 1."""
+        if reduced in (None, self.reduced) and list(order) == list(range(len(self.extents))):
+            return self
         extents = tuple([1 if axis is None else self.extents[axis] for axis in order])
         return Rewriter(lambda access: access.permuted(order)).stage(self, extents, reduced)
 
@@ -347,7 +360,9 @@ class Stage:
         return replace(self, limits=(*self.limits, Access(counter, end, strides)))
 
     def with_stores(self, stores: Sequence[Store]) -> "Stage":
-        return replace(self, stores=tuple(stores))
+        return Stage(
+            self.extents, tuple(stores), self.reduced, self.combine, self.body, self.limits
+        )
 
 
 def _is_end_of(limit: Access, axis: int, extent: int) -> bool:

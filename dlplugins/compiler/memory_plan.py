@@ -3,9 +3,10 @@
 import math
 import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from heapq import heappop, heappush
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from toolz import unique
@@ -50,14 +51,15 @@ class Kernel(NamedTuple):
     parallel: bool
     stage: Stage | None = None
     """What it computes, as it was before scheduling. A copy that packs a factor has none."""
+    bound: Mapping[Buffer, Buffer] = MappingProxyType({})
+    """The buffer that each in its nests stands for: stages of one form share their nests."""
 
     @property
     def tasks(self) -> int:
         return sum(part.tasks for part in self.parts)
 
     def buffers(self) -> list[Buffer]:
-        stages = (nest.stage for part in self.parts for nest in part.nests)
-        return list(dict.fromkeys(each.buffer for stage in stages for each in stage.pointers))
+        return list(self.bound.values())
 
 
 Scheduled = Kernel | Callback | Loop["Scheduled"]

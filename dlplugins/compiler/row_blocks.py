@@ -148,17 +148,18 @@ class _Division:
         for unit in self._run:
             for buffer in unit.touched if unit.is_divisible else ():
                 users[buffer].append(unit)
-        frontier = [seed]
+        frontier, order = [seed], {unit: at for at, unit in enumerate(self._run)}
         while frontier:
             shared = [buffer for buffer in frontier.pop().touched if self._spans.get(buffer)]
             for unit in dict.fromkeys(unit for buffer in shared for unit in users[buffer]):
                 if unit not in self._members and self._admit(unit, {}):
                     frontier.append(unit)
-            frontier.sort(key=self._run.index)  # Sets have no order, and the outcome must repeat.
+            frontier.sort(key=order.__getitem__)  # Sets have no order, and the outcome must repeat.
         return True
 
     def _admit(self, unit: Unit, axes: dict[int, int]) -> bool:
-        spans, waiting = dict(self._spans), list(unit.stages)
+        spans = {buffer: self._spans[buffer] for buffer in unit.touched if buffer in self._spans}
+        waiting = list(unit.stages)
         while waiting:
             found = [(each, axes.get(id(each), self._axis(each, unit, spans))) for each in waiting]
             waiting = [stage for stage, axis in found if axis is None]
@@ -172,7 +173,8 @@ class _Division:
             span = spans.get(unit.root(piece.buffer))
             if span and not divides(self._cut.period(span), piece.stride):
                 return False
-        self._spans, self._members[unit] = spans, None
+        self._spans |= spans
+        self._members[unit] = None
         self._axes |= axes
         return True
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from dlplugins.backends.interface import Backend
 from dlplugins.core.caches import RecentlyUsed
+from dlplugins.core.collecting import without_collecting
 from dlplugins.core.fusible import unfused_overrides
 from dlplugins.graph.cell import Cell, atomically
 from dlplugins.graph.locking import Domain, Domains, in_order
@@ -184,7 +185,9 @@ class Job:
             self._executor.policy.machine()  # Read while tracing, so that a change is noticed.
             return body(placeholders)
 
-        return NativeCall(on_this_machine, specs, self._executor.backend, env)
+        return without_collecting(
+            partial(NativeCall, on_this_machine, specs, self._executor.backend, env)
+        )
 
     def compile_if_due(
         self, body: Body, arguments: Sequence[Value]

@@ -1,14 +1,17 @@
 """The first stage of a step: forward and backward through the loss."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from dlplugins.core.errors import BoundsError
 from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.differentiation import Sweep, chosen_inputs
+from dlplugins.graph.guards.observing import unobserved
 from dlplugins.graph.locking import exclusively
 from dlplugins.graph.op import filled
+from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation, Run
 from dlplugins.runtime.diagnosis import locate
@@ -43,7 +46,11 @@ class Gradient:
         arguments = computation.argument_values(run.bound)
         run.streams.update(computation.streams)
         if is_tracing():
-            results = self.body(arguments)
+            # Watching for what users' code reads would slow every call of ours.
+            body = partial(self.body, arguments)
+            results = (
+                body() if _traces_users_code(computation.running_program) else unobserved(body)
+            )
         else:
             job = self.job()
             job.usage.is_hot |= is_hot
@@ -79,3 +86,11 @@ class Gradient:
         seeds = [filled(spec, 1) for spec in program.output_specs[: self._losses]]
         deltas = sweep.backward(seeds + [None] * (len(sweep.outputs) - self._losses))
         return [*map(sweep.values.__getitem__, shown), *map(deltas.get, sources)]
+
+
+def _traces_users_code(program: Program) -> bool:
+    return any(
+        op.is_traced_for_shapes
+        or any(_traces_users_code(x) for _, x in params if type(x) is Program)
+        for op, _, params, _ in program.instructions
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from dlplugins.backends.interface import COMPILING, Backend, Binding, SizeTable, Traced
 from dlplugins.compiler.sparsity import sparse_writes
 from dlplugins.core.caches import RecentlyUsed
+from dlplugins.core.collecting import without_collecting
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell, current, hand_over, uninterrupted, within
@@ -80,7 +81,9 @@ class NativeCall:
 
     def compile(self) -> None:
         with COMPILING:
-            self.executable = self.backend.compile(self.traced, executables.get)
+            self.executable = without_collecting(
+                partial(self.backend.compile, self.traced, executables.get)
+            )
 
     def size_table(self, values: Sequence[int]) -> SizeTable | None:
         return self.backend.size_table(self.executable, values)

@@ -13,8 +13,8 @@ CALLBACK_AT = 8
 
 
 class Artifact(NamedTuple):
-    code: bytes
-    """An object file, with no address in it."""
+    code: list[bytes]
+    """Object files, with no address in them."""
     constants: list[bytes]
     nbytes: int
     """Of its arena, unless sizes vary."""
@@ -25,12 +25,14 @@ class Artifact(NamedTuple):
 
     def to_bytes(self) -> bytes:
         """A line of JSON, and then the code and the constants."""
-        parts = [self.code, *self.constants]
-        return b"".join([json.dumps([list(map(len, parts)), *self[2:]]).encode(), b"\n", *parts])
+        parts = [*self.code, *self.constants]
+        return b"".join(
+            [json.dumps([len(self.code), list(map(len, parts)), *self[2:]]).encode(), b"\n", *parts]
+        )
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Artifact":
         heading, _, rest = content.partition(b"\n")
-        lengths, *fields = json.loads(heading)
-        code, *constants = (rest[a:b] for a, b in pairwise(accumulate(lengths, initial=0)))
-        return cls(code, constants, *fields)
+        files, lengths, *fields = json.loads(heading)
+        parts = [rest[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
+        return cls(parts[:files], parts[files:], *fields)

@@ -49,7 +49,7 @@ def emit_plan(plan: "Plan", timers: int) -> Module:
     if plan.env:
         reserve_sizes(module, plan)
     if plan.constants:
-        module.declare(f"@{CONSTANTS} = global [{len(plan.constants)} x ptr] zeroinitializer")
+        module.globals[CONSTANTS] = f"[{len(plan.constants)} x ptr]"
     code = Function(module, ["ptr"] * (4 if plan.takes_pointers else 3), "i64")
     arena, _, arrays, *table = code.parameters
     if plan.env:
@@ -179,9 +179,13 @@ class _Launcher:
         self.pointers.update(moved_slices(self.code, loop, counter, self.pointer))
         self.emit(loop.body)
 
+    def pointers_for(self, kernel: Kernel) -> dict[Buffer, str]:
+        return {stand_in: self.pointer(buffer) for stand_in, buffer in kernel.bound.items()}
+
     def _run_here(self, kernel: Kernel) -> None:
-        pointers = {buffer: self.pointer(buffer) for buffer in kernel.buffers()}
-        inline = _is_tiny(kernel) and (self._repeats or not self._in_registers.isdisjoint(pointers))
+        pointers = self.pointers_for(kernel)
+        is_in_registers = not self._in_registers.isdisjoint(kernel.buffers())
+        inline = (self._repeats or is_in_registers) and _is_tiny(kernel)
         self.code.is_glue &= not inline
         for part in kernel.parts:
             with ExitStack() as loops:
@@ -221,7 +225,7 @@ class _Launcher:
     def _launch(self, kernel: Kernel) -> None:
         with self._tasks(kernel.buffers(), kernel.tasks) as (inner, task):
             code, first = inner.code, 0
-            pointers = {buffer: inner.pointer(buffer) for buffer in kernel.buffers()}
+            pointers = inner.pointers_for(kernel)
             for part in kernel.parts:
                 index = code.integer("sub", task, first)
                 with code.when(code.integer("icmp ult", index, part.tasks)):
@@ -244,4 +248,6 @@ def _call_nests(
             for counter, stride in zip(position, access.strides, strict=False):
                 pointer = code.advance(pointer, counter, stride * size)
             arguments.append(pointer)
-        code.call(emit_nest(code.module, nest, part.grid), arguments, inline)
+        if id(nest) not in code.module.known:
+            code.module.known[id(nest)] = emit_nest(code.module, nest, part.grid)
+        code.call(code.module.known[id(nest)], arguments, inline)

@@ -77,7 +77,7 @@ class Entry:
 @cache
 def _walker() -> tuple[Callable[[bytes, int, bytes, int], int], MachineCode]:
     with COMPILING:
-        code = MachineCode(support_code(_IR), host())
+        code = MachineCode([support_code(_IR)], host())
     signature = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p, c_void_p)
     return signature(code.address("walk")), code
 

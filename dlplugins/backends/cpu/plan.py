@@ -17,6 +17,8 @@ from dlplugins.compiler.simplify import simplify
 from dlplugins.graph.program import Program
 from dlplugins.graph.sizes import ShapeEnv
 
+_MOST_PIECES = 4
+
 
 class Plan:
     """A program as scheduled kernels over planned memory. `env` has its variables, if any."""
@@ -52,5 +54,5 @@ class Plan:
         module = module or self.module()
         constants = [each.data.tobytes() for each in self.constants if each.data is not None]
         variables, nbytes = (len(self.env.variables), 0) if self.env else (0, self.nbytes)
-        code = object_code(module.text(), self.target)
+        code = object_code(module.pieces(min(self.target.threads, _MOST_PIECES)), self.target)
         return Artifact(code, constants, nbytes, self.is_parallel, variables, len(module.sizes))

@@ -229,7 +229,7 @@ def launches() -> Launches:
         spins=_SPINS_BEFORE_SLEEP,
         pause="x86.sse2.pause" if target.triple.startswith("x86") else "donothing",
     )
-    code = MachineCode(support_code(ir), target)
+    code = MachineCode([support_code(ir)], target)
     worker, launch, launch_alone = map(code.address, ("worker", "launch", "launch_alone"))
     state = code.address("state")
     for name in ("acquire", "release"):

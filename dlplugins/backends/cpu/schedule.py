@@ -1,15 +1,28 @@
 """Turns each stage into a CPU kernel, as a pure function of the stage and the target."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 from dlplugins.backends.cpu.products import product_kernel
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.cpu.tiling import kernel_of, map_nests, reduction_nests, task_count
 from dlplugins.compiler.dependences import Unit
 from dlplugins.compiler.lazy import footprint
-from dlplugins.compiler.loop_ir import Buffer, Callback, Loop, MemorySpace, Stage, Statement
+from dlplugins.compiler.loop_ir import (
+    LIMIT,
+    STATUS,
+    Access,
+    Buffer,
+    Callback,
+    Loop,
+    MemorySpace,
+    Rewriter,
+    Stage,
+    Statement,
+)
 from dlplugins.compiler.loop_transforms import canonical, even_size, split_reduction
 from dlplugins.compiler.memory_plan import Kernel, Scheduled
 from dlplugins.graph.sizes import hint, usually_within, varies
@@ -23,43 +36,103 @@ _PAGE = 4096
 
 
 def schedule(statements: Sequence[Statement], target: Target) -> list[Scheduled]:
-    return _scheduled(statements, target, changing=None)[0]
+    return _Scheduler().block(statements, target, changing=None)[0]
 
 
-def _scheduled(
-    statements: Sequence[Statement], target: Target, changing: set[Buffer] | None
-) -> tuple[list[Scheduled], list[Stage]]:
-    """The kernels, and the packing to hoist out of their loop, in which `changing` change."""
-    scheduled: list[Scheduled] = []
-    hoisted: list[Stage] = []
+class _Template(NamedTuple):
+    """The schedule of a stage, on buffers that stand for any of the same kinds."""
 
-    def is_invariant(buffer: Buffer) -> bool:
-        return changing is not None and buffer not in changing
+    kernels: list[Kernel]
+    hoisted: list[Stage]
+    """The packing that can be done once, before the loop around it."""
 
-    def add_packing(copies: Sequence[Stage]) -> None:
+
+class _Scheduler:
+    """Stages that differ only in their buffers, as those of repeated blocks do, are scheduled once."""
+
+    def __init__(self) -> None:
+        self._templates: dict[tuple[Stage, int], _Template] = {}
+        self._stand_ins: dict[tuple[object, ...], Buffer] = {}
+        self._invariant: set[Buffer] = set()
+
+    def block(
+        self, statements: Sequence[Statement], target: Target, changing: set[Buffer] | None
+    ) -> tuple[list[Scheduled], list[Stage]]:
+        """The kernels, and the packing to hoist out of their loop, in which `changing` change."""
+        scheduled: list[Scheduled] = []
+        hoisted: list[Stage] = []
+        for statement in statements:
+            if isinstance(statement, Loop):
+                inner = target._replace(threads=1) if statement.parallel else target
+                varying = _changing_in(statement) if statement.length != 1 else None
+                body, copies = self.block(statement.body, inner, varying)
+                for copy in copies:
+                    if changing is not None and changing.isdisjoint(x.buffer for x in copy.loads):
+                        hoisted.append(copy)
+                    else:
+                        packing = self._instance(copy, target, None).kernels
+                        scheduled += [kernel._replace(stage=None) for kernel in packing]
+                scheduled.append(statement.with_body(body))
+            elif isinstance(statement, Stage):
+                kernels, copies = self._instance(statement, target, changing)
+                scheduled += kernels
+                hoisted += copies
+            else:
+                assert isinstance(statement, Callback), "the CPU calls no library"
+                scheduled.append(statement)
+        return scheduled, hoisted
+
+    def _instance(self, stage: Stage, target: Target, changing: set[Buffer] | None) -> _Template:
+        stand_ins = {STATUS: STATUS, LIMIT: LIMIT}
+        for buffer in chain((x.buffer for x in stage.pointers), stage.written()):
+            if buffer not in stand_ins:
+                is_invariant = changing is not None and buffer not in changing
+                stand_ins[buffer] = self._stand_in(len(stand_ins), buffer, is_invariant)
+        form = _on(stand_ins.__getitem__, stage)
+        key = form, target.threads
+        if (template := self._templates.get(key)) is None:
+            template = self._templates[key] = _template(form, target, self._invariant.__contains__)
+        bound = dict(zip(stand_ins.values(), stand_ins, strict=True))
+
+        def actual(buffer: Buffer) -> Buffer:
+            """Each instance has packed copies and partial sums of its own."""
+            return bound.get(buffer) or bound.setdefault(buffer, replace(buffer))
+
+        kernels = [
+            x._replace(bound={each: actual(each) for each in x.bound}) for x in template.kernels
+        ]
+        return _Template(kernels, [_on(actual, copy) for copy in template.hoisted])
+
+    def _stand_in(self, number: int, like: Buffer, is_invariant: bool) -> Buffer:
+        kind = number, like.size, like.dtype, like.space, is_invariant
+        if kind not in self._stand_ins:
+            self._stand_ins[kind] = Buffer(like.size, like.dtype, like.space)
+            self._invariant.update([self._stand_ins[kind]] * is_invariant)
+        return self._stand_ins[kind]
+
+
+def _on(buffer_for: Callable[[Buffer], Buffer], stage: Stage) -> Stage:
+    return Rewriter(lambda x: Access(buffer_for(x[0]), x[1], x[2], x[3])).stage(stage)
+
+
+def _template(whole: Stage, target: Target, is_invariant: Callable[[Buffer], bool]) -> _Template:
+    template = _Template([], [])
+
+    def add(kernel: Kernel) -> None:
+        stages = (nest.stage for part in kernel.parts for nest in part.nests)
+        used = {each.buffer: each.buffer for stage in stages for each in stage.pointers}
+        template.kernels.append(kernel._replace(bound=used))
+
+    for stage in map(canonical, _shortened(canonical(whole))):
+        product = product_kernel(stage, target, is_invariant) if stage.factors else None
+        copies, kernel = product or ([], _kernel(stage, target))
         for copy in copies:
             if all(is_invariant(load.buffer) for load in copy.loads):
-                hoisted.append(copy)
+                template.hoisted.append(copy)
             else:
-                scheduled.append(_kernel(canonical(copy), target))
-
-    for statement in statements:
-        if isinstance(statement, Loop):
-            inner = target._replace(threads=1) if statement.parallel else target
-            varying = _changing_in(statement) if statement.length != 1 else None
-            body, copies = _scheduled(statement.body, inner, varying)
-            add_packing(copies)
-            scheduled.append(statement.with_body(body))
-        elif isinstance(statement, Stage):
-            for stage in map(canonical, _shortened(canonical(statement))):
-                product = product_kernel(stage, target, is_invariant) if stage.factors else None
-                copies, kernel = product or ([], _kernel(stage, target))
-                add_packing(copies)
-                scheduled.append(kernel._replace(stage=stage))
-        else:
-            assert isinstance(statement, Callback), "the CPU calls no library"
-            scheduled.append(statement)
-    return scheduled, hoisted
+                add(_kernel(canonical(copy), target))
+        add(kernel._replace(stage=stage))
+    return template
 
 
 def _changing_in(loop: Statement) -> set[Buffer]:

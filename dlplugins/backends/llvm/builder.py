@@ -1,10 +1,18 @@
 """Writes functions of LLVM IR. Text is several times quicker to make than llvmlite's objects."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from typing import NamedTuple
+
+from toolz import unique
 
 from dlplugins.graph.sizes import Size, never_above
+
+_OWN = re.compile(r"@(f\d+\.own)")
+_MOST_OPTIMISED_GLUE = 100_000
+"""In characters. Allocating registers well for more takes longer than it could ever save."""
 
 Number = int | str
 """A constant, a size that varies, or the name of an `i64`."""
@@ -12,6 +20,11 @@ Number = int | str
 
 def fixed_pointer(address: int | None) -> str:
     return f"inttoptr (i64 {address} to ptr)"
+
+
+class Piece(NamedTuple):
+    text: str
+    is_optimised: bool
 
 
 class Module:
@@ -28,6 +41,9 @@ class Module:
         """The slot of each size in the table that a call is given. It is empty if none varies."""
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}
+        self.globals: dict[str, str] = {}
+        """The type of each, by name. They start as zeros."""
+        self.inlined: set[str] = set()
         self.known: dict[Hashable, str] = {}
         """Names of functions, by whatever key their writer would look for them with."""
 
@@ -49,7 +65,47 @@ class Module:
             f"define {'internal ' * name.endswith('.own')}{text.replace('@', '@' + name, 1)}"
             for text, name in self._functions.items()
         ]
-        return "\n".join([*self._declarations, *definitions])
+        variables = [
+            f"@{name} = global {kind} zeroinitializer" for name, kind in self.globals.items()
+        ]
+        return "\n".join([*variables, *self._declarations, *definitions])
+
+    def pieces(self, count: int) -> list[Piece]:
+        """Modules that can be compiled side by side, and linked as they are loaded."""
+        texts = {name: text.replace("@", "@" + name, 1) for text, name in self._functions.items()}
+        glue = [
+            name for name, text in texts.items() if text.partition("\n")[0].endswith("noinline {")
+        ]
+        is_apart = sum(len(texts[name]) for name in glue) > _MOST_OPTIMISED_GLUE
+        groups: list[list[str]] = [[] for _ in range(count)]
+        lengths = [0] * count
+        placed = self.inlined.union(glue if is_apart else ())
+        for name in sorted((x for x in texts if x not in placed), key=lambda x: -len(texts[x])):
+            at = lengths.index(min(lengths))
+            groups[at].append(name)
+            lengths[at] += len(texts[name]) // (3 if name in glue else 1)
+        chosen = [(names, True) for names in groups if names] + [(glue, False)] * is_apart
+        return [
+            Piece(self._piece(texts, names, at == 0), x) for at, (names, x) in enumerate(chosen)
+        ]
+
+    def _piece(self, texts: dict[str, str], names: list[str], has_globals: bool) -> str:
+        lines = [*self._declarations, *(f"define {texts[name]}" for name in names)]
+        for name, kind in self.globals.items():
+            lines.append(
+                f"@{name} = "
+                + (f"global {kind} zeroinitializer" if has_globals else f"external global {kind}")
+            )
+        pending, seen = list(names), set(names)
+        while pending:
+            for called in [x for x in unique(_OWN.findall(texts[pending.pop()])) if x not in seen]:
+                seen.add(called)
+                if called in self.inlined:
+                    pending.append(called)
+                    lines.append(f"define internal {texts[called]}")
+                else:
+                    lines.append(f"declare {texts[called].partition(' nounwind')[0]}")
+        return "\n".join(lines)
 
 
 class Function:
@@ -123,6 +179,7 @@ class Function:
         return "true" if is_sure else self.integer("icmp sgt", number, 0)
 
     def call(self, function: str, pointers: list[str], inline: bool = False) -> None:
+        self.module.inlined.update([function] * inline)
         pointers = [*pointers, self.sizes] if self.module.sizes else pointers
         arguments = ", ".join(f"ptr {pointer}" for pointer in pointers)
         self.do(f"call void @{function}({arguments}){' alwaysinline' * inline}")

@@ -2,9 +2,12 @@
 in them. So they are made and freed only while compiling, when Ctrl-C is held back.
 """
 
+import ctypes
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 from llvmlite import binding
@@ -38,3 +41,38 @@ def run_passes(module: binding.ModuleRef, machine: binding.TargetMachine, *names
         for name in names:
             getattr(passes, f"add_{name}_pass")()
         passes.run(module, builder)
+
+
+@cache
+def _unlocked_emit() -> Callable[..., int | None]:
+    """llvmlite takes one lock round every call. LLVM needs none between separate contexts."""
+    library = ctypes.CDLL(binding.ffi.lib._name)  # noqa: SLF001
+    pointer = ctypes.c_void_p
+    signature = ctypes.CFUNCTYPE(pointer, pointer, pointer, ctypes.c_int, pointer)
+    return signature(("LLVMPY_TargetMachineEmitToMemory", library))
+
+
+def emit_side_by_side(
+    jobs: Sequence[tuple[binding.TargetMachine, binding.ModuleRef]], threads: int
+) -> list[bytes]:
+    """The object file of each module. No two may share a context or a machine."""
+
+    def emit(job: tuple[binding.TargetMachine, binding.ModuleRef]) -> bytes:
+        message, lib = ctypes.c_char_p(), binding.ffi.lib
+        handles = (ctypes.cast(each, ctypes.c_void_p) for each in job)
+        address = _unlocked_emit()(*handles, 1, ctypes.byref(message))
+        if address is None:
+            raise RuntimeError(f"LLVM could not make machine code: {message.value!r}")
+        buffer = ctypes.cast(address, binding.ffi.LLVMMemoryBufferRef)
+        try:
+            return ctypes.string_at(
+                lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer)
+            )
+        finally:
+            lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+    if len(jobs) > 1 and threads > 1:
+        # While the interpreter exits, no thread can start.
+        with suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(emit, jobs))
+    return list(map(emit, jobs))
