@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from toolz import partition_all, unique
 
+from dlplugins.compiler.lazy import footprint
 from dlplugins.compiler.loop_ir import (
     STATUS,
     Access,
@@ -25,6 +26,8 @@ from dlplugins.compiler.loop_ir import (
 from dlplugins.graph.sizes import divides, hint
 
 _MOST_STORES = 48
+_SHARED_READ_FROM = 65536
+"""In elements. Fewer are still in cache when the second stage reads them."""
 
 
 def fuse(statements: Sequence[Statement], joins_scalars: bool = True) -> list[Statement]:
@@ -117,17 +120,26 @@ def _early_scalars_first(statements: Sequence[Statement]) -> list[Statement]:
 
 
 def _reader_of(
-    fused: list[_Fused], latest: int, check: Stage, readers: dict[Access, int]
+    fused: list[_Fused], latest: int, stage: Stage, readers: dict[Access, int]
 ) -> int | None:
-    """For a check: a later stage that reads the same values, so that they can be fetched once."""
-    if any(store.mode is not Write.FLAG for store in check.stores) or not check.loads:
-        return None
-    position = readers.get(check.loads[0], 0)
-    if position <= latest or not fused[position].takes_stores:
-        return None
-    other = fused[position].stage()
-    fits = other.body is None and other.extents == check.extents and check.loads[0] in other.loads
-    return position if fits else None
+    """A later stage that reads the same values, so that they can be fetched once."""
+    is_check = all(store.mode is Write.FLAG for store in stage.stores)
+    is_large = hint(stage.outputs) >= _SHARED_READ_FROM
+    whole = (
+        load for load in stage.loads if is_large and footprint(load, stage.extents) == stage.outputs
+    )
+    for load in stage.loads[:1] if is_check else whole:
+        position = readers.get(load, 0)
+        group = fused[position]
+        if (
+            position > latest
+            and group.takes_stores
+            and (is_check or len(group.stores) < _MOST_STORES)
+        ):
+            other = group.stage()
+            if other.body is None and other.extents == stage.extents and load in other.loads:
+                return position
+    return None
 
 
 def _attached(group: _Fused, consumer: Stage) -> _Fused | None:

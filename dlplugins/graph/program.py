@@ -1,7 +1,8 @@
 """Programs: graphs in topological order, with their data taken out."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,19 @@ from dlplugins.graph.spec import Spec, Value
 T = TypeVar("T")
 # The operation, the slots of its operands, its parameters, and the spec of its result.
 Instruction = tuple[Op, tuple[int, ...], Params, Spec]
+
+GROWING_INTEGERS: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "absolute": abs,
+    "power": pow,
+    "left_shift": operator.lshift,
+}
+"""The operations whose result may not fit, though their operands do."""
+_STABLE = {"power": (-1, 0, 1), "left_shift": (0,)}
+_WIRING = operator.itemgetter(0, 1)
 
 
 class Program:
@@ -39,6 +53,11 @@ class Program:
 
     def __len__(self) -> int:
         return len(self.instructions)
+
+    @property
+    def wiring(self) -> int:
+        """A hash of its operations and their operands alone."""
+        return hash(tuple(map(_WIRING, self.instructions)))
 
     @property
     def input_slots(self) -> list[int]:
@@ -83,8 +102,24 @@ class Program:
 
 def execute(op: Op, operands: Sequence[Value], params: Params, spec: Spec) -> Value:
     value = op(*operands, **dict(params))
+    if not (isinstance(value, np.generic) and spec.weak):
+        return value
+    if spec.dtype.kind == "i" and op.name in GROWING_INTEGERS:
+        _require_exact(op.name, operands, int(value))
     # NumPy answers arithmetic on Python numbers with a scalar of its own, which is not weak.
-    return value.item() if isinstance(value, np.generic) and spec.weak else value
+    return value.item()  # type: ignore[no-any-return]
+
+
+def _require_exact(name: str, operands: Sequence[Any], result: int) -> None:
+    """Python's integers never wrap around, so neither may those that stand for them."""
+    is_vast = (
+        name in ("power", "left_shift") and operands[1] > 64 and operands[0] not in _STABLE[name]
+    )
+    if is_vast or GROWING_INTEGERS[name](*map(int, operands)) != result:
+        raise OverflowError(
+            f"`{name}` of the Python integers {' and '.join(map(str, operands))} needs more than "
+            "64 bits, which traced code does not have. Compute it outside, or in floats."
+        )
 
 
 class Graph(NamedTuple):

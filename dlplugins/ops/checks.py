@@ -9,13 +9,15 @@ from dlplugins.core.errors import BoundsError, DLPluginsError, DTypeError
 from dlplugins.graph.cell import current
 from dlplugins.graph.node import Node
 from dlplugins.graph.op_types import Primitive, passing
-from dlplugins.graph.spec import BOOL, INT64, Spec, Value
+from dlplugins.graph.spec import BOOL, INT64, UINT64, Spec, Value
 from dlplugins.graph.tracing import Tracing
 
 
 def _bounded(index: Value, size: int, wraps: bool, noun: str) -> Value:
     index = np.asarray(index)
     lowest = -size if wraps else 0
+    if index.dtype == INT64 and index.size and index.view(UINT64).max() < size:
+        return index  # As unsigned, a negative one is huge, so one pass checks both ends.
     valid = (index >= lowest) & (index < size)
     if index.dtype.kind == "f":
         valid &= index == np.trunc(index)

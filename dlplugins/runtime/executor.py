@@ -15,6 +15,7 @@ from dlplugins.core.fusible import unfused_overrides
 from dlplugins.graph.cell import Cell, atomically
 from dlplugins.graph.locking import Domain, Domains, in_order
 from dlplugins.graph.op_types import calls_users_code
+from dlplugins.graph.program import Program
 from dlplugins.graph.sizes import ShapeEnv
 from dlplugins.graph.skeleton import Split, split
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from dlplugins.runtime.planning import Planner
     from dlplugins.runtime.step import Prepared
 
+_JIT_CAPACITY = 50_000
+"""In operations."""
 _MOST_FAMILIES = 256
 
 
@@ -46,10 +49,12 @@ class Executor:
         self.domain, self.backend, self._machine = domain, backend, machine
         self.policy = Policy(lambda: "numpy" if inspects() else machine(), backend)
         self.op_by_op = OpByOp(self.policy)
-        self.jobs: RecentlyUsed[Job] = RecentlyUsed(capacity=50_000)
+        self.jobs: RecentlyUsed[Job] = RecentlyUsed(_JIT_CAPACITY)
         self.families: RecentlyUsed[Family] = RecentlyUsed(_MOST_FAMILIES)
         self.samples: RecentlyUsed[Samples] = RecentlyUsed(_MOST_FAMILIES)
         """By skeleton, so that a step's stages learn of its sizes together."""
+        self._first_programs: RecentlyUsed[list[Program]] = RecentlyUsed(_JIT_CAPACITY)
+        """By a hash of its operations and their operands, which is much quicker than a skeleton."""
         self.compilations = 0
         self.collected: deque[object] = deque(maxlen=1)
         """Not empty if the owner of a cell has gone since the jobs were last looked through."""
@@ -86,6 +91,14 @@ class Executor:
 
         return holding(self.domain.mutex, find)
 
+    def has_varied(self, program: Program) -> bool:
+        """Whether programs with its operations have differed. Until then none need be split."""
+        first = self._first_programs.get(program.wiring, lambda: [program], len(program) + 100)
+        if first and first[0] != program:
+            run = split(first.pop())
+            self.samples.get(run.skeleton, Samples).note(run)
+        return not first
+
     def family(self, skeleton: Hashable, purpose: Hashable, sources: tuple[object, ...]) -> Family:
         def make() -> Family:
             return Family(self.samples.get(skeleton, Samples))
@@ -104,7 +117,7 @@ class Executor:
         self.policy.programs.clear()
         self.recent_steps.clear()
         self.op_by_op.restart()
-        for known in (self.families, self.samples):
+        for known in (self.families, self.samples, self._first_programs):
             known.discard(lambda _: True)
         for job in self.jobs.values():
             job.restart()
@@ -148,10 +161,17 @@ class Job:
         assert self.usage.program is not None
         return split(self.usage.program)
 
+    def for_program(self, program: Program, sources: tuple[object, ...]) -> "Job":
+        """The job that does the same for another program, on the same cells."""
+        usage = Usage(program, self.usage.updated, self.usage.trains)
+        return self._executor.job(self._purpose, sources, usage, self._may_vary)
+
     def family(self) -> Family | None:
-        if self.usage.program is None or not self._executor.backend.varies_sizes:
+        """None until a program like its own has come with other sizes, or other parameters."""
+        program, executor = self.usage.program, self._executor
+        if program is None or not executor.backend.varies_sizes or not executor.has_varied(program):
             return None
-        return self._executor.family(self._split.skeleton, self._purpose, self.sources)
+        return executor.family(self._split.skeleton, self._purpose, self.sources)
 
     def restart(self) -> None:
         """It keeps its own code, but must earn its use again."""
@@ -207,12 +227,10 @@ class Job:
                     return sized
         self.interpreted_runs = self.tally.runs + 1
         is_one_of_many = (has_many and not self._is_alone) or (
-            policy.expects_new_sizes and bool(family)
+            policy.expects_new_sizes and not family
         )
         if policy.should_compile(self.usage, self.tally, is_one_of_many):
             return self._compile(body, arguments)
-        if family and not has_many:
-            family.tally.runs = self.tally.runs
         self._executor.note_interpreted(lambda: policy.why_interpreted(self.usage))
         return None
 

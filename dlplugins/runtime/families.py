@@ -70,7 +70,7 @@ class Family:
 
     def __init__(self, samples: Samples) -> None:
         self.variants: Variants[NativeCall] = Variants(samples)
-        self.tally = Tally()
+        self.tally = Tally(runs=1)  # It is made at the second of its sizes.
         self.exact = 0
         """How many of its jobs have earned code of their own, though they could share."""
         self._budgets: dict[tuple[int, ...], Budget] = {}

@@ -20,7 +20,7 @@ FEWEST_OP_BY_OP = 24
 WARM_UP_RUNS = 8
 EAGER_COMPILATIONS = 8
 _MOST_COUNTED = 1024
-_AFTER_ONE_STEP, _AFTER_EACH_STEP = 4, 24
+_AFTER_ONE_STEP, _AFTER_EACH_STEP = 6, 24
 """How many more steps to expect. One that has come only once may never come with the same sizes."""
 _OPERATIONS_PER_KERNEL = 500
 """For each operation that is compiled alone, this many are interpreted first."""
@@ -64,14 +64,16 @@ class Usage:
         return len(self.program or ()) + _OPERATIONS_PER_UPDATE * len(self.updated)
 
     @cached_property
+    def _extent(self) -> tuple[int, int]:
+        return _extent_of(self.program) if self.program else (0, 0)
+
+    @cached_property
     def elements(self) -> int:
-        specs = [each[3] for each in self.program.instructions] if self.program else []
-        computed = sum([prod(spec[0]) for spec in specs if type(spec) is Spec])
-        return computed + _ELEMENTS_PER_UPDATE * sum(spec.size for spec in self.updated)
+        return self._extent[0] + _ELEMENTS_PER_UPDATE * sum(spec.size for spec in self.updated)
 
     @cached_property
     def interpreting_seconds(self) -> float:
-        looped = operation_count(self.program) - len(self.program) if self.program else 0
+        looped = self._extent[1]
         passes = _PASSES_OF_A_STEP if self.trains else 1
         looped *= passes
         each = (self.operations + looped) * _INTERPRET_OPERATION
@@ -83,6 +85,14 @@ class Usage:
 
     def repays(self, runs: int) -> bool:
         return runs * self.interpreting_seconds >= self.compiling_seconds
+
+
+def _extent_of(program: Program) -> tuple[int, int]:
+    """How many elements it computes, and how many operations its loops add."""
+    ops, _, _, specs = zip(*program.instructions, strict=True)
+    elements = sum([prod(spec[0]) for spec in specs if type(spec) is Spec])
+    has_loops = any(op.loops for op in set(ops))
+    return elements, operation_count(program) - len(program) if has_loops else 0
 
 
 def seconds_lost(work: int, is_in_class: bool) -> float:

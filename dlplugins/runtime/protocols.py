@@ -30,6 +30,7 @@ class Updater(Evaluator, Protocol):
     """A context that can train."""
 
     step: Any
+    hyperparameters: ClassVar[dict[str, Any]]
 
     @property
     def hooks(self) -> Hooks: ...

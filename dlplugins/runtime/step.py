@@ -33,15 +33,16 @@ from dlplugins.runtime.protocols import Deltas, Trainable, Updater
 NO_AUX = object()
 
 _GROWTH_TOLERATED = 4
-_RECENT_STEPS = 64
+_RECENT_STEPS = 256
 
 
 class Prepared(NamedTuple):
-    """What was found for a loss. It holds for any like it, until `clock` moves from `time`."""
+    """What was found for a loss. It holds for any on the same cells, until `clock` moves from `time`."""
 
     clock: Callable[[], int]
     time: int
     is_trained: list[bool]
+    """For each input, or else for each that is no argument."""
     contexts: list[Updater]
     domains: Domains
     job: Job | None
@@ -95,15 +96,30 @@ class Step:
             _, _, is_trained, self.contexts, self.domains, self.job = known
             self.weights = list(compress(computation.inputs, is_trained))  # type: ignore[arg-type]
             return
-        settings = clock(domains_of([self.hp.executor], computation.live), "settings")
-        time = settings()
-        self._prepare()
+        # With other sizes, or another graph on the same cells, only the job is another.
+        cells = (tuple(filter(None, computation.live)), *[root.dtype for root in self.roots])
+        held = list(compress(computation.inputs, computation.live))
+        if (
+            (known := recent.get(cells))
+            and known.clock() == known.time
+            and Running not in map(type, held)
+        ):
+            settings, time, is_trained, self.contexts, self.domains, job = known
+            self.weights = list(compress(held, is_trained))  # type: ignore[arg-type]
+            self.job = job and job.for_program(computation.program, computation.live)
+        else:
+            settings = clock(domains_of([self.hp.executor], computation.live), "settings")
+            time = settings()
+            self._prepare()
         if len(recent) >= _RECENT_STEPS:
             recent.clear()
-        is_simple = not self.is_planned and Running not in map(type, computation.inputs)
+        is_simple = not self.is_planned and Running not in map(type, held)
         if is_simple and len(computation.program) <= policy.LARGEST_AT_ONCE:
             trained = list(map(set(self.weights).__contains__, computation.inputs))
-            recent[key] = Prepared(settings, time, trained, self.contexts, self.domains, self.job)
+            recent[key] = known = Prepared(
+                settings, time, trained, self.contexts, self.domains, self.job
+            )
+            recent[cells] = known._replace(is_trained=list(compress(trained, computation.live)))
 
     def plan(self) -> None:
         """Finds the job for the coming run, where a context decides anew what to do with the deltas."""

@@ -18,6 +18,7 @@ from dlplugins.graph.state import State
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.nn.strays import Seen, audit_prediction, audit_step
+from dlplugins.ops.bodies import is_data
 from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.training import Training, auditor
 from dlplugins.plugins.weights import Weights
@@ -57,11 +58,27 @@ def _checked(data: Iterable[Batch], known: Columns) -> Iterable[Batch]:
     return with_columns(data, known)
 
 
-def _hurry(contexts: list[Training], jobs: int, anew: bool = False) -> None:
+def _hurry(
+    contexts: list[Training], jobs: int, anew: bool = False, is_ragged: bool = False
+) -> None:
     for hp in contexts:
         if anew:
             hp.executor.restart()
-        hp.executor.policy.hurry = jobs
+        hp.executor.policy.hurry, hp.executor.policy.expects_new_sizes = jobs, is_ragged
+
+
+def _is_ragged(data: Iterable[Batch]) -> bool:
+    """Whether its first batches differ in shape, if that can be seen without disturbing a loader."""
+    firsts = data[:3] if isinstance(data, list | tuple) and len(data) > 3 else []
+    return (
+        len(
+            {
+                tuple(getattr(x, "shape", ()) for x in flatten_tree(each, is_data)[0])
+                for each in firsts
+            }
+        )
+        > 1
+    )
 
 
 class Trainers(Models):
@@ -236,12 +253,14 @@ class Trainers(Models):
                 self._best = Best()
 
         @contextmanager
-        def _fitting(self, contexts: list[Training], known: Columns) -> Iterator[None]:
+        def _fitting(
+            self, contexts: list[Training], known: Columns, is_ragged: bool
+        ) -> Iterator[None]:
             """Compiles early, and learns the columns, unless it fails before any step."""
             before, step = columns_of(self.model), self.hp.step
             try:
                 remember_columns(self.model, known)
-                _hurry(contexts, EAGER_COMPILATIONS)
+                _hurry(contexts, EAGER_COMPILATIONS, is_ragged=is_ragged)
                 yield
             except BaseException:
                 if self.hp.step == step:
@@ -258,16 +277,19 @@ class Trainers(Models):
             file: FitCheckpoint | None,
             progress: bool,
         ) -> None:
-            known = columns_of(self.model)
+            known, is_ragged = columns_of(self.model), _is_ragged(data)
             data = _checked(data, known)
             validation = None if validation is None else _checked(validation, dict(known))
             contexts = contexts_of(self.model, self.hp)
             audit = partial(self._audit, contexts, set(), is_new=not self.history.epochs)
             done, is_shown = self.history.epochs, progress and self.hp.is_leader
-            with self._fitting(contexts, known), Progress(data, done, epochs, is_shown) as bar:
+            with (
+                self._fitting(contexts, known, is_ragged),
+                Progress(data, done, epochs, is_shown) as bar,
+            ):
                 while self._goes_on(epochs):
                     if file:  # Native steps round differently, so it must choose as if resumed.
-                        _hurry(contexts, EAGER_COMPILATIONS, anew=True)
+                        _hurry(contexts, EAGER_COMPILATIONS, anew=True, is_ragged=is_ragged)
                     batches = bar.counting(self._epoch_of(data, known))
                     metrics = within(auditor, audit, within, put_by, [], self._train_epoch, batches)
                     for hp in contexts:

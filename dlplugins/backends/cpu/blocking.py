@@ -14,6 +14,8 @@ _LARGEST_SHARED_BYTES = 320 * 1024
 _SHORTEST_STRIPE = 1024
 """Where blocks take turns through a buffer, shorter turns would share cache lines."""
 _FEWEST_ROWS = 16
+_FEWEST_ROWS_IN_LOOP = 4
+"""Thinner tiles cost less than threads that wait for each other at every turn."""
 _LEAST_WORK = 60_000
 
 
@@ -26,12 +28,17 @@ class CacheBlocking:
         nbytes = sum(sizes)
         extent, rows = stage.extents[axis], _rows(stage, axis)
         divisors = (n for n in range(2, min(extent, 256) + 1) if extent % n == 0)
-        counts = [n for n in divisors if rows // n >= _FEWEST_ROWS]
+        counts = [
+            n
+            for n in divisors
+            if rows // n >= _FEWEST_ROWS
+            or (n == 2 and in_loop and rows // 2 >= _FEWEST_ROWS_IN_LOOP)
+        ]
         # An even number shares out evenly, and a few more than needed let a fast thread help.
         enough = [n for n in counts if nbytes <= n * _BLOCK_BYTES and (n % 2 == 0 or n > 6)]
         if enough:
             return enough[0]
-        return counts[-1] if counts and counts[-1] > 6 else None
+        return counts[-1] if counts and (counts[-1] > 6 or in_loop) else None
 
     def admits(self, stage: Stage, axis: int, count: int, in_loop: bool) -> bool:
         """Every thread must fetch a whole weight, where by columns it would fetch all the rows."""
@@ -41,7 +48,8 @@ class CacheBlocking:
         size, rows = footprint(shared[0], stage.extents), _rows(stage, axis)
         nbytes, moved = size * shared[0].dtype.itemsize, stage.outputs + rows * stage.depth
         is_light = in_loop or nbytes <= _LARGEST_SHARED_BYTES // 5 or size <= moved
-        return is_light and nbytes <= _LARGEST_SHARED_BYTES and rows // count >= _FEWEST_ROWS
+        fewest = min(_FEWEST_ROWS, _FEWEST_ROWS_IN_LOOP) if in_loop else _FEWEST_ROWS
+        return is_light and nbytes <= _LARGEST_SHARED_BYTES and rows // count >= fewest
 
     def allows_stripes(self, nbytes: int) -> bool:
         return nbytes >= _SHORTEST_STRIPE

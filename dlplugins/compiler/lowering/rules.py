@@ -21,6 +21,7 @@ from dlplugins.compiler.lowering.builder import (
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, SIZE, Op
 from dlplugins.graph.op_types import Elementwise, bundle, pick
+from dlplugins.graph.program import GROWING_INTEGERS
 from dlplugins.graph.sizes import hint, usually_within
 from dlplugins.graph.spans import length_of, span, whole
 from dlplugins.graph.spec import BOOL, FLOAT64, INT64, UINT64, DType, Shape, Spec
@@ -47,7 +48,18 @@ def elementwise(
         return Lazy(spec.shape, arguments[0])
     if op.name == "power" and spec.dtype.kind == "i":
         build.fail_if(spec.shape, applied("less", arguments[1], ir.literal(0, spec.dtype)))
+    if spec.weak and spec.dtype.kind == "i" and op.name in GROWING_INTEGERS:
+        _require_no_wrap(build, op.name, arguments)
     return Lazy(spec.shape, ir.Apply(op.name, tuple(arguments), spec.dtype))
+
+
+def _require_no_wrap(build: Builder, name: str, operands: list[ir.Expr]) -> None:
+    """An estimate in floats. Near the limit, the interpreter decides."""
+    reals = [ir.converted(each, FLOAT64) for each in operands]
+    if name == "left_shift":
+        name, reals[1] = "multiply", applied("exp2", reals[1], dtype=FLOAT64)
+    size = applied("absolute", applied(name, *reals, dtype=FLOAT64), dtype=FLOAT64)
+    build.fail_if((), applied("greater", size, ir.literal(0.999 * 2**63, FLOAT64)))
 
 
 def _require_fit(build: Builder, number: Lazy, dtype: DType) -> None:
