@@ -7,6 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -137,12 +138,14 @@ def _folded(node: Node) -> Node | None:
     is_foldable = is_pure and node.op not in (check, shapes.positions)
     if not is_foldable or any(operand.op is not CONSTANT for operand in node.operands):
         return None
-    numbers = [_repeated_number(x) if x.shape else constant_value(x) for x in node.operands]
+    numbers: list[Any] = [
+        _repeated_number(x) if x.shape else constant_value(x) for x in node.operands
+    ]
     try:
         if node.shape and all(number is not None for number in numbers):
             if isinstance(node.op, Elementwise):
-                return as_node(filled(node.spec, node.op(*numbers, **dict(node.params))))
-            if node.op in _VIEWS:
+                numbers = [node.op(*numbers, **dict(node.params))]
+            if isinstance(node.op, Elementwise) or node.op in _VIEWS:
                 return as_node(filled(node.spec, numbers[0]))
         if any(sizes_in((node.params, node.spec, *(operand.spec for operand in node.operands)))):
             return None
@@ -158,7 +161,7 @@ def _folded(node: Node) -> Node | None:
 def _unguarded(node: Node, delta: Node, partial: Node) -> Value | None:
     """`chain` needs no guard if the delta is never zero, or the partial is always finite."""
     known_delta = _repeated_number(delta)
-    data = dict(partial.params).get("data")
+    data = dict(partial.params).get("data", b"")
     finite = partial.op is CONSTANT and np.isfinite(np.frombuffer(data, partial.dtype)).all()
     if finite or (known_delta is not None and known_delta != 0):
         return elementwise.multiply(delta, partial)

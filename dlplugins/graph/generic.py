@@ -7,6 +7,7 @@ Nothing rests on that guess: a run is served only if every one of its sizes is a
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import itemgetter
+from typing import cast
 
 import numpy as np
 from toolz import unique
@@ -142,7 +143,7 @@ def _without_common_factor(size: Size) -> int:
     common, first = math.gcd(*size.terms.values()), next(iter(size.terms))
     shared = next((at for at in first if all(at in each for each in size.terms)), None)
     if shared is None:
-        return size // common
+        return cast(int, size // common)
     rest = size // size.env.polynomial({(shared,): 1})
     return _without_common_factor(rest) if isinstance(rest, Size) else rest
 
@@ -205,7 +206,7 @@ class GenericProgram:
 def _assume_not_empty(instruction: Instruction, operands: list[Spec]) -> None:
     for extent in _extents(instruction):
         if isinstance(extent, Size) and (lowest(extent) or 0) < 1:
-            extent.env.guards[extent - 1] = None  # type: ignore[index]
+            extent.env.guards[extent - 1] = None
 
 
 def spec_at(spec: Spec, size_of: Callable[[int], int]) -> Spec:

@@ -107,7 +107,7 @@ def execute(op: Op, operands: Sequence[Value], params: Params, spec: Spec) -> Va
     if spec.dtype.kind == "i" and op.name in GROWING_INTEGERS:
         _require_exact(op.name, operands, int(value))
     # NumPy answers arithmetic on Python numbers with a scalar of its own, which is not weak.
-    return value.item()  # type: ignore[no-any-return]
+    return value.item()
 
 
 def _require_exact(name: str, operands: Sequence[Any], result: int) -> None:

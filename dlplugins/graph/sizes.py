@@ -9,7 +9,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -119,7 +119,8 @@ def _quotient(env: ShapeEnv, a: int, b: int) -> int:
     rest, b = env.polynomial({each: n // common for each, n in left.items()}), b // common
     floor = lowest(rest)
     atom = Atom("quotient", rest, b)
-    return whole + env.atom(atom, hint(rest) // b, None if floor is None else floor // b)
+    part: int = env.atom(atom, hint(rest) // b, None if floor is None else floor // b)
+    return whole + part
 
 
 def _arithmetic(
@@ -130,7 +131,7 @@ def _arithmetic(
     def method(self: "Size", other: Any) -> Any:
         if rule is None or not isinstance(other, int | Size | np.integer):
             return IMPLEMENTATIONS[ufunc](*(self.value(), other)[:: -1 if reflected else 1])
-        key = (rule, other, self) if reflected else (rule, self, other)
+        key: Any = (rule, other, self) if reflected else (rule, self, other)
         result = self.env.results.get(key)
         if result is None:
             result = self.env.results[key] = rule(self.env, *key[1:])
@@ -145,7 +146,7 @@ def _ordering(ufunc: np.ufunc, margin: Callable[[int, int], int]) -> Callable[["
     def method(self: "Size", other: Any) -> Any:
         if not isinstance(other, int | Size | np.integer):
             return IMPLEMENTATIONS[ufunc](self.value(), other)
-        room = margin(self, other)
+        room = margin(self, cast(int, other))
         holds = hint(room) >= 0
         room = room if holds else -room - 1
         if isinstance(room, Size) and not never_above(0, room):
@@ -177,7 +178,7 @@ class Size(_Extent):
     __ge__ = _ordering(np.greater_equal, lambda a, b: a - b)
 
     def __neg__(self) -> int:
-        return self * -1
+        return cast(int, self * -1)
 
     def __abs__(self) -> int:
         return self if self >= 0 else -self
@@ -235,7 +236,7 @@ class Size(_Extent):
         return "+".join(products).replace("+-", "-")
 
 
-_OPERATORS: dict[np.ufunc, Callable[[int, int], object]] = {
+_OPERATORS: dict[np.ufunc, Callable[..., object]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,

@@ -20,7 +20,8 @@ def _scrambled(x: Bits, factors: Sequence[Any], shifts: Sequence[int]) -> Bits:
     """Alternate shifts and odd factors: a bijection in which each bit moves every other."""
     x = (x ^ (x >> shifts[0])) * factors[0]
     x = (x ^ (x >> shifts[1])) * factors[1]
-    return x ^ (x >> shifts[2])
+    mixed: Bits = x ^ (x >> shifts[2])
+    return mixed
 
 
 def mixed_key(key: Bits) -> Bits:
@@ -36,18 +37,20 @@ def _mixed_word(x: Bits) -> Bits:
 
 def keyed_bits(place: Bits, key: Bits) -> Bits:
     """32 bits, from a position of 32 and a key of 64."""
-    return _mixed_word(_mixed_word(place + key.astype(np.uint32)) ^ (key >> 32).astype(np.uint32))
+    mixed: Bits = _mixed_word(place + key.astype(np.uint32)) ^ (key >> 32).astype(np.uint32)
+    return _mixed_word(mixed)
 
 
-def first_key(word: int) -> np.uint64:
-    return np.uint64(0x9E3779B97F4A7C15 * (word + 1) % 2**64)
+def first_key(word: int) -> int:
+    return 0x9E3779B97F4A7C15 * (word + 1) % 2**64
 
 
 def _random_bits(*counters: Value, shape: Shape, word: int) -> Value:
-    key = np.array([first_key(word)])  # An array wraps around without a warning.
+    key: np.ndarray = np.array([first_key(word)], np.uint64)  # An array wraps around without a warning.
     for counter in counters:
         key = mixed_key(key + np.asarray(counter).astype(np.uint64))
-    return keyed_bits(np.arange(math.prod(shape), dtype=np.uint32), key).reshape(shape)
+    places: np.ndarray = np.arange(math.prod(shape), dtype=np.uint32)
+    return keyed_bits(places, key).reshape(shape)
 
 
 # 32 bits for each element. Each `word` gives others.

@@ -41,9 +41,9 @@ def prod(x: Value, axes: Axes, keepdims: bool) -> Value:
         return filled(Spec(shape, x.dtype), 1)
     x = moveaxis(x, axes, range(len(axes))).reshape(length, *shape)
     if varies(length):
-        return scan(lambda so_far, item: (so_far * item, None), filled(Spec(shape, x.dtype), 1), x)[
-            0
-        ]
+        ones = filled(Spec(shape, x.dtype), 1)
+        product: Value = scan(lambda so_far, item: (so_far * item, None), ones, x)[0]
+        return product
     odd_ones = []
     while length > 1:
         odd_ones += [sliced(x, 0, slice(length - 1, length))] * (length % 2)

@@ -195,7 +195,7 @@ class Job:
     def shared_call(self) -> SizedCall | None:
         """Of its family's code, if any serves it."""
         family = self.family() if self._may_vary else None
-        return family and family.call_for(self._split, self.usage)
+        return family.call_for(self._split, self.usage) if family else None
 
     def trace(self, body: Body, arguments: Sequence[Value]) -> NativeCall:
         return self.trace_with(body, list(map(spec_of, arguments)), None)
@@ -258,7 +258,7 @@ class Job:
         if call := family.compile(self, body, arguments, is_for_its_class):
             self._note_compiled(family.tally, call)
         self._is_alone = call is None and len(family.variants.failures) == failures
-        self._sized = call and family.call_for(self._split, self.usage)
+        self._sized = family.call_for(self._split, self.usage) if call else None
         return self._sized
 
     def _compile(self, body: Body, arguments: Sequence[Value]) -> NativeCall:

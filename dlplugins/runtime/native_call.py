@@ -27,7 +27,7 @@ from dlplugins.ops.checks import check
 Body = Callable[[Sequence[Value]], Sequence[Value | None]]
 """From arguments to results, in which None may stand for one that does not exist."""
 
-executables: RecentlyUsed[object] = RecentlyUsed(capacity=128)
+executables: RecentlyUsed[Any] = RecentlyUsed(capacity=128)
 """By program, for every context. Each belongs to the backend that made it."""
 
 

@@ -106,7 +106,8 @@ class _Emitter:
         code, stage = self.code, self.stage
         code.do(f"store i64 0, ptr {self.failures}")
         extents = stage.extents[grid : stage.rank]
-        for count in [*filter(varies, extents), *map(self.start.left, stage.limits)]:
+        counts: list[Number] = [*filter(varies, extents), *map(self.start.left, stage.limits)]
+        for count in counts:
             if (is_positive := code.is_positive(count)) != "true":
                 code.return_if(code.pure(f"xor i1 {is_positive}, true"), "void")
         if stage.outputs != 1:

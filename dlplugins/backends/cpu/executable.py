@@ -111,7 +111,9 @@ def _made(
     plan = Plan(program, takes_pointers=takes_pointers, env=env)
     module = plan.module()
     if plan.callbacks or key is None:
-        data = [hashlib.sha256(x.data).digest() for x in plan.constants if x.data is not None]
+        data = [
+            hashlib.sha256(x.data.tobytes()).digest() for x in plan.constants if x.data is not None
+        ]
         key = fingerprint(module.text(), env, host(), plan.nbytes, data)
         if stored := key and disk_cache.read(key):
             return Executable(Artifact.from_bytes(stored), plan.callbacks)
