@@ -35,3 +35,8 @@ class RecentlyUsed(Generic[V]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __copy__(self) -> "RecentlyUsed[V]":
+        copied: RecentlyUsed[V] = RecentlyUsed(self._capacity)
+        copied._weight, copied._entries = self._weight, self._entries.copy()
+        return copied

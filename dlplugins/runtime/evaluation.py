@@ -96,6 +96,14 @@ class Prediction:
             cell.write(storable(value, "a shared variable"))
         return results[:count]
 
+    @property
+    def hp(self) -> Evaluator:
+        return self._hp
+
+    @property
+    def body(self) -> Callable[[Values], list[Value]]:
+        return self._body
+
 
 def evaluate(hp: Evaluator, roots: Sequence[Node], training: bool | None) -> Values:
     """The values of `roots`. With no mode, layers that depend on one are refused."""

@@ -253,6 +253,10 @@ class Job:
         self._executor.policy.note_compiled(tally, call.traced.program)
         self._executor.compilations += 1
 
+    @property
+    def may_vary(self) -> bool:
+        return self._may_vary
+
 
 def domains_of(executors: Iterable[Executor], sources: Iterable[object]) -> Domains:
     cells = (each for each in sources if type(each) is Cell)

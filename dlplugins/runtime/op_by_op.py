@@ -194,6 +194,19 @@ class OpByOp:
                         kernel.compile(operation)
         return not any(kernel.is_refused for kernel in kernels)
 
+    def serves(self, program: Program, sources: _Slots) -> bool:
+        """Whether each of its operations has code. Nothing is counted."""
+
+        def has_code(key: _Signature, kernel: _Kernel) -> bool:
+            if (known := self._kernels.get(key)) and known.forward is not None:
+                return not known.is_refused
+            operation = self._operations.get((kernel.split.skeleton, kernel.wanted))
+            return bool(operation and kernel.share(operation) and not kernel.is_refused)
+
+        blank = OpByOp(self._policy)
+        calls = blank._calls(program, sources)
+        return bool(calls) and all(has_code(*each) for each in blank._kernels.items())
+
 
 def _run(
     program: Program, calls: _Calls, sources: _Slots, inputs: Values, losses: int, shown: _Slots

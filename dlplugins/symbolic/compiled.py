@@ -25,6 +25,7 @@ from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.bodies import is_data
+from dlplugins.runtime.explaining import describe_compilations
 from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.symbolic.recording import Body, Recording, Variables
 from dlplugins.symbolic.replay import Replay
@@ -132,9 +133,11 @@ class CompiledFunction:
         self.reset()
 
     def explain(self) -> str:
-        """Why the body has run, each time that it did."""
+        """Why the body has run, each time that it did, and how much code serves its traces."""
         heading = f"The body has run {self._traces} time{'s' * (self._traces != 1)}."
-        return "\n".join([heading, *self._reasons])
+        slots = holding(self._tracing, self._variants.values)
+        runs = [run for slot in slots for variant in slot for run in variant.replay.runs]
+        return "\n".join([heading, *self._reasons, describe_compilations(runs)])
 
     def __call__(self, *arguments: Any, **keywords: object) -> Any:
         layout: tuple[object, ...] | None = None

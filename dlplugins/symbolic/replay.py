@@ -19,6 +19,7 @@ from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.evaluation import Prediction
 from dlplugins.runtime.families import SizedCall
 from dlplugins.runtime.protocols import Evaluator, Values
+from dlplugins.runtime.step import Step
 from dlplugins.symbolic.recording import Recording
 
 _Gather = Callable[[Values], Values]
@@ -141,3 +142,7 @@ class Replay:
         is_brief = is_brief and not calls_users_code(call.traced.program)
         run = locked(in_order([*domains, *call.domains]), call.__call__, only_reads, is_brief)
         return Shortcut(run, gather, finish, call.backend.takes_gpu_arrays)
+
+    @property
+    def runs(self) -> list[Step | Prediction]:
+        return [*(step for step, _ in self._steps), *filter(None, [self._prediction])]

@@ -10,7 +10,8 @@ import pytest
 from llvmlite import binding
 
 from dlplugins import Builtins, Factory, explain, grad, nn, scan
-from dlplugins.backends.cpu.executable import Executable, Plan
+from dlplugins.backends.cpu.executable import Executable
+from dlplugins.backends.cpu.plan import Plan
 from dlplugins.backends.cpu.target import Target
 from dlplugins.graph.op import input_node
 from dlplugins.graph.program import flatten
@@ -65,10 +66,10 @@ def test_the_optimizer_rides_on_the_weight_gradients_product():
 def test_a_large_result_is_streamed_to_memory_however_it_is_aligned(misalignment):
     x = RNG.random(6 << 20, np.float32)
     plan = Plan(flatten([input_node(spec_of(x)) * 3]).program)
-    assert "nontemporal" in plan.ir()
+    assert "nontemporal" in plan.module().text()
     room = np.empty(x.nbytes + 128, np.uint8)
     result = room[-room.ctypes.data % 64 + misalignment :][: x.nbytes].view(np.float32)
-    assert Executable(plan).run((x, result)) == 0
+    assert Executable(plan.compiled()).run((x, result)) == 0
     assert np.array_equal(result, x * 3)
 
 
@@ -97,7 +98,7 @@ def test_the_code_for_a_scan_does_not_grow_with_its_length():
     def size(length):
         w = context().DoubleWeight(0.5)
         last, _ = scan(lambda c, x: (np.tanh(c * w + x), None), w, np.zeros(length))
-        return Plan(flatten([grad(last, w)]).program).ir().count("\n")
+        return Plan(flatten([grad(last, w)]).program).module().text().count("\n")
 
     assert size(100_000) <= 1.1 * size(64)
 
@@ -105,7 +106,7 @@ def test_the_code_for_a_scan_does_not_grow_with_its_length():
 def test_a_scalar_scans_carry_is_given_to_no_call():
     w = context().DoubleWeight(0.5)
     _, averages = scan(lambda c, x: (0.9 * c + x,) * 2, w, np.zeros(1000))
-    entry = Plan(flatten([averages]).program).ir().partition("@run(")[2]
+    entry = Plan(flatten([averages]).program).module().text().partition("@run(")[2]
     on_stack = re.findall(r"(%v\d+) = alloca", entry)
     calls = [line for line in entry.splitlines() if "call" in line and "alwaysinline" not in line]
     assert on_stack
@@ -127,7 +128,7 @@ def test_one_generator_serves_other_processors(target, instruction):
     model = nn.Sequential(hp.Conv2d(3, 16, 3), nn.gelu, nn.global_avg_pool, hp.Dense(16, 10))
     loss = nn.cross_entropy(model(np.ones((8, 3, 9, 9))), np.zeros(8, int))
     module = binding.parse_assembly(
-        Plan(flatten(list(grad(loss, model).values())).program, target).ir()
+        Plan(flatten(list(grad(loss, model).values())).program, target).module().text()
     )
     module.triple = target.triple
     module.verify()

@@ -119,6 +119,8 @@ RATE = {"learning_rate": 0.1, "dtype": "float64"}
     ],
 )
 def test_the_interpreter_agrees(plugins, settings, is_sparse, loss):
+    if loss is tied and GradientAccumulation in plugins:  # No window adds up to one logsumexp.
+        settings = settings | {"accumulation_exact": False}
     reference, run = (Run(m, plugins, loss, **RATE, **settings) for m in ("numpy", "native"))
     np.testing.assert_allclose(run.train(), reference.train(), rtol=1e-9)
     run.assert_like(reference)

@@ -433,9 +433,9 @@ def test_work_left_to_the_cpu_is_announced():
             weight[:length].sum().predict()
         with pytest.warns(DLPluginsWarning, match="runs on the CPU.*it is new"):
             assert weight.sum().predict() == 9
-    for _ in range(4 * policy.LARGEST_COMPILED):
+    for _ in range(policy.LARGEST_AT_ONCE):
         weight = weight + 1
-    with pytest.warns(DLPluginsWarning, match="runs on the CPU.*over the limit"):
+    with pytest.warns(DLPluginsWarning, match="runs on the CPU.*once that would repay"):
         weight.predict()
 
 

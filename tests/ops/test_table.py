@@ -24,6 +24,8 @@ each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 TESTED_ELSEWHERE = {"normal", "check", "dense", "trace", "watch"}
 TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
+# Only code whose sizes vary has these: see tests/sizes.
+TESTED_ELSEWHERE |= {"size", "traced operation", "traced operation with a rule"}
 
 
 def operands(row, dtype):

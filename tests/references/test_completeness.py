@@ -54,7 +54,9 @@ def test_every_model_has_a_reference():
         if issubclass(each, nn.Model) and each is not nn.Model
     }
     assert {"Sequential", "Dense"} <= shipped
-    assert shipped - SUBJECTS == set()
+    # It only holds plugins' State, and has no forward pass.
+    assert context().Statistic.forward is nn.Model.forward
+    assert shipped - SUBJECTS == {"Statistic"}
 
 
 def test_every_plugin_that_shapes_an_update_has_a_reference():

@@ -8,14 +8,13 @@ import signal
 import sys
 import weakref
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import pytest
 
 from dlplugins import operation, tf1
 from dlplugins.backends.cpu import executable as native
-from dlplugins.backends.cpu.jit import MachineCode
+from dlplugins.backends.cpu.jit import MachineCode, object_code
 from dlplugins.backends.cpu.target import host
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.runtime import native_call
@@ -73,6 +72,10 @@ def test_freeing_a_model_that_tensorboard_has_named(tmp_path):
     assert_ctrl_c_outlasts(held)
 
 
+def compiled():
+    return MachineCode(object_code(IR, host()), host())
+
+
 def calls_in(action, signal_at=0):
     """Counts the Python functions that start, finalizers too, and sends SIGINT in one of them."""
     calls = itertools.count(1)
@@ -90,11 +93,10 @@ def calls_in(action, signal_at=0):
 
 
 def test_ctrl_c_at_every_moment_of_compiling_and_of_freeing_earlier_code():
-    compile_and_drop = partial(MachineCode, IR, host())
     for nth in itertools.count(1, scaled(3, 1)):
-        compile_and_drop()
+        compiled()
         with suppress(KeyboardInterrupt):
-            calls = calls_in(compile_and_drop, signal_at=nth)
+            calls = calls_in(compiled, signal_at=nth)
             break
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert 100 < calls < nth  # The first to run to its end was never sent the signal.
@@ -102,17 +104,17 @@ def test_ctrl_c_at_every_moment_of_compiling_and_of_freeing_earlier_code():
 
 @pytest.mark.parametrize("is_ignored", [False, True])
 def test_compiling_respects_the_programs_own_handling_of_ctrl_c(is_ignored):
-    compile_and_drop, seen = partial(MachineCode, IR, host()), []
-    compile_and_drop()
+    seen = []
+    compiled()
     handler = signal.SIG_IGN if is_ignored else lambda number, _: seen.append(number)
     with handling(signal.SIGINT, handler):
-        calls_in(compile_and_drop, signal_at=calls_in(compile_and_drop) // 2)
+        calls_in(compiled, signal_at=calls_in(compiled) // 2)
         assert signal.getsignal(signal.SIGINT) is handler
     assert seen == [signal.SIGINT] * (not is_ignored)
 
 
 def test_code_that_was_dropped_is_freed_by_the_next_compilation():
-    kept, dropped = MachineCode(IR, host()), MachineCode(IR, host())._engine
-    MachineCode(IR, host())
+    kept, dropped = compiled(), compiled()._engine
+    compiled()
     assert dropped.closed
     assert kept.address("answer")

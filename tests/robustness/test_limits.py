@@ -1,4 +1,4 @@
-"""What is too large is interpreted, or refused with a `MemoryError`."""
+"""Large graphs compile whole. What memory cannot hold is refused with a `MemoryError`."""
 
 import re
 
@@ -6,27 +6,17 @@ import numpy as np
 import pytest
 
 from dlplugins import cond, operation, scan, symbolic
-from dlplugins.graph.program import inlined_count
 from dlplugins.runtime import policy
-from dlplugins.runtime.native_call import NativeCall
 from plugins_contrib import LearningRate
 from tests.helpers import compilations, context
 from tests.robustness.support import linux_only, output_of, scaled
+from tests.sizes.support import never_interpreted
 
-LIMIT = scaled(200, policy.LARGEST_COMPILED)
+LIMIT = scaled(200, 5000)
 
 
 @pytest.fixture
-def hp(monkeypatch):
-    """A native context in which compiling anything over the limit fails the test."""
-    monkeypatch.setattr(policy, "LARGEST_COMPILED", LIMIT)
-    compile_routine = NativeCall.compile
-
-    def compile_if_small(routine):
-        assert inlined_count(routine.traced.program) <= LIMIT
-        compile_routine(routine)
-
-    monkeypatch.setattr(NativeCall, "compile", compile_if_small)
+def hp():
     return context(LearningRate, learning_rate=1.0, machine="native")
 
 
@@ -57,18 +47,29 @@ HIDING_PLACES = {
 
 
 @pytest.mark.parametrize("place", HIDING_PLACES)
-def test_a_graph_over_the_limit_is_interpreted(hp, place):
+def test_a_large_graph_is_compiled_whole(hp, place):
     w, same = hp.DoubleWeight(3.0), HIDING_PLACES[place]
-    assert same(w).predict() == 3
-    assert same(w).train() == 3
-    step = symbolic(lambda: same(w).train()).compile()
-    assert [step(), step(), w.data] == [2, 1, 0]
+    with never_interpreted():
+        assert same(w).predict() == 3
+        assert same(w).train() == 3
+        step = symbolic(lambda: same(w).train()).compile()
+        assert [step(), step(), w.data] == [2, 1, 0]
 
 
-def test_the_updates_of_very_many_weights_are_interpreted(hp):
-    weights = [hp.DoubleWeight(1.0) for _ in range(LIMIT + 1)]
-    np.stack(weights).sum().train()
+def test_the_updates_of_very_many_weights_are_compiled(hp):
+    weights = [hp.DoubleWeight(1.0) for _ in range(scaled(100, 1500))]
+    with never_interpreted():
+        np.stack(weights).sum().train()
     assert all(weight.data == 0 for weight in weights)
+
+
+def test_even_native_waits_until_a_huge_graph_would_repay(hp, monkeypatch):
+    monkeypatch.setattr(policy, "LARGEST_AT_ONCE", 50)
+    layer, counts = negated(hp.DoubleWeight(3.0), 100), []
+    for _ in range(300):
+        assert layer.predict() == 3
+        counts.append(hp.executor.compilations)
+    assert (counts[2 * policy.WARM_UP_RUNS], counts[-1]) == (0, 1)
 
 
 @pytest.mark.parametrize(("operations", "expected"), [(10, True), (100, False)])

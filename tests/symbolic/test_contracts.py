@@ -85,7 +85,7 @@ def test_explain_says_why_the_body_ran_again(hp):
             model.bias = hp.NDArrayWeight([0.0])
         f(np.ones((1 if change is None else 4, 2)))
         f(np.ones((1 if change is None else 4, 2)))
-    assert f.explain().splitlines() == [
+    assert f.explain().splitlines()[:-1] == [
         "The body has run 5 times.",
         "  1: a new signature, (float64[1, 2])",
         "  2: a new signature, (float64[4, 2])",
