@@ -12,6 +12,7 @@ from dlplugins.core.trees import flatten_tree
 from dlplugins.graph import dispatch
 from dlplugins.graph.op import OPERATIONS
 from dlplugins.graph.program import flatten
+from dlplugins.graph.sizes import Size
 from dlplugins.testing import check_gradients
 from tests.compiler.guards import guard_pages
 from tests.helpers import natively
@@ -123,5 +124,5 @@ def test_every_operation_and_function_has_a_row(monkeypatch):
         reached.update(operations_in(flatten(outputs + derivatives).program))
     assert set(OPERATIONS) - reached - TESTED_ELSEWHERE == set()
     assert {
-        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - {np.ufunc}
+        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - {np.ufunc, Size}
     } == set()

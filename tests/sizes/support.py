@@ -1,5 +1,6 @@
 """Runs the same ragged work on the interpreter and natively."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -34,7 +35,9 @@ def assert_trees_close(found, expected):
         np.testing.assert_allclose(a, b, rtol=1e-8, atol=1e-10, strict=True)
 
 
-def assert_shared(build, sizes=SIZES, most=2, plugins=(), is_whole=True, **settings):
+def assert_shared(
+    build, sizes=SIZES, most=2, plugins=(), is_whole=True, machine="native", **settings
+):
     """`build(hp)` gives a function of a generator and sizes. Each result shows the steps before it.
 
     Unless `is_whole`, the runs may have parts in Python.
@@ -45,11 +48,8 @@ def assert_shared(build, sizes=SIZES, most=2, plugins=(), is_whole=True, **setti
         return [run(rng, *each) for each in sizes]
 
     expected = results(descent("numpy", *plugins, **settings))
-    hp = descent("native", *plugins, **settings)
-    if is_whole:
-        with never_interpreted():
-            assert_trees_close(results(hp), expected)
-    else:
+    hp = descent(machine, *plugins, **settings)
+    with never_interpreted() if is_whole else nullcontext():
         assert_trees_close(results(hp), expected)
     assert failures(hp) == []
     assert 0 < hp.executor.compilations <= most

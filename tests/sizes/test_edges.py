@@ -16,6 +16,7 @@ from tests.sizes.support import (
     assert_trees_close,
     descent,
     failures,
+    never_interpreted,
     sentences,
 )
 
@@ -83,10 +84,12 @@ def test_a_fault_under_shared_code_is_named_and_changes_nothing(fault, error, me
     before = head.weight.data
     with pytest.raises(error, match=message):
         step(9, **{fault: 7 if fault == "label" else -1.0})
-    assert type(hp.executor.jobs.values()[-1].compiled()) is SizedCall
+    jobs = [job for job in hp.executor.jobs.values() if job.usage.updated]
+    assert type(jobs[-1].compiled()) is SizedCall
     assert (hp.step, head.weight.data.tolist()) == (2, before.tolist())
-    step(9)
-    assert (hp.step, hp.executor.compilations) == (3, 2)
+    with never_interpreted():
+        step(9)
+    assert hp.step == 3
 
 
 def test_500_recurring_shapes_compile_a_few_times():

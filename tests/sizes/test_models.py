@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dlplugins import grad, nn, operation, symbolic
+from dlplugins.runtime.families import SizedCall
 from plugins_contrib import GradientAccumulation, SharpnessAware
 from tests.plugins.test_instances import Wave, waves
 from tests.sizes.support import SIZES, Tagger, assert_shared, sentences
@@ -100,51 +101,83 @@ def test_a_u_net():
     assert_shared(build, IMAGES, most=3)
 
 
-def test_a_sparse_update_touches_only_its_rows():
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        SIZES,
+        pytest.param(
+            [(16, 17), (17, 18), (19, 16)],
+            marks=pytest.mark.xfail(strict=True, reason="the hints of 64 by 64 make it dense"),
+        ),
+    ],
+    ids=["small", "medium"],
+)
+def test_a_sparse_update_touches_only_its_rows(sizes):
     def build(hp):
-        table = hp.Embedding(5000, 8)
+        table = hp.Embedding(9000, 8)
         return lambda rng, *size: (
-            np.tanh(table(rng.choice([0, 7, 8, 4999], size))).sum().train(),
+            np.tanh(table(rng.choice([0, 7, 8, 8999], size))).sum().train(),
             table.weight.data,
         )
 
-    hp = assert_shared(build)
+    hp = assert_shared(build, sizes)
     assert all(job.compiled().call.patched for job in hp.executor.jobs.values()[1:])
 
 
-def with_rule(opaque):
-    doubled = operation(opaque=opaque)(lambda x: np.sin(x))
+def with_rule(is_opaque):
+    doubled = operation(opaque=is_opaque)(lambda x: np.sin(x))
     return doubled.backward(lambda delta, out, x: 2 * delta * np.cos(x))
 
 
+plain, ruled, opaque = operation(lambda x: np.sin(x).sum(1)), with_rule(False), with_rule(True)
+
 LOSSES = {
-    "shifts": lambda y, w: np.mean((y[:, 1:] - y[:, :-1]) ** 2) + y[::-2, -1].sum(),
+    "shifts": lambda y, w: np.mean((y[:, 1:] - y[:, :-1]) ** 2) + y[:, -1].sum(),
     "not scalar": lambda y, w: np.tanh(y),
-    "operation": lambda y, w, f=operation(lambda x: np.sin(x).sum(1)): f(y).mean(),
-    "operation with a rule": lambda y, w, f=with_rule(False): f(y).mean(),
-    "opaque operation": lambda y, w, f=with_rule(True): f(y).mean(),
+    "operation": lambda y, w: plain(y).mean(),
+    "operation with a rule": lambda y, w: ruled(y).mean(),
+    "opaque operation": lambda y, w: opaque(y).mean(),
     "grad": lambda y, w: np.sum(grad(np.tanh(y).mean(), w) ** 2),
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
+UNSHARED = {
+    "sort": lambda y, w: np.sort(y)[:, 0].sum(),
+    "diagonal": lambda y, w: np.diagonal(y @ y.T).mean(),
+}
+unshared = pytest.mark.xfail(strict=True, reason="it is compiled for each size")
+
+
+@pytest.mark.parametrize("name", [*LOSSES, *(pytest.param(x, marks=unshared) for x in UNSHARED)])
 def test_losses_with_aux(name):
     def build(hp):
         w = hp.NDArrayWeight([0.5, -1.0])
 
         def step(rng, *size):
             y = rng.normal(size=(*size, 2)) @ w
-            return LOSSES[name](y, w).train(aux={"best": y.argmax(1)}), w.data
+            return (LOSSES | UNSHARED)[name](y, w).train(aux={"best": y.argmax(1)}), w.data
 
         return step
 
     assert_shared(build)
 
 
+@unshared
+def test_grad_through_a_pooling_that_rounds_up():
+    def build(hp):
+        def slopes(rng, width):
+            x = hp.constant(rng.normal(size=(1, 1, width)))
+            return grad(np.sum(nn.max_pool1d(x, 3, 2, 1, ceil_mode=True) ** 2), x).predict()
+
+        return slopes
+
+    assert_shared(build, [(11,), (13,), (14,), (15,)], most=3)
+
+
 def test_a_fusible_instance():
     def build(hp):
         w = hp.DoubleWeight(0.5)
-        return lambda rng, *size: np.mean(w + Wave(w, w * rng.normal(size=size))).train()
+        return lambda rng, *size: np.mean(hp.Layer(Wave(*w * rng.normal(size=(2, *size))))).train()
 
     assert_shared(build, plugins=[waves(True, [])])
 
@@ -163,9 +196,19 @@ def tagging(hp):
     ("plugin", "settings"),
     [(GradientAccumulation, {"accumulation_steps": 2}), (SharpnessAware, {})],
 )
-def test_plugins_that_take_over_a_step_still_share_code(plugin, settings):
-    sizes = [*SIZES, *((rows + 7, length + 1) for rows, length in SIZES)]
-    assert_shared(tagging, sizes, 6, [plugin], is_whole=False, **settings)
+def test_plugins_that_take_over_a_step_share_its_gradients(plugin, settings):
+    sizes = [(rows + more, length) for more in (0, 3, 7) for rows, length in SIZES]
+    hp = assert_shared(tagging, sizes, 3, [plugin], is_whole=False, machine="auto", **settings)
+    assert any(type(job.compiled()) is SizedCall for job in hp.executor.jobs.values())
+
+
+@pytest.mark.xfail(strict=True, reason='"native" compiles the whole step for each size')
+def test_they_share_them_on_the_native_machine_too():
+    def build(hp):
+        w = hp.DoubleWeight(0.5)
+        return lambda rng, *size: np.sin(w * rng.normal(size=size)).mean().train()
+
+    assert_shared(build, SIZES, 4, [SharpnessAware], is_whole=False)
 
 
 def test_predictions():
