@@ -20,7 +20,7 @@ from dlplugins.runtime.step import Step
 
 T = TypeVar("T")
 
-_CACHES = ("jobs", "families", "samples", "collected", "recent_steps", "checked")
+_CACHES = ("jobs", "families", "samples", "collected", "recent_steps")
 
 
 def unnoticed(executor: Executor, computation: Computation, look: Callable[[], T]) -> T:

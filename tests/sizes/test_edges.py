@@ -103,6 +103,18 @@ def test_500_recurring_shapes_compile_a_few_times():
     assert sum(job.compiled() is None for job in hp.executor.jobs.values()) <= 1
 
 
+@pytest.mark.xfail(strict=True, reason="a family keeps 8 variants, and evicts them in a cycle")
+def test_sizes_that_are_often_1_do_not_recompile_in_a_cycle():
+    hp, counts = descent("native"), []
+    w, patterns = hp.DoubleWeight(1.0), list(itertools.product([False, True], repeat=4))[1:10]
+    for size in (2, 3, 4):
+        for pattern in patterns:
+            sizes = [size if varies else 1 for varies in pattern]
+            assert sum((w * np.ones(n)).sum() for n in sizes).predict() == sum(sizes)
+        counts.append(hp.executor.compilations)
+    assert counts[2] == counts[1]
+
+
 def test_trees_whose_sizes_vary_share_each_operations_code(monkeypatch):
     def train(machine):
         hp, rng = descent(machine), np.random.default_rng(0)
