@@ -12,6 +12,7 @@ from dlplugins.core.trees import flatten_tree
 from dlplugins.graph import dispatch
 from dlplugins.graph.op import OPERATIONS
 from dlplugins.graph.program import flatten
+from dlplugins.graph.sizes import Size
 from dlplugins.testing import check_gradients
 from tests.compiler.guards import guard_pages
 from tests.helpers import natively
@@ -24,6 +25,8 @@ each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 TESTED_ELSEWHERE = {"normal", "check", "dense", "trace", "watch"}
 TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
+# Only code whose sizes vary has these: see tests/sizes.
+TESTED_ELSEWHERE |= {"size", "traced operation", "traced operation with a rule"}
 
 
 def operands(row, dtype):
@@ -121,5 +124,5 @@ def test_every_operation_and_function_has_a_row(monkeypatch):
         reached.update(operations_in(flatten(outputs + derivatives).program))
     assert set(OPERATIONS) - reached - TESTED_ELSEWHERE == set()
     assert {
-        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - {np.ufunc}
+        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - {np.ufunc, Size}
     } == set()
