@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 from dlplugins import Builtins, Factory, State, nn
-from dlplugins.runtime import executor
+from dlplugins.runtime import job
 from dlplugins.runtime.native_call import NativeCall
 
 
@@ -46,7 +46,7 @@ def compilations(hp):
 def natively(hp, layers):
     """Predicts, and makes sure that it was native code which gave the answer."""
     hp.machine = "native"
-    forbidden = mock.patch.object(executor, "atomically", side_effect=AssertionError("interpreted"))
+    forbidden = mock.patch.object(job, "atomically", side_effect=AssertionError("interpreted"))
     watched = mock.patch.object(
         NativeCall, "__call__", autospec=True, side_effect=NativeCall.__call__
     )

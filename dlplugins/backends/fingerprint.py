@@ -8,6 +8,7 @@ from pathlib import Path
 import llvmlite
 import numpy as np
 
+from dlplugins.backends.interface import IMPORTED_AT
 from dlplugins.graph.op import OPERATIONS, Op
 from dlplugins.graph.op_types import Composite, Hosted
 from dlplugins.graph.program import Program
@@ -21,14 +22,15 @@ class _UnnamedError(Exception):
 
 
 @cache
-def _compiler() -> bytes:
+def _compiler() -> bytes | None:
     """Composites are named in a key and not written out, so all of the package's source counts."""
     digest = hashlib.sha256(repr((sys.version, np.__version__, llvmlite.__version__)).encode())
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    # A frozen program has no source. After an upgrade, what is there is not what is running.
+    if not sources or any(path.stat().st_ctime > IMPORTED_AT for path in sources):
+        return None
     for path in sources:
         digest.update(path.read_bytes())
-    if not sources:  # A frozen program has none, and then nothing tells its versions apart.
-        raise _UnnamedError
     return digest.digest()
 
 
@@ -36,9 +38,11 @@ def fingerprint(source: Program | str, env: ShapeEnv | None, *settings: object) 
     """Of a program or of its LLVM IR. A program that calls Python has none."""
     assumed = ([each.hint for each in env.variables], list(env.guards)) if env else None
     try:
+        if (compiler := _compiler()) is None:
+            return None
         text = source if isinstance(source, str) else _Writer().text(source)
         return hashlib.sha256(
-            _compiler() + repr((assumed, settings)).encode() + text.encode()
+            compiler + repr((assumed, settings)).encode() + text.encode()
         ).digest()
     except (_UnnamedError, OSError):
         return None

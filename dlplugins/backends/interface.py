@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -19,6 +20,8 @@ Values = Sequence[object]
 Arrays = Sequence[Array]
 Cached = Callable[[Hashable, Callable[[], E]], E]
 """`cached(key, make)` gives what `make` gave for that key, in any context."""
+
+IMPORTED_AT = time.time()
 
 COMPILING = threading.RLock()
 """Held while machine code is made or freed. Nothing that holds it takes another lock."""

@@ -90,8 +90,9 @@ def _region(root: Node) -> Graph | None:
         return node.shape != root.shape or not is_elementwise
 
     region = flatten([root], is_known=is_leaf)
-    lookups = hint(sum(delta.operands[1].size for delta in _deltas(region)))
-    return region if 0 < lookups * _ROWS_PER_LOOKUP <= len(root) else None
+    lookups = sum(delta.operands[1].size for delta in _deltas(region))
+    rows = hint(lookups) * (1 if varies(lookups) else _ROWS_PER_LOOKUP)  # Hints run high.
+    return region if 0 < rows <= len(root) else None
 
 
 def _deltas(region: Graph) -> list[Node]:

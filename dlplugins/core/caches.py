@@ -25,6 +25,9 @@ class RecentlyUsed(Generic[V]):
         self._entries[key] = entry
         return entry[0]
 
+    def replace(self, key: Hashable, value: V) -> None:
+        self._entries[key] = value, self._entries[key][1]
+
     def discard(self, is_stale: Callable[[Any], bool]) -> None:
         """Drops the entries whose keys are stale."""
         for key in list(filter(is_stale, self._entries)):

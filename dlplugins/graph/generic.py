@@ -83,6 +83,8 @@ class Relations:
                 continue
             except NeedsValueError as error:
                 self.fix(error.size.variables)
+                if not self.variables:
+                    raise
 
     def _variable(self, samples: np.ndarray) -> int:
         self.samples.append(samples)

@@ -7,7 +7,7 @@ from dlplugins.graph.generic import spec_at
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import INPUT, Op
 from dlplugins.graph.program import Instruction, Program
-from dlplugins.graph.sizes import evaluator, sizes_in
+from dlplugins.graph.sizes import evaluator, varies
 from dlplugins.graph.skeleton import split
 from dlplugins.graph.spec import Spec
 from dlplugins.graph.variants import MOST_VARIANTS, Variants
@@ -29,7 +29,7 @@ class GenericInference:
         if self._op.is_traced_for_shapes or not self._lock.acquire(blocking=False):
             return None
         try:
-            return None if any(sizes_in((specs, params))) else self._inferred(specs, params)
+            return self._inferred(specs, params)
         finally:
             self._lock.release()
 
@@ -42,6 +42,8 @@ class GenericInference:
         own = (self._op, tuple(range(len(specs))), params, specs[0])
         program = Program((*inputs, own), (len(specs),))
         run = split(program)
+        if varies(*run.sizes):
+            return None
         variants = self._known.get(run.skeleton, Variants)
         for variant, values in variants.fitting(run):
             if variant.generic.guards_hold(values):

@@ -64,6 +64,7 @@ class ShapeEnv:
         self.variables.append(
             self.atom(Atom("variable", len(self.variables)), hint, SMALLEST_VARIABLE)
         )
+        self.variables[-1].number = len(self.variables) - 1
         return self.variables[-1]
 
     def atom(self, atom: Atom, hint: int, floor: int | None) -> "Size":
@@ -161,6 +162,8 @@ class Size(_Extent):
 
     def __init__(self, env: ShapeEnv, terms: Terms) -> None:
         self.env, self.terms = env, terms
+        self.number: int | None = None
+        """If it is a variable, which."""
         self.hint = sum(n * math.prod(env.hints[x] for x in each) for each, n in terms.items())
 
     __add__ = __radd__ = _arithmetic(np.add, _sum)
@@ -340,6 +343,8 @@ def evaluator(values: Sequence[N], maximum: Callable[[Any, Any], Any] = larger) 
     def value(size: int) -> Any:
         if not isinstance(size, Size):
             return size
+        if size.number is not None:
+            return values[size.number]
         products = (
             reduce(operator.mul, [atom(size.env, at) for at in each] + [n] * (n != 1 or not each))
             for each, n in size.terms.items()

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, INPUT
 from dlplugins.graph.program import Program
-from dlplugins.graph.spans import span
+from dlplugins.graph.sizes import Size
+from dlplugins.graph.spans import VaryingRange, length_of, span
 from dlplugins.graph.spec import Spec
 
 SIZED_PARAMETERS = frozenset({"shape", "region", "pattern", "length", "size", "spec"})
@@ -50,13 +51,15 @@ def _split_parameters(params: Params) -> tuple[Params, list[int]]:
             inner = split(value)
             sizes.extend(inner.sizes)
             return inner.skeleton, inner.constants
-        if isinstance(value, range):
-            sizes.extend((value.start, len(value)))
+        if isinstance(value, range | VaryingRange):
+            sizes.extend((value.start, length_of(cast(range, value))))
             return "range", value.step
         if isinstance(value, tuple):
             return tuple(map(blank, value))
-        sizes.extend([value] if isinstance(value, int) else [])
-        return int if isinstance(value, int) else value
+        if not isinstance(value, int | Size):
+            return value
+        sizes.append(value)
+        return int
 
     return tuple((name, blank(x) if _is_sized(name, x) else x) for name, x in params), sizes
 

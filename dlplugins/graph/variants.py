@@ -14,6 +14,7 @@ from dlplugins.graph.skeleton import Split
 T = TypeVar("T")
 
 MOST_VARIANTS = 8
+_MOST_KEPT = 64
 _MOST_SAMPLES = 16
 _MOST_FAILURES = 4
 # The hint for sizes under each bound. Code is scheduled for its class, whichever size came first.
@@ -73,7 +74,7 @@ class Variants(Generic[T]):
         except Exception as error:
             self.failures.append(f"{type(error).__name__}: {error}")
             return None
-        self.all = [variant, *self.all[: MOST_VARIANTS - 1]] if variant else self.all
+        self.all = [variant, *self.all[: _MOST_KEPT - 1]] if variant else self.all
         return variant
 
     def _made(

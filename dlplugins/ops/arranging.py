@@ -11,8 +11,8 @@ from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, as_value, holds_node
-from dlplugins.graph.op_types import broadcast_shape
-from dlplugins.graph.sizes import sizes_in
+from dlplugins.graph.op_types import Composite, broadcast_shape
+from dlplugins.graph.sizes import sizes_in, varies
 from dlplugins.graph.spans import span, whole
 from dlplugins.graph.spec import Value
 from dlplugins.ops import shapes
@@ -215,7 +215,15 @@ def _diagonal_span(rows: int, columns: int, offset: int) -> range:
 @implements(np.diagonal)
 def _diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     a = shapes.moveaxis(a, (axis1, axis2), (-2, -1))
+    return _last_diagonal(a, offset=offset)
+
+
+@Composite
+def _last_diagonal(a: Value, offset: int) -> Value:
     *batch, rows, columns = a.shape
+    if varies(rows, columns):  # A range's step cannot vary.
+        at = shapes.arange(max(min(rows + min(offset, 0), columns - max(offset, 0)), 0))
+        return a[..., at + max(-offset, 0), at + max(offset, 0)]
     flat = a.reshape(*batch, rows * columns)
     return shapes.select(flat, region=(*map(whole, batch), _diagonal_span(rows, columns, offset)))
 

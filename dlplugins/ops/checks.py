@@ -16,7 +16,7 @@ from dlplugins.graph.tracing import Tracing
 def _bounded(index: Value, size: int, wraps: bool, noun: str) -> Value:
     index = np.asarray(index)
     lowest = -size if wraps else 0
-    if index.dtype == INT64 and index.size and index.view(UINT64).max() < size:
+    if index.dtype == INT64 and index.size and np.maximum.reduce(index.view(UINT64), None) < size:
         return index  # As unsigned, a negative one is huge, so one pass checks both ends.
     valid = (index >= lowest) & (index < size)
     if index.dtype.kind == "f":

@@ -46,7 +46,9 @@ def first_key(word: int) -> int:
 
 
 def _random_bits(*counters: Value, shape: Shape, word: int) -> Value:
-    key: np.ndarray = np.array([first_key(word)], np.uint64)  # An array wraps around without a warning.
+    key: np.ndarray = np.array(
+        [first_key(word)], np.uint64
+    )  # An array wraps around without a warning.
     for counter in counters:
         key = mixed_key(key + np.asarray(counter).astype(np.uint64))
     places: np.ndarray = np.arange(math.prod(shape), dtype=np.uint32)

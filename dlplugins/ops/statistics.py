@@ -19,7 +19,15 @@ from dlplugins.ops.elementwise import as_dtype, cast, chain, floating
 from dlplugins.ops.indexing import grid, scatter, take_along_axis
 from dlplugins.ops.reductions import Axes, axes_of, count, mean, reduced_shape, total
 from dlplugins.ops.scanning import scan
-from dlplugins.ops.shapes import moveaxis, normal_axes, normal_axis, positions, shape_of, sliced
+from dlplugins.ops.shapes import (
+    arange,
+    moveaxis,
+    normal_axes,
+    normal_axis,
+    positions,
+    shape_of,
+    sliced,
+)
 
 _LONGEST_RANKED = 16
 
@@ -274,7 +282,7 @@ sort = Hosted("sort", np.sort, lambda x, axis: Spec(x.shape, x.dtype), [_unsorte
 @Composite
 def _short_sort(x: Value) -> Value:
     """Places each element by how many come before it. On short rows that beats calling NumPy."""
-    mine, other, places = x[..., None], x[..., None, :], np.arange(x.shape[-1], dtype=np.int32)
+    mine, other, places = x[..., None], x[..., None, :], cast(arange(x.shape[-1]), np.int32)
     is_less = (other < mine) | ((mine != mine) & (other == other))
     is_level = (other == mine) | ((mine != mine) & (other != other))
     ranks = cast(is_less | (is_level & (places < places[:, None])), np.float32).sum(-1)

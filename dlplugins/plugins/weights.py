@@ -120,7 +120,7 @@ class Weights(Training):
             The callback is built in, since Python drops a Ctrl-C that falls in a finalizer's code.
             """
             if self.source.owner is None:
-                self.source.owner = weakref.ref(self, self.hp.executor.collected.append)
+                self.source.owner = weakref.ref(self, self.hp.executor.cache.collected.append)
 
         @property
         def data(self) -> Any:

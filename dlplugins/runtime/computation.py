@@ -21,8 +21,8 @@ from dlplugins.graph.spec import Value
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
-from dlplugins.runtime.executor import Job
 from dlplugins.runtime.families import standing_in
+from dlplugins.runtime.job import Job
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Values
 
@@ -177,9 +177,10 @@ class Computation:
         usage: Usage,
         also: Sequence[Cell] = (),
         may_vary: bool = True,
+        is_passing: bool = False,
     ) -> Job:
         """For a body that runs it, and uses those cells too."""
-        return hp.executor.job(purpose, self.live + tuple(also), usage, may_vary)
+        return hp.executor.job(purpose, self.live + tuple(also), usage, may_vary, is_passing)
 
     def argument_values(self, bound: dict[Node, Value], lazily: bool = False) -> list[Value]:
         """Numbers new draws in `bound`. If `lazily`, None stands for a placeholder."""

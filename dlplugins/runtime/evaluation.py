@@ -17,7 +17,7 @@ from dlplugins.graph.waiting import holding
 from dlplugins.ops.bodies import enclosing_bodies
 from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.diagnosis import locate
-from dlplugins.runtime.executor import interpret
+from dlplugins.runtime.job import interpret
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Values
 

@@ -15,7 +15,7 @@ from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation, Run
 from dlplugins.runtime.diagnosis import locate
-from dlplugins.runtime.executor import Job
+from dlplugins.runtime.job import Job
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Trainable
 
@@ -32,15 +32,15 @@ class Gradient:
         self._wanted = tuple([leaf in chosen for leaf in computation.inputs])
         self._weights: list[Trainable] = list(compress(computation.inputs, self._wanted))  # type: ignore[arg-type]
 
-    def job(self) -> Job:
-        self._job = self._computation.job(
-            self._hp,
-            ("deltas", self._losses, self._wanted),
-            Usage(self._computation.program, trains=True),
-        )
+    def job(self, is_passing: bool = False) -> Job:
+        purpose, computation = ("deltas", self._losses, self._wanted), self._computation
+        usage = Usage(computation.program, trains=True)
+        self._job = computation.job(self._hp, purpose, usage, is_passing=is_passing)
         return self._job
 
-    def find(self, run: Run, is_hot: bool) -> tuple[Sequence[Value], dict[Trainable, Value]]:
+    def find(
+        self, run: Run, is_hot: bool, is_passing: bool = False
+    ) -> tuple[Sequence[Value], dict[Trainable, Value]]:
         """The value of each root, and the deltas. Within a trace it is part of that, and else a job."""
         computation = self._computation
         arguments = computation.argument_values(run.bound)
@@ -52,7 +52,7 @@ class Gradient:
                 body() if _traces_users_code(computation.running_program) else unobserved(body)
             )
         else:
-            job = self.job()
+            job = self.job(is_passing)
             job.usage.is_hot |= is_hot
             found = exclusively(job.domains, job.run, self.body, arguments)
             results = [x if x is None or x.ndim else x[()] for x in found]

@@ -216,7 +216,7 @@ def _run(
 
     Buffer `n` is the value of slot `n`, and buffer `n + len(program)` is its delta.
     """
-    from dlplugins.backends.cpu.op_sequence import run_sequence
+    from dlplugins.backends.cpu.op_sequence import data_addresses, run_sequence
 
     instructions, count = program.instructions, len(program)
     given = iter(inputs)
@@ -225,20 +225,23 @@ def _run(
         for at, (op, slots, params, _) in enumerate(instructions)
         if not slots
     }
-    sequence: list[Any] = [kernel.forward for _, kernel, _ in calls]
-    buffers = [buffer for slot, _, slots in calls for buffer in (*slots, slot)]
+    sequence: list[Any] = []
+    buffers: list[int] = []
+    sizes = [0] * (2 * count)
+    for slot, kernel, slots in calls:
+        sequence.append(kernel.forward)
+        buffers += slots
+        buffers.append(slot)
+        sizes[slot] = kernel.nbytes
     reached = set(program.outputs[:losses])
     for slot, kernel, slots in reversed(calls):
         if kernel.reached and slot in reached:
-            targets = [slots[at] for at in kernel.reached]
-            reached.update(targets)
-            deltas = [count + target for target in targets]
+            deltas = []
+            for at in kernel.reached:
+                reached.add(slots[at])
+                deltas.append(count + slots[at])
             sequence.append(kernel.backward)
             buffers += (*slots, slot, count + slot, *deltas, *deltas)
-
-    sizes = [0] * (2 * count)
-    for slot, kernel, _ in calls:
-        sizes[slot] = kernel.nbytes
     for slot in reached:
         sizes[count + slot] = sizes[slot] or _room(instructions[slot][3])
     offsets = [0, *accumulate(sizes)]
@@ -254,7 +257,7 @@ def _run(
         seed = view(count + slot)
         seed += 1
     addresses = np.array(offsets, np.uintp) + memory.ctypes.data
-    addresses[list(leaves)] = [leaf.__array_interface__["data"][0] for leaf in leaves.values()]
+    addresses[list(leaves)] = data_addresses(tuple(leaves.values()))
     if run_sequence(sequence, addresses[buffers]):
         return None
     return [*map(view, shown), *(view(count + at) if at in reached else None for at in sources)]

@@ -118,12 +118,16 @@ class Policy:
         is_asked = self.machine() == "native" or len(self.programs) < self._backend.eager_programs
         return is_asked and usage.operations <= LARGEST_AT_ONCE
 
-    def should_compile(self, usage: Usage, tally: Tally, is_one_of_many: bool = False) -> bool:
+    def should_compile(
+        self, usage: Usage, tally: Tally, is_one_of_many: bool = False, can_wait: bool = False
+    ) -> bool:
         """Asked before each run that has no code. `is_one_of_many` sizes, which cannot share any."""
         tally.runs += 1
         if self.machine() == "numpy":
             return False
-        return self.compiles_at_once(usage) or self._is_due(usage, tally, is_one_of_many)
+        return (self.compiles_at_once(usage) and not can_wait) or self._is_due(
+            usage, tally, is_one_of_many
+        )
 
     def _is_due(self, usage: Usage, tally: Tally, is_one_of_many: bool) -> bool:
         if self.expected_runs is not None:

@@ -11,28 +11,27 @@ from dlplugins.graph.skeleton import split
 from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation
 from dlplugins.runtime.evaluation import Prediction
-from dlplugins.runtime.executor import Executor, Job, domains_of
+from dlplugins.runtime.executor import Executor
 from dlplugins.runtime.families import SizedCall
 from dlplugins.runtime.gradients import Gradient
+from dlplugins.runtime.job import Job, domains_of
 from dlplugins.runtime.native_call import Body, NativeCall
 from dlplugins.runtime.protocols import Evaluator
 from dlplugins.runtime.step import Step
 
 T = TypeVar("T")
 
-_CACHES = ("jobs", "families", "samples", "collected", "recent_steps")
-
 
 def unnoticed(executor: Executor, computation: Computation, look: Callable[[], T]) -> T:
-    """Looking a job up would add it, or evict another, so `look` is given copies of the caches."""
+    """Looking a job up would add it, or evict another, so `look` is given a copy of the cache."""
 
     def on_copies() -> T:
-        kept = {name: getattr(executor, name) for name in _CACHES}
+        kept = executor.cache
         try:
-            vars(executor).update({name: copy(cache) for name, cache in kept.items()})
+            executor.cache = copy(kept)
             return look()
         finally:
-            vars(executor).update(kept)
+            executor.cache = kept
 
     return exclusively(domains_of([executor], computation.live), on_copies)
 
@@ -94,7 +93,7 @@ def runs_op_by_op(step: Step) -> bool:
 def jobs_like(executor: Executor, computation: Computation) -> list[Job]:
     """Those that have run it, at any sizes."""
     skeleton = split(computation.program).skeleton
-    alike = (job for job in executor.jobs.values() if job.sources == computation.live)
+    alike = (job for job in executor.cache.jobs.values() if job.sources == computation.live)
     return [x for x in alike if x.usage.program and split(x.usage.program).skeleton == skeleton]
 
 

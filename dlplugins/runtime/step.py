@@ -23,9 +23,9 @@ from dlplugins.ops.modes import Running
 from dlplugins.runtime import diagnosis, policy, statistics, updates
 from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.evaluation import values_within
-from dlplugins.runtime.executor import Job, domains_of, interpret
 from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.gradients import Gradient
+from dlplugins.runtime.job import Job, domains_of, interpret
 from dlplugins.runtime.planning import UpdatePlan
 from dlplugins.runtime.protocols import Deltas, Trainable, Updater
 
@@ -90,7 +90,7 @@ class Step:
 
     def _recall_or_prepare(self) -> None:
         """A plain loop builds the same step again and again, and then need not ask each weight."""
-        computation, recent = self.computation, self.hp.executor.recent_steps
+        computation, recent = self.computation, self.hp.executor.cache.recent_steps
         key = (computation.program, computation.live, len(self.roots))
         if (known := recent.get(key)) and known.clock() == known.time:
             _, _, is_trained, self.contexts, self.domains, self.job = known
@@ -114,7 +114,8 @@ class Step:
         if len(recent) >= _RECENT_STEPS:
             recent.clear()
         is_simple = not self.is_planned and Running not in map(type, held)
-        if is_simple and len(computation.program) <= policy.LARGEST_AT_ONCE:
+        is_kept = not (self.job and self.job.is_passing)
+        if is_simple and is_kept and len(computation.program) <= policy.LARGEST_AT_ONCE:
             trained = list(map(set(self.weights).__contains__, computation.inputs))
             recent[key] = known = Prepared(
                 settings, time, trained, self.contexts, self.domains, self.job
@@ -282,7 +283,8 @@ def find_deltas(
         roots, structure = flatten_tree(loss)
         computation = Computation([*roots, *(step.aux if step else [])])
     gradient = Gradient(hp, computation, len(roots), weights)
-    values, deltas = gradient.find(run, is_hot=step is not None and step.is_hot)
+    is_passing = bool(step and step.job and step.job.is_passing)
+    values, deltas = gradient.find(run, step is not None and step.is_hot, is_passing)
     if run.step is None:
         Run(True, step=gradient, streams=computation.streams).move_streams()
     if step is not None and step.aux_values is None:

@@ -18,7 +18,7 @@ from dlplugins.nn.buffers import Buffer
 from dlplugins.nn.model import Model
 from dlplugins.nn.ownership import UNLISTED, is_changing, is_constant
 from dlplugins.plugins.training import Training
-from dlplugins.runtime.executor import domains_of
+from dlplugins.runtime.job import domains_of
 from dlplugins.symbolic.recording import CONSTANTS
 from dlplugins.training.statistics import Statistic
 

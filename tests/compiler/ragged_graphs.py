@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from dlplugins import Builtins, Factory, cond, nn, scan
-from dlplugins.runtime import executor
+from dlplugins.runtime import job
 from dlplugins.runtime.computation import Computation, Run
 from dlplugins.runtime.families import SizedCall
 from dlplugins.runtime.gradients import Gradient
@@ -268,7 +268,7 @@ def compare_over_sizes(seed, runs=5):
             # The first run only shows its sizes: other tests compare code for exact ones.
             waits = mock.patch.object(hp.executor.policy, "should_compile", return_value=run > 0)
             forbidden = mock.patch.object(
-                executor, "atomically", side_effect=AssertionError("interpreted")
+                job, "atomically", side_effect=AssertionError("interpreted")
             )
             with waits, forbidden if run else nullcontext():
                 found, gradient = results(hp, seed, sizes, run)

@@ -18,7 +18,7 @@ from dlplugins import (
 )
 from dlplugins.compiler import sparsity
 from dlplugins.graph.cell import atomically
-from dlplugins.runtime import executor
+from dlplugins.runtime import job
 from plugins_contrib import (
     L1,
     L2,
@@ -191,7 +191,7 @@ def test_with_no_epsilon_a_table_whose_every_row_was_seen_still_trains_natively(
         each.hp.epsilon = 0.0
         lookup(each.table, np.arange(ROWS)).train()
     reference.train()
-    with mock.patch.object(executor, "atomically", side_effect=AssertionError("interpreted")):
+    with mock.patch.object(job, "atomically", side_effect=AssertionError("interpreted")):
         run.train()
     run.assert_like(reference)
 

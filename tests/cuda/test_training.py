@@ -32,7 +32,7 @@ from dlplugins.backends.cuda import executable as machine
 from dlplugins.backends.cuda.backend import CudaBackend
 from dlplugins.backends.cuda.gpu import DeviceArray, Gpu, gpu
 from dlplugins.core.caches import RecentlyUsed
-from dlplugins.runtime import executor, native_call, policy
+from dlplugins.runtime import job, native_call, policy
 from plugins_contrib import Adam, LearningRate
 from tests.cuda.support import exact_memory
 from tests.helpers import assert_close, batch, classifier, context, everything
@@ -42,7 +42,7 @@ pytestmark = pytest.mark.cuda
 
 
 def never_interpreted():
-    return mock.patch.object(executor, "atomically", side_effect=AssertionError("interpreted"))
+    return mock.patch.object(job, "atomically", side_effect=AssertionError("interpreted"))
 
 
 @contextmanager

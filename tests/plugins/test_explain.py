@@ -73,7 +73,6 @@ def test_it_says_why_sizes_could_not_vary(monkeypatch):
     assert told(layer)["sizes"] == "fixed, since they could not vary: ValueError: odd"
 
 
-@pytest.mark.xfail(strict=True, reason="`Relations` fixes such a size, and notes nothing")
 def test_it_says_that_an_operation_needs_a_plain_size():
     copied = operation(opaque=True)(lambda x: x).result(lambda x: x)
     hp = descent("native")
@@ -131,8 +130,8 @@ def test_it_changes_no_count_no_sample_and_no_bit():
                 look(loss, profile=len(seen) > 1), look(loss, train=False)
             seen.append(
                 [
-                    [astuple(job.tally) for job in executor.jobs.values()],
-                    [astuple(family.tally) for family in executor.families.values()],
+                    [astuple(job.tally) for job in executor.cache.jobs.values()],
+                    [astuple(family.tally) for family in executor.cache.families.values()],
                     list(map(len, executor.samples.values())),
                     executor.compilations,
                     loss.train(),

@@ -16,6 +16,7 @@ from dlplugins import operation, tf1
 from dlplugins.backends.cpu import executable as native
 from dlplugins.backends.cpu.jit import MachineCode, object_code
 from dlplugins.backends.cpu.target import host
+from dlplugins.backends.llvm.builder import Piece
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.runtime import native_call
 from plugins_contrib import Adam, TensorBoard
@@ -73,7 +74,7 @@ def test_freeing_a_model_that_tensorboard_has_named(tmp_path):
 
 
 def compiled():
-    return MachineCode(object_code(IR, host()), host())
+    return MachineCode(object_code([Piece(IR, True)], host()), host())
 
 
 def calls_in(action, signal_at=0):

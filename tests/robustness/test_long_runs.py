@@ -70,7 +70,7 @@ def test_many_steps(machine, is_compiled):
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["plain", "compiled"])
 def test_many_shapes(is_compiled):
     hp = context(Adam)
-    hp.executor.jobs = RecentlyUsed(scaled(1000, 50_000))
+    hp.executor.cache.jobs = RecentlyUsed(scaled(1000, 50_000))
     w, shapes = hp.DoubleWeight(1.0), scaled(100, 5000)
 
     def step(x):
@@ -82,7 +82,7 @@ def test_many_shapes(is_compiled):
     else:
         for length in range(shapes):
             step(np.ones(length + 1))
-        assert len(hp.executor.jobs) < 10
+        assert len(hp.executor.cache.jobs) < 10
     assert hp.step == shapes
     assert compilations(hp) <= 9  # Eight whole steps, and the update that all the others share.
 

@@ -205,7 +205,7 @@ class SparseRun(Run):
         self.prepare()
 
     def patched_cells(self):
-        routines = [job.compiled() for job in self.hp.executor.jobs.values()]
+        routines = [job.compiled() for job in self.hp.executor.cache.jobs.values()]
         return sum(len(routine.patched) for routine in routines if routine)
 
 

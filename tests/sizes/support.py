@@ -7,7 +7,7 @@ import numpy as np
 
 from dlplugins import nn
 from dlplugins.core.trees import flatten_tree
-from dlplugins.runtime import executor
+from dlplugins.runtime import job
 from plugins_contrib import LearningRate
 from tests.helpers import context
 
@@ -21,11 +21,13 @@ def descent(machine, *plugins, **settings):
 
 
 def failures(hp):
-    return [why for family in hp.executor.families.values() for why in family.variants.failures]
+    return [
+        why for family in hp.executor.cache.families.values() for why in family.variants.failures
+    ]
 
 
 def never_interpreted():
-    return mock.patch.object(executor, "atomically", side_effect=AssertionError("interpreted"))
+    return mock.patch.object(job, "atomically", side_effect=AssertionError("interpreted"))
 
 
 def assert_trees_close(found, expected):

@@ -84,7 +84,7 @@ def test_a_fault_under_shared_code_is_named_and_changes_nothing(fault, error, me
     before = head.weight.data
     with pytest.raises(error, match=message):
         step(9, **{fault: 7 if fault == "label" else -1.0})
-    jobs = [job for job in hp.executor.jobs.values() if job.usage.updated]
+    jobs = [job for job in hp.executor.cache.jobs.values() if job.usage.updated]
     assert type(jobs[-1].compiled()) is SizedCall
     assert (hp.step, head.weight.data.tolist()) == (2, before.tolist())
     with never_interpreted():
@@ -100,10 +100,9 @@ def test_500_recurring_shapes_compile_a_few_times():
         assert all((w * np.ones(x)).sum().predict() == 2 * x[0] * x[1] for x in shapes)
         counts.append(hp.executor.compilations)
     assert 0 < counts[1] == counts[2] <= 8
-    assert sum(job.compiled() is None for job in hp.executor.jobs.values()) <= 1
+    assert sum(job.compiled() is None for job in hp.executor.cache.jobs.values()) <= 1
 
 
-@pytest.mark.xfail(strict=True, reason="a family keeps 8 variants, and evicts them in a cycle")
 def test_sizes_that_are_often_1_do_not_recompile_in_a_cycle():
     hp, counts = descent("native"), []
     w, patterns = hp.DoubleWeight(1.0), list(itertools.product([False, True], repeat=4))[1:10]
@@ -168,7 +167,7 @@ def test_fit_resumes_bit_for_bit_on_ragged_batches(tmp_path):
         hp = descent("auto", dtype="float32")
         trainer = hp.Trainer(Tagger(hp), nn.cross_entropy)
         history = trainer.fit(batches, epochs, checkpoint=tmp_path / name, progress=False)
-        assert any(type(job.compiled()) is SizedCall for job in hp.executor.jobs.values())
+        assert any(type(job.compiled()) is SizedCall for job in hp.executor.cache.jobs.values())
         return history, [weight.data.tobytes() for weight in trainer.model.weights().values()]
 
     fit(2, "parts.safetensors")

@@ -105,10 +105,7 @@ def test_a_u_net():
     "sizes",
     [
         SIZES,
-        pytest.param(
-            [(16, 17), (17, 18), (19, 16)],
-            marks=pytest.mark.xfail(strict=True, reason="the hints of 64 by 64 make it dense"),
-        ),
+        [(16, 17), (17, 18), (19, 16)],
     ],
     ids=["small", "medium"],
 )
@@ -121,7 +118,7 @@ def test_a_sparse_update_touches_only_its_rows(sizes):
         )
 
     hp = assert_shared(build, sizes)
-    assert all(job.compiled().call.patched for job in hp.executor.jobs.values()[1:])
+    assert all(job.compiled().call.patched for job in hp.executor.cache.jobs.values()[1:])
 
 
 def with_rule(is_opaque):
@@ -138,31 +135,25 @@ LOSSES = {
     "operation with a rule": lambda y, w: ruled(y).mean(),
     "opaque operation": lambda y, w: opaque(y).mean(),
     "grad": lambda y, w: np.sum(grad(np.tanh(y).mean(), w) ** 2),
-}
-
-
-UNSHARED = {
     "sort": lambda y, w: np.sort(y)[:, 0].sum(),
     "diagonal": lambda y, w: np.diagonal(y @ y.T).mean(),
 }
-unshared = pytest.mark.xfail(strict=True, reason="it is compiled for each size")
 
 
-@pytest.mark.parametrize("name", [*LOSSES, *(pytest.param(x, marks=unshared) for x in UNSHARED)])
+@pytest.mark.parametrize("name", LOSSES)
 def test_losses_with_aux(name):
     def build(hp):
         w = hp.NDArrayWeight([0.5, -1.0])
 
         def step(rng, *size):
             y = rng.normal(size=(*size, 2)) @ w
-            return (LOSSES | UNSHARED)[name](y, w).train(aux={"best": y.argmax(1)}), w.data
+            return LOSSES[name](y, w).train(aux={"best": y.argmax(1)}), w.data
 
         return step
 
     assert_shared(build)
 
 
-@unshared
 def test_grad_through_a_pooling_that_rounds_up():
     def build(hp):
         def slopes(rng, width):
@@ -199,10 +190,9 @@ def tagging(hp):
 def test_plugins_that_take_over_a_step_share_its_gradients(plugin, settings):
     sizes = [(rows + more, length) for more in (0, 3, 7) for rows, length in SIZES]
     hp = assert_shared(tagging, sizes, 3, [plugin], is_whole=False, machine="auto", **settings)
-    assert any(type(job.compiled()) is SizedCall for job in hp.executor.jobs.values())
+    assert any(type(job.compiled()) is SizedCall for job in hp.executor.cache.jobs.values())
 
 
-@pytest.mark.xfail(strict=True, reason='"native" compiles the whole step for each size')
 def test_they_share_them_on_the_native_machine_too():
     def build(hp):
         w = hp.DoubleWeight(0.5)

@@ -1,7 +1,7 @@
 """Calls many small compiled programs, one after another, from one native loop."""
 
 from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, c_char_p, c_int64, c_void_p
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,7 +11,7 @@ from dlplugins.backends.cpu.executable import Executable, compiled
 from dlplugins.backends.cpu.jit import MachineCode, support_code
 from dlplugins.backends.cpu.target import host
 from dlplugins.backends.interface import COMPILING, Cached, SizeTable
-from dlplugins.graph.arrays import Array, aligned_empty
+from dlplugins.graph.arrays import CACHE_LINE, Array
 from dlplugins.graph.program import Program
 from dlplugins.graph.sizes import ShapeEnv
 
@@ -41,6 +41,24 @@ call:
   br label %next
 exit:
   ret i64 %status
+}
+
+define void @addresses(ptr %items, i64 %count, i64 %data_at, ptr %out) {
+entry:
+  br label %next
+next:
+  %index = phi i64 [0, %entry], [%following, %next]
+  %item = getelementptr ptr, ptr %items, i64 %index
+  %array = load ptr, ptr %item
+  %field = getelementptr i8, ptr %array, i64 %data_at
+  %data = load ptr, ptr %field
+  %slot = getelementptr ptr, ptr %out, i64 %index
+  store ptr %data, ptr %slot
+  %following = add i64 %index, 1
+  %finished = icmp eq i64 %following, %count
+  br i1 %finished, label %exit, label %next
+exit:
+  ret void
 }
 """
 
@@ -75,15 +93,24 @@ class Entry:
 
 
 @cache
-def _walker() -> tuple[Callable[[bytes, int, bytes, int], int], MachineCode]:
+def _support() -> tuple[Callable[..., int], Callable[..., None], MachineCode]:
     with COMPILING:
         code = MachineCode([support_code(_IR)], host())
-    signature = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p, c_void_p)
-    return signature(code.address("walk")), code
+    walk = CFUNCTYPE(c_int64, c_char_p, c_int64, c_char_p, c_void_p)(code.address("walk"))
+    addresses = PYFUNCTYPE(None, c_void_p, c_int64, c_int64, c_void_p)(code.address("addresses"))
+    return walk, addresses, code
+
+
+def data_addresses(arrays: tuple[Array, ...]) -> Array:
+    """Of one or more. Asking NumPy for each takes longer than a small kernel does."""
+    found = (c_void_p * len(arrays))()
+    _support()[1](id(arrays) + tuple.__basicsize__, len(arrays), object.__basicsize__, found)
+    return np.frombuffer(found, np.uintp)
 
 
 def run_sequence(sequence: Sequence[Entry], pointers: Array) -> int:
     """Each takes its share of `pointers` in turn. Returns 0 unless a check failed."""
-    arena = aligned_empty((max(each.nbytes for each in set(sequence)),), np.dtype(np.uint8))
+    arena = np.empty(max([each.nbytes for each in set(sequence)]) + CACHE_LINE, np.uint8)
+    start = int(data_addresses((arena,))[0])
     records = b"".join([each.record for each in sequence])
-    return _walker()[0](records, len(sequence), pointers.tobytes(), arena.ctypes.data)
+    return _support()[0](records, len(sequence), pointers.tobytes(), start + -start % CACHE_LINE)
