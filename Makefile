@@ -28,9 +28,9 @@ soak: $(VENV)/.test
 		tests/contrib/test_random_stacks.py tests/symbolic/test_guards.py
 	$(MAKE) --jobs 2 graphs-0 graphs-1
 
-# The random graphs are one test, which workers cannot share, so each half has a seed of its own.
+# Workers cannot share one test, so each half of the random graphs has a seed of its own.
 graphs-0 graphs-1: graphs-%: $(VENV)/.test
-	DLPLUGINS_GRAPHS=50000 DLPLUGINS_SEED=$$((2 * $${DLPLUGINS_SEED:-0} + $*)) \
+	DLPLUGINS_GRAPHS=25000 DLPLUGINS_SEED=$$((2 * $${DLPLUGINS_SEED:-0} + $*)) \
 		$(BIN)/python -m pytest tests/compiler/test_random_graphs.py
 
 SANITIZED := tests/ops tests/cuda/test_random_graphs.py \

@@ -115,13 +115,13 @@ def _sizes(stage: Stage, code: NativeCall | SizedCall | None) -> str:
         values = ", ".join(f"n{at} = {value}" for at, value in enumerate(code.values))
         return f"variable, {_varying(code.traced)}; here {values}"
     family = stage.job.family()
-    if family is None:
+    if not stage.executor.backend.varies_sizes:
         return "fixed, since this machine compiles each shape apart"
     if not stage.job.may_vary:
         return "fixed, since a plugin takes over the step; only its gradients can share their code"
-    if family.variants.all:
+    if family and family.variants.all:
         return f"fixed here; for others, variable {_varying(family.variants.all[0].made.traced)}"
-    if family.variants.failures:
+    if family and family.variants.failures:
         return f"fixed, since they could not vary: {family.variants.failures[-1].splitlines()[0]}"
     return "fixed so far"
 

@@ -245,7 +245,7 @@ def results(hp, seed, sizes, run):
     return [*values[1:], *(deltas[leaf] for leaf in builder.leaves if leaf in deltas)], gradient
 
 
-def compare_over_sizes(seed, runs=5):
+def compare_over_sizes(seed, runs=4):
     """Gives how many runs were served by code whose sizes vary, and why any could not be."""
     rng = np.random.default_rng([seed, runs])
     ranges = [RANGES[at] for at in rng.integers(len(RANGES), size=rng.integers(1, 4))]

@@ -132,7 +132,7 @@ def test_it_changes_no_count_no_sample_and_no_bit():
                 [
                     [astuple(job.tally) for job in executor.cache.jobs.values()],
                     [astuple(family.tally) for family in executor.cache.families.values()],
-                    list(map(len, executor.samples.values())),
+                    [len(family.variants.samples) for family in executor.cache.families.values()],
                     executor.compilations,
                     loss.train(),
                 ]

@@ -26,6 +26,10 @@ def failures(hp):
     ]
 
 
+def has_shared_code(hp):
+    return any(family.variants.all for family in hp.executor.cache.families.values())
+
+
 def never_interpreted():
     return mock.patch.object(job, "atomically", side_effect=AssertionError("interpreted"))
 

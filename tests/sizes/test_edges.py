@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.sizes.support import (
     assert_trees_close,
     descent,
     failures,
+    has_shared_code,
     never_interpreted,
     sentences,
 )
@@ -82,10 +84,12 @@ def test_a_fault_under_shared_code_is_named_and_changes_nothing(fault, error, me
 
     step(3), step(4)
     before = head.weight.data
-    with pytest.raises(error, match=message):
+    watched = mock.patch.object(
+        SizedCall, "__call__", autospec=True, side_effect=SizedCall.__call__
+    )
+    with pytest.raises(error, match=message), watched as call:
         step(9, **{fault: 7 if fault == "label" else -1.0})
-    jobs = [job for job in hp.executor.cache.jobs.values() if job.usage.updated]
-    assert type(jobs[-1].compiled()) is SizedCall
+    assert call.called
     assert (hp.step, head.weight.data.tolist()) == (2, before.tolist())
     with never_interpreted():
         step(9)
@@ -167,7 +171,7 @@ def test_fit_resumes_bit_for_bit_on_ragged_batches(tmp_path):
         hp = descent("auto", dtype="float32")
         trainer = hp.Trainer(Tagger(hp), nn.cross_entropy)
         history = trainer.fit(batches, epochs, checkpoint=tmp_path / name, progress=False)
-        assert any(type(job.compiled()) is SizedCall for job in hp.executor.cache.jobs.values())
+        assert has_shared_code(hp)
         return history, [weight.data.tobytes() for weight in trainer.model.weights().values()]
 
     fit(2, "parts.safetensors")

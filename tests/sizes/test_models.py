@@ -4,10 +4,18 @@ import numpy as np
 import pytest
 
 from dlplugins import grad, nn, operation, symbolic
-from dlplugins.runtime.families import SizedCall
 from plugins_contrib import GradientAccumulation, SharpnessAware
 from tests.plugins.test_instances import Wave, waves
-from tests.sizes.support import SIZES, Tagger, assert_shared, sentences
+from tests.sizes.support import (
+    SIZES,
+    Tagger,
+    assert_shared,
+    assert_trees_close,
+    descent,
+    has_shared_code,
+    never_interpreted,
+    sentences,
+)
 
 IMAGES = [(2, 9, 12), (3, 11, 10), (4, 14, 13), (2, 10, 15), (5, 12, 12), (3, 13, 9)]
 
@@ -154,15 +162,16 @@ def test_losses_with_aux(name):
     assert_shared(build)
 
 
-def test_grad_through_a_pooling_that_rounds_up():
-    def build(hp):
-        def slopes(rng, width):
-            x = hp.constant(rng.normal(size=(1, 1, width)))
-            return grad(np.sum(nn.max_pool1d(x, 3, 2, 1, ceil_mode=True) ** 2), x).predict()
+def test_sizes_whose_relation_is_not_found_get_code_of_their_own():
+    def slopes(machine):
+        hp, rng = descent(machine), np.random.default_rng(0)
+        inputs = [hp.constant(rng.normal(size=(1, 1, width))) for width in (11, 13, 14, 15)]
+        pooled = [nn.max_pool1d(x, 3, 2, 1, ceil_mode=True) for x in inputs]
+        return [grad(np.sum(y**2), x).predict() for x, y in zip(inputs, pooled, strict=True)]
 
-        return slopes
-
-    assert_shared(build, [(11,), (13,), (14,), (15,)], most=3)
+    expected = slopes("numpy")
+    with never_interpreted():
+        assert_trees_close(slopes("native"), expected)
 
 
 def test_a_fusible_instance():
@@ -190,7 +199,7 @@ def tagging(hp):
 def test_plugins_that_take_over_a_step_share_its_gradients(plugin, settings):
     sizes = [(rows + more, length) for more in (0, 3, 7) for rows, length in SIZES]
     hp = assert_shared(tagging, sizes, 3, [plugin], is_whole=False, machine="auto", **settings)
-    assert any(type(job.compiled()) is SizedCall for job in hp.executor.cache.jobs.values())
+    assert has_shared_code(hp)
 
 
 def test_they_share_them_on_the_native_machine_too():
