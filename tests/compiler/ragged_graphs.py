@@ -273,7 +273,8 @@ def compare_over_sizes(seed, runs=4):
             with waits, forbidden if run else nullcontext():
                 found, gradient = results(hp, seed, sizes, run)
             shared += isinstance(gradient.job().compiled(), SizedCall)
-            failures = gradient.job().family().variants.failures or failures
+            family = gradient.job().family()
+            failures = (family and family.variants.failures) or failures
             assert_alike(found, expected)
     return shared, failures
 
