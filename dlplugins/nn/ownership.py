@@ -65,8 +65,10 @@ def _joined(path: str, key: object) -> str:
 class Search:
     """Finds parts by path. Those in attributes and containers come first, depth first."""
 
-    def __init__(self, root: object = None, enters_models: bool = True) -> None:
-        self._enters_models = enters_models
+    def __init__(
+        self, root: object = None, enters_models: bool = True, every_method: bool = False
+    ) -> None:
+        self._enters_models, self._every_method = enters_models, every_method
         self.loose_names: set[object] = set()
         """The attributes that code reads of values which only a call would show."""
         self.functions: list[types.FunctionType] = []
@@ -84,6 +86,10 @@ class Search:
         self._changed_cells: set[int] = set()
         self._read: list[tuple[object, object]] = []
         """The values that code looks up, each after the cell or attribute that it starts from."""
+        self._global_names: dict[int, str] = {}
+        """Of the objects that code reaches from a global, whose methods may read more."""
+        self._globals: list[tuple[Any, str, object]] = []
+        """Those of `_read` that come from a global, with their names in the code."""
 
     def direct(self, members: Mapping[Any, Any], prefix: str = "") -> Paths:
         """The models, weights and shared variables in attributes and containers."""
@@ -169,6 +175,32 @@ class Search:
         changing = {*changed, *self._changed_cells}
         return [value for origin, value in (*self._read, *loose) if origin not in changing]
 
+    def globals_read(self) -> list[tuple[str, object]]:
+        """What code reads through globals and does not assign, and no checkpoint holds."""
+        owned = {id(owner) for owner in self.owners()}
+        return [
+            (name, value)
+            for origin, name, value in self._globals
+            if origin[0] not in owned and self._used.get(origin, set()).isdisjoint(_ASSIGNED)
+        ]
+
+    def read_only_by(self, wider: "Search") -> Iterator[tuple[str, Buffer, bool]]:
+        """The attributes that only `wider` sees read, and whether code assigns each."""
+        names: dict[int, set[object]] = {}
+        for key, name in (used := wider._used):  # noqa: SLF001
+            names.setdefault(key, set()).add(name)
+        for path, owner in self._owners():
+            is_global = id(owner) in self._global_names and not is_model(owner)
+            if is_global or not hasattr(owner, "__dict__"):
+                continue
+            attributes = _with_classes(owner)
+            for name in sorted(map(str, {*attributes, *names.get(id(owner), ())})):
+                own, uses = (each.get((id(owner), name), set()) for each in (self._used, used))
+                if own - {"length"} or name in self.loose_names or "cached" in uses:
+                    continue
+                if "read" in uses or name in wider.loose_names:
+                    yield _joined(path, name), Buffer(attributes, name), "write" in uses
+
     def _owners(self) -> list[tuple[str, object]]:
         return [*(self._objects | {id(m): (p, m) for p, m in self._models}).values()]
 
@@ -199,9 +231,7 @@ class Search:
         for path, owner in self._owners():
             if not hasattr(owner, "__dict__"):
                 continue
-            # What is loaded over a class's array goes in the object, and so leaves the others alone.
-            classes: list[Any] = [vars(each) for each in type(owner).__mro__ if is_users(each)]
-            attributes = ChainMap(vars(owner), *classes) if classes else vars(owner)
+            attributes = _with_classes(owner)
             for name in list(attributes):
                 uses = self._used.get((id(owner), name), set())
                 if ("value" in uses or name in self.loose_names) and uses.isdisjoint(_ASSIGNED):
@@ -216,8 +246,11 @@ class Search:
             self._read.append((None, thing))
         if is_model(thing):
             for owner in filter(is_users, type(thing).__mro__):
-                names = ("forward", "__call__") if _has_forward(thing) else vars(owner)
-                for method in map(vars(owner).get, names):
+                is_narrow = _has_forward(thing) and not self._every_method
+                for name in ("forward", "__call__") if is_narrow else vars(owner):
+                    method = vars(owner).get(name)
+                    if self._every_method:
+                        method = None if name == "__post_init__" else _function_of(method)
                     if getattr(method, "__name__", None) != "__init__":
                         yield from self._called(path, method, thing, path)
         elif isinstance(thing, types.MethodType):
@@ -273,7 +306,8 @@ class Search:
             if name in cells and (_changes(lookups, use) or name in assigned_in(code)):
                 self._changed_cells.add(id(cells[name]))
             if owner is not _ABSENT and scope == "parameter" and name == code.co_varnames[0]:
-                yield from self._looked_up(owners_path, owner, lookups, use)
+                label = None if is_model(owner) else self._global_names.get(id(owner))
+                yield from self._looked_up(owners_path, owner, lookups, use, (id(owner), ""), label)
             elif scope != "global" and name not in variables:
                 if not _is_of_layout(lookups):
                     self.loose_names.update(key for _, key in lookups)
@@ -289,15 +323,24 @@ class Search:
                 origin = id(cells[name]) if name in cells else (id(known), name)
                 if _changes(lookups, use) or (scope == "global" and name in assigned_in(code)):
                     self._used.setdefault((id(known), name), set()).add("write")
-                yield from self._looked_up(own, known.get(name), lookups, use, origin)
+                label = name if scope == "global" else None
+                yield from self._looked_up(own, known.get(name), lookups, use, origin, label)
         changed = {
             name for (_, name), lookups, use, _ in accesses_of(code) if _changes(lookups, use)
         }
         self._bound += [each for each in defaults if each[0].rpartition(".")[2] not in changed]
 
     def _looked_up(
-        self, path: str, value: Any, lookups: tuple[Lookup, ...], use: str, origin: object = None
+        self,
+        path: str,
+        value: Any,
+        lookups: tuple[Lookup, ...],
+        use: str,
+        origin: object,
+        label: str | None,
     ) -> Paths:
+        """`label` is what code calls `value`, if it comes from a global."""
+        start = len(path)
         use = "length" if use == "value" and _is_of_layout(lookups) else use
         if lookups and _changes(lookups, use):
             self._used.setdefault((id(value), lookups[0].key), set()).add("write")
@@ -306,6 +349,10 @@ class Search:
         for kind, key in lookups:
             if isinstance(value, Node | Context) or _is_library(value):
                 break
+            if isinstance(value, np.ndarray) and kind == "attribute" and key in LAYOUT:
+                label = None
+            if label is not None:
+                self._global_names.setdefault(id(value), label + path[start:])
             if kind == "item" and type(key) in (str, int) and type(value) in (dict, list, tuple):
                 with suppress(LookupError, TypeError):
                     path, value = _joined(path, key), value[key]
@@ -338,6 +385,9 @@ class Search:
                 return
             path, value = _joined(path, key), member
         self._read.append((origin, value))
+        if label is not None:
+            self._global_names.setdefault(id(value), label + path[start:])
+            self._globals.append((origin, label + path[start:], value))
         if isinstance(value, Node) or not is_immutable(value):
             yield from self.direct({path: value})
 
@@ -386,6 +436,12 @@ def _is_plain_object(thing: object) -> bool:
     return isinstance(thing, types.SimpleNamespace) or (
         is_users(type(thing)) and not isinstance(thing, type | Context)
     )
+
+
+def _with_classes(owner: object) -> Any:
+    """What is loaded over a class's array goes in the object, and so leaves the others alone."""
+    classes: list[Any] = [vars(each) for each in type(owner).__mro__ if is_users(each)]
+    return ChainMap(vars(owner), *classes) if classes else vars(owner)
 
 
 def _attributes(thing: object) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`save` and `load`: a model's weights, all `State`, and its contexts' steps and random state."""
 
 from collections.abc import Callable, Collection, Container, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from dlplugins.training import separating
 from dlplugins.training.definitions import definitions_of, require_same_definitions
 from dlplugins.training.files import TRANSPOSING_BY_HAND, PathLike, read_file, write_file
 from dlplugins.training.migrations import absent_from_format_1
+from dlplugins.training.outlying import FullRecord, Outlying
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.slots import (
     ConstantSlot,
@@ -53,7 +54,7 @@ def gather(
         read = {n: slot.read() for n, slot in slots if n.partition("@")[0] not in left_out}
         values = {name: value for name, value in read.items() if value is not None}
         kept, arrays = read_variables(model)
-        record: Record = {
+        record: FullRecord = {
             "unused": [name for name in read if name not in values],
             "numbers": [name for name, x in values.items() if not isinstance(x, np.ndarray)],
             "constants": [name for name, slot in slots if slot.is_constant],
@@ -62,7 +63,11 @@ def gather(
             "defining": definitions_of(model, contexts),
             "columns": vars(model).get(COLUMNS),
         }
-        return {name: np.array(value, order="C") for name, value in values.items()} | arrays, record
+        outlying = Outlying(model)
+        record["others"], more = outlying.read()
+        record["globals"] = outlying.checksums()
+        own = {name: np.array(value, order="C") for name, value in values.items()}
+        return own | arrays | more, record
 
     return between_steps(model, contexts, read_all)
 
@@ -81,20 +86,24 @@ def load(
     weights_only: bool = False,
     strict: bool = True,
     layout: Literal["dlplugins"] | None = None,
+    keep: Collection[str] = (),
 ) -> Mismatch:
     """Loads a checkpoint, or a dict of arrays by path, all or nothing.
 
     `weights_only` loads weights and models' own `State`, and leaves optimizers and the context
     alone. Unless `strict`, names that do not match are returned and not refused.
     PyTorch's tensors and other programs' files need a `layout`: "dlplugins" takes them as they are.
+    `keep` names arrays that are meant to differ from the saved ones: globals, or the model's own.
     """
-    contexts = contexts_of(model)
+    contexts, keep = contexts_of(model), [keep] if isinstance(keep, str) else [*keep]
     if layout not in (None, "dlplugins"):
         raise ArgumentError(f'`layout` must be "dlplugins", not {layout!r}. {TRANSPOSING_BY_HAND}')
     if not isinstance(source, Mapping):
         source, record = read_file(source, takes_foreign=layout is not None)
         if record:
             require_same_definitions(source, record, model, contexts)
+            source, record = _keeping(keep, source, record, model)
+            Outlying(model).require_same_globals(record.get("globals", {}), strict)
             if not weights_only and (shared := separating.shared_with_original(model)):
                 return _load_into_copy(source, record, model, shared, strict)
             return restore(source, record, model, contexts, weights_only, strict)
@@ -109,7 +118,34 @@ def load(
             tensors[name] = np.asarray(snapshot(given))
         except DLPluginsError as error:
             raise CheckpointError(f"Cannot load `{name}`. {error}") from None
-    return restore(tensors, {}, model, contexts, True, strict)
+    return restore(*_keeping(keep, tensors, {}, model), model, contexts, True, strict)
+
+
+def _keeping(
+    keep: list[str], tensors: Tensors, given: Record, model: Model
+) -> tuple[Tensors, FullRecord]:
+    """The checkpoint, as if it agreed with the program on these arrays and on those within them."""
+    record = cast(FullRecord, given.copy())
+    if not keep:
+        return tensors, record
+
+    def is_kept(path: str, names: list[str] = keep) -> bool:
+        return f"{path}.".startswith(tuple(f"{name}." for name in names))
+
+    outlying = Outlying(model)
+    constants = {n: slot for n, slot in slots_of(model, []).items() if slot.is_constant}
+    saved = *record.get("others", ()), *record.get("globals", ())
+    known = [*constants, *saved, *outlying.names()]
+    if unknown := [name for name in keep if not any(is_kept(path, [name]) for path in known)]:
+        raise ArgumentError(
+            f"`keep` takes the names of constant arrays and of global ones, and not {_listed(unknown)}. "
+            "Nothing was loaded."
+        )
+    own = {n: np.asarray(slot.read()) for n, slot in constants.items() if is_kept(n)}
+    if record:
+        record["others"] = {n: x for n, x in record.get("others", {}).items() if not is_kept(n)}
+        record["globals"] = {n: x for n, x in record.get("globals", {}).items() if not is_kept(n)}
+    return tensors | own, record
 
 
 def _load_into_copy(
@@ -236,6 +272,13 @@ def _planned(
                 "reaches through a function or an object. Those weights keep the values that they have."
             )
         kept = record.get("kept", {})
+        # Only from a file: the best epoch must not cut a log short, nor rank 0 replace a shard.
+        others = cast(FullRecord, record).get("others", {}) if "format" in record else {}
+        if others and (unfit := Outlying(model).unfit(others, tensors)):
+            warn(
+                f"The checkpoint has {_listed(unfit)} in another shape than the model, which keeps "
+                f"its own. If that is meant, pass `keep={unfit!r}` to `load`."
+            )
         bindings = {
             name: slot.binding
             for name, value in constants.items()
@@ -248,7 +291,10 @@ def _planned(
         places = slots_of(model, [], record.get("constants", ())) if constants else {}
         for name, value in constants.items():
             places[name].write(value)
-        write_variables(model, kept, tensors, next(iter(contexts_of(model)), None))
+        first = next(iter(contexts_of(model)), None)
+        write_variables(model, kept, tensors, first)
+        if others:
+            Outlying(model).write(others, tensors, first)
         for hp, state in zip(contexts, () if weights_only else record["generators"], strict=False):
             if contexts.index(hp) not in left:
                 hp.rng.bit_generator.state = state

@@ -1,0 +1,188 @@
+"""Global arrays are compared on loading, and those that only other methods read are saved."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from dlplugins import ArgumentError, CheckpointError, Dataset, load, nn, save
+from dlplugins.training.files import read_file, write_file
+from plugins_contrib import Adam
+from tests.helpers import batch, context
+
+X, Y = batch()
+HERE = sys.modules[__name__]
+P = TABLE = CONFIG = FEATURES = None
+CACHE = {}
+
+
+class Features:
+    def __init__(self, array):
+        self.array = array
+
+    def of(self, x):
+        return x @ self.array
+
+
+def drawn(seed, shape=(4, 4)):
+    return np.random.default_rng(seed).normal(size=shape).astype("f")
+
+
+def draw(array):
+    HERE.P, HERE.TABLE = array, {"a": [array]}
+    HERE.CONFIG, HERE.FEATURES = SimpleNamespace(p=array), Features(array)
+
+
+def helper(x):
+    return x @ P.T
+
+
+def cached(x):
+    return x @ CACHE.setdefault(4, np.eye(4, dtype="f"))
+
+
+READERS = {
+    "P": helper,
+    "TABLE.a.0": lambda x: x @ TABLE["a"][0],
+    "CONFIG.p": lambda x: x @ CONFIG.p,
+    "FEATURES.array": lambda x: FEATURES.of(x),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    draw(drawn(0))
+    return tmp_path / "model"
+
+
+def reading(hp, reader=helper):
+    return nn.Sequential(reader, hp.Dense(4, 3))
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("options", [{}, {"weights_only": True}, {"strict": False}])
+def test_another_global_is_refused_by_name(hp, path, name, options):
+    model, twin = (reading(hp, READERS[name]) for _ in range(2))
+    save(path, model)
+    draw(drawn(1))
+    before = twin(X).predict()
+    with pytest.raises(CheckpointError, match=f"`{name}`.*seed.*keep="):
+        load(path, twin, **options)
+    assert np.array_equal(twin(X).predict(), before)
+    load(path, twin, keep=[name], **options)
+    assert np.array_equal(P, drawn(1))
+    draw(np.nextafter(drawn(0), np.float32(9)))
+    load(path, twin, **options)
+    assert np.allclose(twin(X).predict(), model(X).predict())
+
+
+def test_an_unset_global_is_refused_and_another_shape_is_other_data(hp, path):
+    save(path, reading(hp))
+    for other in (None, drawn(0, (5, 4))):
+        draw(other)
+        with pytest.raises(CheckpointError, match="`P`"):
+            load(path, reading(hp))
+    load(path, reading(hp), strict=False)
+    with pytest.raises(ArgumentError, match="`Q`"):
+        load(path, reading(hp), keep="Q")
+
+
+@pytest.mark.parametrize("reader", [cached, lambda x: x * P.shape[1] / len(P)])
+def test_a_cache_or_a_shape_is_not_compared(hp, path, reader):
+    reading(hp, reader)(X).predict()
+    save(path, reading(hp, reader))
+    draw(drawn(1))
+    CACHE.clear()
+    load(path, reading(hp, reader))
+
+
+def test_a_huge_global_is_sampled(hp, path):
+    draw(np.broadcast_to(drawn(0, 4), (10**12, 4)))
+    save(path, reading(hp))
+    draw(np.broadcast_to(drawn(1, 4), (10**12, 4)))
+    with pytest.raises(CheckpointError, match="`P`"):
+        load(path, reading(hp))
+
+
+def test_a_fit_resumes_on_another_global_when_told_to(machine, path):
+    def fit(epochs, **options):
+        hp = context(Adam, machine=machine)
+        trainer = hp.Trainer(reading(hp), nn.cross_entropy)
+        return trainer.fit(Dataset(X, Y), epochs=epochs, checkpoint=path, **options)
+
+    fit(1)
+    draw(drawn(1))
+    with pytest.raises(CheckpointError, match="`P`"):
+        load(path, reading(context(Adam, machine=machine)))
+    with pytest.raises(CheckpointError, match="resume=True"):
+        fit(2)
+    assert len(fit(2, resume=True)["loss"]) == 2
+
+
+class Coder(nn.Model):
+    def __init__(self, hp, seed, rows=4):
+        self.dense, self.basis, self.unread = hp.Dense(4, 3), drawn(seed, (rows, 4)), drawn(seed)
+        self.scale = drawn(seed, 3)
+
+    def forward(self, x):
+        return self.dense(x) * self.scale
+
+    def adapt(self, x):
+        self.statistics = {"mean": x.mean(0)}
+
+    def decode(self, x):
+        return (x - self.statistics["mean"]) @ self.basis.T
+
+    def project(self, x):
+        return x @ P
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_what_other_methods_read_is_saved(hp, path, weights_only):
+    model, twin = (nn.Sequential(Coder(hp, seed)) for seed in (0, 1))
+    model[0].adapt(X)
+    save(path, model)
+    assert load(path, twin, weights_only=weights_only) == ([], [])
+    assert np.array_equal(twin[0].decode(X), model[0].decode(X))
+    assert np.array_equal(twin[0].unread, drawn(1))
+
+
+def test_a_model_keeps_its_own_data(hp, path):
+    save(path, Coder(hp, 0))
+    with pytest.warns(UserWarning, match="`basis` in another shape"):
+        load(path, longer := Coder(hp, 1, rows=5))
+    assert longer.basis.shape == (5, 4)
+    load(path, twin := Coder(hp, 1), keep=["basis", "scale"])
+    assert np.array_equal(twin.basis, drawn(1))
+    assert np.array_equal(twin.scale, drawn(1, 3))
+
+
+def test_a_refused_resume_leaves_them_and_an_accepted_one_loads_them(machine, path):
+    def fit(model, loss):
+        model.scale = drawn(0, 3)
+        model.dense.hp.Trainer(model, loss).fit(Dataset(X, Y), epochs=1, checkpoint=path)
+
+    first, twin = (Coder(context(Adam, machine=machine), seed) for seed in (0, 1))
+    fit(first, nn.cross_entropy)
+    with pytest.raises(CheckpointError):
+        fit(twin, lambda p, y: 2 * nn.cross_entropy(p, y))
+    assert np.array_equal(twin.basis, drawn(1))
+    fit(twin, nn.cross_entropy)
+    assert np.array_equal(twin.basis, first.basis)
+
+
+def test_a_global_of_another_method_is_warned_of(hp, path):
+    save(path, Coder(hp, 0))
+    draw(drawn(1))
+    with pytest.warns(UserWarning, match="`P`"):
+        load(path, Coder(hp, 0))
+
+
+def test_a_file_without_either_loads(hp, path):
+    save(path, Coder(hp, 0))
+    tensors, record = read_file(path)
+    del record["others"], record["globals"]
+    write_file(path, {n: x for n, x in tensors.items() if not n.startswith("@kept")}, record)
+    draw(drawn(1))
+    assert load(path, Coder(hp, 1)) == ([], [])
