@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from dlplugins.graph.node import Node
-from dlplugins.graph.op_types import Elementwise
+from dlplugins.graph.op_types import Elementwise, broadcast_shape
 from dlplugins.graph.spec import BOOL, FLOAT32, FLOAT64, DType, Spec, Value
 from dlplugins.onnx.operators import holds_array, operator, rule, widened
 from dlplugins.ops.elementwise import absolute, cast, exp, log, maximum, minimum, sqrt, tanh, where
@@ -18,7 +18,7 @@ _LN2, _BITS = math.log(2), 64
 
 
 def _apply(name: str, *operands: Value, dtype: DType | None = None, **attributes: object) -> Value:
-    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    shape = broadcast_shape(name, [each.shape for each in operands])
     spec = Spec(shape, operands[-1].dtype if dtype is None else dtype)
     return operator(name, spec, *operands, **attributes)
 

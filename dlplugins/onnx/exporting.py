@@ -14,11 +14,14 @@ from dlplugins.core.origins import current_origin
 from dlplugins.graph.cell import Cell, refuse_if_traced
 from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node
+from dlplugins.graph.op import input_node
+from dlplugins.graph.program import flatten
 from dlplugins.nn.model import Model
-from dlplugins.onnx.batching import Exported, for_any_batch, for_one_batch
+from dlplugins.onnx.covering import Exported, for_any_size, for_one_size
 from dlplugins.onnx.operators import ExportError
-from dlplugins.onnx.signature import Names, Signature, chosen_names
-from dlplugins.onnx.tracing import trace
+from dlplugins.onnx.sampling import Sampler
+from dlplugins.onnx.signature import DynamicAxes, Names, Signature, chosen_names
+from dlplugins.onnx.tracing import lowered_as_it_is, trace, watched
 from dlplugins.training.files import destination, replace_file
 
 # A protocol buffer holds 2 GiB, and the graph needs some of that.
@@ -33,12 +36,15 @@ def export(
     input_names: Names = None,
     output_names: Names = None,
     batch_axes: object = 0,
+    dynamic_axes: DynamicAxes = None,
 ) -> None:
     """Writes what `model(example).predict()` computes, for any batch size, as an ONNX file.
 
     `model` is a model or a function of layers. `example` is its input, or a tuple of its arguments;
     only shapes and dtypes matter. `batch_axes` is the batch axis of every input, or a tuple with
     one for each argument. None stands for no batch axis. There is a name for each array, in order.
+    `dynamic_axes` frees further axes, as in `{"tokens": {1: "length"}}`. Equal names mean equal
+    extents.
 
     What a file cannot express raises `ExportError`, and leaves `path` as it was.
     """
@@ -49,7 +55,7 @@ def export(
     if not callable(model):
         raise ArgumentError(f"`export` takes a model or a function of layers, not {model!r}.")
     target = destination(path)
-    signature = Signature(example, batch_axes, input_names)
+    signature = Signature(example, batch_axes, dynamic_axes, input_names)
 
     def serialised() -> bytes:
         exported = _located(partial(_exported, model, signature))
@@ -66,16 +72,21 @@ def export(
 
 def _exported(model: Callable[..., object], signature: Signature, like: Node | None) -> Exported:
     traced = partial(trace, model, signature, like)
-    example = traced(signature.batch or 1)
-    if example.data_size > _LARGEST_DATA:
+    example = traced(signature.example)
+    inputs = [input_node(each.spec) for each in signature.inputs]
+    roots = lowered_as_it_is(example, inputs)
+    held = {id(x.source): x for x in flatten(roots).inputs if x.source is not None}
+    if (data_size := sum(x.size * x.dtype.itemsize for x in held.values())) > _LARGEST_DATA:
         raise ExportError(
-            f"The model holds {example.data_size / 2**30:.2f} GiB of weights and constants, and an "
+            f"The model holds {data_size / 2**30:.2f} GiB of weights and constants, and an "
             "ONNX file holds less than 2 GiB. Export it in parts.",
             current_origin(),
         )
-    if signature.batch is None:
-        return for_one_batch(example, traced(1))
-    return for_any_batch(traced, example, signature)
+    if not signature.example:
+        return for_one_size(example, traced({}), inputs, roots)
+    return for_any_size(
+        Sampler(traced, partial(watched, model, signature, like)), signature, example
+    )
 
 
 def _located(attempt: Callable[[Node | None], Exported]) -> Exported:

@@ -1,8 +1,4 @@
-"""Rewrites a program into ONNX's operators, for one batch size.
-
-Every constant becomes a leaf whose source is its array, so that a lowered program holds no number
-that may depend on the batch.
-"""
+"""Rewrites a program into ONNX's operators. Each constant becomes a leaf that holds its array."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,12 +6,23 @@ import numpy as np
 
 from dlplugins.core.origins import Origin
 from dlplugins.graph.node import Node, births
-from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, filled, input_node
+from dlplugins.graph.op import CONSTANT, INPUT, SIZE, Op, as_node, filled, input_node
 from dlplugins.graph.op_types import Composite, Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Program, flatten
-from dlplugins.graph.spec import BOOL, Bundle, Spec, Value
+from dlplugins.graph.sizes import NeedsValueError, varies
+from dlplugins.graph.spec import BOOL, INT64, Bundle, Spec, Value
 from dlplugins.onnx import arithmetic, networks, structure  # noqa: F401  They register the rules.
-from dlplugins.onnx.operators import RULES, ExportError, Operator, holds_array, operator
+from dlplugins.onnx.axes import Axis
+from dlplugins.onnx.operators import (
+    RULES,
+    SIZES,
+    ExportError,
+    Operator,
+    extent_of,
+    holds_array,
+    int64s,
+    operator,
+)
 from dlplugins.ops import draws
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.elementwise import astype
@@ -33,16 +40,47 @@ def refused(name: str, reason: str, spec: Spec, origin: Origin | None) -> Node:
     return Node(_REFUSED, (), (("error", error),), spec)
 
 
-def refusals(program: Program) -> Iterator[ExportError]:
+def _refusals(program: Program) -> Iterator[ExportError]:
     for op, _, params, _ in program.instructions:
         for _, value in params:
             if op is _REFUSED:
                 yield value
             elif isinstance(value, Program):
-                yield from refusals(value)
+                yield from _refusals(value)
 
 
-def lower(
+def lowered(
+    program: Program, inputs: list[Node], leaves: list[Node], origins: Sequence[Origin | None]
+) -> list[Node]:
+    """A whole model's outputs. The file's `inputs` take on the specs that the program has."""
+    given = [
+        Node(ALIAS, (x,), (), spec) for x, spec in zip(inputs, program.input_specs, strict=False)
+    ]
+    roots = _lower(program, given + leaves, origins)
+    if error := next(_refusals(flatten(roots).program), None):
+        raise error
+    return roots
+
+
+def checked(roots: list[Node], guards: Sequence[int], axes: Sequence[Axis]) -> list[Node]:
+    """ONNX cannot raise. So where a guard fails, each output waits on an index out of bounds."""
+    start = next(births)
+    failures = [extent_of(name) % step != rest for name, step, rest in axes if step > 1]
+    failures += [np.any(int64s(guards) < 0)] if guards else []
+    if not failures:
+        return roots
+    place = np.stack(failures).any().astype(INT64)
+    zero = lowered_since(start, operator("Gather", Spec((), INT64), int64s([0]), place))
+
+    def waiting(x: Node) -> Node:
+        spec = Spec((x.ndim,), INT64)
+        shape = operator("Add", spec, operator("Shape", spec, x), zero)
+        return operator("Reshape", x.spec, x, shape, allowzero=1)
+
+    return list(map(waiting, roots))
+
+
+def _lower(
     program: Program, inputs: Sequence[Node], origins: Sequence[Origin | None] | None = None
 ) -> list[Node]:
     """The outputs, from `inputs` that are lowered already. `origins` has each instruction's."""
@@ -65,7 +103,7 @@ def _respecified(node: Node, spec: Spec) -> Node:
 
 
 def _inlined(body: Program, inputs: Sequence[Node], origin: Origin | None) -> list[Node]:
-    return lower(body, inputs, [origin] * len(body))
+    return _lower(body, inputs, [origin] * len(body))
 
 
 def lowered_since(start: int, value: Value, origin: Origin | None = None) -> Node:
@@ -75,7 +113,7 @@ def lowered_since(start: int, value: Value, origin: Origin | None = None) -> Nod
 
 
 def _folds(node: Node) -> bool:
-    """Tests of the mode do, and so do casts of literals. Other constants are easier to fit apart."""
+    """Tests of the mode do, and so do casts of literals."""
     if not all(holds_array(each) and not each.shape for each in node.operands):
         return False
     if node.op is astype and node.operands[0].spec.weak:
@@ -88,18 +126,36 @@ def _lowered(node: Node) -> Node:
     op, operands, params = node.op, node.operands, dict(node.params)
     if op is pick and operands[0].op is bundle:
         return operands[0].operands[int(params["part"])]
-    if isinstance(op, Operator) or op in (pick, bundle, ALIAS, _REFUSED):
+    if isinstance(op, Operator) or op in (pick, bundle, ALIAS, SIZES, _REFUSED):
         return node
+    if op is SIZE:
+        one = operator("Squeeze", node.spec, int64s([params["size"]]), int64s([0]))
+        return lowered_since(node.birth, one)
+    if op is CONSTANT and varies(*node.shape):
+        stored = np.frombuffer(params["data"], node.dtype).reshape(params["stored"])
+        return lowered_since(node.birth, operator("Expand", node.spec, stored, int64s(node.shape)))
     if op is CONSTANT or _folds(node):
         with np.errstate(all="ignore"):
             value = op.evaluate(*(each.source for each in operands), **params)
         return input_node(node.spec, np.asarray(value))
     if isinstance(node.spec, Spec) and not node.size:  # Runtimes often trip over empty arrays.
-        return input_node(node.spec, filled(node.spec, 0))
+        return _empty(node.spec)
     if op is cond_op:
         return _cond(node, *operands, **params)
     if op is scan_op:
         return _scan(node, **params)
+    try:
+        return _by_rule(node)
+    except NeedsValueError:
+        return refused(op.name, "it needs a fixed extent on a free axis", node.spec, node.origin)
+
+
+def _empty(spec: Spec) -> Node:
+    return lowered_since(next(births), filled(spec, 0))
+
+
+def _by_rule(node: Node) -> Node:
+    op, operands, params = node.op, node.operands, dict(node.params)
     try:
         made = RULES[op](node, *operands, **params) if op in RULES else None
     except ExportError as error:
@@ -148,7 +204,7 @@ def _scan(
     shared = node.operands[len(moving) :]
     if not length:
         stacks = [Spec((0, *each.shape), each.dtype) for each in body.output_specs[carries:]]
-        empty = [input_node(spec, filled(spec, 0)) for spec in stacks]
+        empty = list(map(_empty, stacks))
         return Node(bundle, (*moving[:carries], *empty), (), node.spec)
     held = [input_node(spec) for spec in body.input_specs[: len(moving)]]
     if not sequences:  # `Scan` learns its length from a sequence.

@@ -13,6 +13,8 @@ import numpy as np
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import OPERATIONS, Op
 from dlplugins.graph.program import Instruction, Program
+from dlplugins.graph.sizes import varies
+from dlplugins.graph.spans import length_of, whole
 from dlplugins.graph.spec import FLOAT32, Value
 from dlplugins.nn.convolution import Padding
 from dlplugins.nn.pooling import Geometry
@@ -53,7 +55,7 @@ def _dense(node: Node, x: Node, weight: Node, *bias: Node) -> Value | None:
 
 @rule("standardize")
 def _standardize(node: Node, x: Node, axes: Axes, eps: float) -> Value | None:
-    if x.dtype != FLOAT32 or not are_last(axes, x):
+    if x.dtype != FLOAT32 or not are_last(axes, x) or varies(*x.shape[axes[0] :]):
         return None
     gain = np.ones(x.shape[axes[0] :], FLOAT32)
     # Some runtimes take the variance from raw moments, which cancel unless the mean is small.
@@ -70,12 +72,20 @@ def _batch_norm(node: Node, x: Node, *statistics: Node, eps: float, training: bo
     return operator("BatchNormalization", node.spec, x, gain, bias, mean, variance, epsilon=eps)
 
 
+def _end_padding(ceil_mode: bool, out: int, extent: int, window: tuple[int, ...]) -> int:
+    size, stride, pad, _ = window
+    if varies(extent):
+        return pad + (stride - 1) * ceil_mode
+    return max((out - 1) * stride + size - extent - pad, pad)
+
+
 @rule("pool")
 def _pool(node: Node, x: Node, geometry: Geometry, ceil_mode: bool, kind: str) -> Value | None:
     sizes, strides, before, dilations = zip(*geometry, strict=True)
     # What `ceil_mode` adds is written as padding, since runtimes differ on its last window.
-    axes = zip(node.shape[2:], x.shape[2:], sizes, strides, before, strict=True)
-    after = tuple(max((out - 1) * by + size - n - pad, pad) for out, n, size, by, pad in axes)
+    after = tuple(map(partial(_end_padding, ceil_mode), node.shape[2:], x.shape[2:], geometry))
+    if any(pad >= size for pad, size in zip(after, sizes, strict=True)):
+        return None
     counts_padding = kind == "mean with padding"
     if x.dtype != FLOAT32 or max(dilations) > 1 or (counts_padding and after != before):
         return None
@@ -120,22 +130,23 @@ def _as_transposed(program: Program, convolution: Instruction) -> Instruction | 
             return None
     sliding, back, crop, spread, forth = (dict(params) for _, _, params, _ in chain)
     spec, kept, placed = convolution[3], crop["pattern"], spread["region"]
-    whole = tuple(map(range, spread["shape"]))
+    everything = tuple(map(whole, spread["shape"]))
     if not (
         (spec.dtype, forth["axes"], back["axes"]) == (FLOAT32, (0, 2, 3, 1), (0, 3, 1, 2))
         and (sliding["strides"], sliding["padding"]) == ((1, 1), ((0, 0), (0, 0)))
         and crop["shape"] == spread["shape"]
-        and kept[::3] == placed[::3] == whole[::3]
-        and all(span and span.step == 1 for span in kept)
-        and all(span and span.step > 0 for span in placed)
+        and kept[::3] == placed[::3] == everything[::3]
+        and all(span and length_of(span) and span.step == 1 for span in kept)
+        and all(span and length_of(span) and span.step > 0 for span in placed)
     ):
         return None
     weight = convolution[1][1]
     sizes, gaps, axes = program.instructions[weight][3].shape[2:], sliding["dilations"], []
     for size, gap, window, span in zip(sizes, gaps, kept[1:3], placed[1:3], strict=True):
         halo = (size - 1) * gap
-        before, after = halo - (span[0] - window[0]), halo - (window[-1] - span[-1])
-        if before < 0 or -after >= span.step:
+        before = halo - (span.start - window.start)
+        after = halo - (window.stop - 1 - (span.stop - span.step))
+        if varies(before, after) or before < 0 or -after >= span.step:
             return None
         axes.append((span.step, before, max(after, 0), max(-after, 0)))
     strides, starts, ends, extras = zip(*axes, strict=True)

@@ -8,10 +8,10 @@ import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.origins import Origin, describe_origin
-from dlplugins.graph.arrays import Array
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import OPERATIONS, Op, as_node
-from dlplugins.graph.spec import FLOAT32, INT64, DType, Operand, Shape, Value
+from dlplugins.graph.sizes import varies
+from dlplugins.graph.spec import FLOAT32, INT64, DType, Operand, Shape, Spec, Value
 from dlplugins.ops.elementwise import cast
 
 # Takes a node, its operands and its parameters. It gives the same value from operators and simpler
@@ -19,6 +19,8 @@ from dlplugins.ops.elementwise import cast
 Rule = Callable[..., Value | None]
 
 RULES: dict[Op, Rule] = {}
+# A vector of numbers, sizes, and the names of free axes. The file computes it from its inputs.
+SIZES = Op("sizes", listed=False)
 
 
 class ExportError(UnsupportedError):
@@ -30,7 +32,7 @@ class ExportError(UnsupportedError):
 
 
 class Operator(Op):
-    """Its parameters are ONNX attributes. Whatever may vary with the batch is an operand."""
+    """Its parameters are ONNX attributes. Whatever may vary with a free axis is an operand."""
 
 
 @cache
@@ -54,8 +56,16 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def int64s(numbers: Iterable[int]) -> Array:
-    return np.array(list(numbers), INT64)
+def int64s(numbers: Iterable[int]) -> Value:
+    sizes = tuple(numbers)
+    if varies(*sizes):
+        return Node(SIZES, (), (("sizes", sizes),), Spec((len(sizes),), INT64))
+    return np.array(sizes, INT64)
+
+
+def extent_of(axis: str) -> Node:
+    vector = Node(SIZES, (), (("sizes", (axis,)),), Spec((1,), INT64))
+    return operator("Squeeze", Spec((), INT64), vector, int64s([0]))
 
 
 def widened(x: Value, modular: bool = True, dtype: DType | None = None) -> Value:

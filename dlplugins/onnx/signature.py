@@ -1,25 +1,30 @@
-"""A model's inputs and outputs: their names, and where each input has its batch axis."""
+"""A model's inputs and outputs: their names, and which axes of each input are free."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.trees import Structure, children, flatten_tree, unflatten_tree
 from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Spec, spec_of
+from dlplugins.onnx.axes import BATCH, Point
 from dlplugins.ops.shapes import normal_axis
 
-T = TypeVar("T")
 Names = str | Sequence[str] | None
+DynamicAxes = Mapping[str, Mapping[int, str]] | None
 
 
 class Input(NamedTuple):
     spec: Spec
-    batch_axis: int | None
+    free: dict[int, str]
+    """The name of each free axis."""
 
-    def shape_for(self, batch: T) -> tuple[T | int, ...]:
-        return tuple(batch if at == self.batch_axis else n for at, n in enumerate(self.spec.shape))
+    def spec_for(self, point: Point) -> Spec:
+        extents = enumerate(self.spec.shape)
+        return self.spec._replace(
+            shape=tuple(point[self.free[at]] if at in self.free else n for at, n in extents)
+        )
 
 
 def _is_setting(leaf: object) -> bool:
@@ -57,11 +62,40 @@ def _axes(given: object, structure: Structure) -> list[object]:
 def _input(example: object, axis: Any) -> Input:
     spec = example.spec if isinstance(example, Node) else spec_of(snapshot(example))
     is_batched = axis is not None and spec.shape
-    return Input(spec, normal_axis(axis, len(spec.shape)) if is_batched else None)
+    return Input(spec, {normal_axis(axis, len(spec.shape)): BATCH} if is_batched else {})
+
+
+def _name_axes(inputs: dict[str, Input], given: object) -> None:
+    if not isinstance(given, Mapping) or not all(isinstance(x, Mapping) for x in given.values()):
+        raise ArgumentError(
+            '`dynamic_axes` names the free axes of inputs, as in {"tokens": {1: "length"}}, '
+            f"not {given!r}."
+        )
+    for name, axes in given.items():
+        if name not in inputs:
+            raise ArgumentError(
+                f"`dynamic_axes` names {name!r}, but the inputs are {list(inputs)}. "
+                "The axes of outputs follow from those."
+            )
+        spec, free = inputs[name]
+        for axis, label in axes.items():
+            if not (label and isinstance(label, str)):
+                raise ArgumentError(f"Axis {axis} of {name!r} needs a name, not {label!r}.")
+            try:
+                at = normal_axis(axis, len(spec.shape))
+            except ShapeError as error:
+                raise ShapeError(f"In `dynamic_axes`, for {name!r}: {error}") from None
+            if free.setdefault(at, label) != label:
+                raise ArgumentError(
+                    f"Axis {axis} of {name!r} cannot be both {free[at]!r} and {label!r}. "
+                    "If the input has no batch axis, give None for it in `batch_axes`."
+                )
 
 
 class Signature:
-    def __init__(self, example: object, batch_axes: object, names: Names) -> None:
+    def __init__(
+        self, example: object, batch_axes: object, dynamic_axes: DynamicAxes, names: Names
+    ) -> None:
         self._is_spread = isinstance(example, tuple)
         self._leaves, self._structure = flatten_tree(example, lambda x: isinstance(x, list))
         paths, axes = leaf_names("input", self._structure), _axes(batch_axes, self._structure)
@@ -69,15 +103,25 @@ class Signature:
         found = [(path, _input(x, axis)) for x, path, axis in arrays if not _is_setting(x)]
         self.names = chosen_names("input_names", names, [path for path, _ in found])
         self.inputs = [each for _, each in found]
-        named = zip(self.names, self.inputs, strict=True)
-        sizes = {name: spec.shape[axis] for name, (spec, axis) in named if axis is not None}
-        if len(set(sizes.values())) > 1:
-            raise ShapeError(
-                f"The inputs must have one batch size, not {sizes}. In `batch_axes`, give each "
-                "input's batch axis, or None if it has none."
-            )
-        self.batch = next(iter(sizes.values()), None)
-        """The example's batch size. None if no input has a batch axis."""
+        named = list(zip(self.names, self.inputs, strict=True))
+        _name_axes(dict(named), {} if dynamic_axes is None else dynamic_axes)
+        self.places: dict[str, tuple[str, int]] = {}
+        """For each free axis, an input that has it, and where."""
+        extents: dict[str, dict[str, int]] = {}
+        for name, (spec, free) in named:
+            for axis, label in free.items():
+                self.places.setdefault(label, (name, axis))
+                extents.setdefault(label, {})[f"{name}.shape[{axis}]"] = spec.shape[axis]
+        for label, sizes in extents.items():
+            if len(set(sizes.values())) > 1:
+                raise ShapeError(
+                    f"The inputs must have one batch size, not {sizes}. In `batch_axes`, give each "
+                    "input's batch axis, or None if it has none."
+                    if label == BATCH
+                    else f"The axes named {label!r} must have one extent, not {sizes}."
+                )
+        self.example: Point = {label: max(*x.values(), 1) for label, x in extents.items()}
+        """The example's extent on each free axis."""
 
     def arguments(self, placeholders: Sequence[Node]) -> tuple[object, ...]:
         given = iter(placeholders)

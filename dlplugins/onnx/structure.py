@@ -9,6 +9,8 @@ import numpy as np
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import filled
 from dlplugins.graph.op_types import pick
+from dlplugins.graph.sizes import varies
+from dlplugins.graph.spans import length_of, whole
 from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Bundle, Shape, Spec, Value
 from dlplugins.onnx.operators import int64s, operator, reshaped, rule, widened
 from dlplugins.ops.einsum import einsum
@@ -16,12 +18,17 @@ from dlplugins.ops.elementwise import cast
 from dlplugins.ops.indexing import Pattern
 from dlplugins.ops.products import Labels, contract
 from dlplugins.ops.reductions import Axes, reduced_shape
-from dlplugins.ops.shapes import Region, Window, positions, select
+from dlplugins.ops.shapes import Region, Window, arange, positions, select
 
-_BEFORE_THE_START = np.iinfo(INT64).min
-
-rule("reshape")(lambda node, x, shape: operator("Reshape", node.spec, x, int64s(shape)))
 rule("broadcast_to")(lambda node, x, shape: operator("Expand", node.spec, x, int64s(shape)))
+
+
+@rule("reshape")
+def _reshape(node: Node, x: Node, shape: Shape) -> Value:
+    """`Reshape` can work out one extent by itself."""
+    if sum(map(varies, shape)) == 1:
+        shape = tuple(-1 if varies(extent) else extent for extent in shape)
+    return operator("Reshape", node.spec, x, int64s(shape))
 
 
 @rule("transpose")
@@ -37,10 +44,11 @@ def _concatenate(node: Node, *parts: Node, axis: int) -> Value:
 
 @rule("select")
 def _select(node: Node, x: Node, region: Region) -> Value:
+    """Going backwards, the stop is counted from the end, since it may lie before the start."""
     cuts = [
-        (span.start, span.stop if span.stop >= 0 else _BEFORE_THE_START, axis, span.step)
-        for axis, span in enumerate(region)
-        if span != range(x.shape[axis])
+        (span.start, span.stop - (extent if span.step < 0 else 0), axis, span.step)
+        for axis, (span, extent) in enumerate(zip(region, x.shape, strict=True))
+        if span != whole(extent)
     ]
     return operator("Slice", node.spec, x, *map(int64s, zip(*cuts, strict=True))) if cuts else x
 
@@ -63,19 +71,19 @@ def _embed(node: Node, x: Value, shape: Shape, region: Region) -> Value:
     ]
     x = widened(x)
     padded = tuple(n + sum(pair) for n, pair in zip(x.shape, margins, strict=True))
-    x = operator("Pad", Spec(padded, x.dtype), x, int64s(np.transpose(margins).flat))
+    x = operator("Pad", Spec(padded, x.dtype), x, int64s(sum(zip(*margins, strict=True), ())))
     for axis, span in enumerate(region):
         if span.step != 1:
-            sources = np.full(shape[axis], len(span))
-            sources[span] = range(len(span))
-            x = _taken(x, sources, axis)
+            sources, gaps = divmod(arange(shape[axis]) - span.start, span.step)
+            is_placed = (gaps == 0) & (sources >= 0) & (sources < length_of(span))
+            x = _taken(x, np.where(is_placed, sources, length_of(span)), axis)
     return cast(x, node.dtype)
 
 
 @rule("windows")
 def _windows(node: Node, x: Value, windows: tuple[Window, ...]) -> Value:
     for axis, size, stride, dilation in windows:
-        places = np.arange(node.shape[axis])[:, None] * stride + np.arange(size) * dilation
+        places = arange(node.shape[axis])[:, None] * stride + np.arange(size) * dilation
         x = np.moveaxis(_taken(x, places, axis), axis + 1, -1)  # type: ignore[type-var]
     return x
 
@@ -88,8 +96,8 @@ def _positions(node: Node, anchor: Node, shape: Shape) -> Value:
 @rule("bounded")
 def _bounded(node: Node, index: Node, size: int, wraps: bool, noun: str) -> Value:
     """ONNX cannot raise. But a negative token goes past the end, where `Gather` refuses it."""
-    whole = cast(index, INT64)
-    return np.where(whole < 0, whole + size if wraps else size, whole)
+    wide = cast(index, INT64)
+    return np.where(wide < 0, wide + size if wraps else size, wide)
 
 
 @rule("index")
@@ -99,7 +107,7 @@ def _index(
     """One index needs none of the body's transposes."""
     if len(indices) > 1:
         return None
-    spans = (range(n) if span is None else span for span, n in zip(pattern, shape, strict=True))
+    spans = (whole(n) if span is None else span for span, n in zip(pattern, shape, strict=True))
     sliced = select(reshaped(x, shape), region=tuple(spans))
     return _taken(sliced, indices[0], place) if indices else sliced
 
@@ -239,7 +247,7 @@ def _contract(node: Node, a: Node, b: Node, labels: Labels) -> Any:
 
 @rule("einsum")
 def _einsum(node: Node, *operands: Node, terms: tuple[str, ...], result: str) -> Value | None:
-    """From left to right, since the body's order depends on extents, and so on the batch."""
+    """From left to right, since the body's order depends on extents, which may vary."""
     if len(operands) < 3:
         return None
     first, second, *rest = (cast(each, node.dtype) for each in operands)

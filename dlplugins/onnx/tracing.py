@@ -1,7 +1,8 @@
-"""Runs a model's Python on placeholders of one batch size, and lowers what it builds."""
+"""Runs a model's Python on placeholders of given sizes."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,27 +10,40 @@ from dlplugins.core.origins import Origin, current_origin
 from dlplugins.graph.cell import Cell, Transaction, current, within
 from dlplugins.graph.guards.observing import observe
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_node, input_node
-from dlplugins.graph.program import Graph, flatten
-from dlplugins.graph.spec import Bundle
-from dlplugins.onnx.lowering import lower, refusals, refused
-from dlplugins.onnx.operators import ExportError
+from dlplugins.graph.op import CONSTANT, Op, as_node, constant_value, input_node
+from dlplugins.graph.program import Program, flatten
+from dlplugins.graph.spec import Bundle, Spec
+from dlplugins.onnx.axes import Point
+from dlplugins.onnx.lowering import lowered, refused
+from dlplugins.onnx.operators import ExportError, holds_array
 from dlplugins.onnx.signature import Signature, leaf_names
+from dlplugins.onnx.watching import Tape, watch
 from dlplugins.ops.bodies import placeholder, values_of
 from dlplugins.runtime.computation import Draw, Mode, Stream
 
 
-class Trace(NamedTuple):
-    """A lowered graph. Its inputs are the placeholders, then leaves that hold cells and arrays."""
+@dataclass(eq=False)
+class Trace:
+    """What the model built. The program's inputs are the placeholders, and then the `leaves`."""
 
-    batch: int
-    graph: Graph
+    point: Point
+    program: Program
+    leaves: list[Node]
+    origins: list[Origin | None]
     output_names: list[str]
 
     @property
-    def data_size(self) -> int:
-        held = {id(leaf.source): leaf for leaf in self.graph.inputs if leaf.source is not None}
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in held.values())
+    def data(self) -> list[Spec]:
+        """Of the weights and arrays, outside any body."""
+        constants = [spec for op, _, _, spec in self.program.instructions if op is CONSTANT]
+        return [leaf.spec for leaf in self.leaves] + constants
+
+
+def array_of(leaf: Node) -> Any:
+    """None if it holds a cell, or nothing."""
+    if leaf.op is CONSTANT:
+        return np.asarray(constant_value(leaf))
+    return leaf.source if holds_array(leaf) else None
 
 
 class _Rehearsal(Transaction):
@@ -62,21 +76,47 @@ def _origins(nodes: list[Node]) -> list[Origin | None]:
     return [node.origin or borrowed.get(node) for node in nodes]
 
 
-def trace(
-    model: Callable[..., object], signature: Signature, like: Node | None, batch: int
-) -> Trace:
+def _called(
+    model: Callable[..., object], signature: Signature, like: Node | None, point: Point
+) -> tuple[list[Node], Callable[[], object]]:
     """The placeholders are layers of the context of `like`, or else bare."""
-    specs = [each.spec._replace(shape=each.shape_for(batch)) for each in signature.inputs]
-    placeholders = [placeholder(spec, like) for spec in specs]
+    placeholders = [placeholder(each.spec_for(point), like) for each in signature.inputs]
     arguments = signature.arguments(placeholders)
-    returned = observe(lambda: within(current, _Rehearsal(), model, *arguments), [model]).result
+    return placeholders, lambda: within(current, _Rehearsal(), model, *arguments)
+
+
+def trace(
+    model: Callable[..., object], signature: Signature, like: Node | None, point: Point
+) -> Trace:
+    placeholders, call = _called(model, signature, like, point)
+    returned = observe(call, [model]).result
     outputs, structure = values_of(returned)
     if not outputs:
         raise ExportError(f"The model returned {returned!r}, so there is nothing to export.")
-    program, nodes, leaves = flatten(list(map(as_node, outputs)), placeholders)
-    inputs = list(map(input_node, specs))
-    roots = lower(program, inputs + list(map(_leaf, leaves[len(inputs) :])), _origins(nodes))
-    traced = Trace(batch, flatten(roots, inputs), list(leaf_names("output", structure)))
-    if error := next(refusals(traced.graph.program), None):
-        raise error
-    return traced
+    program, nodes, inputs = flatten(list(map(as_node, outputs)), placeholders)
+    leaves = list(map(_leaf, inputs[len(placeholders) :]))
+    return Trace(point, program, leaves, _origins(nodes), list(leaf_names("output", structure)))
+
+
+def _users_operations(program: Program) -> Iterator[Op]:
+    for op, slots, params, _ in program.instructions:
+        yield from [op] * op.is_traced_for_shapes
+        for _, value in op.closed(program.specs_at(slots), params)[1]:
+            if isinstance(value, Program):
+                yield from _users_operations(value)
+
+
+def watched(
+    model: Callable[..., object], signature: Signature, like: Node | None, traced: Trace
+) -> Tape:
+    """Calls the model again, to see what its Python does with the extents."""
+    for op in set(_users_operations(traced.program)):  # Or their bodies would not run again.
+        for cache in ("body", "_cached_infer"):
+            getattr(op, cache).cache_clear()
+    tape = watch(_called(model, signature, like, traced.point)[1])
+    _called(model, signature, like, traced.point)[1]()  # A model that keeps a size is left an int.
+    return tape
+
+
+def lowered_as_it_is(traced: Trace, inputs: list[Node]) -> list[Node]:
+    return lowered(traced.program, inputs, traced.leaves, traced.origins)

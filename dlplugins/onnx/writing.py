@@ -10,12 +10,14 @@ from onnx.numpy_helper import from_array
 
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import INPUT
+from dlplugins.graph.op import INPUT, input_node
 from dlplugins.graph.op_types import pick
 from dlplugins.graph.program import Program
-from dlplugins.graph.spec import Bundle, DType, Spec, parts_of
-from dlplugins.onnx.batching import Exported
+from dlplugins.graph.spec import INT64, Bundle, DType, Spec, parts_of
+from dlplugins.onnx.covering import Exported
+from dlplugins.onnx.extents import SizeWriter
 from dlplugins.onnx.lowering import ALIAS
+from dlplugins.onnx.operators import SIZES
 from dlplugins.onnx.signature import Signature
 
 # ONNX Runtime loads these from its release 1.18.
@@ -33,20 +35,23 @@ class Writer:
         self._taken: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._initializers: dict[object, TensorProto] = {}
+        self._first: dict[object, NodeProto] = {}
+        """The nodes that compute sizes. They come first, where every body can see them."""
 
     def model(self, exported: Exported, signature: Signature, names: list[str]) -> ModelProto:
         """`names` are those of the outputs."""
         program, _, leaves = exported.graph
         self._taken.update(signature.names, names)
+        self._sizes = SizeWriter(signature, self._size_node, self._integer)
         held = map(self._initializer, leaves[len(signature.names) :])
         nodes = self._nodes(program, [*signature.names, *held], names)
         inputs = [
-            _declared(name, each.spec.dtype, each.shape_for("batch"))
-            for name, each in zip(signature.names, signature.inputs, strict=True)
+            _declared(name, spec.dtype, (free.get(at, n) for at, n in enumerate(spec.shape)))
+            for name, (spec, free) in zip(signature.names, signature.inputs, strict=True)
         ]
         dtypes = [spec.dtype for spec in program.output_specs]
         outputs = list(map(_declared, names, dtypes, exported.output_shapes))
-        graph = helper.make_graph(nodes, "model", inputs, outputs)
+        graph = helper.make_graph([*self._first.values(), *nodes], "model", inputs, outputs)
         versions = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": IR_VERSION}
         model = helper.make_model(graph, producer_name="dlplugins", **versions)
         model.graph.initializer.extend(self._initializers.values())
@@ -72,6 +77,15 @@ class Writer:
             self._initializers[key] = from_array(np.asarray(value), self._unique(name))
         return str(self._initializers[key].name)
 
+    def _integer(self, number: int) -> str:
+        return self._initializer(input_node(Spec((1,), INT64), np.array([number], INT64)))
+
+    def _size_node(self, kind: str, *inputs: str, **attributes: int) -> str:
+        key = (kind, inputs, params := tuple(attributes.items()))
+        if key not in self._first:
+            self._first[key] = self._node(kind, list(inputs), [self._unique(kind)], params)
+        return str(self._first[key].name)
+
     def _nodes(self, program: Program, inputs: list[str], outputs: list[str]) -> list[NodeProto]:
         given, nodes = iter(inputs), []
         values: list[Any] = []  # For each instruction its name, or a name for each of its results.
@@ -82,6 +96,8 @@ class Writer:
                 values.append(next(given))
             elif op is ALIAS:
                 values.append(operands[0])
+            elif op is SIZES:
+                values.append(self._sizes.vector(params[0][1]))
             elif op is pick:
                 values.append(operands[0][dict(params)["part"]])
             else:

@@ -103,7 +103,7 @@ def test_inputs_may_be_trees_numbers_and_settings_with_no_batch_axis(exported):
         ({"batch_axes": (0,)}, ArgumentError, "`batch_axes` must follow"),
         ({"batch_axes": 2}, ShapeError, "out of range"),
         ({"batch_axes": (0, 1)}, ShapeError, "one batch size"),
-        ({"batch_axes": (0, None)}, ExportError, "batch of 4, but not one of 3"),
+        ({"batch_axes": (0, None)}, ExportError, "batch of 4, but not a batch of 3"),
     ],
 )
 def test_keywords_are_checked(exported, options, error, message):
@@ -125,26 +125,39 @@ def test_a_bad_token_is_an_error_in_the_runtime_too(exported, hp):
             file.run(np.int32([token]))
 
 
-SETTINGS = SimpleNamespace(limits={"rows": 5e4})
+SETTINGS = SimpleNamespace(limits={"rows": 5e4}, scales={333: 2}, most=20_000)
 
 
 def is_large(rows):
     return rows > SETTINGS.limits["rows"]
 
 
+@operation
+def singling(x):
+    return -x if 3 * len(x) == 999 else x
+
+
 BY_BATCH = {
-    "loop": (lambda x: np.stack([row * 2 for row in x]), "one graph for a batch of 3"),
+    "loop": (lambda x: np.stack([row * 2 for row in x]), "another for a batch of 3"),
     "branch": (lambda x: x if len(x) < 500 else -x, "another for a batch of 500"),
     "limit": (lambda x: x[:256], "another for a batch of 257"),
     "one size": (lambda x: -x if len(x) == 7 else x, "another for a batch of 7"),
-    "a set of sizes": (lambda x: -x if len(x) in {33, 35} else x, "another for a batch of 33"),
+    "a set of sizes": (lambda x: -x if len(x) in {33, 35} else x, "looks up"),
     "a large size": (lambda x: -x if len(x) > 20000 else x, "another for a batch of 20001"),
     "a setting": (lambda x: -x if is_large(x.shape[0]) else x, "another for a batch of 50001"),
-    "parity": (lambda x: x * (len(x) % 2), "A constant"),
-    "capped": (lambda x: x / min(len(x), 5000), "A constant"),
+    "arithmetic": (lambda x: -x if 3 * len(x) == 21 else x, "another for a batch of 7"),
+    "a remainder": (lambda x: -x if len(x) % 997 == 500 else x, "another for a batch of 500"),
+    "a float": (lambda x: -x if 0.5 * len(x) == 166.5 else x, "another for a batch of 333"),
+    "an element count": (lambda x: -x if np.size(x) == 999 else x, "another for a batch of 333"),
+    "a lookup": (lambda x: x * SETTINGS.scales.get(len(x), 1), "looks up"),
+    "in an operation": (lambda x: singling(x), "another for a batch of 333"),
+    "a plain number": (lambda x: -x if int(len(x)) == 77 else x, "another for a batch of 77"),
+    "the last rows": (lambda x: x[-SETTINGS.most :], "another for a batch of"),
+    "chunks": (lambda x: sum(x for _ in range(1 + len(x) // SETTINGS.most)), "another for a"),
+    "capped": (lambda x: x / min(len(x), 5000), "another for a batch of 5001"),
     "logarithm": (lambda x: x * np.log(len(x)), "A constant"),
     "identity": (lambda x: np.eye(len(x)) @ x, "A constant"),
-    "fixed": (lambda x: x.reshape(4, 3), "not one of 3"),
+    "fixed": (lambda x: x.reshape(4, 3), "not a batch of 3"),
     "squeeze": (lambda x: x[:, :1].squeeze(), "give that an axis"),
 }
 
