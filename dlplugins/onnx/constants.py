@@ -77,7 +77,7 @@ def _ramp(samples: Samples, shape: Shape, known: KnownSizes, dtype: DType) -> Fo
 
     def corner(x: Array, far: int | None = None) -> Array:
         ends = {axis: slice(-1, None) if axis == far else slice(1) for axis in axes}
-        return x[(*(ends.get(axis, slice(None)) for axis in range(x.ndim)), ...)]
+        return np.asarray(x[tuple(ends.get(axis, slice(None)) for axis in range(x.ndim))])
 
     def step(x: Array, axis: int) -> Array:
         wide, divide = (FLOAT64, np.divide) if dtype.kind == "f" else (INT64, np.floor_divide)

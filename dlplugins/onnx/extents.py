@@ -1,7 +1,7 @@
 """Writes the operators that compute sizes from the extents of a file's inputs."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from dlplugins.graph.sizes import Size, evaluator
 from dlplugins.onnx.axes import FreeAxes
@@ -11,7 +11,8 @@ from dlplugins.onnx.signature import Signature
 Emit = Callable[..., str]
 
 
-class _Integer(NamedTuple):
+@dataclass
+class _Integer:
     """A tensor of one int64, with the arithmetic that `evaluator` asks for."""
 
     name: str
@@ -20,17 +21,17 @@ class _Integer(NamedTuple):
     def apply(self, kind: str, *others: "_Integer | int") -> "_Integer":
         return _Integer(self.sizes.emit(kind, *map(self.sizes.name, (self, *others))), self.sizes)
 
-    def __add__(self, other: "_Integer | int") -> "_Integer":  # type: ignore[override]
+    def __add__(self, other: "_Integer | int") -> "_Integer":
         return self.apply("Add", other)
 
-    def __mul__(self, other: "_Integer | int") -> "_Integer":  # type: ignore[override]
+    def __mul__(self, other: "_Integer | int") -> "_Integer":
         return self.apply("Mul", other)
 
     def __floordiv__(self, other: int) -> "_Integer":
         """`Div` rounds towards zero."""
         return self.apply("Sub", self.apply("Mod", other)).apply("Div", other)
 
-    __radd__, __rmul__ = __add__, __mul__  # type: ignore[assignment]
+    __radd__, __rmul__ = __add__, __mul__
 
 
 class SizeWriter:

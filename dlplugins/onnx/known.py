@@ -1,7 +1,7 @@
 """Tells which `Size` a number is, from its value in each trace."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations_with_replacement
+from itertools import combinations, combinations_with_replacement
 
 from dlplugins.graph.sizes import Size
 from dlplugins.onnx.axes import FreeAxes, Point
@@ -40,10 +40,11 @@ class KnownSizes:
         return column[0] if len(set(column)) == 1 else self.by_column.get(column)
 
     def candidates(self) -> Iterator[int]:
-        """Each that varies, and then their products."""
+        """Each that varies, and then their products and sums."""
         sizes = [size for column, size in self.by_column.items() if len(set(column)) > 1]
         yield from sizes
         yield from (a * b for a, b in combinations_with_replacement(sizes, 2))
+        yield from (a + b for a, b in combinations(sizes, 2))
 
     def find(self, column: Column) -> int | None:
         """The framework's own Python also scales and shifts extents, as `np.pad` does."""

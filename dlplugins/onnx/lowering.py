@@ -9,7 +9,7 @@ from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import CONSTANT, INPUT, SIZE, Op, as_node, filled, input_node
 from dlplugins.graph.op_types import Composite, Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Program, flatten
-from dlplugins.graph.sizes import NeedsValueError, varies
+from dlplugins.graph.sizes import NeedsValueError, hint, varies
 from dlplugins.graph.spec import BOOL, INT64, Bundle, Spec, Value
 from dlplugins.onnx import arithmetic, networks, structure  # noqa: F401  They register the rules.
 from dlplugins.onnx.axes import Axis
@@ -29,7 +29,7 @@ from dlplugins.ops.elementwise import astype
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.shapes import positions, reshape
 
-# Its operand under another spec, which differs only in being weak or not. ONNX needs no node.
+# Its operand under another spec, for the same values and shape. ONNX needs no node.
 ALIAS = Op("alias", listed=False)
 # What cannot be exported. That is an error only if an output turns out to need it.
 _REFUSED = Op("refused", listed=False)
@@ -98,7 +98,8 @@ def _lower(
 
 
 def _respecified(node: Node, spec: Spec) -> Node:
-    assert node.spec[:2] == spec[:2]
+    """Two formulas for one size may differ, so extents are compared by their hints."""
+    assert (node.dtype, *map(hint, node.shape)) == (spec.dtype, *map(hint, spec.shape))
     return input_node(spec, node.source) if holds_array(node) else Node(ALIAS, (node,), (), spec)
 
 

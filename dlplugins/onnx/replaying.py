@@ -7,9 +7,9 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from dlplugins.core.origins import Origin
-from dlplugins.graph.sizes import NeedsValueError, Size, ceil_div, larger
+from dlplugins.graph.sizes import NeedsValueError, Size, ceil_div, hint, varies
 from dlplugins.graph.spans import taken
-from dlplugins.onnx.axes import distance
+from dlplugins.onnx.axes import FreeAxes, distance
 from dlplugins.onnx.known import KnownSizes
 from dlplugins.onnx.watching import Event, Tape
 
@@ -87,17 +87,24 @@ _MARGINS: dict[object, Callable[[int], int]] = {
 _UNKNOWN = object()
 
 
-def _sliced(extent: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:
+def _sliced(
+    env: FreeAxes, extent: int, start: int | None, stop: int | None, step: int
+) -> tuple[int, int]:
     """The start and length of a slice. Unlike `taken`, this guards where a bound is cut short."""
     first, last = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def least(a: int, b: int) -> int:
+        low, high = sorted((a, b), key=lambda size: (hint(size), not varies(size)))
+        env.require(high - low)
+        return low
 
     def bound(given: int | None, default: int) -> int:
         if given is None:
             return default
-        return max(given + extent, first) if given < 0 else min(given, last)
+        return -least(-given - extent, -first) if given < 0 else least(given, last)
 
     begin, end = map(bound, (start, stop), (first, last)[:: 1 if step > 0 else -1])
-    return begin, larger(ceil_div(end - begin if step > 0 else begin - end, abs(step)), 0)
+    return begin, -least(-ceil_div(end - begin if step > 0 else begin - end, abs(step)), 0)
 
 
 class Replay:
@@ -159,7 +166,7 @@ class Replay:
         action, _, result, origin = row[0]
         if action is taken:
             bounds: list[Any] = [x if x is None else _ratio(x).above for x in operands]
-            return self._known.add(*_sliced(*bounds))
+            return self._known.add(*_sliced(self._known.env, *bounds))
         ratios = list(map(_ratio, operands))
         if action in _MARGINS:
             if any(event.result != result for event in row):

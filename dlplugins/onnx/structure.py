@@ -83,7 +83,7 @@ def _embed(node: Node, x: Value, shape: Shape, region: Region) -> Value:
 @rule("windows")
 def _windows(node: Node, x: Value, windows: tuple[Window, ...]) -> Value:
     for axis, size, stride, dilation in windows:
-        places = arange(node.shape[axis])[:, None] * stride + np.arange(size) * dilation
+        places = positions(0, shape=(node.shape[axis], 1)) * stride + np.arange(size) * dilation
         x = np.moveaxis(_taken(x, places, axis), axis + 1, -1)  # type: ignore[type-var]
     return x
 

@@ -151,7 +151,7 @@ BY_BATCH = {
     "an element count": (lambda x: -x if np.size(x) == 999 else x, "another for a batch of 333"),
     "a lookup": (lambda x: x * SETTINGS.scales.get(len(x), 1), "looks up"),
     "in an operation": (lambda x: singling(x), "another for a batch of 333"),
-    "a plain number": (lambda x: -x if int(len(x)) == 77 else x, "another for a batch of 77"),
+    "a plain number": (lambda x: -x if np.int64(len(x)) == 77 else x, "another for a batch of 77"),
     "the last rows": (lambda x: x[-SETTINGS.most :], "another for a batch of"),
     "chunks": (lambda x: sum(x for _ in range(1 + len(x) // SETTINGS.most)), "another for a"),
     "capped": (lambda x: x / min(len(x), 5000), "another for a batch of 5001"),

@@ -102,6 +102,9 @@ OWN = {
     "merged": lambda x: np.tanh(x.reshape(-1, 2)).reshape(len(x), x.shape[1], 2),
     "counted": lambda x: x / (len(x) * x.shape[1]) + np.arange(x.shape[1])[:, None],
     "shifted": lambda x: (x[:, 1:] - x[:, :-1], x[:, ::-2], np.pad(x, 1), x[:, -1]),
+    "cut": lambda x: (x[:, :3], x[:, -2:], x[:, 3:], np.roll(x, 1, 1)),
+    "rounded up": lambda x: np.pad(x, ((0, 0), (0, -x.shape[1] % 8), (0, 0))),
+    "along": lambda x: (np.tril(x @ x.mT), x.argmax(1), x.cumsum(1), np.repeat(x, 2, 1)),
     "variance": lambda x: x.var((0, 1)),
     "both small": lambda x: -x if len(x) == 1 and x.shape[1] == 2 else x,
 }
@@ -109,7 +112,7 @@ OWN = {
 
 @pytest.mark.parametrize("name", OWN)
 def test_own_numpy(exported, name):
-    file = exported(OWN[name], normal(4, 4, 2), dynamic_axes=LENGTH)
+    file = exported(OWN[name], normal(4, 6, 2), dynamic_axes=LENGTH)
     for pair in (*PAIRS, (1, 2)):
         file.check(normal(*pair, 2))
 
