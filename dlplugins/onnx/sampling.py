@@ -105,13 +105,14 @@ class Sampler:
 
     def far(self, base: Point, axis: Axis) -> Iterator[Trace]:
         """A size that has become a plain number can no longer be followed. So those beside the
-        literals of the code that read it are tried as well.
+        numbers that the code holds or reads are tried as well.
         """
         extents = set(_FAR)
         first = self.at(base)
-        for code in self.tape(first).readers if first else ():
-            literals = (x for x in code.co_consts if type(x) is int and x <= _LARGEST_LITERAL)
-            extents.update(x + by for x in literals for by in (0, 1))
+        if first and (readers := self.tape(first).readers):
+            held = [*first.numbers, *(x for code in readers for x in code.co_consts)]
+            numbers = (x for x in held if type(x) is int and x <= _LARGEST_LITERAL)
+            extents.update(x + by for x in numbers for by in (0, 1))
         for extent in sorted({axis.near(n) for n in extents if n > SMALL}):
             point = base | {axis.name: extent}
             if self.can_afford(base, point) and (trace := self.at(point)):

@@ -1,5 +1,6 @@
 """Runs a model's Python on placeholders of given sizes."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,8 @@ class Trace:
     leaves: list[Node]
     origins: list[Origin | None]
     output_names: list[str]
+    numbers: set[int]
+    """Those that the model's Python read from variables and attributes."""
 
     @property
     def data(self) -> list[Spec]:
@@ -89,13 +92,16 @@ def trace(
     model: Callable[..., object], signature: Signature, like: Node | None, point: Point
 ) -> Trace:
     placeholders, call = _called(model, signature, like, point)
-    returned = observe(call, [model]).result
+    returned, guards, *_ = observe(call, [model])
+    read = (x for guard in guards.by_subject.values() for x in guard.operands)
+    numbers = {int(x) for x in read if type(x) is int or (type(x) is float and math.isfinite(x))}
     outputs, structure = values_of(returned)
     if not outputs:
         raise ExportError(f"The model returned {returned!r}, so there is nothing to export.")
     program, nodes, inputs = flatten(list(map(as_node, outputs)), placeholders)
     leaves = list(map(_leaf, inputs[len(placeholders) :]))
-    return Trace(point, program, leaves, _origins(nodes), list(leaf_names("output", structure)))
+    names = list(leaf_names("output", structure))
+    return Trace(point, program, leaves, _origins(nodes), names, numbers)
 
 
 def _users_operations(program: Program) -> Iterator[Op]:

@@ -16,7 +16,7 @@ from dlplugins.nn.ownership import Search
 from dlplugins.symbolic.recording import CONSTANTS
 from dlplugins.training.dataset import digest
 from dlplugins.training.records import Record, Tensors
-from dlplugins.training.variables import _decoded, _read
+from dlplugins.training.variables import decoded, read_by
 
 _MOST_ELEMENTS, _MOST_ARRAYS, _RUNS, _DEEPEST = 2**18, 256, 64, 8
 _ROUNDING = 1e-5
@@ -91,7 +91,7 @@ class Outlying:
             is_free = path in self._free
             if is_free and not _arrays_in(place.holder.get(place.key)):
                 continue
-            if found := _read(path, place):
+            if found := read_by(path, place):
                 entries[path] = found[0]
                 tensors.update(found[1])
         return entries, tensors
@@ -110,12 +110,12 @@ class Outlying:
         """An array is replaced, and not changed, since its user may hold it too."""
         for path in (entries.keys() & self._places.keys()) - {*self.unfit(entries, tensors)}:
             place = self._places[path]
-            if (now := _read(path, place)) is None:  # It holds a part of the model.
+            if (now := read_by(path, place)) is None:  # It holds a part of the model.
                 continue
             same = (np.array_equal(x, tensors.get(name, ())) for name, x in now[1].items())
             if now[0] != entries[path] or not all(same):
                 constant = hp.constant if hp else np.asarray
-                place.holder[place.key] = _decoded(entries[path], tensors, constant)
+                place.holder[place.key] = decoded(entries[path], tensors, constant)
                 CONSTANTS.set(CONSTANTS.value + 1, "a constant that was loaded")
 
     def checksums(self) -> dict[str, list[Any]]:

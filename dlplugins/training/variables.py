@@ -58,17 +58,17 @@ def _encoded(value: Any, path: str, tensors: Tensors) -> Any:
     return [kind, name]
 
 
-def _decoded(entry: Any, tensors: Tensors, constant: Callable[[Any], object]) -> Any:
+def decoded(entry: Any, tensors: Tensors, constant: Callable[[Any], object]) -> Any:
     if not isinstance(entry, list):
         return entry
     kind, *parts = entry
     if kind in _CONTAINERS:
-        return _CONTAINERS[kind](_decoded(part, tensors, constant) for part in parts)
+        return _CONTAINERS[kind](decoded(part, tensors, constant) for part in parts)
     array = np.array(tensors[parts[0]])
     return constant(array) if kind == "constant" else array[()] if kind == "scalar" else array
 
 
-def _read(path: str, place: Buffer) -> tuple[Any, Tensors] | None:
+def read_by(path: str, place: Buffer) -> tuple[Any, Tensors] | None:
     """None for what is not plain data, as an activation is not."""
     tensors: Tensors = {}
     try:
@@ -80,7 +80,7 @@ def _read(path: str, place: Buffer) -> tuple[Any, Tensors] | None:
 
 
 def read_variables(model: Model) -> tuple[dict[str, Any], Tensors]:
-    found = {path: x for path, place in variables_in(model).items() if (x := _read(path, place))}
+    found = {path: x for path, place in variables_in(model).items() if (x := read_by(path, place))}
     tensors = {name: x for _, own in found.values() for name, x in own.items()}
     return {path: entry for path, (entry, _) in found.items()}, tensors
 
@@ -89,7 +89,7 @@ def outdated(model: Model, entries: dict[str, Any], tensors: Tensors) -> dict[st
     """The variables that a checkpoint would change. One that holds a part of the model stays."""
 
     def differs(path: str, place: Buffer) -> bool:
-        if (now := _read(path, place)) is None:
+        if (now := read_by(path, place)) is None:
             return _is_activation(place.holder[place.key])
         same = (np.array_equal(x, tensors.get(name, ())) for name, x in now[1].items())
         return now[0] != entries[path] or not all(same)
@@ -109,7 +109,7 @@ def write_variables(model: Model, entries: dict[str, Any], tensors: Tensors, hp:
         if entries[path] == _UNSET:
             del holder[key]
             continue
-        new, old = _decoded(entries[path], tensors, hp.constant if hp else np.asarray), None
+        new, old = decoded(entries[path], tensors, hp.constant if hp else np.asarray), None
         with suppress(KeyError, ValueError):
             old = holder[key]
         # `forward` changes these in place, and whoever else holds one follows it.
