@@ -104,7 +104,9 @@ def builtin_plugins(root: type[Context] = Context) -> Iterator[type]:
 
 def missing_attribute(context: Context, name: str) -> AttributeError:
     """Names the plugin that would provide `name`, or else the closest spelling."""
-    providers = [] if name.startswith("_") else [p for p in builtin_plugins() if name in vars(p)]
+    if name.startswith("_"):  # Python itself asks for such names, many times for each class.
+        return AttributeError(f"This context has no `{name}`.")
+    providers = [p for p in builtin_plugins() if name in vars(p)]
     if providers:
         plugin = min(providers, key=lambda provider: len(provider.__mro__)).__name__
         return MissingPluginError(f"`hp.{name}` needs the plugin {plugin}: add it to the Factory.")

@@ -195,6 +195,8 @@ def input_node(spec: Spec, source: object = None) -> Node:
 def constant_node(value: Operand) -> Node:
     spec = spec_of(value)
     array = np.asarray(value, spec.dtype)
+    if not spec.shape:
+        return Node(CONSTANT, (), (("data", array.tobytes()), ("stored", ()), ("spec", spec)), spec)
     # A repeated axis is stored once.
     stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
     params = (("data", stored.tobytes()), ("stored", stored.shape), ("spec", spec))
@@ -246,6 +248,8 @@ def holds_node(data: object) -> bool:
 
 def as_node(data: object) -> Node:
     """A node in which plain data is a constant."""
+    if isinstance(data, Node):
+        return data
     value = as_value(data)
     return value if isinstance(value, Node) else constant_node(value)
 

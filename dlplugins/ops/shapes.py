@@ -36,6 +36,8 @@ def shape_of(x: Operand) -> Shape:
 
 def integers(given: Any, what: str) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
+    if type(given) is int:
+        return (given,)
     try:
         several = isinstance(given, Sequence) or (type(given) is not Size and np.ndim(given) > 0)
         items = given if several else [given]

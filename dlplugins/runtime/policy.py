@@ -20,8 +20,8 @@ FEWEST_OP_BY_OP = 24
 WARM_UP_RUNS = 8
 EAGER_COMPILATIONS = 8
 _MOST_COUNTED = 1024
-_AFTER_ONE_STEP, _AFTER_EACH_STEP = 6, 24
-"""How many more steps to expect. One that has come only once may never come with the same sizes."""
+_STEPS_TO_COME = 48
+"""For each step so far, once a step has repeated."""
 _OPERATIONS_PER_KERNEL = 500
 """For each operation that is compiled alone, this many are interpreted first."""
 _FITS_SHARING_CODE = 4
@@ -30,9 +30,10 @@ _OPERATIONS_PER_UPDATE, _ELEMENTS_PER_UPDATE = 10, 5
 """About what an optimizer adds to a step for each weight, and for each of its elements."""
 
 # Rough costs in seconds. Only their ratios matter.
-_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 12e-6, 2e-9
+_INTERPRET_OPERATION, _INTERPRET_ELEMENT = 8e-6, 2e-9
 _PASSES_OF_A_STEP = 3
-_COMPILE_PROGRAM, _COMPILE_OPERATION = 100e-3, 0.7e-3
+_COSTLY_STEP = 0.1
+_COMPILE_PROGRAM, _COMPILE_OPERATION = 150e-3, 0.7e-3
 _NATIVE_MULTIPLY_ADD = 1e-11
 # The shares of a run's time that are lost to sizes that vary, and to a schedule for another class.
 _LOST_TO_VARYING, _LOST_TO_CLASS = 0.05, 0.25
@@ -73,11 +74,9 @@ class Usage:
 
     @cached_property
     def interpreting_seconds(self) -> float:
-        looped = self._extent[1]
-        passes = _PASSES_OF_A_STEP if self.trains else 1
-        looped *= passes
-        each = (self.operations + looped) * _INTERPRET_OPERATION
-        return each * (2 if self.trains else 1) + passes * self.elements * _INTERPRET_ELEMENT
+        operations = (self.operations + self._extent[1]) * _INTERPRET_OPERATION
+        forward = operations + self.elements * _INTERPRET_ELEMENT
+        return forward * (_PASSES_OF_A_STEP if self.trains else 1)
 
     @property
     def compiling_seconds(self) -> float:
@@ -141,10 +140,11 @@ class Policy:
         if (usage.is_hot or tally.is_hurried) and tally.compilations < 2 and is_small:
             return True
         if len(self.programs) < EAGER_COMPILATIONS and is_small:
-            expected = tally.runs * _AFTER_EACH_STEP if tally.runs > 1 else _AFTER_ONE_STEP
             is_warm = tally.runs >= WARM_UP_RUNS and usage.operations <= LARGEST_EAGER
-            is_costly = usage.trains and not is_one_of_many and usage.repays(expected)
-            if usage.is_hot or is_warm or is_costly:
+            is_costly = usage.interpreting_seconds >= _COSTLY_STEP
+            will_repay = tally.runs > 1 and usage.repays(tally.runs * _STEPS_TO_COME)
+            is_training = usage.trains and not is_one_of_many
+            if usage.is_hot or is_warm or (is_training and (is_costly or will_repay)):
                 return True
         # Compile once interpreting has cost as much: never worse than twice the best choice.
         return usage.repays(tally.runs)
