@@ -163,9 +163,3 @@ def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
     if at and gaps[at - 1][1] == start:
         at, start = at - 1, gaps.pop(at - 1)[0]
     gaps.insert(at, (start, end))
-
-
-def size_class(nbytes: int) -> int:
-    """A size, rounded up by at most a quarter, so that like sizes can share an arena."""
-    grain = max(1 << 16, 1 << max(nbytes.bit_length() - 3, 0))
-    return -(-nbytes // grain) * grain

@@ -173,3 +173,9 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
     raw = np.empty(size + period, np.uint8)
     start = (next(_allocations) * 9 * CACHE_LINE - raw.ctypes.data) % period
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def size_class(nbytes: int) -> int:
+    """A size, rounded up by at most a quarter, so that like sizes can share an arena."""
+    grain = max(1 << 16, 1 << max(nbytes.bit_length() - 3, 0))
+    return -(-nbytes // grain) * grain

@@ -11,13 +11,13 @@ from dlplugins.graph.differentiation import Sweep, chosen_inputs
 from dlplugins.graph.guards.observing import unobserved
 from dlplugins.graph.locking import exclusively
 from dlplugins.graph.op import filled
-from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation, Run
 from dlplugins.runtime.diagnosis import locate
 from dlplugins.runtime.job import Job
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Trainable
+from dlplugins.runtime.shipped import traces_users_code
 
 
 class Gradient:
@@ -48,9 +48,7 @@ class Gradient:
         if is_tracing():
             # Watching for what users' code reads would slow every call of ours.
             body = partial(self.body, arguments)
-            results = (
-                body() if _traces_users_code(computation.running_program) else unobserved(body)
-            )
+            results = body() if traces_users_code(computation.running_program) else unobserved(body)
         else:
             job = self.job(is_passing)
             job.usage.is_hot |= is_hot
@@ -86,11 +84,3 @@ class Gradient:
         seeds = [filled(spec, 1) for spec in program.output_specs[: self._losses]]
         deltas = sweep.backward(seeds + [None] * (len(sweep.outputs) - self._losses))
         return [*map(sweep.values.__getitem__, shown), *map(deltas.get, sources)]
-
-
-def _traces_users_code(program: Program) -> bool:
-    return any(
-        op.is_traced_for_shapes
-        or any(_traces_users_code(x) for _, x in params if type(x) is Program)
-        for op, _, params, _ in program.instructions
-    )

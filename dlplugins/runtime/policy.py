@@ -20,6 +20,8 @@ FEWEST_OP_BY_OP = 24
 WARM_UP_RUNS = 8
 EAGER_COMPILATIONS = 8
 _MOST_COUNTED = 1024
+_COSTLY_STEP = 8_000_000
+"""In elements computed. Interpreting it once would take as long as many native steps."""
 _STEPS_TO_COME = 48
 """For each step so far, once a step has repeated."""
 _OPERATIONS_PER_KERNEL = 500
@@ -32,7 +34,6 @@ _OPERATIONS_PER_UPDATE, _ELEMENTS_PER_UPDATE = 10, 5
 # Rough costs in seconds. Only their ratios matter.
 _INTERPRET_OPERATION, _INTERPRET_ELEMENT = 8e-6, 2e-9
 _PASSES_OF_A_STEP = 3
-_COSTLY_STEP = 0.1
 _COMPILE_PROGRAM, _COMPILE_OPERATION = 150e-3, 0.7e-3
 _NATIVE_MULTIPLY_ADD = 1e-11
 # The shares of a run's time that are lost to sizes that vary, and to a schedule for another class.
@@ -141,7 +142,7 @@ class Policy:
             return True
         if len(self.programs) < EAGER_COMPILATIONS and is_small:
             is_warm = tally.runs >= WARM_UP_RUNS and usage.operations <= LARGEST_EAGER
-            is_costly = usage.interpreting_seconds >= _COSTLY_STEP
+            is_costly = usage.elements >= _COSTLY_STEP
             will_repay = tally.runs > 1 and usage.repays(tally.runs * _STEPS_TO_COME)
             is_training = usage.trains and not is_one_of_many
             if usage.is_hot or is_warm or (is_training and (is_costly or will_repay)):

@@ -14,7 +14,8 @@ from toolz import concat, merge_with
 from dlplugins.core.errors import ArgumentError, NonFiniteError, UnsupportedError
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.cell import assigned, current
+from dlplugins.graph.cell import assigned, current, is_tracing
+from dlplugins.graph.guards.observing import unobserved
 from dlplugins.graph.locking import Domains, clock, exclusively
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import as_input, sum_of
@@ -28,6 +29,7 @@ from dlplugins.runtime.gradients import Gradient
 from dlplugins.runtime.job import Job, domains_of, interpret
 from dlplugins.runtime.planning import UpdatePlan
 from dlplugins.runtime.protocols import Deltas, Trainable, Updater
+from dlplugins.runtime.shipped import updates_are_shipped
 
 # Tells `aux=None`, a recurrent state that has not started yet, from no `aux` at all.
 NO_AUX = object()
@@ -221,9 +223,16 @@ class Step:
             values, by_loss = self._gradients()
             aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
             self.aux_values = None
-            self._update(run, values, by_loss)
+            if is_tracing() and self._updates_are_shipped():
+                unobserved(partial(self._update, run, values, by_loss))  # Three times as quick.
+            else:
+                self._update(run, values, by_loss)
         pairs = zip(values, self.computation.running_program.output_specs, strict=False)
         return [*(updates.fitted(x, spec, "The value") for x, spec in pairs), *aux]
+
+    def _updates_are_shipped(self) -> bool:
+        owners = [leaf.owner for leaf in self.computation.inputs if type(leaf) is Running]
+        return not self.is_planned and updates_are_shipped(self.contexts, self.weights, owners)
 
     def _gradients(self) -> tuple[list[Value], Sequence[Deltas]]:
         """The value of each root, and the deltas of each part of the loss that a plan wants apart."""

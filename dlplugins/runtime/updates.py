@@ -14,7 +14,6 @@ from dlplugins.core.origins import warn
 from dlplugins.core.trees import children, flatten_tree
 from dlplugins.graph.arrays import copy_out, read_only
 from dlplugins.graph.cell import assigned, atomically, is_tracing
-from dlplugins.graph.guards.packages import is_users
 from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -27,6 +26,7 @@ from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.planning import UpdatePlan
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Deltas, Trainable, Updater, Values
+from dlplugins.runtime.shipped import updates_are_shipped
 
 if TYPE_CHECKING:
     from dlplugins.runtime.step import Step
@@ -194,17 +194,10 @@ def run_fusible(hp: Updater, purpose: str, update: Update, deltas: Deltas) -> No
     arguments, kinds = list(deltas.values()), {(purpose, type(w), w.spec) for w in deltas}
     # A broken promise is reported at the first update, on any machine, and not when it compiles.
     if not hp.executor.checked.issuperset(kinds):
-        if _may_run_users_code(hp, deltas):
+        if not updates_are_shipped([hp], deltas):
             job.trace(body, arguments)
         hp.executor.checked.update(kinds)
     job.run(body, arguments)
-
-
-def _may_run_users_code(hp: Updater, weights: Iterable[Trainable]) -> bool:
-    """In a plugin, or as a hyperparameter, such as a schedule."""
-    classes = {type(hp), *(x for w in weights for x in (type(w), getattr(hp, w.optimizer_name)))}
-    has_users_class = any(is_users(base) for each in classes for base in each.__mro__[1:])
-    return has_users_class or any(callable(getattr(hp, name)) for name in hp.hyperparameters)
 
 
 def step_with(hp: Updater, value: object, deltas: Deltas, update: Update | None = None) -> None:

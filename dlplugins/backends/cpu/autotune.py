@@ -4,7 +4,6 @@ Handing data to another core costs several times more when that core is on anoth
 asleep, and this changes while a program runs. The results are the same either way.
 """
 
-from statistics import fmean, median
 from time import perf_counter
 
 from dlplugins.backends.cpu.callbacks import Run
@@ -44,7 +43,7 @@ class ThreadAutotuner:
         self._works[len(seconds) - 1 :] = [work]
         if (
             len(seconds) == _TRIAL_RUNS
-            and _settled(seconds) * fmean(self._works) > _ALWAYS_SHARED_SECONDS
+            and _settled(seconds) * sum(self._works) / _TRIAL_RUNS > _ALWAYS_SHARED_SECONDS
         ):
             self._seconds, self._chosen, self._rest = [], self._shared, _LEAST_REST
         elif len(seconds) >= 2 * _TRIAL_RUNS:
@@ -59,4 +58,4 @@ class ThreadAutotuner:
 
 def _settled(seconds: list[float]) -> float:
     """In the first half of a trial, workers wake and data moves between caches."""
-    return max(median(seconds[_TRIAL_RUNS // 2 :]), 1e-18)
+    return max(sorted(seconds[_TRIAL_RUNS // 2 :])[_TRIAL_RUNS // 4], 1e-18)

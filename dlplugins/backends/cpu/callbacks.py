@@ -4,16 +4,18 @@ import ctypes
 from collections.abc import Callable, Generator, Sequence
 from ctypes import c_void_p
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dlplugins.backends.cpu.artifact import CALLBACK_AT
-from dlplugins.compiler.loop_ir import Callback
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.generic import spec_at
 from dlplugins.graph.sizes import evaluator, sizes_in
 from dlplugins.graph.spec import INT64, Spec
+
+if TYPE_CHECKING:
+    from dlplugins.compiler.loop_ir import Callback
 
 Run = Callable[[tuple[Array, ...]], int]
 Entry = Callable[[c_void_p, c_void_p, tuple[Array, ...]], int]
@@ -28,7 +30,9 @@ def _view(address: int, spec: Spec) -> Array:
     return np.ndarray(spec.shape, spec.dtype, memoryview(memory))
 
 
-def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Generator[int, Any, None]:
+def _serve(
+    callbacks: Sequence["Callback"], errors: list[BaseException]
+) -> Generator[int, Any, None]:
     """Is sent a callback's number and then its pointers, and yields 1 if the call succeeded.
 
     ctypes swallows exceptions. Ctrl-C is raised as soon as Python runs again, which in a function
@@ -56,7 +60,7 @@ def _serve(callbacks: Sequence[Callback], errors: list[BaseException]) -> Genera
     yield 0
 
 
-def calling_back(callbacks: Sequence[Callback], entry: Entry) -> Callable[..., int]:
+def calling_back(callbacks: Sequence["Callback"], entry: Entry) -> Callable[..., int]:
     """Python may run anything, this code included, so each call in progress has its own server."""
     idle: list[tuple[bytes, list[BaseException], object]] = []
 

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import weakref
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +17,12 @@ from dlplugins.backends.cpu.pool import Launches, launches
 from dlplugins.backends.cpu.target import host
 from dlplugins.backends.fingerprint import fingerprint
 from dlplugins.backends.interface import COMPILING, Cached, SizeTable
-from dlplugins.compiler.loop_ir import Callback
-from dlplugins.compiler.memory_plan import size_class
-from dlplugins.graph.arrays import Array, aligned_empty
+from dlplugins.graph.arrays import Array, aligned_empty, size_class
 from dlplugins.graph.program import Program
 from dlplugins.graph.sizes import ShapeEnv
+
+if TYPE_CHECKING:
+    from dlplugins.compiler.loop_ir import Callback
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
 _FILL_SIZES = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -41,7 +43,7 @@ class Executable:
     If sizes vary, their table comes before the inputs.
     """
 
-    def __init__(self, artifact: Artifact, callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(self, artifact: Artifact, callbacks: Sequence["Callback"] = ()) -> None:
         with COMPILING:
             code = MachineCode(artifact.code, host())
             ways = launches() if artifact.is_parallel else Launches(0, 0)

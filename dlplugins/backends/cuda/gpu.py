@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from dlplugins.backends.cuda.blas import Blas, Handle
 from dlplugins.backends.cuda.ptx import OLDEST_CAPABILITY
 from dlplugins.backends.cuda.target import Target
-from dlplugins.compiler.memory_plan import size_class
 from dlplugins.core.errors import DeviceError, DTypeError
 from dlplugins.core.extras import import_extra
-from dlplugins.graph.arrays import Array, GpuArray, is_on_gpu, snapshot
+from dlplugins.graph.arrays import Array, GpuArray, is_on_gpu, size_class, snapshot
 from dlplugins.graph.spec import PYTHON_NUMBERS, DType, Shape, Spec, spec_of
 
 _ON_HOST = frozenset([np.ndarray, *PYTHON_NUMBERS])
