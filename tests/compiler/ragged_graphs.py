@@ -16,6 +16,7 @@ from tests.compiler.graphs import varied_compiler
 FIXED = [1, 2, 3, 5, 8, 16, 17, 33, 64]
 RANGES = [(2, 6), (2, 20), (2, 70), (10, 140), (200, 700)]
 LARGEST = 60_000
+FACTORY = Factory(Builtins)
 
 
 class Extent(int):
@@ -213,19 +214,17 @@ class Builder:
         return x + np.sort(self.leaf(shape), self.axis(shape), stable=True), shape
 
     def build(self):
-        """Some of the values, and a cost made of them."""
+        """One of the values, and the last of them weighted at random, whose sum is the cost."""
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
         values = [self.start()]
-        for _ in range(self.rng.integers(1, 7)):
+        for _ in range(self.rng.integers(1, 5)):
             values.append(
                 self.choice(moves)(
                     *(values[-1] if self.rng.random() < 0.8 else self.choice(values))
                 )
             )
-        outputs = [values[-1][0], self.choice(values)[0]]
-        return outputs, sum(
-            (x * self.data.normal(size=x.shape).astype(x.dtype)).sum() for x in outputs
-        )
+        last = values[-1][0]
+        return [self.choice(values)[0]], last * self.data.normal(size=last.shape).astype(last.dtype)
 
 
 def most(shape):
@@ -242,14 +241,14 @@ def results(hp, seed, sizes, run):
     outputs, cost = builder.build()
     gradient = Gradient(hp, Computation([cost, *outputs]), 1, builder.leaves)
     values, deltas = gradient.find(Run(training=True), is_hot=False)
-    return [*values[1:], *(deltas[leaf] for leaf in builder.leaves if leaf in deltas)], gradient
+    return [*values, *(deltas[leaf] for leaf in builder.leaves if leaf in deltas)], gradient
 
 
 def compare_over_sizes(seed, runs=4):
     """Gives how many runs were served by code whose sizes vary, and why any could not be."""
     rng = np.random.default_rng([seed, runs])
     ranges = [RANGES[at] for at in rng.integers(len(RANGES), size=rng.integers(1, 4))]
-    reference, hp = (Factory(Builtins).new(machine=each) for each in ("numpy", "native"))
+    reference, hp = (FACTORY.new(machine=each) for each in ("numpy", "native"))
     shared, failures = 0, []
     with varied_compiler(rng):
         for run in range(runs):
