@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from importlib import import_module
 
 ON_THE_CPU = (
-    *("steps", "jobs", "wide", "predict", "dynamic", "scaling", "operations"),
+    *("steps", "jobs", "sizes", "wide", "predict", "dynamic", "scaling", "operations"),
     *("calls", "modes", "digits", "estimators", "memory", "processes", "serving"),
 )
 ON_A_GPU = ("gpu", "gpu-wide")

@@ -66,6 +66,7 @@ class Worker:
 
 
 def serve(connection: Connection, environment: Mapping[str, str]) -> None:
+    os.environ["DLPLUGINS_CACHE_DIR"] = ""  # A first step is to include compiling.
     os.environ.update(environment)  # No framework has been imported yet.
     # Standard output carries the report, so whatever a framework prints goes elsewhere.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -67,7 +67,7 @@ class Tree(Perceptron):
         }
 
     def targets(self) -> Sequence[Target]:
-        return Target(PLAIN, (AUTOGRAD,), 3), Target(PLAIN, (TORCH_EAGER,), 1 / 1.5)
+        return Target(PLAIN, (AUTOGRAD,), 3), Target(PLAIN, (TORCH_EAGER,), 1.5)
 
     def stream(self, convert: Convert) -> Iterator[Batch]:
         _, width, classes = self.widths

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 
-from benchmarks.contenders import TORCH_EAGER
+from benchmarks.contenders import FIRST_RUN, TORCH_EAGER
 from benchmarks.harness.command import (
     add_cases,
     add_contenders,
@@ -23,9 +23,10 @@ from benchmarks.harness.report import Row, agreement, mean_and_minimum, problems
 from benchmarks.harness.trial import Trial
 from benchmarks.harness.worker import Worker
 from benchmarks.tasks.generated_jobs import describe_sizes, draw_job
-from benchmarks.tasks.jobs import CONTENDERS, JOBS, Job
+from benchmarks.tasks.jobs import CONTENDERS, JOBS, MACHINES, Job
 
 MOST_EXTRA_BYTES = 150 * 2**20
+MOST_OVER_MACHINES = 1.3
 HEADER = (
     *("Contender", "Time", "Times better", "Target", "Met"),
     *("Peak RSS added", f"Within PyTorch's + {MOST_EXTRA_BYTES >> 20} MiB", "First losses"),
@@ -37,11 +38,11 @@ def run_rounds(job: Job, rounds: int, names: Collection[str]) -> Comparison:
     comparison = Comparison(job)
     for _ in range(rounds):
         with TemporaryDirectory() as cache:
-            for name in CONTENDERS:
+            for name in job.contenders:
                 if name not in names or name in comparison.errors:
                     continue
                 print(f"{job.name}: starting {name}", file=sys.stderr)
-                worker = Worker({"DLPLUGINS_CACHE_DIR": cache})
+                worker = Worker({} if name in MACHINES else {"DLPLUGINS_CACHE_DIR": cache})
                 with closing(worker), comparison.dropping_on_failure(name):
                     opening = worker.start(job, name)
                     result = comparison.results.setdefault(name, Result(opening))
@@ -71,6 +72,12 @@ def rows(comparison: Comparison) -> Iterator[Row]:
         yield name, duration(result.seconds), *speed, memory, lean, agreement(comparison, name)
 
 
+def against_machines(comparison: Comparison) -> Iterator[str]:
+    others = [name for name in MACHINES if name in comparison.results]
+    if others and (lead := comparison.lead(FIRST_RUN, others)):
+        yield f"The default takes {1 / lead:.2f} times the quicker machine's time (target: {MOST_OVER_MACHINES})."
+
+
 def race_jobs(title: str, jobs: Sequence[Job], arguments: Namespace) -> list[Comparison]:
     comparisons = []
     for job in (each.scaled(arguments.scale) for each in jobs):
@@ -78,7 +85,7 @@ def race_jobs(title: str, jobs: Sequence[Job], arguments: Namespace) -> list[Com
             comparison := measure(job, arguments.rounds, arguments.contenders or CONTENDERS)
         )
         show(f"## {job.name}", f"{job.steps:,} steps; {describe_sizes(job)}.")
-        show(table(HEADER, rows(comparison)), *problems(comparison))
+        show(table(HEADER, rows(comparison)), *against_machines(comparison), *problems(comparison))
     if lines := list(summaries(comparisons)):
         show(f"## {title}", "\n".join(lines))
     return comparisons
@@ -99,7 +106,7 @@ def fraction(text: str) -> float:
 def add_arguments(parser: ArgumentParser) -> None:
     add_cases(parser, JOBS)
     add_rounds(parser, 1)
-    add_contenders(parser, CONTENDERS)
+    add_contenders(parser, CONTENDERS | MACHINES)
     parser.add_argument(
         "--scale", type=fraction, default=1, help="take this share of the steps, for a smoke test"
     )

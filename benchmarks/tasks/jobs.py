@@ -17,6 +17,8 @@ CONTENDERS = {
     FIRST_RUN: "dlplugins.jobs:Plain",
     SECOND_RUN: "dlplugins.jobs:Plain",
 }
+MACHINES = {"native": "dlplugins.jobs:Native", "numpy": "dlplugins.jobs:Interpreted"}
+"""Further contenders, with no cache, against which to judge the default machine's first run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class Job(Task):
 
     @property
     def contenders(self) -> Mapping[str, str]:
-        return CONTENDERS
+        return CONTENDERS | MACHINES
 
     def targets(self) -> Sequence[Target]:
         return [Target(ours, (TORCH_EAGER,), lead) for ours, lead in self.leads.items()]

@@ -120,6 +120,16 @@ def build_resnet(job: jobs.ResNet, weights: Any, hp: Any) -> nn.Model:
 
 
 class Plain(steps.Plain):
+    machine = "auto"
+
     def __init__(self, job: jobs.Job, weights: Any) -> None:
-        self.hp = make_context(AdamW, weight_decay=WEIGHT_DECAY)
+        self.hp = make_context(AdamW, weight_decay=WEIGHT_DECAY, machine=self.machine)
         self.model = build_model(job, weights, self.hp)
+
+
+class Native(Plain):
+    machine = "native"
+
+
+class Interpreted(Plain):
+    machine = "numpy"
