@@ -75,7 +75,7 @@ def rows(comparison: Comparison) -> Iterator[Row]:
 def against_machines(comparison: Comparison) -> Iterator[str]:
     others = [name for name in MACHINES if name in comparison.results]
     if others and (lead := comparison.lead(FIRST_RUN, others)):
-        yield f"The default takes {1 / lead:.2f} times the quicker machine's time (target: {MOST_OVER_MACHINES})."
+        yield f"The default over the quicker machine: {1 / lead:.2f} (target: {MOST_OVER_MACHINES})."
 
 
 def race_jobs(title: str, jobs: Sequence[Job], arguments: Namespace) -> list[Comparison]:

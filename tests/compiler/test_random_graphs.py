@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 from tests.compiler.graphs import compare_machines
 from tests.compiler.ragged_graphs import compare_over_sizes
 
+# A kernel with no operand, and square tiles whose stores read each other.
+RARE = [100082, 125190, 125979]
+
 
 @seed(int(os.environ.get("DLPLUGINS_SEED", "0")))
 @settings(max_examples=int(os.environ.get("DLPLUGINS_GRAPHS", "300")), deadline=None, database=None)
@@ -24,6 +27,6 @@ def test_they_agree_on_sizes_that_vary_from_run_to_run(graph_seed):
 
 
 def test_most_of_those_runs_share_their_code():
-    shared, failures = zip(*map(compare_over_sizes, range(20)), strict=True)
+    shared, failures = zip(*map(compare_over_sizes, [*range(20), *RARE]), strict=True)
     assert sum(shared) >= 2 * len(shared)
     assert not any(failures)

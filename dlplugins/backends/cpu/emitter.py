@@ -143,6 +143,7 @@ class _Emitter:
 
     def _store_cells(self, corner: Position, knowns: list[Known]) -> None:
         code, rooms = self.code, (corner.room(self.rows_axis, self.rows), self._room(corner))
+        fetched = [load for load in self.stage.loads if load in corner.pointers]
         for (row, column, width), known in zip(self.cells, knowns, strict=True):
             cell = self._columns(corner.shifted({self.rows_axis: row}), rooms[1], column, width)
             if width == self.nest.lanes and self.rows % width == 0 and self.stage.body is None:
@@ -151,7 +152,7 @@ class _Emitter:
             exists = [
                 code.integer("icmp slt", at, n) for at, n in pairs if at and isinstance(n, str)
             ]
-            for load in filter(cell.is_transposed, self.stage.loads) if exists else ():
+            for load in filter(cell.is_transposed, fetched) if exists else ():
                 cell.value(load, {})  # Outside the branch, so that the other rows share it.
             with code.when(*exists):
                 self._store(cell, known)

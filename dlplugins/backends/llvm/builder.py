@@ -115,11 +115,11 @@ class Function:
         """An inner function is one that `call` calls, which hands it the table of sizes."""
         self.module = module
         self.parameters = [f"%p{position}" for position in range(len(parameters))]
-        typed = ", ".join(map(" ".join, zip(parameters, self.parameters, strict=True)))
+        typed = list(map(" ".join, zip(parameters, self.parameters, strict=True)))
         self.sizes = "%sizes"
         self._is_inner = is_inner
-        typed += f", ptr noalias {self.sizes}" * (is_inner and bool(module.sizes))
-        self._header = f"{result} @({typed}) nounwind"
+        typed += [f"ptr noalias {self.sizes}"] * (is_inner and bool(module.sizes))
+        self._header = f"{result} @({', '.join(typed)}) nounwind"
         self.is_glue = False
         """Whether it only calls others, so that optimising it would cost time and gain none."""
         self._variables: list[str] = []
