@@ -20,7 +20,7 @@ from dlplugins.runtime.native_call import Body, NativeCall
 from dlplugins.runtime.policy import Tally, Usage, seconds_lost
 
 if TYPE_CHECKING:
-    from dlplugins.runtime.executor import Job
+    from dlplugins.runtime.job import Job
 
 # While a body is traced for sizes that vary: its program, and the one to run in its place.
 standing_in: ContextVar[tuple[Program, Program] | None] = ContextVar("standing_in", default=None)

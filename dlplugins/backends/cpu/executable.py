@@ -66,11 +66,8 @@ class Executable:
                     start, arena = taken = idle.pop()
                 except IndexError:
                     start, arena = taken = _addressed(_new_arena(size))
-                if variables and len(arena) < arrays[0][variables]:
-                    start = arena = taken = None  # type: ignore[assignment]
-                    start, arena = taken = _addressed(
-                        _new_arena(size_class(int(arrays[0][variables])))
-                    )
+                if variables and len(arena) < (needed := int(arrays[0][variables])):
+                    start, arena = taken = _addressed(_new_arena(size_class(needed)))
                 status: int = call(arena, start, way, arrays) if call else entry(start, way, arrays)
                 idle.append(taken)
                 return status

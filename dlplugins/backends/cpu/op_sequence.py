@@ -105,7 +105,7 @@ def data_addresses(arrays: tuple[Array, ...]) -> Array:
     """Of one or more. Asking NumPy for each takes longer than a small kernel does."""
     found = (c_void_p * len(arrays))()
     _support()[1](id(arrays) + tuple.__basicsize__, len(arrays), object.__basicsize__, found)
-    return np.frombuffer(found, np.uintp)
+    return np.frombuffer(bytes(found), np.uintp)
 
 
 def run_sequence(sequence: Sequence[Entry], pointers: Array) -> int:
