@@ -31,6 +31,8 @@ from dlplugins.symbolic.recording import Body, Recording, Variables
 from dlplugins.symbolic.replay import Replay
 
 _MOST_SIGNATURES = 1024
+_KEPT_AT_ONCE = 256
+"""After this many traces, one is kept only for a signature that has come before."""
 _REASONS_KEPT = 20
 _LAYOUT = attrgetter("__class__", "shape", "dtype")
 # Until a call is one native run, this is how often to look whether it has become one.
@@ -42,6 +44,7 @@ class _Variant(NamedTuple):
     replay: Replay
     counters: list[tuple[object, str, float]]
     """The models' attributes that the body counts its calls in, and what it adds to each."""
+    is_guarded: bool = True
 
     def holds(self) -> bool:
         return self.replay.assumptions.hold()
@@ -123,10 +126,15 @@ class CompiledFunction:
         self._variants: RecentlyUsed[list[_Variant]] = RecentlyUsed(_MOST_SIGNATURES)
         self._direct: dict[Hashable, Callable[[Sequence[Value]], object]] = {}
         self._tracing = threading.RLock()
+        self._met: set[int] = set()
 
     def __getstate__(self) -> dict[str, object]:
         """Traces are of the original's weights, so a copy makes its own."""
-        return vars(self) | dict.fromkeys(["_variants", "_direct", "_tracing"]) | {"_traces": 0}
+        return (
+            vars(self)
+            | dict.fromkeys(["_variants", "_direct", "_tracing", "_met"])
+            | {"_traces": 0}
+        )
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -159,7 +167,7 @@ class CompiledFunction:
         variant, values = holding(self._tracing, self._prepare, given)
         result = variant.replay.run(values)
         # Arguments that were used just as they came can skip all of that next time.
-        is_whole = layout is not None and len(values) == len(arguments)
+        is_whole = variant.is_guarded and layout is not None and len(values) == len(arguments)
         if is_whole and all(map(_is_as_given, values, arguments)):
             if len(self._direct) >= _MOST_SIGNATURES:
                 self._direct.clear()
@@ -183,7 +191,8 @@ class CompiledFunction:
         values = [input_snapshot(x) if is_on_gpu(x) else as_value(x) for x in inputs]
         specs = iter(map(spec_of, values))
         pattern = tuple(next(specs) if _is_input(leaf) else _same(leaf) for leaf in leaves)
-        slot = self._variants.get((structure, pattern), list)
+        is_passing = self._is_passing((structure, pattern))
+        slot = [] if is_passing else self._variants.get((structure, pattern), list)
         if slot and slot[0].holds():
             for owner, name, amount in slot[0].counters:
                 setattr(owner, name, getattr(owner, name) + amount)
@@ -199,9 +208,25 @@ class CompiledFunction:
         else:
             reason = f"a new signature, ({', '.join(map(str, pattern))})"
         static = [each.value for each in pattern if isinstance(each, _Same)]
-        slot[:] = [self._trace(body, values, static)]
+        slot[:] = [
+            self._run_once(body, values) if is_passing else self._trace(body, values, static)
+        ]
         self._reasons.append(f"  {self._traces}: {reason}")
         return slot[0], values
+
+    def _is_passing(self, signature: Hashable) -> bool:
+        """Learning a trace's guards takes several times as long as running the body."""
+        if len(self._met) > 16 * _MOST_SIGNATURES:
+            self._met.clear()
+        is_new = hash(signature) not in self._met
+        self._met.add(hash(signature))
+        return is_new and self._traces >= _KEPT_AT_ONCE
+
+    def _run_once(self, body: Body, values: list[Value]) -> _Variant:
+        recording = Recording(values, self._variables, bool(self._training))
+        returned = recording.run(body)
+        self._traces += 1
+        return _Variant(Replay(recording, returned, self._training, False), [], is_guarded=False)
 
     def _trace(self, body: Body, values: list[Value], static: list[object]) -> _Variant:
         recording = Recording(values, self._variables, bool(self._training))

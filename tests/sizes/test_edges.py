@@ -10,6 +10,7 @@ import pytest
 from dlplugins import NonFiniteError, nn, operation, symbolic
 from dlplugins.runtime import op_by_op, policy
 from dlplugins.runtime.families import SizedCall
+from dlplugins.symbolic import compiled as compiled_module
 from tests.sizes.support import (
     SIZES,
     Tagger,
@@ -176,3 +177,15 @@ def test_fit_resumes_bit_for_bit_on_ragged_batches(tmp_path):
 
     fit(2, "parts.safetensors")
     assert fit(4, "parts.safetensors") == fit(4, "whole.safetensors")
+
+
+def test_a_compiled_function_keeps_later_traces_only_for_signatures_that_return(monkeypatch):
+    monkeypatch.setattr(compiled_module, "_KEPT_AT_ONCE", 2)
+    hp, settings = descent("native"), {"gain": 1.0}
+    w = hp.DoubleWeight(2.0)
+    total = symbolic(lambda x: (w * x).sum() * settings["gain"]).compile()
+    for gain, runs in ((1.0, 6), (1.0, 10), (1.0, 10), (3.0, 16)):
+        settings["gain"] = gain
+        assert [total(np.ones(n)) for n in range(2, 8)] == [2 * n * gain for n in range(2, 8)]
+        assert total.explain().startswith(f"The body has run {runs} times.")
+    assert hp.executor.compilations <= 3
