@@ -16,7 +16,7 @@ from dlplugins import operation, tf1
 from dlplugins.backends.cpu import executable as native
 from dlplugins.backends.cpu.jit import MachineCode, object_code
 from dlplugins.backends.cpu.target import host
-from dlplugins.backends.llvm.builder import Piece
+from dlplugins.backends.llvm.pieces import Piece
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.runtime import native_call
 from plugins_contrib import Adam, TensorBoard

@@ -6,9 +6,10 @@ from functools import cache
 from dlplugins.backends.cpu.streaming import stream, streamed_targets
 from dlplugins.backends.cpu.tiling import interleaving
 from dlplugins.backends.llvm.builder import Function, Module, Number
-from dlplugins.backends.llvm.codegen import Known, Position, lane_mask, read, write
+from dlplugins.backends.llvm.codegen import Known, Position
 from dlplugins.backends.llvm.costs import arithmetic_cost
 from dlplugins.backends.llvm.functions import combination
+from dlplugins.backends.llvm.memory import lane_mask, read, write
 from dlplugins.backends.llvm.vectors import Variable, Vector
 from dlplugins.compiler.loop_ir import (
     Access,

@@ -10,7 +10,7 @@ from llvmlite import binding
 from dlplugins.backends import disk_cache
 from dlplugins.backends.cpu.target import Target, host
 from dlplugins.backends.fingerprint import fingerprint
-from dlplugins.backends.llvm.builder import Piece
+from dlplugins.backends.llvm.pieces import Piece
 from dlplugins.backends.llvm.toolchain import emit_side_by_side, holding_ctrl_c, run_passes
 
 _resources: dict["weakref.ref[MachineCode]", ExitStack] = {}

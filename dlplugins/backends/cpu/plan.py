@@ -7,6 +7,7 @@ from dlplugins.backends.cpu.launcher import emit_plan
 from dlplugins.backends.cpu.schedule import schedule
 from dlplugins.backends.cpu.target import Target, host
 from dlplugins.backends.llvm.builder import Module
+from dlplugins.backends.llvm.pieces import pieces_of
 from dlplugins.compiler.dependences import total_work
 from dlplugins.compiler.fusion import fuse
 from dlplugins.compiler.loop_ir import Callback, Loop, walk
@@ -54,5 +55,5 @@ class Plan:
         module = module or self.module()
         constants = [each.data.tobytes() for each in self.constants if each.data is not None]
         variables, nbytes = (len(self.env.variables), 0) if self.env else (0, self.nbytes)
-        code = object_code(module.pieces(min(self.target.threads, _MOST_PIECES)), self.target)
+        code = object_code(pieces_of(module, min(self.target.threads, _MOST_PIECES)), self.target)
         return Artifact(code, constants, nbytes, self.is_parallel, variables, len(module.sizes))

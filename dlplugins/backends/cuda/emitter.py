@@ -9,8 +9,9 @@ from dlplugins.backends.cuda.mapping import Group, Nest, vector_width
 from dlplugins.backends.cuda.scatters import emit_scatter
 from dlplugins.backends.cuda.target import WARP
 from dlplugins.backends.cuda.threads import Index, barrier, counting, from_other_lane, located
-from dlplugins.backends.llvm.codegen import Known, Position, read, write
+from dlplugins.backends.llvm.codegen import Known, Position
 from dlplugins.backends.llvm.functions import combination
+from dlplugins.backends.llvm.memory import read, write
 from dlplugins.backends.llvm.vectors import Variable, Vector
 from dlplugins.compiler.loop_ir import STATUS, Access, Accumulator, Expr, accesses
 from dlplugins.compiler.loop_transforms import even_size

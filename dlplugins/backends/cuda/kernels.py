@@ -8,7 +8,8 @@ from dlplugins.backends.cuda.mapping import Nest
 from dlplugins.backends.cuda.target import WARP, Target
 from dlplugins.backends.cuda.threads import Index, barrier, counting, special_register
 from dlplugins.backends.llvm.builder import Function, Module
-from dlplugins.backends.llvm.codegen import Position, is_true, moved_slices, turns
+from dlplugins.backends.llvm.codegen import Position, moved_slices, turns
+from dlplugins.backends.llvm.memory import is_true
 from dlplugins.compiler.loop_ir import COUNTER, Loop
 
 LIBRARY = "__nv_"

@@ -10,7 +10,8 @@ from dlplugins.backends.cuda.mapping import Nest, scatter_groups
 from dlplugins.backends.cuda.target import WARP
 from dlplugins.backends.cuda.threads import Index, ballot, counting, located, prefetch
 from dlplugins.backends.llvm.builder import Function
-from dlplugins.backends.llvm.codegen import Position, read, write
+from dlplugins.backends.llvm.codegen import Position
+from dlplugins.backends.llvm.memory import read, write
 from dlplugins.backends.llvm.vectors import Variable, Vector
 from dlplugins.compiler.loop_ir import Access, Write, accesses
 from dlplugins.graph.spec import INT64

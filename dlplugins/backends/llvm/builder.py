@@ -1,18 +1,10 @@
 """Writes functions of LLVM IR. Text is several times quicker to make than llvmlite's objects."""
 
-import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from typing import NamedTuple
-
-from toolz import unique
 
 from dlplugins.graph.sizes import Size, never_above
-
-_OWN = re.compile(r"@(f\d+\.own)")
-_MOST_OPTIMISED_GLUE = 100_000
-"""In characters. Allocating registers well for more takes longer than it could ever save."""
 
 Number = int | str
 """A constant, a size that varies, or the name of an `i64`."""
@@ -20,11 +12,6 @@ Number = int | str
 
 def fixed_pointer(address: int | None) -> str:
     return f"inttoptr (i64 {address} to ptr)"
-
-
-class Piece(NamedTuple):
-    text: str
-    is_optimised: bool
 
 
 class Module:
@@ -39,7 +26,7 @@ class Module:
         """Whether a masked load or store costs no more than a whole one."""
         self.sizes: dict[int, int] = {}
         """The slot of each size in the table that a call is given. It is empty if none varies."""
-        self._declarations: dict[str, None] = {}
+        self.declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}
         self.globals: dict[str, str] = {}
         """The type of each, by name. They start as zeros."""
@@ -48,7 +35,7 @@ class Module:
         """Names of functions, by whatever key their writer would look for them with."""
 
     def declare(self, declaration: str) -> None:
-        self._declarations[declaration] = None
+        self.declarations[declaration] = None
 
     def define(self, function: "Function", name: str | None = None) -> str:
         """Returns the function's name. Only one that is given a name can be called from outside."""
@@ -62,50 +49,17 @@ class Module:
 
     def text(self) -> str:
         definitions = [
-            f"define {'internal ' * name.endswith('.own')}{text.replace('@', '@' + name, 1)}"
-            for text, name in self._functions.items()
+            f"define {'internal ' * name.endswith('.own')}{text}"
+            for name, text in self.texts().items()
         ]
         variables = [
             f"@{name} = global {kind} zeroinitializer" for name, kind in self.globals.items()
         ]
-        return "\n".join([*variables, *self._declarations, *definitions])
+        return "\n".join([*variables, *self.declarations, *definitions])
 
-    def pieces(self, count: int) -> list[Piece]:
-        """Modules that can be compiled side by side, and linked as they are loaded."""
-        texts = {name: text.replace("@", "@" + name, 1) for text, name in self._functions.items()}
-        glue = [
-            name for name, text in texts.items() if text.partition("\n")[0].endswith("noinline {")
-        ]
-        is_apart = sum(len(texts[name]) for name in glue) > _MOST_OPTIMISED_GLUE
-        groups: list[list[str]] = [[] for _ in range(count)]
-        lengths = [0] * count
-        placed = self.inlined.union(glue if is_apart else ())
-        for name in sorted((x for x in texts if x not in placed), key=lambda x: -len(texts[x])):
-            at = lengths.index(min(lengths))
-            groups[at].append(name)
-            lengths[at] += len(texts[name]) // (3 if name in glue else 1)
-        chosen = [(names, True) for names in groups if names] + [(glue, False)] * is_apart
-        return [
-            Piece(self._piece(texts, names, at == 0), x) for at, (names, x) in enumerate(chosen)
-        ]
-
-    def _piece(self, texts: dict[str, str], names: list[str], has_globals: bool) -> str:
-        lines = [*self._declarations, *(f"define {texts[name]}" for name in names)]
-        for name, kind in self.globals.items():
-            lines.append(
-                f"@{name} = "
-                + (f"global {kind} zeroinitializer" if has_globals else f"external global {kind}")
-            )
-        pending, seen = list(names), set(names)
-        while pending:
-            for called in [x for x in unique(_OWN.findall(texts[pending.pop()])) if x not in seen]:
-                seen.add(called)
-                if called in self.inlined:
-                    pending.append(called)
-                    lines.append(f"define internal {texts[called]}")
-                else:
-                    lines.append(f"declare {texts[called].partition(' nounwind')[0]}")
-        return "\n".join(lines)
+    def texts(self) -> dict[str, str]:
+        """Each function's definition, by name, without its first word."""
+        return {name: text.replace("@", "@" + name, 1) for text, name in self._functions.items()}
 
 
 class Function:

@@ -8,6 +8,7 @@ import numpy as np
 
 from dlplugins.backends.llvm.builder import Function, Number
 from dlplugins.backends.llvm.functions import FUNCTIONS
+from dlplugins.backends.llvm.memory import BYTE, alignment, is_true, lane_mask, read, write
 from dlplugins.backends.llvm.vectors import Vector, element_type
 from dlplugins.compiler.loop_ir import (
     Access,
@@ -25,73 +26,9 @@ from dlplugins.compiler.loop_ir import (
 from dlplugins.graph.sizes import never_above, varies
 from dlplugins.graph.spec import BOOL, INT64, DType, Shape
 
-_BYTE: DType = np.dtype(np.uint8)
-_INT32: DType = np.dtype(np.int32)
-
 # What is in registers at one position: the accumulator, and what earlier stores wrote.
 Known = dict[Expr, Vector]
 Writer = Callable[[Vector, str], None]
-
-
-def _align(code: Function, nbytes: int) -> str:
-    return f"align {nbytes if code.module.is_aligned else 1}"
-
-
-def lane_mask(code: Function, width: int, valid: str) -> Vector:
-    """True in the first `valid` lanes."""
-    count = Vector(code, code.pure(f"bitcast i64 {valid} to <1 x i64>"), INT64, 1).astype(_INT32)
-    lanes = ", ".join(f"i32 {lane}" for lane in range(width))
-    return Vector(code, f"<{lanes}>", _INT32, width) < count
-
-
-def _masked(code: Function, action: str, like: Vector, result: str, *arguments: str) -> str:
-    kind = "f" if element_type(like.dtype)[0] != "i" else "i"
-    function = f"{result} @llvm.masked.{action}.v{like.width}{kind}{8 * like.dtype.itemsize}.p0"
-    kinds = ", ".join(
-        each[: each.index(">") + 1] if each[0] == "<" else each[:3] for each in arguments
-    )
-    code.module.declare(f"declare {function}({kinds})")
-    return f"call {function}({', '.join(arguments)})"
-
-
-def read(
-    code: Function,
-    pointer: str,
-    dtype: DType,
-    width: int,
-    changes: bool = False,
-    valid: str | None = None,
-) -> Vector:
-    """Lanes from `valid` on are not touched, and read as 0."""
-    zero = Vector(code, "zeroinitializer", _BYTE if dtype == BOOL else dtype, width)
-    if valid is None:
-        load = f"load {zero.type}, ptr {pointer}, {_align(code, width * dtype.itemsize)}"
-    else:
-        mask = str(lane_mask(code, width, valid))
-        load = _masked(code, "load", zero, zero.type, f"ptr {pointer}", "i32 1", mask, str(zero))
-    name = code.effect(load) if changes else code.pure(load)
-    return Vector(code, name, zero.dtype, width).astype(dtype)
-
-
-def write(value: Vector, pointer: str, mode: Write = Write.SET, valid: str | None = None) -> None:
-    code = value.code
-    if mode is Write.ADD:
-        value = read(code, pointer, value.dtype, value.width, True, valid) + value
-    stored = value.astype(_BYTE) if value.dtype == BOOL else value
-    if valid is None:
-        code.do(
-            f"store {stored}, ptr {pointer}, {_align(code, value.width * value.dtype.itemsize)}"
-        )
-    else:
-        mask = str(lane_mask(code, value.width, valid))
-        code.do(
-            _masked(code, "store", stored, "void", str(stored), f"ptr {pointer}", "i32 1", mask)
-        )
-
-
-def is_true(code: Function, pointer: str) -> str:
-    """Tests a boolean in memory."""
-    return code.effect(f"icmp ne i8 {code.effect(f'load i8, ptr {pointer}')}, 0")
 
 
 @contextmanager
@@ -206,7 +143,7 @@ class Position(NamedTuple):
             return read(self.code, self.address(expr, known), expr.dtype, width, valid=valid)
         if self.across and self.is_transposed(expr):
             return self._transposed(expr, *self.across)
-        stored = _BYTE if expr.dtype == BOOL else expr.dtype
+        stored = BYTE if expr.dtype == BOOL else expr.dtype
         element, vector = element_type(stored), Vector(self.code, "poison", stored, width)
         for lane in range(width):
             one = self.code.pure(f"load {element}, ptr {self.address(expr, known, lane)}, align 1")
@@ -274,7 +211,7 @@ class Position(NamedTuple):
                 position = known[index].lane(taken)
             else:
                 at = self.address(index, known, lane)
-                position = code.pure(f"load i64, ptr {at}, {_align(code, 8)}")
+                position = code.pure(f"load i64, ptr {at}, {alignment(code, 8)}")
             pointer = code.advance(pointer, position, stride * size)
         return pointer
 
