@@ -75,6 +75,7 @@ class Executor:
         holding(self.domain.mutex, self._forget_counts)
 
     def _forget_counts(self) -> None:
+        self.domain.settings += 1  # Compiled functions then look their code up again.
         self.policy.programs.clear()
         self.op_by_op.restart()
         self.cache.forget_counts()

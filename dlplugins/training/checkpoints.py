@@ -77,6 +77,14 @@ def save(path: PathLike, model: Model) -> None:
     contexts = contexts_of(model)
     require_listed(model)
     write_file(path, *gather(model, contexts))
+    _forget_sizes(contexts)
+
+
+def _forget_sizes(contexts: list[Training]) -> None:
+    """Code for one shape and for many round differently, so a run and its resumption choose alike."""
+    for hp in contexts:
+        if hp.machine == "native":
+            hp.executor.restart()
 
 
 def load(
@@ -106,7 +114,9 @@ def load(
             Outlying(model).require_same_globals(record.get("globals", {}), strict)
             if not weights_only and (shared := separating.shared_with_original(model)):
                 return _load_into_copy(source, record, model, shared, strict)
-            return restore(source, record, model, contexts, weights_only, strict)
+            mismatch = restore(source, record, model, contexts, weights_only, strict)
+            _forget_sizes(contexts)
+            return mismatch
     tensors = {}
     for name, given in source.items():
         if layout is None and _is_pytorchs(given):
