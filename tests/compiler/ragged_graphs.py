@@ -190,11 +190,12 @@ class Builder:
         return made, [shape[0], outputs, *space]
 
     def move_scan(self, x, shape):
+        """No turn may amplify its carry, or rounding alone would grow past any tolerance."""
         if shape[0].most > 70:
             return x, shape
-        gain = self.leaf(shape[1:])
+        gain = np.tanh(self.leaf(shape[1:]))
         mix = (
-            self.leaf([shape[-1]] * 2) / shape[-1]
+            np.tanh(self.leaf([shape[-1]] * 2)) / shape[-1]
             if len(shape) > 1 and shape[-1].most <= 140
             else None
         )
