@@ -30,8 +30,10 @@ soak: $(VENV)/.test
 
 # Workers cannot share one test, so each half of the random graphs has a seed of its own.
 graphs-0 graphs-1: graphs-%: $(VENV)/.test
+	DLPLUGINS_GRAPHS=50000 DLPLUGINS_SEED=$$((2 * $${DLPLUGINS_SEED:-0} + $*)) \
+		$(BIN)/python -m pytest tests/compiler/test_random_graphs.py -k values_and_gradients
 	DLPLUGINS_GRAPHS=25000 DLPLUGINS_SEED=$$((2 * $${DLPLUGINS_SEED:-0} + $*)) \
-		$(BIN)/python -m pytest tests/compiler/test_random_graphs.py
+		$(BIN)/python -m pytest tests/compiler/test_random_graphs.py -k sizes_that_vary
 
 SANITIZED := tests/ops tests/cuda/test_random_graphs.py \
 	tests/cuda/test_training.py::test_models_train_as_the_interpreter_has_them
