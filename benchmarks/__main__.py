@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from importlib import import_module
 
 ON_THE_CPU = (
-    *("steps", "jobs", "sizes", "wide", "predict", "dynamic", "scaling", "operations"),
-    *("calls", "modes", "digits", "estimators", "memory", "processes", "serving"),
+    *("steps", "jobs", "sizes", "wide", "predict", "dynamic", "scaling", "operations", "kernels"),
+    *("calls", "modes", "digits", "estimators", "memory", "peaks", "processes", "serving"),
 )
 ON_A_GPU = ("gpu", "gpu-wide")
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from benchmarks.contenders import COMPILED, FIRST_RUN, FIT, PLAIN, SECOND_RUN
-from benchmarks.suites import calls, digits, dynamic, modes, operations, predict
+from benchmarks.suites import calls, digits, dynamic, modes, operations, peaks, predict
+from benchmarks.tasks import kernels, large_configurations
 from benchmarks.tasks.configurations import draw_configuration
 from benchmarks.tasks.generated_jobs import draw_job
 from benchmarks.tasks.jobs import JOBS
@@ -26,6 +27,8 @@ TINY_JOBS = {
     "long": TINY_TRANSFORMER | {"length": 5, "classes": 9},
     "gpt2": TINY_TRANSFORMER | {"length": 5, "classes": 9},
     "resnet": {"side": 16, "width": 4, "stages": 2, "blocks_per_stage": 1, "classes": 3},
+    "depthwise": {"side": 8, "width": 4, "expansion": 2, "stages": 2, "classes": 3},
+    "unet": {"side": 4, "width": 2, "poolings": 1, "classes": 3},
 }
 TRAINEES = [
     *((WORKLOADS["mlp_small"], ours) for ours in (COMPILED, PLAIN, FIT)),
@@ -86,6 +89,9 @@ def test_a_jobs_model_learns_one_batch(name):
     [
         (predict.Prediction(name="predict", workload=WORKLOADS["linear"]), COMPILED),
         (operations.make_task("softmax", 10, gradient=True), COMPILED),
+        (kernels.upsampling(channels=2, side=2, stride=2), COMPILED),
+        (kernels.filling(length=3), COMPILED),
+        (kernels.CacheWrite(name="cache", positions=4), COMPILED),
         (calls.SCANS["10"], COMPILED),
         (modes.Regression(name="modes", parameters=3, warm_up_calls=0), "forward"),
         (digits.Digits(name="digits", warm_up_calls=0), FIT),
@@ -96,6 +102,19 @@ def test_a_call_gives_finite_results(task, ours):
     checked = task.trial(ours).start().checked
     assert checked
     assert all(np.isfinite(part).all() for part in checked)
+
+
+def test_a_model_that_is_saved_is_loaded_by_the_next_task(tmp_path):
+    save, load = peaks.checkpoint_tasks(tmp_path, width=3, layers=2)
+    saved, loaded = (task.trial(peaks.OURS).start().checked for task in (save, load))
+    assert np.array_equal(saved, loaded)
+
+
+def test_large_configurations_reach_real_sizes():
+    drawn = [large_configurations.draw_large_configuration(0, number) for number in range(1, 161)]
+    assert {(2048,), (3, 224, 224)} <= {each.input_shape for each in drawn}
+    assert any("width 768" in str(each) for each in drawn)
+    assert large_configurations.draw_large_configuration(0, 2) == drawn[1]
 
 
 def test_a_generated_job_depends_on_its_seed_and_number_alone():

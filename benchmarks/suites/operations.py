@@ -18,7 +18,7 @@ from benchmarks.harness.comparison import Arena, Comparison
 from benchmarks.harness.markdown import show, table, yes_or_no
 from benchmarks.harness.report import Row, lead_and_spread, medians, problems, summary
 from benchmarks.harness.trial import Pace
-from benchmarks.tasks.families import FAMILIES
+from benchmarks.tasks.families import FAMILIES, Family
 
 PEERS = {TORCH_EAGER: "torch.operations:operation", JAX: "jax.operations:operation"}
 CONTENDERS = PEERS | {COMPILED: "dlplugins.operations:operation"}
@@ -35,6 +35,15 @@ class Operation(CallTask):
     family: str
     side: int
     gradient: bool
+
+    @property
+    def differentiated(self) -> int:
+        """How many of the inputs, from the first on, get a gradient."""
+        return int(self.gradient)
+
+    @property
+    def function(self) -> Family:
+        return FAMILIES[self.family]
 
     @property
     def contenders(self) -> Mapping[str, str]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
+from typing import Any, Literal
 
 import numpy as np
 
@@ -57,6 +58,8 @@ class Configuration(Workload):
     dtype: str
     dropout: float
     """The probability in every `Dropout` layer, or 0 if there is none."""
+    summary: str = ""
+    """What is printed in place of the layers, where they are too many to read."""
 
     @property
     def contenders(self) -> Mapping[str, str]:
@@ -79,7 +82,7 @@ class Configuration(Workload):
     def __str__(self) -> str:
         shape = "x".join(map(str, self.input_shape))
         settings = f"{self.optimizer}, {self.dtype}, batch {self.batch_size}"
-        return f"{settings}, input {shape}: {outline(self.layers)}"
+        return f"{settings}, input {shape}: {self.summary or outline(self.layers)}"
 
 
 @dataclass
@@ -117,17 +120,41 @@ class Sketch:
         self.add(layer, (*positions, outputs), inputs * outputs, math.prod(positions))
 
     def convolution(self, outputs: int, stride: int = 1) -> None:
-        inputs, side, _ = self.shape
+        inputs = self.shape[0]
         # PyTorch 2.13 can hang on a strided 1x1 kernel over a few channels, when they lie last.
         sizes = (3, 3, 5) if stride > 1 and inputs < 8 else (1, 3, 3, 5)
-        size, side = self.random.choice(sizes), math.ceil(side / stride)
-        layer = Convolution(inputs, outputs, size, stride)
-        self.add(layer, (outputs, side, side), inputs * outputs * size**2, side**2)
+        self.convolve(Convolution(inputs, outputs, self.random.choice(sizes), stride))
+
+    def convolve(self, layer: Convolution) -> None:
+        side = math.ceil(self.shape[1] / layer.stride)
+        weights = layer.inputs // layer.groups * layer.outputs * layer.size**2
+        self.add(layer, (layer.outputs, side, side), weights, side**2)
+
+    def pool(self, kind: Literal["max", "avg"]) -> None:
+        channels, side, _ = self.shape
+        self.add(Pool(kind), (channels, side // 2, side // 2))
 
     def embedding(self, width: int, large: bool) -> None:
         self.start(self.size(4, 100))
-        count = LARGE_TABLE if large else self.size(20, 2000)
+        self.look_up(LARGE_TABLE if large else self.size(20, 2000), width)
+
+    def look_up(self, count: int, width: int) -> None:
         self.add(Embedding(count, width), (*self.shape, width), count * width)
+
+    def recurrence(self, kind: Literal["GRU", "LSTM"], hidden: int) -> None:
+        length, inputs = self.shape
+        layer = Recurrence(kind, inputs, hidden)
+        self.add(layer, (length, hidden), (inputs + hidden) * layer.gates * hidden, length)
+        self.seconds += length * SECONDS_PER_TIME_STEP
+
+    def transformer_blocks(self, count: int, heads: int) -> None:
+        length, width = self.shape
+        for _ in range(count):
+            # Attention costs about as much as keys and values that were weights.
+            weights = 12 * width**2 + 2 * length * width
+            self.add(TransformerBlock(width, heads), weights=weights, uses=length)
+            self.seconds += self.batch_size * length * 10 * width * SECONDS_PER_OUTPUT
+        self.add(Norm("layer", width))
 
     def sometimes_dropout(self, probability: float) -> None:
         if self.chance(probability):
@@ -135,7 +162,23 @@ class Sketch:
             self.add(Dropout())
 
     def skip_from(self, start: int) -> None:
-        self.layers[start:] = [Residual(tuple(self.layers[start:]))]
+        self.layers.append(Residual(self.take_from(start)))
+
+    def take_from(self, start: int) -> tuple[Layer, ...]:
+        """Remove the last layers, for a layer that holds them. Their cost stays counted."""
+        taken = tuple(self.layers[start:])
+        del self.layers[start:]
+        return taken
+
+    def finish(self, **settings: Any) -> Configuration:
+        return Configuration(
+            batch_size=self.batch_size,
+            layers=tuple(self.layers),
+            input_shape=self.input_shape,
+            output_shape=self.shape,
+            dropout=self.dropout,
+            **settings,
+        )
 
 
 def draw_size(random: Random, least: int, most: int) -> int:
@@ -191,8 +234,8 @@ def convolutional(sketch: Sketch) -> None:
             start = len(sketch.layers)
             stage(channels)
             sketch.skip_from(start)
-        if (side := sketch.shape[1] // 2) >= 3 and sketch.chance(0.5):
-            sketch.add(Pool(sketch.random.choice(("max", "max", "avg"))), (channels, side, side))
+        if sketch.shape[1] >= 6 and sketch.chance(0.5):
+            sketch.pool(sketch.random.choice(("max", "max", "avg")))
     features, classes = math.prod(sketch.shape), sketch.size(2, 100)
     sketch.add(FlatDense(features, classes, sketch.shape[0]), (classes,), features * classes, 1)
 
@@ -201,10 +244,7 @@ def recurrent(sketch: Sketch) -> None:
     sketch.embedding(sketch.size(8, 100), large=sketch.chance(0.25))
     kind, hidden = sketch.random.choice(("GRU", "LSTM")), sketch.size(16, 300)
     for _ in range(sketch.random.choice((1, 1, 2))):
-        length, inputs = sketch.shape
-        layer = Recurrence(kind, inputs, hidden)
-        sketch.add(layer, (length, hidden), (inputs + hidden) * layer.gates * hidden, length)
-        sketch.seconds += length * SECONDS_PER_TIME_STEP
+        sketch.recurrence(kind, hidden)
     sketch.sometimes_dropout(0.3)
     sketch.dense(sketch.size(2, 200))
 
@@ -213,13 +253,7 @@ def transformer(sketch: Sketch) -> None:
     heads = sketch.random.randint(1, 6)
     width = heads * sketch.size(7, 40)
     sketch.embedding(width, large=False)
-    for _ in range(sketch.random.randint(1, 2)):
-        # Attention costs about as much as keys and values that were weights.
-        length = sketch.shape[0]
-        weights = 12 * width**2 + 2 * length * width
-        sketch.add(TransformerBlock(width, heads), weights=weights, uses=length)
-        sketch.seconds += sketch.batch_size * length * 10 * width * SECONDS_PER_OUTPUT
-    sketch.add(Norm("layer", width))
+    sketch.transformer_blocks(sketch.random.randint(1, 2), heads)
     sketch.dense(sketch.size(2, 200))
 
 
@@ -241,15 +275,10 @@ def draw_configuration(seed: int, number: int) -> Configuration:
         KINDS[number % len(KINDS)](sketch)
         if sketch.seconds <= budget:
             break
-    return Configuration(
+    return sketch.finish(
         name=f"configuration {number}",
-        batch_size=sketch.batch_size,
-        layers=tuple(sketch.layers),
-        input_shape=sketch.input_shape,
-        output_shape=sketch.shape,
         optimizer=OPTIMIZERS[(seed + number) % len(OPTIMIZERS)],
         dtype=dtype,
-        dropout=sketch.dropout,
         tolerance=TOLERANCES[dtype],
         pace=PACE,
         warm_up_steps=2,

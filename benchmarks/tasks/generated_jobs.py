@@ -62,14 +62,26 @@ RANGES = {
         "blocks_per_stage": (1, 3),
         "classes": (10, 1000),
     },
+    "depthwise": {
+        "side": (64, 224),
+        "width": (16, 44),
+        "expansion": (3, 6),
+        "stages": (4, 7),
+        "classes": (10, 1000),
+    },
+    "unet": {"side": (64, 192), "width": (12, 48), "poolings": (2, 4), "classes": (2, 40)},
 }
+# Only these count towards a job's random stream, so that a further family alters no other's sizes.
+NUMBERED_FAMILIES = 8
 SWEEP_WIDTHS = (16, 250)
 
 
 def draw_job(seed: int, number: int) -> Job:
     """It depends on the seed and its number alone. Families are taken in turn, from number 1."""
-    random, family = Random(f"{seed} {number}"), list(RANGES)[(number - 1) % len(RANGES)]
-    job = JOBS[family]
+    turn, place = divmod(number - 1, len(RANGES))
+    family = list(RANGES)[place]
+    stream = turn * NUMBERED_FAMILIES + place + 1 if place < NUMBERED_FAMILIES else (family, turn)
+    random, job = Random(f"{seed} {stream}"), JOBS[family]
     ranges = RANGES[family] | {
         "batch_size": (job.batch_size // 2, job.batch_size * 3 // 2),
         "steps": (job.steps // 2, job.steps * 3 // 2),
@@ -77,6 +89,8 @@ def draw_job(seed: int, number: int) -> Job:
     sizes = {name: draw_size(random, *bounds) for name, bounds in ranges.items()}
     if "heads" in sizes:
         sizes["width"] *= sizes["heads"]
+    if "poolings" in sizes:
+        sizes["side"] -= sizes["side"] % 2 ** sizes["poolings"]
     if family == "sweep":
         sizes["widths"] = tuple(draw_size(random, *SWEEP_WIDTHS) for _ in range(3))
     return replace(job, name=f"{family} {number}", **sizes)

@@ -19,6 +19,11 @@ CONTENDERS = {
 }
 MACHINES = {"native": "dlplugins.jobs:Native", "numpy": "dlplugins.jobs:Interpreted"}
 """Further contenders, with no cache, against which to judge the default machine's first run."""
+# Each one's width over the stem's, its number of blocks, and the stride of the first of them.
+MOBILENET_STAGES = (
+    *((0.5, 1, 1), (0.75, 2, 2), (1, 3, 2), (2, 4, 2)),
+    *((3, 3, 1), (5, 3, 2), (10, 1, 1)),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,17 +193,29 @@ class LanguageModel(Job):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResNet(Job):
-    """Basic blocks with batch norm. Each stage after the first has half the side, twice the width."""
+class Vision(Job):
+    """Convolutions with batch norm and ReLU, on square colour images."""
 
     side: int
-    width: int = 64
-    stages: int = 4
-    blocks_per_stage: int = 2
     # Rounding alone moves the third loss by 2e-4 at ResNet-18's depth, and some are deeper.
     tolerance: float = 5e-3
 
     leads: ClassVar = {FIRST_RUN: 1.2, SECOND_RUN: 1.5}
+
+    def draw_images(self, random: np.random.Generator) -> np.ndarray:
+        return random.standard_normal((self.batch_size, 3, self.side, self.side), dtype=np.float32)
+
+    def draw_batch(self, random: np.random.Generator) -> Batch:
+        return self.draw_images(random), self.draw_labels(random)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNet(Vision):
+    """Basic blocks. Each stage after the first has half the side, and twice the width."""
+
+    width: int = 64
+    stages: int = 4
+    blocks_per_stage: int = 2
 
     def draw_weights(self, draw: Initialiser) -> dict[str, Any]:
         """A block is two kernels, and a third for the shortcut if it halves the side."""
@@ -213,9 +230,56 @@ class ResNet(Job):
                 inputs = outputs
         return {"stem": stem, "blocks": blocks, "head": draw.dense(inputs, self.classes)}
 
+
+@dataclass(frozen=True, kw_only=True)
+class Depthwise(Vision):
+    """MobileNetV2's inverted residual blocks. Every width is in proportion to the stem's."""
+
+    width: int = 32
+    expansion: int = 6
+    stages: int = len(MOBILENET_STAGES)
+
+    def draw_weights(self, draw: Initialiser) -> dict[str, Any]:
+        """A block is its kernels (1x1, depthwise and 1x1) and a stride. The first does not expand."""
+        stem, blocks, inputs = draw.kernel(3, self.width), [], self.width
+        for share, count, first_stride in MOBILENET_STAGES[: self.stages]:
+            outputs = round(share * self.width)
+            for stride in [first_stride] + [1] * (count - 1):
+                hidden = inputs * self.expansion if blocks else inputs
+                expand = draw.kernel(inputs, hidden, 1) if blocks else None
+                blocks.append(
+                    (expand, draw.kernel(1, hidden), draw.kernel(hidden, outputs, 1), stride)
+                )
+                inputs = outputs
+        last, head = draw.kernel(inputs, 4 * inputs, 1), draw.dense(4 * inputs, self.classes)
+        return {"stem": stem, "blocks": blocks, "last": last, "head": head}
+
+
+@dataclass(frozen=True, kw_only=True)
+class UNet(Vision):
+    """It labels every pixel. Each of `poolings` halves the side, and doubles the width."""
+
+    width: int = 32
+    poolings: int = 3
+
+    def draw_weights(self, draw: Initialiser) -> dict[str, Any]:
+        body = self.draw_level(draw, 3, self.width, self.poolings)
+        return {"body": body, "head": draw.convolution(self.width, self.classes, 1)}
+
+    def draw_level(self, draw: Initialiser, inputs: int, width: int, below: int) -> dict[str, Any]:
+        """The lowest has `down` alone. The others hold the next, and the way `up` from it."""
+        down = draw.kernel(inputs, width), draw.kernel(width, width)
+        if not below:
+            return {"down": down}
+        return {
+            "down": down,
+            "lower": self.draw_level(draw, width, 2 * width, below - 1),
+            "up": draw.upsampling(2 * width, width),
+            "merge": (draw.kernel(2 * width, width), draw.kernel(width, width)),
+        }
+
     def draw_batch(self, random: np.random.Generator) -> Batch:
-        shape = (self.batch_size, 3, self.side, self.side)
-        return random.standard_normal(shape, dtype=np.float32), self.draw_labels(random)
+        return self.draw_images(random), self.draw_labels(random, self.side, self.side)
 
 
 JOBS: dict[str, Job] = {
@@ -294,5 +358,7 @@ JOBS: dict[str, Job] = {
             steps=12,
         ),
         ResNet(name="resnet", side=224, classes=1000, batch_size=16, steps=20),
+        Depthwise(name="depthwise", side=128, classes=1000, batch_size=16, steps=36),
+        UNet(name="unet", side=128, classes=21, batch_size=8, steps=16),
     )
 }

@@ -65,9 +65,22 @@ class Norm(Layer):
 @dataclass(frozen=True)
 class Residual(Layer):
     layers: tuple[Layer, ...]
+    shortcut: tuple[Layer, ...] = ()
+    """What the input passes through before it is added."""
 
     def __str__(self) -> str:
-        return f"+({outline(self.layers)})"
+        shortcut = f"({outline(self.shortcut)})" if self.shortcut else ""
+        return f"{shortcut}+({outline(self.layers)})"
+
+
+@dataclass(frozen=True)
+class Concatenated(Layer):
+    """An image's channels, and then those that `layers` make of it."""
+
+    layers: tuple[Layer, ...]
+
+    def __str__(self) -> str:
+        return f"&({outline(self.layers)})"
 
 
 @dataclass(frozen=True)
@@ -78,13 +91,45 @@ class Convolution(Layer):
     outputs: int
     size: int
     stride: int
+    groups: int = 1
+    bias: bool = True
 
     def weights(self, draw: Initialiser) -> Any:
-        return draw.convolution(self.inputs, self.outputs, self.size)
+        kernel, bias = draw.convolution(self.inputs // self.groups, self.outputs, self.size)
+        return kernel, bias if self.bias else None
 
     def __str__(self) -> str:
         stride = f"/{self.stride}" if self.stride > 1 else ""
-        return f"conv {self.size}x{self.size}{stride} {self.outputs}"
+        kind = "depthwise" if self.groups > 1 else "conv"
+        return f"{kind} {self.size}x{self.size}{stride} {self.outputs}"
+
+
+@dataclass(frozen=True)
+class Upsampling(Layer):
+    """A transposed convolution whose kernel and stride are 2."""
+
+    inputs: int
+    outputs: int
+
+    def weights(self, draw: Initialiser) -> Any:
+        return draw.upsampling(self.inputs, self.outputs)
+
+    def __str__(self) -> str:
+        return f"up {self.outputs}"
+
+
+@dataclass(frozen=True)
+class GlobalPool(Layer):
+    def __str__(self) -> str:
+        return "global pool"
+
+
+@dataclass(frozen=True)
+class ClassesLast(Layer):
+    """An image's channels become each pixel's logits."""
+
+    def __str__(self) -> str:
+        return "per pixel"
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,12 @@ class Initialiser:
         """Return a weight, shaped (outputs, inputs, size, size), and its bias."""
         return self.kernel(inputs, outputs, size), self.normal(outputs, fan_in=size**2 * inputs)
 
+    def upsampling(self, inputs: int, outputs: int) -> Affine:
+        """Return a transposed convolution's weight, shaped (inputs, outputs, 2, 2), and its bias."""
+        return self.normal(inputs, outputs, 2, 2, fan_in=inputs), self.normal(
+            outputs, fan_in=inputs
+        )
+
     def norm(self, width: int) -> Affine:
         return np.ones(width, self.dtype), np.zeros(width, self.dtype)
 
@@ -113,6 +119,7 @@ class Workload(Task):
     plain_target: float = 2.0
     # Enough for the plain loop, which compiles a graph only once it has repeated.
     warm_up_steps: int = 45
+    checked_steps: int = Training.checked_repetitions
 
     unit = "step"
 
@@ -131,7 +138,9 @@ class Workload(Task):
 
     def trial(self, contender: str) -> Trial:
         trainee = self.build(contender)
-        return Training(trainee, self.stream(trainee.convert), self.warm_up_steps)
+        training = Training(trainee, self.stream(trainee.convert), self.warm_up_steps)
+        training.checked_repetitions = self.checked_steps
+        return training
 
     def matrix_flops(self) -> int:
         """Return the FLOPs of a step's matrix products: each forward one, and its two gradients."""

@@ -7,7 +7,12 @@ import numpy as np
 
 from benchmarks.contenders.dlplugins import steps
 from benchmarks.contenders.dlplugins.parts import (
+    Concatenated,
     RecurrentModel,
+    Residual,
+    Upsampling,
+    classes_last,
+    convolution,
     dense,
     embedding,
     filled_norm,
@@ -89,11 +94,16 @@ class GraphClassifier(nn.Model):
         return self.head(np.zeros_like(x[: len(sizes)]).at[graphs].add(x) / sizes)
 
 
-def normalised_convolution(hp: Any, kernel: np.ndarray, stride: int = 1) -> nn.Model:
-    outputs, inputs, size, _ = kernel.shape
-    convolution = hp.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    convolution.weight.data = kernel
-    return nn.Sequential(convolution, hp.BatchNorm(outputs))
+def normalised_convolution(
+    hp: Any, kernel: np.ndarray, stride: int = 1, groups: int = 1
+) -> nn.Model:
+    return nn.Sequential(convolution(hp, kernel, None, stride, groups), hp.BatchNorm(len(kernel)))
+
+
+def rectified_convolution(
+    hp: Any, kernel: np.ndarray, stride: int = 1, groups: int = 1
+) -> nn.Model:
+    return nn.Sequential(normalised_convolution(hp, kernel, stride, groups), nn.relu)
 
 
 class BasicBlock(nn.Model):
@@ -110,13 +120,50 @@ class BasicBlock(nn.Model):
 @build_model.register
 def build_resnet(job: jobs.ResNet, weights: Any, hp: Any) -> nn.Model:
     return nn.Sequential(
-        normalised_convolution(hp, weights["stem"], 2),
-        nn.relu,
+        rectified_convolution(hp, weights["stem"], 2),
         partial(nn.max_pool2d, kernel_size=3, stride=2, padding=1),
         *(BasicBlock(hp, *kernels) for kernels in weights["blocks"]),
         nn.global_avg_pool,
         dense(hp, weights["head"]),
     )
+
+
+def inverted_block(
+    hp: Any, expand: np.ndarray | None, depthwise: np.ndarray, project: np.ndarray, stride: int
+) -> nn.Model:
+    block = nn.Sequential(
+        *([] if expand is None else [rectified_convolution(hp, expand)]),
+        rectified_convolution(hp, depthwise, stride, groups=len(depthwise)),
+        normalised_convolution(hp, project),
+    )
+    keeps_shape = expand is not None and stride == 1 and expand.shape[1] == len(project)
+    return Residual(block) if keeps_shape else block
+
+
+@build_model.register
+def build_depthwise(job: jobs.Depthwise, weights: Any, hp: Any) -> nn.Model:
+    return nn.Sequential(
+        rectified_convolution(hp, weights["stem"], 2),
+        *(inverted_block(hp, *block) for block in weights["blocks"]),
+        rectified_convolution(hp, weights["last"]),
+        nn.global_avg_pool,
+        dense(hp, weights["head"]),
+    )
+
+
+def unet_level(hp: Any, weights: Any) -> nn.Model:
+    parts = [rectified_convolution(hp, kernel) for kernel in weights["down"]]
+    if "lower" in weights:
+        pool, lower = partial(nn.max_pool2d, kernel_size=2), unet_level(hp, weights["lower"])
+        parts.append(Concatenated(nn.Sequential(pool, lower, Upsampling(hp, weights["up"]))))
+        parts += [rectified_convolution(hp, kernel) for kernel in weights["merge"]]
+    return nn.Sequential(*parts)
+
+
+@build_model.register
+def build_unet(job: jobs.UNet, weights: Any, hp: Any) -> nn.Model:
+    body, head = unet_level(hp, weights["body"]), convolution(hp, *weights["head"])
+    return nn.Sequential(body, head, classes_last)
 
 
 class Plain(steps.Plain):

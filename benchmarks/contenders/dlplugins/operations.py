@@ -7,7 +7,8 @@ import numpy as np
 from benchmarks.harness.calling import Call
 from benchmarks.suites.calls import Trivial
 from benchmarks.suites.operations import Operation
-from benchmarks.tasks.families import FAMILIES, Array, Library
+from benchmarks.tasks.families import Array, Library
+from benchmarks.tasks.kernels import Kernel
 from dlplugins import grad, nn, scan, symbolic
 
 LIBRARY = Library(
@@ -17,17 +18,22 @@ LIBRARY = Library(
     logsumexp=nn.logsumexp,
     softplus=nn.softplus,
     scan=scan,
+    conv_transpose2d=nn.conv_transpose2d,
+    take_rows=lambda table, rows: table[rows],
+    set_row=lambda x, row, values: x.at[row].set(values),
+    add_rows=lambda x, rows, values: x.at[rows].add(values),
 )
 
 
-def operation(task: Operation) -> Call:
-    family, gradient = FAMILIES[task.family], task.gradient
+def operation(task: Operation | Kernel) -> Call:
+    function, differentiated = task.function, task.differentiated
 
-    def compute(x: Array, y: Array, rows: Array) -> tuple[Array, ...]:
-        outputs = family(LIBRARY, x, y, rows)
-        if not gradient:
+    def compute(*inputs: Array) -> tuple[Array, ...]:
+        outputs = function(LIBRARY, *inputs)
+        if not differentiated:
             return outputs
-        return *outputs, grad(sum(np.sum(np.square(each)) for each in outputs) / 2, x)
+        loss = sum(np.sum(np.square(each)) for each in outputs) / 2
+        return *outputs, *grad(loss, inputs[:differentiated])
 
     return partial(symbolic(compute).compile(), *task.inputs())
 

@@ -55,6 +55,47 @@ def embedding(hp: Any, table: np.ndarray) -> nn.Model:
     return model
 
 
+def convolution(
+    hp: Any, kernel: np.ndarray, bias: np.ndarray | None = None, stride: int = 1, groups: int = 1
+) -> nn.Model:
+    outputs, inputs, size, _ = kernel.shape
+    model = hp.Conv2d(
+        inputs * groups, outputs, size, stride, size // 2, groups=groups, bias=bias is not None
+    )
+    model.weight.data = kernel
+    if bias is not None:
+        model.bias.data = bias
+    return model
+
+
+def classes_last(images: Any) -> Any:
+    return images.transpose(0, 2, 3, 1)
+
+
+class Upsampling(nn.Model):
+    def __init__(self, hp: Any, layer: Affine) -> None:
+        self.weight, self.bias = map(hp.NDArrayWeight, layer)
+
+    def forward(self, x: Any) -> Any:
+        return nn.conv_transpose2d(x, self.weight, self.bias, stride=2)
+
+
+class Residual(nn.Model):
+    def __init__(self, inner: nn.Model, shortcut: nn.Model | None = None) -> None:
+        self.inner, self.shortcut = inner, shortcut
+
+    def forward(self, x: Any) -> Any:
+        return (x if self.shortcut is None else self.shortcut(x)) + self.inner(x)
+
+
+class Concatenated(nn.Model):
+    def __init__(self, inner: nn.Model) -> None:
+        self.inner = inner
+
+    def forward(self, x: Any) -> Any:
+        return np.concatenate([x, self.inner(x)], axis=1)
+
+
 def transformer_block(
     hp: Any,
     width: int,

@@ -7,9 +7,13 @@ from typing import Any
 import plugins_contrib
 from benchmarks.contenders.dlplugins import steps
 from benchmarks.contenders.dlplugins.parts import (
+    Concatenated,
+    Residual,
+    Upsampling,
+    classes_last,
+    convolution,
     dense,
     embedding,
-    filled,
     filled_norm,
     filled_recurrence,
     flatten,
@@ -22,14 +26,6 @@ from benchmarks.tasks.workloads import WEIGHT_DECAY, Initialiser
 from dlplugins import explain, nn
 
 SETTINGS = {"Momentum": {"momentum": MOMENTUM}, "AdamW": {"weight_decay": WEIGHT_DECAY}}
-
-
-class Residual(nn.Model):
-    def __init__(self, inner: nn.Model) -> None:
-        self.inner = inner
-
-    def forward(self, x: Any) -> Any:
-        return x + self.inner(x)
 
 
 class Compiled(steps.Compiled):
@@ -59,10 +55,18 @@ class Compiled(steps.Compiled):
             case layers.Norm(kind, width):
                 norm = hp.BatchNorm if kind == "batch" else hp.LayerNorm
                 return filled_norm(norm(width), weights)
-            case layers.Residual(inner):
-                return Residual(self.chain(inner))
-            case layers.Convolution(inputs, outputs, size, stride):
-                return filled(hp.Conv2d(inputs, outputs, size, stride, size // 2), weights)
+            case layers.Residual(inner, shortcut):
+                return Residual(self.chain(inner), self.chain(shortcut) if shortcut else None)
+            case layers.Concatenated(inner):
+                return Concatenated(self.chain(inner))
+            case layers.Convolution(stride=stride, groups=groups):
+                return convolution(hp, *weights, stride, groups)
+            case layers.Upsampling():
+                return Upsampling(hp, weights)
+            case layers.GlobalPool():
+                return nn.global_avg_pool
+            case layers.ClassesLast():
+                return classes_last
             case layers.Pool(kind):
                 return partial(getattr(nn, f"{kind}_pool2d"), kernel_size=2)
             case layers.Bag():

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.harness.calling import Call
 from benchmarks.suites.calls import Trivial
 from benchmarks.suites.operations import Operation
-from benchmarks.tasks.families import FAMILIES, Array, Library
+from benchmarks.tasks.families import Array, Library
 
 LIBRARY = Library(
     jnp,
@@ -22,7 +22,7 @@ LIBRARY = Library(
 
 
 def operation(task: Operation) -> Call:
-    value = partial(FAMILIES[task.family], LIBRARY)
+    value = partial(task.function, LIBRARY)
 
     def with_gradient(x: Array, y: Array, rows: Array) -> tuple[Array, ...]:
         outputs, pull_back = jax.vjp(lambda x: value(x, y, rows), x)

@@ -23,11 +23,21 @@ def norm(layer: Tree, x: jax.Array) -> jax.Array:
     return jax.nn.standardize(x, epsilon=NORM_EPSILON) * gain + bias
 
 
-def convolve(layer: Tree, x: jax.Array, stride: int = 1) -> jax.Array:
+def convolve(layer: Tree, x: jax.Array, stride: int = 1, groups: int = 1) -> jax.Array:
     kernel, bias = layer
     padding, layouts = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
-    x = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, dimension_numbers=layouts)
-    return x + bias
+    x = jax.lax.conv_general_dilated(
+        x, kernel, (stride,) * 2, padding, dimension_numbers=layouts, feature_group_count=groups
+    )
+    return x if bias is None else x + bias
+
+
+def upsample(layer: Tree, x: jax.Array) -> jax.Array:
+    """The stamps of a transposed convolution of kernel and stride 2 do not overlap: one product."""
+    kernel, bias = layer
+    batch, height, width, _ = x.shape
+    stamps = jnp.einsum("nhwc,corq->nhrwqo", x, kernel)
+    return stamps.reshape(batch, 2 * height, 2 * width, -1) + bias
 
 
 def pool(x: jax.Array, reduce: Callable[..., jax.Array]) -> jax.Array:

@@ -18,6 +18,7 @@ from benchmarks.contenders.jax.parts import (
     norm,
     pool,
     transformer_block,
+    upsample,
 )
 from benchmarks.tasks import layers
 from benchmarks.tasks.configurations import MOMENTUM, Configuration
@@ -62,7 +63,12 @@ def initial_weights(layer: layers.Layer, draw: Initialiser, statistics: list[Tre
     """Return a layer's weights for channels-last images, and append its running statistics."""
     weights = layer.weights(draw)
     match layer:
-        case layers.Residual(inner):
+        case layers.Residual(inner, shortcut):
+            return [
+                [initial_weights(each, draw, statistics) for each in branch]
+                for branch in (inner, shortcut)
+            ]
+        case layers.Concatenated(inner):
             return [initial_weights(each, draw, statistics) for each in inner]
         case layers.Convolution():
             return channels_last_kernel(weights)
@@ -101,10 +107,18 @@ class Pass:
                 return self.thin(x) if self.dropout else x
             case layers.Norm(kind):
                 return self.batch_norm(weights, x) if kind == "batch" else norm(weights, x)
-            case layers.Residual(inner):
-                return x + self.chain(inner, weights, x)
-            case layers.Convolution(stride=stride):
-                return convolve(weights, x, stride)
+            case layers.Residual(inner, shortcut):
+                return self.chain(inner, weights[0], x) + self.chain(shortcut, weights[1], x)
+            case layers.Concatenated(inner):
+                return jnp.concatenate([x, self.chain(inner, weights, x)], axis=-1)
+            case layers.Convolution(stride=stride, groups=groups):
+                return convolve(weights, x, stride, groups)
+            case layers.Upsampling():
+                return upsample(weights, x)
+            case layers.GlobalPool():
+                return x.mean((1, 2))
+            case layers.ClassesLast():
+                return x
             case layers.Pool(kind):
                 return pool(x, jnp.max if kind == "max" else jnp.mean)
             case layers.Bag():

@@ -11,13 +11,18 @@ from torch import Tensor, nn
 from benchmarks.contenders.torch import steps
 from benchmarks.contenders.torch.parts import (
     Block,
+    ClassesLast,
+    Concatenated,
     RecurrentModel,
+    Residual,
     channels_last,
+    convolution,
     dense,
     embedding,
-    filled,
+    global_pool,
     norm,
     perceptron,
+    upsampling,
 )
 from benchmarks.tasks import jobs
 from benchmarks.tasks.workloads import LEARNING_RATE, WEIGHT_DECAY
@@ -87,10 +92,12 @@ class GraphClassifier(nn.Module):
         return self.head(x.new_zeros(len(sizes), x.shape[1]).index_add_(0, graphs, x) / sizes)
 
 
-def normalised_convolution(kernel: np.ndarray, stride: int = 1) -> nn.Module:
-    outputs, inputs, size, _ = kernel.shape
-    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    return nn.Sequential(filled(convolution, kernel), nn.BatchNorm2d(outputs))
+def normalised_convolution(kernel: np.ndarray, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    return nn.Sequential(convolution(kernel, None, stride, groups), nn.BatchNorm2d(len(kernel)))
+
+
+def rectified_convolution(kernel: np.ndarray, stride: int = 1, groups: int = 1) -> nn.Module:
+    return normalised_convolution(kernel, stride, groups).append(nn.ReLU(inplace=True))
 
 
 class BasicBlock(nn.Module):
@@ -107,14 +114,50 @@ class BasicBlock(nn.Module):
 @build_model.register
 def build_resnet(job: jobs.ResNet, weights: Any) -> nn.Module:
     return nn.Sequential(
-        normalised_convolution(weights["stem"], 2),
-        nn.ReLU(inplace=True),
+        rectified_convolution(weights["stem"], 2),
         nn.MaxPool2d(3, stride=2, padding=1),
         *(BasicBlock(*kernels) for kernels in weights["blocks"]),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
+        global_pool(),
         dense(weights["head"]),
     ).to(memory_format=torch.channels_last)
+
+
+def inverted_block(
+    expand: np.ndarray | None, depthwise: np.ndarray, project: np.ndarray, stride: int
+) -> nn.Module:
+    block = nn.Sequential(
+        *([] if expand is None else [rectified_convolution(expand)]),
+        rectified_convolution(depthwise, stride, groups=len(depthwise)),
+        normalised_convolution(project),
+    )
+    keeps_shape = expand is not None and stride == 1 and expand.shape[1] == len(project)
+    return Residual(block) if keeps_shape else block
+
+
+@build_model.register
+def build_depthwise(job: jobs.Depthwise, weights: Any) -> nn.Module:
+    return nn.Sequential(
+        rectified_convolution(weights["stem"], 2),
+        *(inverted_block(*block) for block in weights["blocks"]),
+        rectified_convolution(weights["last"]),
+        global_pool(),
+        dense(weights["head"]),
+    ).to(memory_format=torch.channels_last)
+
+
+def unet_level(weights: Any) -> nn.Module:
+    parts = [rectified_convolution(kernel) for kernel in weights["down"]]
+    if "lower" in weights:
+        lower = unet_level(weights["lower"])
+        parts.append(Concatenated(nn.MaxPool2d(2), lower, upsampling(weights["up"])))
+        parts += [rectified_convolution(kernel) for kernel in weights["merge"]]
+    return nn.Sequential(*parts)
+
+
+@build_model.register
+def build_unet(job: jobs.UNet, weights: Any) -> nn.Module:
+    model = nn.Sequential(unet_level(weights["body"]), convolution(*weights["head"]), ClassesLast())
+    return model.to(memory_format=torch.channels_last)
 
 
 class Eager(steps.Eager):
@@ -129,4 +172,4 @@ class Eager(steps.Eager):
         return channels_last(torch.from_numpy(array))
 
     def labels_every_position(self) -> bool:
-        return isinstance(self.job, jobs.Tagger | jobs.LanguageModel)
+        return isinstance(self.job, jobs.Tagger | jobs.LanguageModel | jobs.UNet)

@@ -47,6 +47,45 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
+def convolution(
+    kernel: np.ndarray, bias: np.ndarray | None = None, stride: int = 1, groups: int = 1
+) -> nn.Module:
+    outputs, inputs, size, _ = kernel.shape
+    module = nn.Conv2d(
+        inputs * groups, outputs, size, stride, size // 2, groups=groups, bias=bias is not None
+    )
+    return filled(module, kernel) if bias is None else filled(module, kernel, bias)
+
+
+def upsampling(layer: Affine) -> nn.Module:
+    return filled(nn.ConvTranspose2d(*layer[0].shape[:2], 2, stride=2), *layer)
+
+
+def global_pool() -> nn.Module:
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+class ClassesLast(nn.Module):
+    """Of channels-last images this is a contiguous view, so the loss needs no copy."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.permute(0, 2, 3, 1)
+
+
+class Residual(nn.Module):
+    def __init__(self, inner: nn.Module, shortcut: nn.Module | None = None) -> None:
+        super().__init__()
+        self.inner, self.shortcut = inner, shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x if self.shortcut is None else self.shortcut(x)) + self.inner(x)
+
+
+class Concatenated(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, super().forward(x)], dim=1)
+
+
 def with_dropout(module: nn.Module, probability: float) -> nn.Module:
     return nn.Sequential(module, nn.Dropout(probability)) if probability else module
 

@@ -95,7 +95,7 @@ class Eager(Contender):
     def make_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         model = self.model
         if self.labels_every_position():
-            return lambda x, y: nn.functional.cross_entropy(model(x).flatten(0, 1), y.flatten())
+            return lambda x, y: nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
         return lambda x, y: nn.functional.cross_entropy(model(x), y)
 
     def make_step(self) -> Step:

@@ -1,5 +1,6 @@
 """Eager PyTorch on a random configuration, with stock layers and fused optimizers."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -9,11 +10,17 @@ from torch import Tensor, nn, optim
 from benchmarks.contenders.torch import steps
 from benchmarks.contenders.torch.parts import (
     Block,
+    ClassesLast,
+    Concatenated,
+    Residual,
     channels_last,
+    convolution,
     dense,
     filled,
     filled_recurrence,
+    global_pool,
     norm,
+    upsampling,
 )
 from benchmarks.tasks import layers
 from benchmarks.tasks.configurations import LARGE_TABLE, MOMENTUM, Configuration
@@ -41,11 +48,6 @@ ACTIVATIONS = {
 }
 
 
-class Residual(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)
-
-
 class Outputs(nn.Sequential):
     """A recurrent layer, without its last state."""
 
@@ -59,8 +61,7 @@ class Eager(steps.Eager):
     def make_model(self, workload: Configuration) -> nn.Module:
         torch.set_default_dtype(getattr(torch, workload.dtype))
         self.draw = Initialiser(workload.dtype)
-        model = nn.Sequential(*map(self.build, workload.layers))
-        return model.to(memory_format=torch.channels_last)
+        return self.chain(workload.layers).to(memory_format=torch.channels_last)
 
     def make_optimizer(self) -> optim.Optimizer:
         weights = list(self.model.parameters())
@@ -74,6 +75,9 @@ class Eager(steps.Eager):
 
     def labels_every_position(self) -> bool:
         return len(self.workload.output_shape) > 1
+
+    def chain(self, parts: Iterable[layers.Layer]) -> nn.Module:
+        return nn.Sequential(*map(self.build, parts))
 
     def build(self, layer: layers.Layer) -> nn.Module:
         weights = layer.weights(self.draw)
@@ -91,10 +95,18 @@ class Eager(steps.Eager):
             case layers.Norm("batch", width, on_images):
                 # These start with the same gain and bias as the others'.
                 return nn.BatchNorm2d(width) if on_images else nn.BatchNorm1d(width)
-            case layers.Residual(inner):
-                return Residual(*map(self.build, inner))
-            case layers.Convolution(inputs, outputs, size, stride):
-                return filled(nn.Conv2d(inputs, outputs, size, stride, size // 2), *weights)
+            case layers.Residual(inner, shortcut):
+                return Residual(self.chain(inner), self.chain(shortcut) if shortcut else None)
+            case layers.Concatenated(inner):
+                return Concatenated(*map(self.build, inner))
+            case layers.Convolution(stride=stride, groups=groups):
+                return convolution(*weights, stride, groups)
+            case layers.Upsampling():
+                return upsampling(weights)
+            case layers.GlobalPool():
+                return global_pool()
+            case layers.ClassesLast():
+                return ClassesLast()
             case layers.Pool(kind):
                 return nn.MaxPool2d(2) if kind == "max" else nn.AvgPool2d(2)
             case layers.Embedding(count):
