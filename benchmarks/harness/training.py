@@ -53,11 +53,9 @@ class Training(Trial):
 class WholeJob(Trial):
     """It can be done once. A job's contender is made from the job and one model's weights."""
 
-    checked_steps = 3
-
     def __init__(self, contender: type[Contender], job: Any) -> None:
         self.imported_bytes = self.peak_resident_bytes()
-        self.make = partial(contender, job)
+        self.make, self.checked_steps = partial(contender, job), job.checked_steps
         self.runs = job.draw_runs()
         for _, batches in self.runs:
             # In place, so that a framework that copies never holds all the data twice.

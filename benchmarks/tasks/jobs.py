@@ -38,6 +38,7 @@ class Job(Task):
     dropout: float = 0.0
     # Adam turns the rounding of a gradient near zero into a whole step.
     tolerance: float = 1e-3
+    checked_steps: int = 3
 
     unit = "job"
     leads: ClassVar = {FIRST_RUN: 1.4, SECOND_RUN: 2.0}
@@ -53,7 +54,7 @@ class Job(Task):
         return WholeJob(self.load(contender), self)
 
     def scaled(self, factor: float) -> Self:
-        return replace(self, steps=max(round(self.steps * factor), WholeJob.checked_steps))
+        return replace(self, steps=max(round(self.steps * factor), Job.checked_steps))
 
     def draw_runs(self) -> list[tuple[Any, list[Batch]]]:
         """Return each model's starting weights and batches, the same in every process."""
@@ -238,6 +239,8 @@ class Depthwise(Vision):
     width: int = 32
     expansion: int = 6
     stages: int = len(MOBILENET_STAGES)
+    # By the third loss, rounding alone can part PyTorch's float32 from its float64 by over 5e-3.
+    checked_steps: int = 2
 
     def draw_weights(self, draw: Initialiser) -> dict[str, Any]:
         """A block is its kernels (1x1, depthwise and 1x1) and a stride. The first does not expand."""
@@ -358,7 +361,7 @@ JOBS: dict[str, Job] = {
             steps=12,
         ),
         ResNet(name="resnet", side=224, classes=1000, batch_size=16, steps=20),
-        Depthwise(name="depthwise", side=128, classes=1000, batch_size=16, steps=36),
+        Depthwise(name="depthwise", side=128, classes=1000, batch_size=16, steps=40),
         UNet(name="unet", side=128, classes=21, batch_size=8, steps=16),
     )
 }

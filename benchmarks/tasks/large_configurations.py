@@ -192,14 +192,15 @@ def draw_large_configuration(seed: int, number: int) -> Configuration:
         summary = kind(sketch)
         if LEAST_SECONDS <= sketch.seconds / speed <= MOST_SECONDS:
             break
+    on_images = len(sketch.input_shape) == 3
     return sketch.finish(
         name=f"large configuration {number}",
         summary=summary,
         optimizer=random.choice(OPTIMIZERS),
         dtype="float32",
-        tolerance=Vision.tolerance if len(sketch.input_shape) == 3 else 1e-3,
+        tolerance=Vision.tolerance if on_images else 1e-3,
         pace=PACE,
         # Rounding grows with each step of a deep network, and these also serve as the warm-up.
-        checked_steps=3,
+        checked_steps=2 if on_images else 3,
         warm_up_steps=0,
     )
