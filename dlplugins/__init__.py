@@ -84,6 +84,7 @@ from dlplugins.transforms.derivatives import (
     substitute,
     vjp,
 )
+from dlplugins.transforms.recomputing import recompute
 
 __all__ = [
     "ArgumentError",
@@ -169,6 +170,7 @@ __all__ = [
     "nn",
     "only_if",
     "operation",
+    "recompute",
     "save",
     "scan",
     "stop_gradient",

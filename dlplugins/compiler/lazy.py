@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dlplugins.compiler.loop_ir import Access, Apply, Expr, Rewriter, accesses
+from dlplugins.compiler.loop_ir import Access, Apply, Expr, Rewriter, accesses, functions
 from dlplugins.graph.sizes import divides, hint
 from dlplugins.graph.spans import length_of
 from dlplugins.graph.spec import Shape
 from dlplugins.ops.shapes import Region, Window
 
 _CHEAP = ("astype", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_LIGHT = {*_CHEAP, "add", "subtract", "multiply", "bitwise_and"}
 
 
 class _NotAffineError(Exception):
@@ -30,6 +31,14 @@ class Lazy(NamedTuple):
         if isinstance(expr, Apply) and expr.function in _CHEAP:
             return not any(isinstance(operand, Apply) for operand in expr.operands)
         return not isinstance(expr, Apply)
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether computing it again costs about what loading a stored copy would."""
+        names, size = functions([self.expr]), math.prod(self.shape)
+        whole = {load for load in accesses(self.expr) if footprint(load, self.shape) == size}
+        is_light = len(names) + 3 * len(whole) <= 6 and _LIGHT.issuperset(names)
+        return is_light and len(whole) < 2 and not any(load.indices for load in whole)
 
     def _viewed(self, shape: Shape, rule: Callable[[Access], Access]) -> "Lazy":
         def tidy(access: Access) -> Access:

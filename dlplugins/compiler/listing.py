@@ -7,6 +7,7 @@ from toolz import unique
 from dlplugins.compiler.loop_ir import Callback, Item, Loop, Stage, functions
 from dlplugins.compiler.memory_plan import Kernel, Scheduled
 from dlplugins.graph.sizes import hint
+from dlplugins.graph.spec import BOOL
 
 
 def listing(
@@ -40,7 +41,9 @@ def _describe_kernel(kernel: Kernel) -> str:
 
 
 def describe_loop(loop: Loop[Item]) -> str:
-    return "branch" if loop.guard else f"loop of {loop.length} steps"
+    if loop.guard and loop.guard.dtype == BOOL:
+        return "branch"
+    return f"loop of {'up to ' * bool(loop.guard)}{loop.length} steps"
 
 
 def describe_stage(stage: Stage) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -372,7 +372,9 @@ def _is_end_of(limit: Access, axis: int, extent: int) -> bool:
 
 
 class Slice(NamedTuple):
-    """At turn `t`, `buffer` starts at `(first + t * direction) % slots * stride` in `parent`."""
+    """At turn `t`, `buffer` starts at `(first + t // period * direction) % slots * stride` in
+    `parent`, which may be an earlier slice of the same loop.
+    """
 
     buffer: Buffer
     parent: Buffer
@@ -380,11 +382,15 @@ class Slice(NamedTuple):
     first: int
     direction: int
     slots: int
+    period: int = 1
 
 
 @dataclass
 class Loop(Generic[Item]):
-    """Statements that run `length` times. With a `guard`, they run only if that boolean is true."""
+    """Statements that run `length` times.
+
+    With a `guard`, they run only if that boolean is true, or only as often as that integer says.
+    """
 
     length: int
     slices: list[Slice] = field(default_factory=list)
@@ -413,6 +419,26 @@ class CustomCall(ABC):
     @abstractmethod
     def written(self) -> list[Buffer]: ...
 
+    def renamed(self, names: Mapping[Buffer, Buffer]) -> "CustomCall":
+        """With other buffers in place of some."""
+        raise NotImplementedError
+
+
+@dataclass
+class Barrier(CustomCall):
+    """No statement is scheduled across it, and what reads `held` after it fuses with none before."""
+
+    held: list[Buffer]
+
+    def buffers(self) -> list[Buffer]:
+        return self.held
+
+    def written(self) -> list[Buffer]:
+        return self.held
+
+    def renamed(self, names: Mapping[Buffer, Buffer]) -> "Barrier":
+        return Barrier([names.get(buffer, buffer) for buffer in self.held])
+
 
 @dataclass
 class Callback(CustomCall):
@@ -430,6 +456,13 @@ class Callback(CustomCall):
 
     def written(self) -> list[Buffer]:
         return [buffer for buffer, _ in self.outputs]
+
+    def renamed(self, names: Mapping[Buffer, Buffer]) -> "Callback":
+        inputs, outputs = (
+            [(names.get(buffer, buffer), spec) for buffer, spec in side]
+            for side in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
 
 Statement = Stage | CustomCall | Loop["Statement"]

@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+from toolz import partitionby
+
 from dlplugins.compiler.dependences import Unit, span_within, user_counts, work
 from dlplugins.compiler.loop_ir import (
     LIMIT,
     Access,
+    Barrier,
     Buffer,
     Loop,
     MemorySpace,
@@ -77,7 +80,8 @@ def _merged(
     statements: Sequence[Statement], users: Counter[Buffer], blocking: Blocking
 ) -> list[Statement]:
     done: list[Statement] = []
-    pending = [list(map(Unit, statements))]
+    runs = partitionby(lambda each: isinstance(each, Barrier), statements)
+    pending = [list(map(Unit, run)) for run in runs][::-1]
     tried: set[Unit] = set()
     while pending:
         run = pending.pop()

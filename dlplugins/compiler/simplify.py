@@ -4,13 +4,13 @@ An algebraic rewrite of one operation is a function in `_REWRITES`.
 """
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from dlplugins.compiler.rearranging import rearranged
 from dlplugins.core.errors import DLPluginsError
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import (
@@ -34,50 +34,28 @@ from dlplugins.graph.op_types import (
 )
 from dlplugins.graph.program import Program, execute, flatten
 from dlplugins.graph.sizes import hint, sizes_in
-from dlplugins.graph.spans import whole
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.checks import check
+from dlplugins.ops.indexing import scatter, scatter_add
 from dlplugins.ops.modes import moving
-from dlplugins.ops.products import contract
+from dlplugins.ops.ordering import checks_passed
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
 _MOST_JOINED = 32
 _ANCHOR = constant_node(0)
-_VIEWS = (shapes.broadcast, shapes.reshape, shapes.transpose, shapes.select)
+
+Substitutes = Mapping[Op, Callable[..., Composite | None]]
+"""From a composite's specs and parameters, each gives one that suits the backend better, if any."""
 
 
-def simplify(program: Program, substitutes: Mapping[Op, Op] | None = None) -> Program:
-    """`substitutes` has composites that suit the backend better than those that they stand for."""
+def simplify(program: Program, substitutes: Substitutes | None = None) -> Program:
     inputs = [input_node(spec) for spec in program.input_specs]
     with np.errstate(all="ignore"):
         outputs = _Simplifier(substitutes or {}).inline(program, inputs)
-    return flatten(_with_products_narrowed(outputs, inputs), inputs).program
-
-
-def _with_products_narrowed(outputs: list[Node], inputs: list[Node]) -> list[Node]:
-    """Where only part of a product is used, as in a padded convolution's delta, computes that."""
-    nodes = flatten(outputs, inputs).nodes
-    uses = Counter([*outputs, *(operand for node in nodes for operand in node.operands)])
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        operands = tuple([new.get(operand, operand) for operand in node.operands])
-        if node.op is shapes.select and operands[0].op is contract and uses[node.operands[0]] == 1:
-            new[node] = _narrowed(operands[0], dict(node.params)["region"], node.spec)
-        elif not new.keys().isdisjoint(node.operands):
-            new[node] = Node(node.op, operands, node.params, node.spec)
-    return [new.get(output, output) for output in outputs]
-
-
-def _narrowed(product: Node, region: shapes.Region, spec: Spec) -> Node:
-    labels, factors = dict(product.params)["labels"], []
-    spans = dict(zip(labels[2], region, strict=True))
-    for factor, own in zip(product.operands, labels, strict=False):
-        part = tuple(map(spans.get, own, map(whole, factor.shape)))
-        factors.append(as_node(shapes.select(factor, region=part)))
-    return Node(contract, tuple(factors), product.params, spec)
+    return rearranged(outputs, inputs)
 
 
 def _repeated_number(node: Node) -> np.number | np.bool | None:
@@ -88,7 +66,7 @@ def _repeated_number(node: Node) -> np.number | np.bool | None:
 
 
 class _Simplifier:
-    def __init__(self, substitutes: Mapping[Op, Op]) -> None:
+    def __init__(self, substitutes: Substitutes) -> None:
         self._substitutes = substitutes
         self._made: dict[tuple[Op, tuple[int, ...], Params], Node] = {}
 
@@ -103,9 +81,13 @@ class _Simplifier:
         return self._made[key]
 
     def _simplified(self, node: Node) -> Node:
-        op, operands = self._substitutes.get(node.op, node.op), node.operands
+        op, operands = node.op, node.operands
         if isinstance(op, Composite):
-            body = op.body(tuple(operand.spec for operand in operands), node.params)
+            specs = tuple(operand.spec for operand in operands)
+            better_op = op in self._substitutes and self._substitutes[op](
+                *specs, **dict(node.params)
+            )
+            body = (better_op or op).body(specs, node.params)
             return self.inline(body, operands)[0]
         if op is CONSTANT or op is SIZE:
             return node
@@ -135,7 +117,7 @@ class _Simplifier:
 
 def _folded(node: Node) -> Node | None:
     is_pure = isinstance(node.op, Primitive) and not isinstance(node.op, Hosted)
-    is_foldable = is_pure and node.op not in (check, shapes.positions)
+    is_foldable = is_pure and node.op not in (check, checks_passed, shapes.positions)
     if not is_foldable or any(operand.op is not CONSTANT for operand in node.operands):
         return None
     numbers: list[Any] = [
@@ -145,7 +127,7 @@ def _folded(node: Node) -> Node | None:
         if node.shape and all(number is not None for number in numbers):
             if isinstance(node.op, Elementwise):
                 numbers = [node.op(*numbers, **dict(node.params))]
-            if isinstance(node.op, Elementwise) or node.op in _VIEWS:
+            if isinstance(node.op, Elementwise) or node.op in shapes.VIEWS:
                 return as_node(filled(node.spec, numbers[0]))
         if any(sizes_in((node.params, node.spec, *(operand.spec for operand in node.operands)))):
             return None
@@ -173,7 +155,7 @@ def _known_side(node: Node, test: Node, then: Node, otherwise: Node) -> Node | N
     return None if truth is None else then if truth else otherwise
 
 
-def _joined(node: Node, *_: Node) -> Value | None:
+def _joined(node: Node) -> Value | None:
     """A sum of pieces among zeros that together fill an axis, as the delta of a split is."""
     terms: list[Node] = []
     pending = [node]
@@ -193,6 +175,13 @@ def _joined(node: Node, *_: Node) -> Value | None:
         if fills and len(others) == 1 and regions == shapes.part_regions(sizes, axis):
             return shapes.concatenate(*pieces, axis=axis)
     return None
+
+
+def _added_in_place(node: Node, left: Node, right: Node) -> Value | None:
+    for scattered, other in ((right, left), (left, right)):
+        if scattered.op is scatter and scattered.spec == other.spec:
+            return scatter_add(other, *scattered.operands)
+    return _joined(node)
 
 
 def _without_unit(node: Node, left: Node, right: Node) -> Node | None:
@@ -221,7 +210,7 @@ _IDLE: list[Op] = [identity, moving, shapes.reshape, shapes.broadcast]
 _IDLE += [elementwise.stop_gradient, elementwise.astype]
 _REWRITES: dict[Op, Callable[..., Value | None]] = {
     **dict.fromkeys(_IDLE, lambda node, x, *_: x),
-    elementwise.add: _joined,
+    elementwise.add: _added_in_place,
     elementwise.chain: _unguarded,
     elementwise.where: _known_side,
     elementwise.multiply: _without_unit,

@@ -7,6 +7,7 @@ delta changes nothing, as plain descent's and Adagrad's does, those rows need no
 from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,11 @@ from dlplugins.graph.op import CONSTANT, INPUT, as_node, constant_value
 from dlplugins.graph.op_types import Elementwise, identity
 from dlplugins.graph.program import Graph, flatten
 from dlplugins.graph.sizes import hint, varies
+from dlplugins.graph.spans import span
 from dlplugins.graph.spec import Value
 from dlplugins.ops import elementwise as ops
-from dlplugins.ops.assignment import last_writers
-from dlplugins.ops.indexing import gather, scatter
+from dlplugins.ops.indexing import gather, last_writers, scatter
+from dlplugins.ops.shapes import select
 
 _SMALLEST_TABLE = 1 << 16
 _ROWS_PER_LOOKUP = 8
@@ -165,12 +167,14 @@ def _patch(region: Graph) -> Patch:
     indices: Value = np.concatenate([delta.operands[1].ravel() for delta in deltas])
     # The deltas of a row that was looked up several times add up in the slot of its last lookup.
     slots = last_writers(indices, size=shape[0])
+    counts = [delta.operands[1].size for delta in deltas]
+    starts = dict(zip(deltas, accumulate(counts, initial=0), strict=False))
 
     def rows(leaf: Node) -> Value:
-        if leaf in set(deltas):
+        if leaf in starts:
             values, own = leaf.operands
-            totals = scatter(values, gather(slots, own), shape=(indices.size, *shape[1:]))
-            return gather(totals, gather(slots, indices))
+            places = select(slots, region=(span(starts[leaf], own.size),)).reshape(own.shape)
+            return gather(scatter(values, places, shape=(indices.size, *shape[1:])), slots)
         return gather(leaf, indices) if _varies_by_row(leaf, region) else leaf
 
     return Patch(as_node(indices), as_node(*region.program(*map(rows, region.inputs))))

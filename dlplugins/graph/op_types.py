@@ -230,7 +230,9 @@ class _Pick(Primitive):
         return out, tangents[0].get(params["part"])
 
 
-class _Bundle(Op):
+class Bundler(Op):
+    """Its results are its operands."""
+
     def infer(self, *specs: Spec, **params: object) -> Bundle:
         return Bundle(specs)
 
@@ -251,7 +253,7 @@ def passing(name: str, evaluate: Rule) -> Primitive:
     return Primitive(name, evaluate, lambda x, *_, **kw: x, [lambda d, *_, **kw: d], linear=1)
 
 
-bundle = _Bundle("bundle")
+bundle = Bundler("bundle")
 pick = _Pick(
     "pick",
     lambda whole, part: whole[part],

@@ -15,6 +15,8 @@ from dlplugins.graph.spec import Spec, Value
 T = TypeVar("T")
 # The operation, the slots of its operands, its parameters, and the spec of its result.
 Instruction = tuple[Op, tuple[int, ...], Params, Spec]
+# Pairs of positions: an output, and the input whose memory it takes over.
+Aliases = tuple[tuple[int, int], ...]
 
 GROWING_INTEGERS: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -165,10 +167,26 @@ def flatten(
             found.append(slot)
 
 
+def flatten_in_order(first: Iterable[Node], roots: Sequence[Node], given: Iterable[Node]) -> Graph:
+    """As `flatten`, with the nodes in `first` computed in that order, before any other."""
+    program, nodes, inputs = flatten([*first, *roots], given)
+    outputs = program.outputs[len(program.outputs) - len(roots) :]
+    return Graph(Program(program.instructions, outputs), nodes, inputs)
+
+
+def as_built(roots: Sequence[Node], given: Iterable[Node] = ()) -> list[Node]:
+    """The nodes under `roots`, oldest first.
+
+    In that order a backward pass is done with each layer's values before it goes on to the next.
+    """
+    return sorted(flatten(roots, given).nodes, key=operator.attrgetter("birth"))
+
+
 def trace(function: Callable[..., Iterable[object]], specs: Iterable[Spec]) -> Program:
     """The program of a pure function that returns a sequence."""
     placeholders = [input_node(spec) for spec in specs]
-    graph = flatten([as_node(out) for out in function(*placeholders)], placeholders)
+    roots = [as_node(out) for out in function(*placeholders)]
+    graph = flatten_in_order(as_built(roots, placeholders), roots, placeholders)
     if len(graph.inputs) > len(placeholders):
         raise TracingError(
             "An operation's body used a weight or a layer from outside. Pass it as an operand."

@@ -3,51 +3,60 @@
 import math
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.op import as_operand, as_value
-from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import BOOL, Value
+from dlplugins.graph.op import as_input, as_operand, as_value
+from dlplugins.graph.op_types import Composite, broadcast_shape, promoted
+from dlplugins.graph.spec import Shape, Value, broadcast_shapes, spec_of
 from dlplugins.nn.activations import gelu
 from dlplugins.nn.convolution import positive
 from dlplugins.nn.init import uniform
 from dlplugins.nn.model import Model
-from dlplugins.nn.normalization import dropout
-from dlplugins.ops.activations import softmax
+from dlplugins.nn.normalization import dropout, dropout_operands
+from dlplugins.ops import attention as attending
 from dlplugins.ops.elementwise import cast, floating
-from dlplugins.ops.shapes import positions, shape_of
+from dlplugins.ops.modes import Modal
+from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Data, Output
 
 if TYPE_CHECKING:
     from dlplugins.nn.models import Models
 
 
+@Modal
+def _dropped_attention(*operands: Value, training: bool, is_masked: bool, **how: object) -> Value:
+    kept = operands if training else operands[: 3 + is_masked]
+    return attending.attention(*kept, is_masked=is_masked, **how)
+
+
+def _require_fit(mask: Value, scores: Shape) -> None:
+    shape = shape_of(mask)
+    if len(shape) != len(scores) or broadcast_shapes(shape, scores) != scores:
+        raise ShapeError(
+            f"An attention mask must have the rank of the scores, {scores}, and broadcast "
+            f"to them, but it is {shape}. For padded keys, write `mask[:, None, None, :]`."
+        )
+    if mask.dtype.kind in "iu":
+        raise ArgumentError("An attention mask is boolean, or floats to add. Write `mask != 0`.")
+
+
 @Composite
-def _attention_weights(q: Value, k: Value, *mask: Value, causal: bool, scale: float) -> Value:
-    scores = q @ k.mT * scale
-    for each in mask:
-        shape = shape_of(each)
-        lengths = zip(shape, scores.shape, strict=True)
-        if len(shape) != scores.ndim or any(n not in (1, m) for n, m in lengths):
-            raise ShapeError(
-                f"An attention mask must have the rank of the scores, {scores.shape}, and broadcast "
-                f"to them, but it is {shape}. For padded keys, write `mask[:, None, None, :]`."
-            )
-        if each.dtype.kind in "iu":
-            raise ArgumentError(
-                "An attention mask is boolean, or floats to add. Write `mask != 0`."
-            )
-        if each.dtype == BOOL:
-            scores = np.where(each, scores, -math.inf)
-        else:
-            scores = scores + cast(each, scores.dtype)
-    if causal:
-        queries, keys = scores.shape[-2:]
-        query = cast(positions(scores, shape=(queries, 1)), np.int32)
-        key = cast(positions(scores, shape=(keys,)), np.int32)
-        scores = np.where(key <= query + (keys - queries), scores, -math.inf)
-    return softmax(scores, axes=(scores.ndim - 1,))
+def _group_heads(x: Value, groups: int) -> Value:
+    """From (..., heads, length, width) to (..., groups, heads in a group, length, width)."""
+    groups = 1 if x.shape[-3] == 1 else groups
+    return x.reshape(*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:])
+
+
+@Composite
+def _ungroup_heads(x: Value) -> Value:
+    return x.reshape(*x.shape[:-4], x.shape[-4] * x.shape[-3], *x.shape[-2:])
+
+
+def _groups(q: Value, k: Value, v: Value) -> int:
+    """How many heads of keys and values there are, if several heads of queries share each."""
+    if min(q.ndim, k.ndim, v.ndim) < 4 or k.shape[-3] != v.shape[-3]:
+        return 0
+    heads, groups = q.shape[-3], k.shape[-3]
+    return groups if 1 < groups < heads and heads % groups == 0 else 0
 
 
 def attention(
@@ -64,16 +73,30 @@ def attention(
 
     A boolean `mask` is True where a query may attend, and has the rank of the scores. `causal`
     aligns the last query with the last key. A query with nothing to attend to gives zeros.
+    In (batch, heads, length, width), `k` and `v` may have fewer heads, each for a run of `q`'s.
     """
     q, k, v = floating(q), floating(k), floating(v)
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise ShapeError(
             f"attention needs (..., length, width), not {q.shape}, {k.shape} and {v.shape}."
         )
+    dtype, groups = promoted(*map(spec_of, (q, k, v))), _groups(q, k, v)
+    operands = [cast(each, dtype) for each in (q, k, v)]
+    if mask is not None:
+        operands.append(as_value(mask))
+        batch = broadcast_shape(
+            "attention", [q.shape[:-2], (*k.shape[:-3], 1) if groups else k.shape[:-2]]
+        )
+        _require_fit(operands[-1], (*batch, q.shape[-2], k.shape[-2]))
+    if groups:
+        operands = [_group_heads(each, groups=groups) for each in operands]
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
-    masks = () if mask is None else [as_value(mask)]
-    shares = _attention_weights(q, k, *masks, causal=bool(causal), scale=scale)
-    return dropout(shares, dropout_p) @ v
+    how = {"is_masked": mask is not None, "causal": bool(causal), "scale": scale}
+    if dropping := dropout_operands(operands, dropout_p, None):
+        out = _dropped_attention(dropping[0], *map(as_input, operands), *dropping[1:], **how)
+    else:
+        out = attending.attention(*operands, **how)
+    return _ungroup_heads(out) if groups else out
 
 
 class MultiHeadAttention(Model):

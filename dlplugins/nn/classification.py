@@ -111,12 +111,13 @@ def _classified(
         shares = cast(is_label(labels, classes) & counts[..., None], scores.dtype) * gains
         spread = cast(counts[..., None], scores.dtype) * gains
     smoothed = shares * (1 - smoothing) + spread * (smoothing / classes) if smoothing else shares
-    losses = (_against_logits if of_logits else _against_logs)(scores, smoothed)
-    if reduction != "mean" or is_soft or not losses.size:
-        return reduced(losses, reduction)
-    # A batch in which nothing counts has no loss, and teaches nothing.
+    against = _against_logits if of_logits else _against_logs
+    if reduction != "mean" or is_soft or not target.size:
+        return reduced(against(scores, smoothed), reduction)
+    # It comes first, so that a row's delta need not wait for the other rows' losses.
     mass = _mass(target, *weight, ignore_index=ignore_index, dtype=scores.dtype)
-    return total.over(losses) / np.where(mass == 0, 1, mass)
+    divisor = np.where(mass == 0, 1, mass)  # A batch in which nothing counts teaches nothing.
+    return total.over(against(scores, smoothed)) / divisor
 
 
 _cross_entropy = Composite(partial(_classified, of_logits=True), "cross_entropy")

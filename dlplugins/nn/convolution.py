@@ -2,11 +2,10 @@
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.op_types import Composite, promoted
-from dlplugins.graph.spans import span, whole
 from dlplugins.graph.spec import Shape, Value, spec_of
-from dlplugins.ops.convolution import Steps, correlate
+from dlplugins.ops.convolution import Slide, Slides, Steps, correlate, correlate_transposed
 from dlplugins.ops.elementwise import cast, floating
-from dlplugins.ops.shapes import embed, integers
+from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 
 Padding = tuple[tuple[int, int], ...]
@@ -47,27 +46,59 @@ def _padding(given: object, sizes: Shape, strides: Steps, dilations: Steps) -> P
     return tuple((halo // 2, halo - halo // 2) for halo in halos)
 
 
+def _image(x: Value, groups: int) -> Value:
+    return channels_last(x).reshape(x.shape[0], *x.shape[2:], groups, x.shape[1] // groups)
+
+
+def _from_image(x: Value) -> Value:
+    return channels_first(x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+def _kernel(weight: Value, groups: int) -> Value:
+    grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+    return grouped.transpose(*range(2, grouped.ndim), 0, 1)
+
+
 @Composite
-def _convolution(
-    x: Value, weight: Value, strides: Steps, padding: Padding, dilations: Steps, groups: int
-) -> Value:
-    batch, channels, *space = x.shape
-    outputs, inputs, *sizes = weight.shape
-    if channels != inputs * groups or outputs % groups:
+def _convolution(x: Value, weight: Value, slides: Slides, groups: int) -> Value:
+    if x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ShapeError(
             f"A convolution cannot apply a weight of shape {weight.shape}, in {groups} group(s), "
-            f"to an input of shape {x.shape}, which has {channels} channels."
+            f"to an input of shape {x.shape}, which has {x.shape[1]} channels."
         )
-    x = channels_last(x).reshape(batch, *space, groups, inputs)
-    if any(map(any, padding)):
-        spans = [span(before, n) for n, (before, _) in zip(space, padding, strict=True)]
-        padded = [each.stop + after for each, (_, after) in zip(spans, padding, strict=True)]
-        region = (whole(batch), *spans, whole(groups), whole(inputs))
-        x = embed(x, shape=(batch, *padded, groups, inputs), region=region)
-    grouped = weight.reshape(groups, outputs // groups, inputs, *sizes)
-    kernel = grouped.transpose(*range(2, grouped.ndim), 0, 1)
-    out = correlate(x, kernel, strides=strides, dilations=dilations)
-    return channels_first(out.reshape(*out.shape[:-2], outputs))
+    return _from_image(correlate(_image(x, groups), _kernel(weight, groups), slides=slides))
+
+
+@Composite
+def _transposed_convolution(
+    x: Value, weight: Value, slides: Slides, extras: Steps, groups: int
+) -> Value:
+    space, exact = [], []
+    for n, size, slide, extra in zip(x.shape[2:], weight.shape[2:], slides, extras, strict=True):
+        reach = (n - 1) * slide.stride + (size - 1) * slide.dilation + 1
+        space.append(reach - slide.before - slide.after + extra)
+        exact.append(slide._replace(after=slide.after - extra))
+        if space[-1] < 1:
+            trims = tuple(each.before for each in slides)
+            raise ShapeError(f"A `padding` of {trims} leaves nothing of conv_transpose2d's output.")
+    operands = _image(x, groups), _kernel(weight, groups)
+    return _from_image(correlate_transposed(*operands, slides=tuple(exact), shape=tuple(space)))
+
+
+def _applied(op: Composite, x: Value, weight: Value, bias: Data | None, **params: object) -> Value:
+    dtype = promoted(spec_of(x), spec_of(weight))
+    out = op(cast(x, dtype), cast(weight, dtype), **params)
+    if bias is None:
+        return out
+    if (bias := floating(bias)).shape != out.shape[1:2]:
+        raise ShapeError(
+            f"A convolution's bias must have the shape {out.shape[1:2]}, not {bias.shape}."
+        )
+    return out + bias.reshape(-1, *[1] * (out.ndim - 2))
+
+
+def _slides(strides: Steps, dilations: Steps, padding: Padding) -> Slides:
+    return tuple(map(Slide, strides, dilations, *zip(*padding, strict=True)))
 
 
 def convolve(rank: int, input: Data, weight: Data, bias: Data | None, settings: Settings) -> Value:
@@ -82,19 +113,8 @@ def convolve(rank: int, input: Data, weight: Data, bias: Data | None, settings: 
     stride, padding, dilation, groups = settings
     strides = per_axis("stride", stride, rank, 1)
     dilations = per_axis("dilation", dilation, rank, 1)
-    dtype = promoted(spec_of(x), spec_of(weight))
-    operands = cast(x, dtype), cast(weight, dtype)
-    pads = _padding(padding, weight.shape[2:], strides, dilations)
-    groups = positive("groups", groups)
-    out = _convolution(*operands, strides=strides, padding=pads, dilations=dilations, groups=groups)
-    if bias is None:
-        return out
-    bias = floating(bias)
-    if bias.shape != weight.shape[:1]:
-        raise ShapeError(
-            f"A convolution's bias must have the shape {weight.shape[:1]}, not {bias.shape}."
-        )
-    return out + bias.reshape(-1, *[1] * rank)
+    slides = _slides(strides, dilations, _padding(padding, weight.shape[2:], strides, dilations))
+    return _applied(_convolution, x, weight, bias, slides=slides, groups=positive("groups", groups))
 
 
 def conv2d(
@@ -145,20 +165,11 @@ def conv_transpose2d(
             f"to an input of shape {x.shape}."
         )
     strides, dilations = per_axis("stride", stride, 2, 1), per_axis("dilation", dilation, 2, 1)
-    trims = per_axis("padding", padding, 2, 0)
-    extras = per_axis("output_padding", output_padding, 2, 0)
-    (inputs, outputs), sizes = weight.shape[:2], weight.shape[2:]
-    spans, shape, kept = [], [], []
-    axes = zip(x.shape[2:], sizes, strides, dilations, trims, extras, strict=True)
-    for n, size, step, gap, trim, extra in axes:
-        halo = (size - 1) * gap
-        spans.append(range(halo, halo + n * step, step))
-        shape.append((n - 1) * step + 1 + 2 * halo + extra)
-        kept.append(slice(trim, shape[-1] - trim))
-        if shape[-1] - 2 * trim <= halo:
-            raise ShapeError(f"A `padding` of {trims} leaves nothing of conv_transpose2d's output.")
-    region = (range(len(x)), *spans, range(inputs))
-    spread = embed(channels_last(x), shape=(len(x), *shape, inputs), region=region)
-    flipped = weight[..., ::-1, ::-1].reshape(groups, inputs // groups, outputs, *sizes)
-    flipped = flipped.swapaxes(1, 2).reshape(groups * outputs, inputs // groups, *sizes)
-    return conv2d(channels_first(spread[:, *kept]), flipped, bias, 1, 0, dilations, groups)
+    trims = tuple((each, each) for each in per_axis("padding", padding, 2, 0))
+    slides, extras = (
+        _slides(strides, dilations, trims),
+        per_axis("output_padding", output_padding, 2, 0),
+    )
+    return _applied(
+        _transposed_convolution, x, weight, bias, slides=slides, extras=extras, groups=groups
+    )

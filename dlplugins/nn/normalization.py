@@ -6,11 +6,12 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
 from dlplugins.graph.node import Node, is_plain
-from dlplugins.graph.op import as_input, as_value, input_node
+from dlplugins.graph.op import as_input, as_value, filled, input_node
 from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import BOOL, FLOAT32, Shape, Spec, Value
+from dlplugins.graph.spec import BOOL, Shape, Spec, Value
 from dlplugins.ops import draws
-from dlplugins.ops.bodies import enclosing_bodies
+from dlplugins.ops.batch_norm import batch_moments, by_batch, normalised, per_channel, rows_of
+from dlplugins.ops.bodies import enclosing_bodies, first_layer
 from dlplugins.ops.checks import guarded
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.modes import Modal, Running, moving
@@ -33,11 +34,20 @@ def _mode(source: Mode | np.ndarray) -> Value:
 
 @Modal
 def _dropout(x: Value, p: Value, *counters: Value, training: bool) -> Value:
-    if not training:
-        return x
-    p = cast(p, float)
-    kept = draws.uniform(*counters, shape=x.shape, dtype=FLOAT32) >= cast(p, FLOAT32)
-    return np.where(kept, x * cast(1 / np.where(p < 1, 1 - p, 1), x.dtype), 0)
+    return draws.dropped_at(draws.places_in(x), x, p, *counters) if training else x
+
+
+def dropout_operands(
+    values: Sequence[Value], p: float | Value, training: bool | None
+) -> list[Value]:
+    """The mode, `p` and the counters of a draw; or nothing, if nothing could be dropped."""
+    mode = _mode(mode_source(training))
+    if not isinstance(p, Node) and not 0 <= p <= 1:
+        raise ArgumentError(f"Dropout's `p` must be from 0 to 1, not {p}.")
+    if (is_plain(mode) and not mode) or (not isinstance(p, Node) and p == 0):
+        return []
+    layer = first_layer(values)
+    return [mode, p, *draw_counters(ANY_STREAM if layer is None else layer.hp.random.stream)]  # type: ignore[list-item]
 
 
 def dropout(input: Data, p: float | Value = 0.5, training: bool | None = None) -> Output:
@@ -45,13 +55,9 @@ def dropout(input: Data, p: float | Value = 0.5, training: bool | None = None) -
 
     Even for a plain array the result is a layer, since only a run has a mode.
     """
-    x, mode = floating(input), _mode(mode_source(training))
-    if not isinstance(p, Node) and not 0 <= p <= 1:
-        raise ArgumentError(f"Dropout's `p` must be from 0 to 1, not {p}.")
-    if (is_plain(mode) and not mode) or (not isinstance(p, Node) and p == 0):
-        return x
-    stream = x.hp.random.stream if isinstance(x, Node) and x.hp is not None else ANY_STREAM
-    return _dropout(mode, as_input(x), p, *draw_counters(stream))
+    x = floating(input)
+    dropping = dropout_operands([x], p, training)
+    return _dropout(dropping[0], as_input(x), *dropping[1:]) if dropping else x
 
 
 def _average(x: Value, axes: Axes) -> Value:
@@ -91,10 +97,6 @@ def _affine(
             value = _fitting(name, role, given, shape)
             x = combine(x, value.reshape(shape + (1,) * trailing) if trailing else value)
     return x
-
-
-def by_channel(name: str, x: Value, gain: object, bias: object) -> Value:
-    return _affine(name, x, gain, bias, x.shape[1:2], x.ndim - 2)
 
 
 def _last_axes(x: Value, *parameters: object) -> Axes:
@@ -138,27 +140,23 @@ def group_norm(
         )
     grouped = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
     out = standardize(grouped, axes=tuple(range(2, grouped.ndim)), eps=float(eps)).reshape(x.shape)
-    return by_channel("group_norm", out, weight, bias)
-
-
-def _batch_axes(x: Value) -> Axes:
-    return (0, *range(2, x.ndim))
+    return _affine("group_norm", out, weight, bias, x.shape[1:2], x.ndim - 2)
 
 
 @Modal
-def _batch_norm(x: Value, mean: Value, variance: Value, eps: float, training: bool) -> Value:
+def _batch_norm(
+    x: Value, gain: Value, bias: Value, mean: Value, variance: Value, eps: float, training: bool
+) -> Value:
     if training:
-        return standardize(x, axes=_batch_axes(x), eps=eps)
-    shape = (-1, *[1] * (x.ndim - 2))
-    mean, variance = (cast(each, x.dtype).reshape(shape) for each in (mean, variance))
-    return (x - mean) * (1 / np.sqrt(variance + eps))
+        return by_batch(x, gain, bias, eps=eps)
+    mean, variance = (per_channel(cast(each, x.dtype), x) for each in (mean, variance))
+    return normalised(x, mean, 1 / np.sqrt(variance + eps), gain, bias)
 
 
 @Composite
 def _batch_moment(x: Value, order: int) -> Value:
     """The mean, or the unbiased variance."""
-    rows = count(x.shape, _batch_axes(x))
-    moment = _moments(x, _batch_axes(x))[order - 1].ravel()
+    rows, moment = rows_of(x), batch_moments(x)[order - 1].ravel()
     return moment if order == 1 else moment * (rows / max(rows - 1, 1))
 
 
@@ -192,27 +190,33 @@ def batch_norm(
             f"batch_norm needs (batch, channels, ...), not {x.shape}, and both statistics or none."
         )
     if running_mean is None:
-        out = standardize(x, axes=_batch_axes(x), eps=float(eps))
-    else:
-        running = [_statistic(each, x.shape[1:2]) for each in (running_mean, running_var)]
-        if momentum is None:
-            raise ArgumentError(
-                "`momentum=None` needs a count of batches, which `hp.BatchNorm` has."
-            )
-        out = by_statistics(x, running, mode_source(training), momentum, eps)
-    return by_channel("batch_norm", out, weight, bias)
+        return by_batch(x, *_gain_and_bias(x, weight, bias), eps=float(eps))
+    running = [_statistic(each, x.shape[1:2]) for each in (running_mean, running_var)]
+    if momentum is None:
+        raise ArgumentError("`momentum=None` needs a count of batches, which `hp.BatchNorm` has.")
+    return by_statistics(x, (weight, bias), running, mode_source(training), momentum, eps)
+
+
+def _gain_and_bias(x: Value, *given: object) -> list[Value]:
+    return [
+        filled(Spec((), x.dtype), unit)
+        if each is None
+        else _fitting("batch_norm", role, each, x.shape[1:2])
+        for each, role, unit in zip(given, ("gain", "bias"), (1, 0), strict=True)
+    ]
 
 
 def by_statistics(
     x: Value,
+    affine: Sequence[object],
     running: Sequence[Value],
     source: Mode | np.ndarray,
     momentum: float | None,
     eps: float,
 ) -> Value:
     """Normalises by the batch or by the `running` mean and variance, as the mode says."""
-    mode = _mode(source if count(x.shape, _batch_axes(x)) > 1 else np.asarray(False))
-    out = _batch_norm(mode, x, *running, eps=float(eps))
+    mode = _mode(source if rows_of(x) > 1 else np.asarray(False))
+    out = _batch_norm(mode, x, *_gain_and_bias(x, *affine), *running, eps=float(eps))
     if (is_plain(mode) and not mode) or momentum == 0:
         return out
     if not all(type(statistic) is Running for statistic in running):

@@ -242,8 +242,8 @@ class BatchNorm(_Norm):
         switches = [weight.trainable_setting for weight in own] or [self._model_notes.trainable]
         mode = mode_source(otherwise=Mode(tuple(switches)))
         x = self._with_channels(x)
-        out = normalization.by_statistics(x, running, mode, self.momentum, self.eps)
-        return normalization.by_channel("batch_norm", out, self.gain, self.bias)
+        affine = self.gain, self.bias
+        return normalization.by_statistics(x, affine, running, mode, self.momentum, self.eps)
 
     @fusible
     def update_statistic(self, name: str, observed: Value, momentum: float | None) -> None:

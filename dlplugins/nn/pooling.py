@@ -10,10 +10,9 @@ from dlplugins.graph.op import filled
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Spec, Value
 from dlplugins.nn.convolution import channels_first, channels_last, per_axis
-from dlplugins.ops.convolution import Steps
+from dlplugins.ops.convolution import Slide
 from dlplugins.ops.elementwise import floating
-from dlplugins.ops.reductions import greatest, total
-from dlplugins.ops.shapes import windows
+from dlplugins.ops.pooling import window_maxima, window_sums
 from dlplugins.plugins.differentiable import Data, Ints, Output
 
 # For each axis of space: the window's size, its stride, the padding and the dilation.
@@ -31,32 +30,24 @@ def _margins(
     return padding, padding + (overhang if last_start < length + padding else 0)
 
 
-def _windowed(
-    x: Value, geometry: Geometry, margins: list[tuple[int, int]], fill: float
-) -> tuple[Value, Steps]:
-    """Windows over (batch, *space, channels), and the axes within each."""
-    if any(map(any, margins)):
-        x = np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=fill)
-    sliding = [(axis, size, step, gap) for axis, (size, step, _, gap) in enumerate(geometry, 1)]
-    return windows(x, windows=tuple(sliding)), tuple(range(x.ndim, x.ndim + len(geometry)))
-
-
 @Composite
 def _pool(x: Value, geometry: Geometry, ceil_mode: bool, kind: str) -> Value:
-    space = x.shape[2:]
-    margins = [_margins(n, *each, ceil_mode) for n, each in zip(space, geometry, strict=True)]
-    fill = -math.inf if kind == "max" else 0
-    patches, within = _windowed(channels_last(x), geometry, margins, fill)
+    space, sizes = x.shape[2:], tuple(size for size, *_ in geometry)
+    slides = tuple(
+        Slide(each[1], each[3], *_margins(n, *each, ceil_mode))
+        for n, each in zip(space, geometry, strict=True)
+    )
     if kind == "max":
-        return channels_first(greatest(patches, axes=within, keepdims=False))
+        return channels_first(window_maxima(channels_last(x), sizes=sizes, slides=slides))
+    sums = window_sums(channels_last(x), sizes=sizes, slides=slides)
     if kind == "mean with padding":
-        space = tuple(n + 2 * before for n, (before, _) in zip(space, margins, strict=True))
-        margins = [(0, after - before) for before, after in margins]
-    scale: Value | float = 1 / x.dtype.type(math.prod(size for size, *_ in geometry))
-    if any(map(any, margins)):
+        space = tuple(n + 2 * each.before for n, each in zip(space, slides, strict=True))
+        slides = tuple(x._replace(before=0, after=x.after - x.before) for x in slides)
+    scale: Value | float = 1 / x.dtype.type(math.prod(sizes))
+    if any(each.before or each.after for each in slides):
         counted = filled(Spec((1, *space, 1), x.dtype), 1)
-        scale = 1 / _windowed(counted, geometry, margins, 0)[0].sum(within)
-    return channels_first(total(patches, axes=within, keepdims=False) * scale)
+        scale = 1 / window_sums(counted, sizes=sizes, slides=slides)
+    return channels_first(sums * scale)
 
 
 def _pooled(kind: str, rank: int, input: Data, window: _Window, ceil_mode: bool) -> Value:
@@ -98,7 +89,7 @@ def max_pool2d(
     dilation: Ints = 1,
     ceil_mode: bool = False,
 ) -> Output:
-    """Values that tie in a window share its delta."""
+    """Of values that tie in a window, the first takes its delta."""
     return _pooled("max", 2, input, (kernel_size, stride, padding, dilation), ceil_mode)
 
 

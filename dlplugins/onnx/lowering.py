@@ -86,8 +86,7 @@ def _lower(
     """The outputs, from `inputs` that are lowered already. `origins` has each instruction's."""
     given = iter(inputs)
     nodes: list[Node] = []
-    instructions = networks.with_transposed_convolutions(program)
-    for slot, (op, slots, params, spec) in enumerate(instructions):
+    for slot, (op, slots, params, spec) in enumerate(program.instructions):
         if op is INPUT:
             nodes.append(next(given))
             continue
@@ -170,7 +169,7 @@ def _by_rule(node: Node) -> Node:
 
 
 def _reason(op: Op, params: dict[str, object]) -> str:
-    if isinstance(op, Composite):
+    if isinstance(op, Composite) or op in (draws.random_key, draws.bits_at):
         return (
             "it is a random draw that inference uses, as dropout is in a model held with "
             "`training = True`. Pass the noise as an input, or draw only if `hp.training`"

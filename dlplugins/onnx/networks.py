@@ -5,22 +5,16 @@ Most of those kernels are for float32 alone. For another dtype, a rule leaves th
 
 import math
 from functools import partial
-from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import OPERATIONS, Op
-from dlplugins.graph.program import Instruction, Program
 from dlplugins.graph.sizes import varies
-from dlplugins.graph.spans import length_of, whole
 from dlplugins.graph.spec import FLOAT32, Value
-from dlplugins.nn.convolution import Padding
 from dlplugins.nn.pooling import Geometry
-from dlplugins.onnx.operators import RULES, operator, rule
+from dlplugins.onnx.operators import operator, rule
 from dlplugins.onnx.structure import are_last, reduced
-from dlplugins.ops.convolution import Steps
+from dlplugins.ops.convolution import Slides, Steps
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.reductions import Axes
 
@@ -64,12 +58,11 @@ def _standardize(node: Node, x: Node, axes: Axes, eps: float) -> Value | None:
 
 
 @rule("batch_norm in one mode")
-def _batch_norm(node: Node, x: Node, *statistics: Node, eps: float, training: bool) -> Value | None:
-    if training or x.dtype != FLOAT32:
+def _batch_norm(node: Node, x: Node, *by_channel: Node, eps: float, training: bool) -> Value | None:
+    if training or node.dtype != FLOAT32 or x.dtype != FLOAT32:
         return None
-    gain, bias = np.ones(x.shape[1], FLOAT32), np.zeros(x.shape[1], FLOAT32)
-    mean, variance = (cast(each, FLOAT32) for each in statistics)
-    return operator("BatchNormalization", node.spec, x, gain, bias, mean, variance, epsilon=eps)
+    parts = (np.broadcast_to(cast(each, FLOAT32), x.shape[1:2]) for each in by_channel)
+    return operator("BatchNormalization", node.spec, x, *parts, epsilon=eps)
 
 
 def _end_padding(ceil_mode: bool, out: int, extent: int, window: tuple[int, ...]) -> int:
@@ -95,61 +88,23 @@ def _pool(node: Node, x: Node, geometry: Geometry, ceil_mode: bool, kind: str) -
     return operator("AveragePool", node.spec, x, count_include_pad=int(counts_padding), **window)
 
 
+def _sliding(slides: Slides) -> dict[str, Steps]:
+    strides, dilations, before, after = zip(*slides, strict=True)
+    return {"strides": strides, "dilations": dilations, "pads": before + after}
+
+
 @rule("convolution")
-def _convolution(
-    node: Node, x: Node, weight: Node, padding: Padding, groups: int, **steps: Steps
-) -> Value | None:
+def _convolution(node: Node, x: Node, weight: Node, slides: Slides, groups: int) -> Value | None:
     if x.dtype != FLOAT32:
         return None
-    before, after = zip(*padding, strict=True)
-    return operator("Conv", node.spec, x, weight, group=groups, pads=before + after, **steps)
+    return operator("Conv", node.spec, x, weight, group=groups, **_sliding(slides))
 
 
-def _transposed_convolution(node: Node, x: Node, flipped: Node, **attributes: Any) -> Value:
-    outputs, inputs, *sizes = flipped.shape
-    weight = flipped.reshape(attributes["group"], -1, inputs, *sizes).swapaxes(1, 2)
-    weight = weight.reshape(-1, outputs // attributes["group"], *sizes)[..., ::-1, ::-1]
-    return operator("ConvTranspose", node.spec, x, weight, **attributes)
-
-
-_TRANSPOSED = Op("conv_transpose2d", listed=False)
-RULES[_TRANSPOSED] = _transposed_convolution
-_SPREADING = itemgetter("convolution", "transpose", "index", "embed", "transpose")(OPERATIONS)
-
-
-def with_transposed_convolutions(program: Program) -> list[Instruction]:
-    """`conv_transpose2d` is not one node: it spreads its input among zeros, and convolves that."""
-    return [_as_transposed(program, each) or each for each in program.instructions]
-
-
-def _as_transposed(program: Program, convolution: Instruction) -> Instruction | None:
-    chain: list[Instruction] = []
-    for op in _SPREADING:
-        chain.append(program.instructions[chain[-1][1][0]] if chain else convolution)
-        if chain[-1][0] is not op:
-            return None
-    sliding, back, crop, spread, forth = (dict(params) for _, _, params, _ in chain)
-    spec, kept, placed = convolution[3], crop["pattern"], spread["region"]
-    everything = tuple(map(whole, spread["shape"]))
-    if not (
-        (spec.dtype, forth["axes"], back["axes"]) == (FLOAT32, (0, 2, 3, 1), (0, 3, 1, 2))
-        and (sliding["strides"], sliding["padding"]) == ((1, 1), ((0, 0), (0, 0)))
-        and crop["shape"] == spread["shape"]
-        and kept[::3] == placed[::3] == everything[::3]
-        and all(span and length_of(span) and span.step == 1 for span in kept)
-        and all(span and length_of(span) and span.step > 0 for span in placed)
-    ):
+@rule("transposed_convolution")
+def _transposed_convolution(
+    node: Node, x: Node, weight: Node, slides: Slides, extras: Steps, groups: int
+) -> Value | None:
+    if x.dtype != FLOAT32 or any(n >= x.stride for n, x in zip(extras, slides, strict=True)):
         return None
-    weight = convolution[1][1]
-    sizes, gaps, axes = program.instructions[weight][3].shape[2:], sliding["dilations"], []
-    for size, gap, window, span in zip(sizes, gaps, kept[1:3], placed[1:3], strict=True):
-        halo = (size - 1) * gap
-        before = halo - (span.start - window.start)
-        after = halo - (window.stop - 1 - (span.stop - span.step))
-        if varies(before, after) or before < 0 or -after >= span.step:
-            return None
-        axes.append((span.step, before, max(after, 0), max(-after, 0)))
-    strides, starts, ends, extras = zip(*axes, strict=True)
-    attributes = {"strides": strides, "pads": starts + ends, "output_padding": extras}
-    attributes |= {"dilations": gaps, "group": sliding["groups"]}
-    return _TRANSPOSED, (chain[-1][1][0], weight), tuple(attributes.items()), spec
+    attributes = {"group": groups, "output_padding": extras, **_sliding(slides)}
+    return operator("ConvTranspose", node.spec, x, weight, **attributes)

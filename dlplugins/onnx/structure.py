@@ -8,7 +8,7 @@ import numpy as np
 
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import filled
-from dlplugins.graph.op_types import pick
+from dlplugins.graph.op_types import bundle, pick
 from dlplugins.graph.sizes import varies
 from dlplugins.graph.spans import length_of, whole
 from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Bundle, Shape, Spec, Value
@@ -18,7 +18,7 @@ from dlplugins.ops.elementwise import cast
 from dlplugins.ops.indexing import Pattern
 from dlplugins.ops.products import Labels, contract
 from dlplugins.ops.reductions import Axes, reduced_shape
-from dlplugins.ops.shapes import Region, Window, arange, positions, select
+from dlplugins.ops.shapes import Region, Window, arange, interleave, positions, select
 
 rule("broadcast_to")(lambda node, x, shape: operator("Expand", node.spec, x, int64s(shape)))
 
@@ -146,10 +146,30 @@ def _scatter(node: Node, values: Value, *indices: Node, shape: Shape) -> Value:
     return cast(_scattered(zeros, places, values, "add"), node.dtype).reshape(shape)
 
 
-@rule("last_writers")
-def _last_writers(node: Node, places: Node, size: int) -> Value:
+def _writers(places: Value, size: int) -> Value:
+    """For each of `size` rows, the last position in `places` that names it, or -1."""
     order = positions(places, shape=places.shape)
-    return _scattered(_repeated(-1, node.spec), places, order, "max")
+    return _scattered(_repeated(-1, Spec((size,), INT64)), places, order, "max")
+
+
+rule("last_writers")(lambda node, places, size: _taken(_writers(places, size), places, 0))
+
+
+@rule("scatter_set")
+def _scatter_set(node: Node, x: Node, values: Node, places: Node, is_distinct: bool) -> Value:
+    """ONNX does not say which value wins where a place repeats."""
+    writers = _writers(places, x.shape[0])
+    is_written = reshaped(writers >= 0, writers.shape + (1,) * (x.ndim - 1))
+    return np.where(is_written, _taken(values, np.maximum(writers, 0), 0), x)
+
+
+@rule("interleave")
+def _interleave(node: Node, *parts: Node, strides: Shape) -> Value:
+    return interleave.evaluate(*parts, strides=strides)  # type: ignore[return-value]
+
+
+rule("after", "contiguous")(lambda node, x, *_: x)
+rule("barrier")(lambda node, *values: bundle(*values))
 
 
 def reduced(name: str, x: Value, axes: Axes, keepdims: bool) -> Value:

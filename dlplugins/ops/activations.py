@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from dlplugins.graph.op import filled
 from dlplugins.graph.op_types import Composite, LazyDeltas
-from dlplugins.graph.spec import Value
+from dlplugins.graph.spec import Spec, Value
 from dlplugins.ops.elementwise import chain, log, log1p, stop_gradient
 from dlplugins.ops.reductions import Axes, greatest, kept, reduced_shape, total
 from dlplugins.ops.shapes import reshape
@@ -30,10 +31,10 @@ def _(delta: Value, out: Value, x: Value) -> LazyDeltas:
     return [chain(delta, out * (1 - out))]
 
 
-def _shift(x: Value, axes: Axes) -> Value | int:
+def shift_of(x: Value, axes: Axes) -> Value:
     """What to subtract so that no exponential overflows. A row that is all -inf needs nothing."""
     if not x.size:
-        return 0
+        return filled(Spec((), x.dtype), 0)
     peak = greatest(stop_gradient(x), axes=axes, keepdims=True)
     return np.where(np.isfinite(peak), peak, 0)
 
@@ -44,7 +45,7 @@ def _sum(x: Value, axes: Axes) -> Value:
 
 @Composite
 def softmax(x: Value, axes: Axes) -> Value:
-    weights = np.exp(x - _shift(x, axes))
+    weights = np.exp(x - shift_of(x, axes))
     # The sum is at least 1, unless the whole row is masked: that row is then zeros.
     return weights * (1 / np.maximum(_sum(weights, axes), 1))
 
@@ -56,7 +57,7 @@ def _(delta: Value, out: Value, x: Value, axes: Axes) -> LazyDeltas:
 
 @Composite
 def log_softmax(x: Value, axes: Axes) -> Value:
-    shifted = x - _shift(x, axes)
+    shifted = x - shift_of(x, axes)
     return shifted - np.log(np.maximum(_sum(np.exp(shifted), axes), 1))
 
 
@@ -67,7 +68,7 @@ def _(delta: Value, out: Value, x: Value, axes: Axes) -> LazyDeltas:
 
 @Composite
 def logsumexp(x: Value, axes: Axes, keepdims: bool) -> Value:
-    shift = _shift(x, axes)
+    shift = shift_of(x, axes)
     out = log(_sum(np.exp(x - shift), axes)) + shift
     return reshape(out, shape=reduced_shape(x.shape, axes, keepdims))
 

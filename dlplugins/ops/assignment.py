@@ -10,22 +10,12 @@ from dlplugins.core.errors import DTypeError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import Composite, Primitive, promoted
+from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spans import whole
-from dlplugins.graph.spec import INT64, Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.elementwise import cast
-from dlplugins.ops.indexing import Pattern, gather, index, parsed, scatter
+from dlplugins.ops.indexing import Pattern, index, parsed, scatter, scatter_set
 from dlplugins.ops.shapes import broadcast, positions, reshape, shape_of
-
-
-def _last_writers(places: Value, size: int) -> Value:
-    writers = np.full(size, -1)
-    writers[places] = np.arange(len(places))
-    return writers
-
-
-# For each of `size` elements, the last position in `places` that names it, or -1.
-last_writers = Primitive("last_writers", _last_writers, lambda places, size: Spec((size,), INT64))
 
 
 def _by_rows(
@@ -51,17 +41,14 @@ def _with_set(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
     rows, places, values = _by_rows(x, values, indices, **key)
     if not places.size:
         return x
-    writers = last_writers(places, size=rows.shape[0])
-    is_written = reshape(writers >= 0, shape=writers.shape + (1,) * (rows.ndim - 1))
-    return reshape(
-        np.where(is_written, gather(values, np.maximum(writers, 0)), rows), shape=x.shape
-    )
+    is_distinct = all(spec_of(each).size == 1 for each in indices)
+    return reshape(scatter_set(rows, values, places, is_distinct=is_distinct), shape=x.shape)
 
 
 @Composite
 def _with_added(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
     rows, places, values = _by_rows(x, values, indices, **key)
-    return x + reshape(scatter(values, places, shape=rows.shape), shape=x.shape)
+    return reshape(rows + scatter(values, places, shape=rows.shape), shape=x.shape)
 
 
 class _Selection(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dlplugins.graph.op_types import Composite, Primitive
-from dlplugins.graph.spec import DType, Shape, Spec, Value
+from dlplugins.graph.op_types import Composite, Elementwise, Primitive
+from dlplugins.graph.spec import FLOAT32, UINT64, DType, Shape, Spec, Value
 from dlplugins.ops.elementwise import cast
+from dlplugins.ops.shapes import positions
 
 MOST_DRAWN = 2**32
 UINT32: DType = np.dtype(np.uint32)
@@ -45,29 +46,47 @@ def first_key(word: int) -> int:
     return 0x9E3779B97F4A7C15 * (word + 1) % 2**64
 
 
-def _random_bits(*counters: Value, shape: Shape, word: int) -> Value:
-    key: np.ndarray = np.array(
-        [first_key(word)], np.uint64
-    )  # An array wraps around without a warning.
+def _random_key(*counters: Value, word: int) -> Value:
+    key: np.ndarray = np.array([first_key(word)], np.uint64)  # An array wraps with no warning.
     for counter in counters:
         key = mixed_key(key + np.asarray(counter).astype(np.uint64))
-    places: np.ndarray = np.arange(math.prod(shape), dtype=np.uint32)
-    return keyed_bits(places, key).reshape(shape)
+    return key.reshape(())
 
 
-# 32 bits for each element. Each `word` gives others.
-random_bits = Primitive("random_bits", _random_bits, lambda *_, shape, word: Spec(shape, UINT32))
+def _bits_at(places: Value, key: Value) -> Value:
+    return keyed_bits(np.atleast_1d(places), np.atleast_1d(key)).reshape(np.shape(places))
 
 
-def _unit(counters: tuple[Value, ...], shape: Shape, dtype: DType, word: int) -> Value:
+# Each `word` gives another.
+random_key = Primitive("random_key", _random_key, lambda *_, word: Spec((), UINT64))
+bits_at = Elementwise(_bits_at, name="keyed_bits", dtypes=lambda *_: [UINT32, UINT64, UINT32])
+
+
+def unit_at(places: Value, counters: Sequence[Value], dtype: DType, word: int = 0) -> Value:
+    """In [0, 1): what `uniform` draws at those positions, which are `uint32`."""
+
     def top(count: int, word: int) -> Value:
-        return cast(
-            cast(random_bits(*counters, shape=shape, word=word) >> (32 - count), np.int32), dtype
-        )
+        bits = bits_at(places, random_key(*counters, word=word))
+        return cast(cast(bits >> (32 - count), np.int32), dtype)
 
     if dtype.itemsize == 4:
         return top(24, word) * 2.0**-24
     return (top(26, word) * 2.0**27 + top(27, word + 1)) * 2.0**-53
+
+
+def places_in(x: Value) -> Value:
+    return cast(positions(x, shape=x.shape), UINT32)
+
+
+def dropped_at(places: Value, x: Value, p: Value, *counters: Value) -> Value:
+    """Dropout of `x`, whose elements lie at those places of what is dropped from."""
+    p = cast(p, float)
+    kept = unit_at(places, counters, FLOAT32) >= cast(p, FLOAT32)
+    return np.where(kept, x * cast(1 / np.where(p < 1, 1 - p, 1), x.dtype), 0)
+
+
+def _unit(counters: tuple[Value, ...], shape: Shape, dtype: DType, word: int) -> Value:
+    return unit_at(cast(positions(counters[0], shape=shape), UINT32), counters, dtype, word)
 
 
 @Composite

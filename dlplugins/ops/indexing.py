@@ -11,10 +11,10 @@ from dlplugins.core.errors import BoundsError, DTypeError, ShapeError, Unsupport
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_value, filled
 from dlplugins.graph.op_types import Composite, Primitive, broadcast_shape
 from dlplugins.graph.spans import taken, whole
-from dlplugins.graph.spec import Named, Operand, Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import INT64, Named, Operand, Shape, Spec, Value, spec_of
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import normal_axis, positions, reshape, select, shape_of, transpose
@@ -55,6 +55,48 @@ scatter: Primitive = Primitive(
     [lambda d, out, values, *indices, shape: gather(d, *indices)],
     linear=1,
 )
+
+
+def _last_writers(places: Value, size: int) -> Value:
+    writers = np.empty(size, INT64)
+    writers[places] = np.arange(len(places))
+    return writers[places]
+
+
+def _scatter_set(x: Value, values: Value, places: Value, is_distinct: bool) -> Value:
+    out = np.array(x)
+    out[places] = values
+    return out
+
+
+def _kept_delta(
+    delta: Value, out: Value, x: Value, values: Value, places: Value, **kw: bool
+) -> Value:
+    return scatter_set(delta, filled(spec_of(values), 0), places, **kw)
+
+
+def _set_delta(
+    delta: Value, out: Value, x: Value, values: Value, places: Value, is_distinct: bool
+) -> Value:
+    rows = gather(delta, places)
+    if is_distinct:
+        return rows
+    is_last = last_writers(places, size=x.shape[0]) == positions(places, shape=places.shape)
+    return np.where(reshape(is_last, shape=places.shape + (1,) * (rows.ndim - 1)), rows, 0)
+
+
+# For each of a list of places under `size`, the last position in the list that names the same.
+last_writers = Primitive("last_writers", _last_writers, lambda x, size: Spec(x.shape, INT64))
+# `x` with the rows in a list of places replaced. Where one repeats, its last value wins.
+scatter_set: Primitive = Primitive(
+    "scatter_set", _scatter_set, lambda x, *_, is_distinct: x, [_kept_delta, _set_delta]
+)
+# The compiler's form of `x + scatter(values, *indices)`.
+scatter_add = Primitive(
+    "scatter_add", lambda x, *rest: x + _scatter(*rest, shape=x.shape), lambda x, *_: x
+)
+ROW_UPDATES = (scatter_set, scatter_add)
+"""These cost only the rows that they touch, where their first operand is not needed again."""
 
 
 @Composite

@@ -15,6 +15,7 @@ from dlplugins.graph.sizes import hint
 from dlplugins.graph.spec import Bundle, Named, Parts, Result, Spec, Value
 from dlplugins.ops.bodies import Pulled, Pushed, or_zeros, seed_for
 from dlplugins.ops.effects import without_traces
+from dlplugins.ops.indexing import scatter
 from dlplugins.ops.products import contract
 from dlplugins.ops.reductions import total
 from dlplugins.ops.shapes import reshape
@@ -151,8 +152,8 @@ def _linearize_scan(operands: Values, wanted: Flags, params: dict[str, Any]) -> 
 
 
 class _Sum:
-    """A shared value's delta at one step. If it is a product or a sum, its operands can be stacked,
-    and all the steps then added as one large product or sum after the loop.
+    """A shared value's delta at one step. If it is a product, a sum or a scatter, its operands can
+    be stacked, and all the steps then added as one large operation after the loop.
     """
 
     def __init__(self, delta: Node) -> None:
@@ -162,13 +163,18 @@ class _Sum:
         is_thin_product = (
             op is contract and hint(sum(x.size for x in operands) - 8 * delta.size) <= 0
         )
-        self.parts = operands if op is total or is_thin_product else ()
+        self.parts = operands if op in (total, scatter) or is_thin_product else ()
 
     def over_steps(self, stacks: dict[Node, Value]) -> Value:
         operands, params = [stacks[part] for part in self.parts], dict(self._node.params)
         if self._node.op is total:
             axes = (0, *(axis + 1 for axis in params["axes"]))
             summed = total(*operands, axes=axes, keepdims=False)
+        elif self._node.op is scatter:
+            values, *indices = operands
+            rank = max(each.ndim for each in indices)
+            picks = (x.reshape(x.shape[0], *[1] * (rank - x.ndim), *x.shape[1:]) for x in indices)
+            summed = scatter(values, *picks, **params)
         else:
             left, right, result = params["labels"]
             time = chr(max(map(ord, left + right + "t")) + 1)

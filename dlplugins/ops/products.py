@@ -16,6 +16,7 @@ from dlplugins.ops.shapes import reshape
 # A letter for each axis of the left operand, the right operand and the result. No letter occurs
 # twice in one of the three, and each occurs in at least two.
 Labels = tuple[str, str, str]
+Matrix = tuple[tuple[float, ...], ...]
 
 
 def label_extents(left: Shape, right: Shape, labels: Labels) -> dict[str, int]:
@@ -70,6 +71,19 @@ contract: Primitive = Primitive(
     ],
     linear=2,
 )
+
+
+def _mix(x: Value, matrix: Matrix, axis: int) -> Value:
+    return np.tensordot(np.array(matrix, x.dtype), x, (1, axis))
+
+
+def _infer_mix(x: Spec, matrix: Matrix, axis: int) -> Spec:
+    return Spec((len(matrix), *x.shape[:axis], *x.shape[axis + 1 :]), x.dtype)
+
+
+# Multiplies one axis by a small, fixed matrix, whose rows become the first axis. It serves
+# algorithms that stand in for composites, and so has no derivative.
+mix = Primitive("mix", _mix, _infer_mix)
 
 
 def product(a: Value, b: Value, of_a: str, of_b: str, of_out: str) -> Value:

@@ -173,6 +173,7 @@ positions = Primitive(
     lambda anchor, shape: np.arange(math.prod(shape)).reshape(shape),
     lambda anchor, shape: Spec(shape, INT64),
 )
+VIEWS = (broadcast, reshape, transpose, select)
 
 
 def arange(extent: int) -> Value:
@@ -225,6 +226,26 @@ concatenate = _Concatenate(
     "concatenate", lambda *parts, axis: np.concatenate(parts, axis), _infer_concatenate
 )
 concatenate.differentiable = True
+
+
+def phase_regions(shape: Shape, strides: Shape) -> list[Region]:
+    """Where each operand of an interleaving, all of that shape, lies in the result."""
+    phases = itertools.product(*map(range, strides))
+    return [tuple(map(span, starts, shape, strides)) for starts in phases]
+
+
+def _interleaved_spec(*parts: Spec, strides: Shape) -> Spec:
+    return Spec(tuple(map(operator.mul, parts[0].shape, strides)), parts[0].dtype)
+
+
+def _interleave(*parts: Value, strides: Shape) -> Value:
+    rank, stacked = len(strides), np.stack(parts).reshape(*strides, *parts[0].shape)
+    woven = stacked.transpose([axis for at in range(rank) for axis in (rank + at, at)])
+    return woven.reshape(_interleaved_spec(spec_of(parts[0]), strides=strides).shape)
+
+
+# Its operands take turns along each axis, in C order. It serves a composite that has a derivative.
+interleave = Primitive("interleave", _interleave, _interleaved_spec)
 
 
 @implements(np.reshape)

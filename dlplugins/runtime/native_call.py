@@ -18,7 +18,7 @@ from dlplugins.graph.guards.conditions import Guard
 from dlplugins.graph.guards.observing import observe_pure
 from dlplugins.graph.locking import clock, in_order
 from dlplugins.graph.op import as_node, input_node
-from dlplugins.graph.program import Graph, flatten
+from dlplugins.graph.program import Graph, as_built, flatten_in_order
 from dlplugins.graph.sizes import ShapeEnv, sizes_in
 from dlplugins.graph.spec import DType, Shape, Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
@@ -58,7 +58,8 @@ class NativeCall:
         outputs = [as_node(result) for result in results if result is not None]
         outputs += chain.from_iterable(patches.values())
         given = [*arguments, *tracing.reads.values()]
-        graph = flatten([*outputs, *writes.values(), as_node(check(*conditions))], given)
+        roots = [*outputs, *writes.values(), as_node(check(*conditions))]
+        graph = flatten_in_order(as_built(roots, given), roots, given)
         _require_closed(graph, len(given), tracing.branches)
         written = {cell: node.spec for cell, node in writes.items()}
         for size in sizes_in(tuple(written.values())):

@@ -5,9 +5,11 @@ from dlplugins.backends.cpu.blocking import CacheBlocking
 from dlplugins.backends.cpu.jit import object_code
 from dlplugins.backends.cpu.launcher import emit_plan
 from dlplugins.backends.cpu.schedule import schedule
+from dlplugins.backends.cpu.substitutes import SUBSTITUTES
 from dlplugins.backends.cpu.target import Target, host
 from dlplugins.backends.llvm.builder import Module
 from dlplugins.backends.llvm.pieces import pieces_of
+from dlplugins.compiler.coalescing import coalesce
 from dlplugins.compiler.dependences import total_work
 from dlplugins.compiler.fusion import fuse
 from dlplugins.compiler.loop_ir import Callback, Loop, walk
@@ -15,7 +17,7 @@ from dlplugins.compiler.lowering.program import lower
 from dlplugins.compiler.memory_plan import Kernel, Memory
 from dlplugins.compiler.row_blocks import merge_rows
 from dlplugins.compiler.simplify import simplify
-from dlplugins.graph.program import Program
+from dlplugins.graph.program import Aliases, Program
 from dlplugins.graph.sizes import ShapeEnv
 
 _MOST_PIECES = 4
@@ -30,10 +32,11 @@ class Plan:
         target: Target | None = None,
         takes_pointers: bool = False,
         env: ShapeEnv | None = None,
+        aliases: Aliases = (),
     ) -> None:
         self.target, self.takes_pointers, self.env = target or host(), takes_pointers, env
-        self.arguments, stages = lower(simplify(program))
-        stages = fuse(stages)
+        self.arguments, stages, results = lower(simplify(program, SUBSTITUTES), aliases)
+        stages = coalesce(fuse(stages), results)
         self.work = total_work(stages)
         self.statements = schedule(merge_rows(stages, CacheBlocking()), self.target)
         statements = list(walk(self.statements))

@@ -15,6 +15,7 @@ from dlplugins.compiler.loop_ir import (
     LIMIT,
     STATUS,
     Access,
+    Barrier,
     Buffer,
     Callback,
     Loop,
@@ -77,7 +78,7 @@ class _Scheduler:
                 kernels, copies = self._instance(statement, target, changing)
                 scheduled += kernels
                 hoisted += copies
-            else:
+            elif not isinstance(statement, Barrier):
                 assert isinstance(statement, Callback), "the CPU calls no library"
                 scheduled.append(statement)
         return scheduled, hoisted

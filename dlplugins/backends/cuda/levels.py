@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from toolz import groupby
 
 from dlplugins.compiler.dependences import Unit, span_within
-from dlplugins.compiler.loop_ir import Buffer, Callback, MemorySpace, Stage, Statement, walk
+from dlplugins.compiler.loop_ir import (
+    Barrier,
+    Buffer,
+    Callback,
+    MemorySpace,
+    Stage,
+    Statement,
+    walk,
+)
 
 # A chain runs in one block. These bound its longest path and all of its work, in cycles.
 _LONGEST_CHAIN, _HEAVIEST_CHAIN = 20_000, 60_000
@@ -38,7 +46,7 @@ def levels(
         latest = max((chain_of[each].level for each in needs), default=-1)
         chain = _Chain(max(latest + 1, first))
         nbytes = sum(b.nbytes for b in unit.written - begun if b.space is MemorySpace.ARENA)
-        if any(isinstance(each, Callback) for each in walk([unit.statement])):
+        if any(isinstance(each, Callback | Barrier) for each in walk([unit.statement])):
             # Python sees its calls in order, and none that follows a failed check.
             chain.level, first = count, count + 1
         elif (cycles := if_small(unit.statement)) is not None:

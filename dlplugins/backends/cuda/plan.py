@@ -33,7 +33,9 @@ class Plan:
 
     def __init__(self, program: Program, target: Target, arguments: int, results: int) -> None:
         self.target, inputs = target, len(program.input_specs)
-        buffers, statements = lower(simplify(program, {cumsum: cumsum_in_blocks}))
+        buffers, statements, _ = lower(
+            simplify(program, {cumsum: lambda *_, **__: cumsum_in_blocks})
+        )
         statements = fuse(statements, joins_scalars=False)
         self.argument_specs = program.input_specs[:arguments]
         self.result_specs = program.output_specs[:results]

@@ -13,7 +13,16 @@ from dlplugins.backends.cuda.products import Gemm, by_library
 from dlplugins.backends.cuda.split_reductions import shortened
 from dlplugins.backends.cuda.target import SCRATCH_BYTES, VECTOR_BYTES, Target
 from dlplugins.compiler.dependences import user_counts
-from dlplugins.compiler.loop_ir import Buffer, Callback, Loop, MemorySpace, Stage, Statement, walk
+from dlplugins.compiler.loop_ir import (
+    Barrier,
+    Buffer,
+    Callback,
+    Loop,
+    MemorySpace,
+    Stage,
+    Statement,
+    walk,
+)
 from dlplugins.compiler.loop_transforms import canonical
 from dlplugins.compiler.memory_plan import Memory
 from dlplugins.compiler.row_blocks import merge_rows
@@ -74,7 +83,7 @@ class _Scheduler:
                 elif isinstance(statement, Loop):
                     inner = (*guards, statement.guard) if statement.guard else guards
                     scheduled.append(statement.with_body(self.launches(statement.body, inner)))
-                else:
+                elif not isinstance(statement, Barrier):
                     assert isinstance(statement, Gemm | Callback)
                     scheduled.append(statement)
             scheduled += self._side_by_side(parts, guards)

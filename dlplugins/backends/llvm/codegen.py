@@ -33,9 +33,13 @@ Writer = Callable[[Vector, str], None]
 
 @contextmanager
 def turns(code: Function, loop: Loop[Item], pointer_to: Callable[[Buffer], str]) -> Iterator[str]:
-    """Runs its block at each turn of a loop, if the loop's guard is true. Yields the counter."""
-    guard = is_true(code, pointer_to(loop.guard)) if loop.guard else "true"
-    with code.when(guard), code.loop(loop.length) as counter:
+    """Runs its block at each turn of a loop that its guard allows. Yields the counter."""
+    is_taken, count = "true", cast(Number, loop.length)
+    if loop.guard and loop.guard.dtype == BOOL:
+        is_taken = is_true(code, pointer_to(loop.guard))
+    elif loop.guard:
+        count = code.effect(f"load i64, ptr {pointer_to(loop.guard)}")
+    with code.when(is_taken), code.loop(count) as counter:
         yield counter
 
 
@@ -43,8 +47,9 @@ def moved_slices(
     code: Function, loop: Loop[Item], counter: str, pointer_to: Callable[[Buffer], str]
 ) -> Iterator[tuple[Buffer, str]]:
     """Each of a loop's slices, and where it starts at this turn."""
-    for buffer, parent, stride, first, direction, slots in loop.slices:
-        slot = code.integer("add", code.integer("mul", counter, direction), first)
+    for buffer, parent, stride, first, direction, slots, period in loop.slices:
+        turn = counter if period == 1 else code.integer("udiv", counter, period)
+        slot = code.integer("add", code.integer("mul", turn, direction), first)
         if not never_above(first + (loop.length - 1) * direction + 1, slots):
             slot = code.integer("urem", slot, slots)
         yield buffer, code.advance(pointer_to(parent), slot, stride * buffer.dtype.itemsize)

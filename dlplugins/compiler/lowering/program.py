@@ -1,7 +1,8 @@
-"""Lowers a whole Program, with the bodies of its loops and branches, and its calls into Python."""
+"""Lowers a whole Program: which of its values go to memory, and its calls into Python."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,23 +10,25 @@ from numpy.typing import ArrayLike
 
 from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.lazy import Lazy
-from dlplugins.compiler.lowering import rules
-from dlplugins.compiler.lowering.builder import Builder, access_of, applied, new_buffer, zeros
+from dlplugins.compiler.lowering import control_flow, rules
+from dlplugins.compiler.lowering.builder import Builder, access_of, new_buffer, zeros
 from dlplugins.compiler.lowering.rules import Result
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, Op
 from dlplugins.graph.op_types import Elementwise, Hosted, bundle, pick
-from dlplugins.graph.program import Instruction, Program
-from dlplugins.graph.sizes import sizes_in
-from dlplugins.graph.spans import span
+from dlplugins.graph.program import Aliases, Instruction, Program
+from dlplugins.graph.sizes import hint, sizes_in
 from dlplugins.graph.spec import Bundle, Spec, parts_of
-from dlplugins.ops import branches, checks, loops, shapes
+from dlplugins.ops import checks, indexing, ordering, shapes
 from dlplugins.ops.reductions import Reduction
 
 _LARGEST_EXPRESSION = 96
+_RECOMPUTED_FROM = 65536
+"""In elements. Fewer stay in cache, where storing them costs little."""
 # These only move values. Any other operation on float16 or long double is left to NumPy.
-_ANY_DTYPE = {CONSTANT, bundle, pick, loops.scan_op, branches.cond_op}
+_ANY_DTYPE = {CONSTANT, bundle, pick, ordering.barrier, ordering.after, ordering.contiguous}
 _ANY_DTYPE |= {shapes.reshape, shapes.transpose, shapes.broadcast, shapes.select}
+_ANY_DTYPE |= control_flow.RULES.keys()
 
 
 class Lowered(NamedTuple):
@@ -33,39 +36,86 @@ class Lowered(NamedTuple):
 
     arguments: list[ir.Buffer]
     statements: list[ir.Statement]
+    results: set[ir.Buffer]
+    """The arguments that it writes."""
 
 
-def lower(program: Program) -> Lowered:
-    lowering = _Lowering()
+def lower(program: Program, aliases: Aliases = ()) -> Lowered:
+    """An output that has an alias is left in that input, and its own argument is not used."""
+    lowering, ending = Lowering(), Builder()
     inputs = [new_buffer(spec, ir.MemorySpace.ARGUMENT) for spec in program.input_specs]
-    outputs = [new_buffer(spec, ir.MemorySpace.ARGUMENT) for spec in program.output_specs]
+    results = [new_buffer(spec, ir.MemorySpace.ARGUMENT) for spec in program.output_specs]
+    arguments, outputs = [access_of(each).buffer for each in inputs + results], list(results)
+    for output, taken in aliases:
+        results[output] = inputs[taken]
+        outputs[output] = new_buffer(program.specs_at([program.outputs[output]])[0])
+        ending.copy(outputs[output], inputs[taken])
     with np.errstate(all="ignore"):
         lowering.run(program, inputs, outputs)
-    return Lowered([access_of(each).buffer for each in inputs + outputs], lowering.statements)
+    written = {access_of(each).buffer for each in results}
+    return Lowered(arguments, lowering.statements + ending.as_block(), written)
 
 
-class _Lowering(Builder):
-    def run(self, program: Program, inputs: Sequence[Lazy], outputs: Sequence[Lazy]) -> None:
-        uses = Counter(program.outputs)
+class _Uses:
+    """What a program does with each of its values."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self.counts = program, Counter(program.outputs)
+        self.stored: set[int] = set()
+        """Those that something needs in memory, or may."""
+        self._overwritten: set[int] = set()
         for op, slots, _, _ in program.instructions:
             # In `x * x`, the emitter computes `x` once without its going to memory.
-            uses.update(set(slots) if isinstance(op, Elementwise) else slots)
+            self.counts.update(set(slots) if isinstance(op, Elementwise) else slots)
+            self.stored.update(() if isinstance(op, Elementwise | Reduction) else slots)
+            if op in indexing.ROW_UPDATES:
+                self._overwritten.add(self._viewed(slots[0]))
+
+    def _viewed(self, slot: int) -> int:
+        while self._program.instructions[slot][0] in shapes.VIEWS:
+            slot = self._program.instructions[slot][1][0]
+        return slot
+
+    def would_be_overwritten(self, instruction: Instruction) -> bool:
+        """Whether it takes rows from an array that could be changed in place once it has."""
+        op, slots, _, _ = instruction
+        return op is indexing.gather and self._viewed(slots[0]) in self._overwritten
+
+
+class Lowering(Builder):
+    def nested(
+        self, program: Program, inputs: Sequence[Lazy], outputs: Sequence[Lazy]
+    ) -> list[ir.Statement]:
+        inner = Lowering()
+        inner.run(program, inputs, outputs)
+        return inner.statements
+
+    def run(self, program: Program, inputs: Sequence[Lazy], outputs: Sequence[Lazy]) -> None:
+        uses, targets = _Uses(program), defaultdict(list)
+        for slot, target in zip(program.outputs, outputs, strict=True):
+            targets[slot].append(target)
 
         def kept(slot: int, value: Result) -> Result:
-            if isinstance(value, Lazy) and (uses[slot] > 1 or _is_large(value)):
-                return self.computed(value)
+            if not isinstance(value, Lazy):
+                return value
+            if uses.counts[slot] > 1:
+                is_large = hint(math.prod(value.shape)) >= _RECOMPUTED_FROM
+                if slot in uses.stored or slot in targets or not (is_large and value.is_cheap):
+                    value = self.computed(value)
+            elif _is_long(value):
+                value = self.computed(value)
+            for target in targets.get(slot, ()):
+                self.copy(value, target)
             return value
 
         def lower(slot: int, instruction: Instruction, operands: list[Result]) -> Result:
             op, slots, params, spec = instruction
-            specs = list(program.specs_at(slots))
-            return kept(slot, self._lower(op, operands, specs, spec, params))
+            value = self._lower(op, operands, list(program.specs_at(slots)), spec, params)
+            if isinstance(value, Lazy) and uses.would_be_overwritten(instruction):
+                value = self.in_memory(value)
+            return kept(slot, value)
 
-        values = program.walk(map(kept, program.input_slots, inputs), lower)
-        for slot, target in zip(program.outputs, outputs, strict=True):
-            value = values[slot]
-            assert isinstance(value, Lazy)
-            self.copy(value, target)
+        program.walk(map(kept, program.input_slots, inputs), lower)
 
     def _lower(
         self, op: Op, operands: list[Result], specs: list[Spec], spec: Spec | Bundle, params: Params
@@ -81,7 +131,7 @@ class _Lowering(Builder):
                 return rules.elementwise(self, op, arrays, specs, spec, params)
             if isinstance(op, Reduction):
                 return rules.reduction(self, op, arrays[0], spec, keywords["axes"])
-        return (_CONTROL_FLOW.get(op) or rules.RULES[op])(self, spec, *operands, **keywords)
+        return (control_flow.RULES.get(op) or rules.RULES[op])(self, spec, *operands, **keywords)
 
     def _callback(
         self, op: Op, operands: list[Lazy], specs: list[Spec], spec: Spec | Bundle, params: Params
@@ -102,74 +152,6 @@ class _Lowering(Builder):
         self.statements.append(ir.Callback(op.name, call, read, written, is_users))
         return tuple(outputs) if several else outputs[0]
 
-    def cond(self, spec: Bundle, test: Lazy, *operands: Lazy, **sides: Program) -> tuple[Lazy, ...]:
-        inputs, outputs = list(map(self.computed, operands)), list(map(new_buffer, spec.parts))
-        test = self.in_memory(test)
-        guards = [test, self.in_memory(Lazy((), applied("invert", test.expr)))]
-        for guard, side in zip(guards, (sides["then"], sides["otherwise"]), strict=True):
-            inner = _Lowering()
-            inner.run(side, inputs, outputs)
-            self.statements.append(ir.Loop(1, body=inner.statements, guard=access_of(guard).buffer))
-        return tuple(outputs)
 
-    def scan(
-        self,
-        spec: Bundle,
-        *operands: Lazy,
-        body: Program,
-        carries: int,
-        sequences: int,
-        length: int,
-        reverse: bool,
-    ) -> tuple[Lazy, ...]:
-        loop: ir.Loop[ir.Statement] = ir.Loop(length)
-        order = (length - 1, -1, length) if reverse else (0, 1, length)
-
-        def moving(stack: Lazy, first: int, direction: int, slots: int) -> Lazy:
-            row = new_buffer(Spec(stack.shape[1:], stack.expr.dtype), ir.MemorySpace.SLICE)
-            buffer, parent = access_of(row).buffer, access_of(stack).buffer
-            loop.slices.append(ir.Slice(buffer, parent, buffer.size, first, direction, slots))
-            return row
-
-        def slot(pair: Lazy, at: int) -> Lazy:
-            one = pair.selected(shapes.along(pair.shape, 0, span(at, 1)))
-            return one.permuted(tuple(range(1, len(pair.shape))))
-
-        # Each carry has two slots that swap roles, so a turn never writes what it reads.
-        # A single number is copied instead, which lets it stay in a register.
-        held: list[tuple[Lazy, Lazy, Lazy]] = []  # As a turn reads it, writes it, and leaves it.
-        starting, ending, leaving = _Lowering(), _Lowering(), _Lowering()
-        for start, part in zip(operands, spec.parts[:carries], strict=False):
-            if part.size == 1:
-                now, following, last = (new_buffer(part) for _ in range(3))
-                starting.copy(self.computed(start), now)
-                ending.copy(following, now)
-                leaving.copy(now, last)
-                held.append((now, following, last))
-            else:
-                pair = new_buffer(Spec((2, *part.shape), part.dtype))
-                self.copy(start, slot(pair, 0))
-                held.append((moving(pair, 0, 1, 2), moving(pair, 1, 1, 2), slot(pair, length % 2)))
-        stacks = [new_buffer(each) for each in spec.parts[carries:]]
-        inputs = [now for now, _, _ in held]
-        inputs += [moving(self.dense(x), *order) for x in operands[carries : carries + sequences]]
-        inputs += map(self.computed, operands[carries + sequences :])
-        outputs = [following for _, following, _ in held] + [moving(s, *order) for s in stacks]
-        self.statements += starting.as_block()
-        if length:
-            inner = _Lowering()
-            inner.run(body, inputs, outputs)
-            loop.body = inner.statements + ending.as_block()
-            self.statements.append(loop)
-        self.statements += leaving.as_block()
-        return (*(last for _, _, last in held), *stacks)
-
-
-_CONTROL_FLOW: dict[Op, Callable[..., Result]] = {
-    loops.scan_op: _Lowering.scan,
-    branches.cond_op: _Lowering.cond,
-}
-
-
-def _is_large(value: Lazy) -> bool:
+def _is_long(value: Lazy) -> bool:
     return sum(1 for _ in ir.subexpressions(value.expr)) > _LARGEST_EXPRESSION

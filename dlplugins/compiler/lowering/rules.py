@@ -4,6 +4,7 @@ the parameters, to a lazy value.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -24,8 +25,8 @@ from dlplugins.graph.op_types import Elementwise, bundle, pick
 from dlplugins.graph.program import GROWING_INTEGERS
 from dlplugins.graph.sizes import hint, usually_within
 from dlplugins.graph.spans import length_of, span, whole
-from dlplugins.graph.spec import BOOL, FLOAT64, INT64, UINT64, DType, Shape, Spec
-from dlplugins.ops import assignment, checks, draws, indexing, products, shapes
+from dlplugins.graph.spec import BOOL, FLOAT64, INT64, UINT64, Bundle, DType, Shape, Spec
+from dlplugins.ops import checks, draws, indexing, ordering, products, shapes
 from dlplugins.ops.reductions import Axes, Reduction
 from dlplugins.ops.shapes import Region
 
@@ -97,18 +98,59 @@ def reshape(build: Builder, spec: Spec, x: Lazy, shape: Shape) -> Lazy:
 def embed(build: Builder, spec: Spec, x: Lazy, shape: Shape, region: Region) -> Lazy:
     out = new_buffer(spec)
     is_box = all(abs(each.step) == 1 for each in region) and all(x.shape)
-    for margin in _margins(shape, region) if is_box else [tuple(map(whole, shape))]:
+    if not is_box:
+        build.copy(zeros(spec), out)
+    build.copy(x, out.selected(region))  # First if it can be, so that it fuses with its producer.
+    for margin in _margins(shape, region) if is_box else ():
         build.copy(zeros(spec).selected(margin), out.selected(margin))
-    build.copy(x, out.selected(region))
+    return out
+
+
+def contiguous(build: Builder, spec: Spec, x: Lazy) -> Lazy:
+    x, apart = build.computed(x), Builder()
+    out = apart.dense(x)
+    build.statements += apart.as_block()
+    return out
+
+
+def mix(build: Builder, spec: Spec, x: Lazy, matrix: products.Matrix, axis: int) -> Lazy:
+    """One stage makes every row, so that each value is loaded once."""
+    x, out = build.computed(x), new_buffer(spec)
+
+    def at(value: Lazy, along: int, place: int) -> ir.Expr:
+        one = value.selected(shapes.along(value.shape, along, range(place, place + 1)))
+        return one.permuted(tuple(each for each in range(len(value.shape)) if each != along)).expr
+
+    def combination(row: Sequence[float]) -> ir.Expr:
+        total: ir.Expr | None = None
+        for place, factor in sorted(enumerate(row), key=lambda pair: pair[1] <= 0):
+            term, scale = at(x, axis, place), factor if total is None else abs(factor)
+            if scale != 1:
+                term = applied("multiply", term, ir.literal(scale, spec.dtype), dtype=spec.dtype)
+            if factor and total is not None:
+                total = applied("add" if factor > 0 else "subtract", total, term, dtype=spec.dtype)
+            elif factor:
+                total = term
+        return total or ir.literal(0, spec.dtype)
+
+    targets = [access_of(Lazy((), at(out, 0, place))) for place in range(len(matrix))]
+    build.emit(ir.Stage(spec.shape[1:], tuple(map(ir.Store, targets, map(combination, matrix)))))
+    return out
+
+
+def _assembled(build: Builder, spec: Spec, parts: Sequence[Lazy], regions: list[Region]) -> Lazy:
+    out = new_buffer(spec)
+    for part, region in zip(parts, regions, strict=True):
+        build.copy(Lazy(part.shape, ir.converted(part.expr, spec.dtype)), out.selected(region))
     return out
 
 
 def concatenate(build: Builder, spec: Spec, *parts: Lazy, axis: int) -> Lazy:
-    out = new_buffer(spec)
-    regions = shapes.part_regions(tuple(part.shape for part in parts), axis)
-    for part, region in zip(parts, regions, strict=True):
-        build.copy(Lazy(part.shape, ir.converted(part.expr, spec.dtype)), out.selected(region))
-    return out
+    return _assembled(build, spec, parts, shapes.part_regions(tuple(x.shape for x in parts), axis))
+
+
+def interleave(build: Builder, spec: Spec, *parts: Lazy, strides: Shape) -> Lazy:
+    return _assembled(build, spec, parts, shapes.phase_regions(parts[0].shape, strides))
 
 
 def contract(build: Builder, spec: Spec, a: Lazy, b: Lazy, labels: products.Labels) -> Lazy:
@@ -154,29 +196,64 @@ def _indexed(build: Builder, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> 
 
 
 def gather(build: Builder, spec: Spec, x: Lazy, *indices: Lazy) -> Lazy:
-    return _indexed(build, build.addressable(x), indices, spec.shape)
+    if not (isinstance(x.expr, ir.Access) and x.expr.is_counter):
+        return _indexed(build, build.addressable(x), indices, spec.shape)
+    # Positions are in no memory, so those that are picked are computed.
+    picked = access_of(_indexed(build, x, indices, spec.shape))
+    total: ir.Expr = picked._replace(indices=())
+    for index, stride in picked.indices:
+        step = applied("multiply", index, ir.literal(stride, INT64), dtype=INT64)
+        total = applied("add", total, step, dtype=INT64)
+    return Lazy(spec.shape, total)
+
+
+def _written_at(
+    mode: ir.Write, build: Builder, spec: Spec, x: Lazy, values: Lazy, *indices: Lazy, **_: object
+) -> Lazy:
+    """All that it reads comes before the copy of `x`, so that the copy can be coalesced."""
+    out = new_buffer(spec)
+    target = _indexed(build, out, indices, values.shape)
+    if not set(_buffers(values)).isdisjoint(_buffers(x)):
+        values = build.in_memory(values, values.natural_order())
+    build.copy(x, out)
+    build.copy(values, target, mode)
+    return out
 
 
 def scatter(build: Builder, spec: Spec, values: Lazy, *indices: Lazy, shape: Shape) -> Lazy:
-    out = build.in_memory(zeros(spec))
-    build.copy(values, _indexed(build, out, indices, values.shape), ir.Write.ADD)
-    return out
+    return _written_at(ir.Write.ADD, build, spec, zeros(spec), values, *indices)
 
 
-def last_writers(build: Builder, spec: Spec, indices: Lazy, size: int) -> Lazy:
-    out = build.in_memory(Lazy(spec.shape, ir.literal(-1, INT64)))
-    build.copy(counted(indices.shape), _indexed(build, out, [indices], indices.shape))
-    return out
+def last_writers(build: Builder, spec: Spec, places: Lazy, size: int) -> Lazy:
+    """Its table is read only where it was written, and so needs no clearing."""
+    writers = _indexed(build, new_buffer(Spec((size,), INT64)), [places], spec.shape)
+    build.copy(counted(spec.shape), writers)
+    return build.in_memory(writers)
 
 
-def random_bits(build: Builder, spec: Spec, *counters: Lazy, shape: Shape, word: int) -> Lazy:
+def random_key(build: Builder, spec: Spec, *counters: Lazy, word: int) -> Lazy:
     key = ir.literal(draws.first_key(word), UINT64)
     for counter in counters:
         moved = applied("add", key, ir.converted(counter.expr, UINT64), dtype=UINT64)
         key = applied("mixed_key", moved, dtype=UINT64)
-    key = build.stretched(Lazy((), key), shape).expr
-    place = ir.converted(counted(shape).expr, spec.dtype)
-    return Lazy(shape, applied("keyed_bits", place, key, dtype=spec.dtype))
+    return Lazy((), key)
+
+
+def _buffers(value: Lazy) -> list[ir.Buffer]:
+    return [load.buffer for load in ir.accesses(value.expr) if not load.is_counter]
+
+
+def barrier(build: Builder, spec: Bundle, *values: Lazy) -> tuple[Lazy, ...]:
+    held = tuple(map(build.computed, values))
+    build.statements.append(ir.Barrier([buffer for each in held for buffer in _buffers(each)]))
+    return held
+
+
+def checks_passed(build: Builder, spec: Spec, anchor: Lazy) -> Lazy:
+    apart, status = Builder(), ir.Access(ir.STATUS, 0, ())
+    passed = apart.in_memory(Lazy((), applied("equal", status, ir.literal(0, INT64))))
+    build.statements += apart.as_block()
+    return passed
 
 
 def guarded(build: Builder, spec: Spec, x: Lazy, condition: Lazy, **_: object) -> Lazy:
@@ -219,14 +296,22 @@ RULES: dict[Op, Callable[..., Result]] = {
     shapes.windows: lambda build, spec, x, windows: build.computed(x).windowed(windows, spec.shape),
     shapes.embed: embed,
     shapes.concatenate: concatenate,
+    shapes.interleave: interleave,
     products.contract: contract,
     indexing.gather: gather,
     indexing.scatter: scatter,
     checks.bounded: bounded,
     checks.check: check,
-    draws.random_bits: random_bits,
+    draws.random_key: random_key,
+    products.mix: mix,
+    indexing.scatter_add: partial(_written_at, ir.Write.ADD),
+    indexing.scatter_set: partial(_written_at, ir.Write.SET),
+    ordering.after: lambda _, spec, x, *others: x,
+    ordering.barrier: barrier,
+    ordering.checks_passed: checks_passed,
+    ordering.contiguous: contiguous,
     checks.guarded: guarded,
     bundle: lambda _, spec, *parts: parts,
     shapes.positions: lambda _, spec, anchor, shape: counted(shape),
-    assignment.last_writers: last_writers,
+    indexing.last_writers: last_writers,
 }

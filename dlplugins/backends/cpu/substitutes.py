@@ -1,0 +1,30 @@
+"""The algorithms that a CPU runs in place of a composite's own body."""
+
+from dlplugins.compiler.simplify import Substitutes
+from dlplugins.graph.op_types import Composite
+from dlplugins.graph.spec import Shape, Spec
+from dlplugins.ops import attention, convolution, tiled_attention, winograd
+from dlplugins.ops.convolution import Slides
+
+
+def _attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
+    return attention.long_attention if attention.is_long(q, k, v) else None
+
+
+def _correlate(x: Spec, kernel: Spec, slides: Slides) -> Composite | None:
+    applies = winograd.applies(x, kernel.shape[-1], kernel.shape[1:-2], slides)
+    return winograd.correlate if applies else None
+
+
+def _correlate_kernel(x: Spec, delta: Spec, slides: Slides, sizes: Shape) -> Composite | None:
+    applies = winograd.applies(x, delta.shape[-1], sizes, slides)
+    return winograd.correlate_kernel if applies else None
+
+
+SUBSTITUTES: Substitutes = {
+    attention.attention: _attention,
+    attention.attend: lambda *_, **__: tiled_attention.forward,
+    attention.attend_backward: lambda *_, **__: tiled_attention.backward,
+    convolution.correlate: _correlate,
+    convolution.correlate_kernel: _correlate_kernel,
+}
