@@ -78,7 +78,7 @@ class _Tiling:
         last = np.minimum(rows + (self.keys - self.queries * self._causal), self.keys - 1)
         starts = positions(self._anchor, shape=(*self.batch, self.queries, 1)) * self.keys
         starts = cast(starts, UINT32) if self.extras.dropout else cast(last, np.int32)
-        parts = [self.by_query(each)[..., 0] for each in (cast(last, np.int32), starts)]
+        parts = [np.squeeze(self.by_query(each), -1) for each in (cast(last, np.int32), starts)]
         for mask in self.extras.masks:
             wide = self.by_query(np.broadcast_to(mask, (*mask.shape[:-1], self.keys)))
             parts.append(contiguous(np.moveaxis(_cut(wide, -1, self._key_counts), -3, -1)))  # type: ignore[type-var]
@@ -184,9 +184,9 @@ def backward(
 
             def turn(own: Value, of_k: Value, of_v: Value, *given: Any) -> Sequence[Value]:
                 number, scores, dropped, k, v = given
-                weights = np.exp(scores - shift[:, 0])
+                weights = np.exp(scores - shift.T)
                 of_v = scatter_add(of_v, dropped(weights) @ delta, number)
-                of_scores = weights * (dropped(v @ turned_delta) - centre[:, 0])
+                of_scores = weights * (dropped(v @ turned_delta) - centre.T)
                 return own + k.T @ of_scores, scatter_add(of_k, of_scores @ q, number), of_v
 
             start = _zeros(turned_q), of_k, of_v

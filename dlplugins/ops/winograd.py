@@ -120,7 +120,7 @@ class _Blocking:
 
     def padded(self, x: Value, starts: Sequence[int] | None = None) -> Value:
         space = [n * _SIDE + 2 for n in (self.rows, self.columns)]
-        return framed(x, starts or self._starts, space)[..., 0, :]
+        return np.squeeze(framed(x, starts or self._starts, space), -2)
 
     def by_tiles(self, x: Value, halo: int) -> Value:
         """As (blocks of images, blocks of rows, images, height, width, channels)."""
@@ -150,7 +150,7 @@ def _if_finite(x: Value) -> Value:
 @partial(Composite, name="winograd", listed=False)
 def correlate(x: Value, kernel: Value, slides: Slides) -> Value:
     blocking = _Blocking(x.shape, kernel.shape[-1], slides)
-    x, kernel = blocking.padded(x), kernel[..., 0, :]
+    x, kernel = blocking.padded(x), np.squeeze(kernel, -2)
     if blocking.width:
         tiles = _from_image(x, _FROM_INPUT)
         blocks = [blocking.by_outputs(kernel)]
@@ -175,7 +175,7 @@ def correlate_kernel(x: Value, delta: Value, slides: Slides, sizes: Shape) -> Va
         tiles = _from_image(x, _FROM_INPUT)
 
         def stored(own: Value) -> list[Value]:
-            return [contiguous(_kernel(_summed(tiles, own)).transpose(3, 0, 1, 2))]
+            return [contiguous(_kernel(_summed(tiles, own))).transpose(3, 0, 1, 2)]
 
         (out,) = map_blocks(stored, [blocking.by_outputs(delta)])
         return _if_finite(out).reshape(1, outputs, inputs, 3, 3).transpose(2, 3, 4, 0, 1)

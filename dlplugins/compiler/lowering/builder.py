@@ -1,5 +1,7 @@
 """Collects the statements of a lowering, and decides when a lazy value goes to memory."""
 
+from dlplugins.graph.spec import FLOAT32, FLOAT64
+from dlplugins.graph.sizes import hint
 import math
 from collections.abc import Sequence
 
@@ -81,8 +83,13 @@ class Builder:
         )
 
     def stretched(self, value: Lazy, shape: Shape) -> Lazy:
-        repeats = math.prod(shape) not in (0, math.prod(value.shape))
-        return (self.computed(value) if repeats else value).broadcast(shape)
+        if math.prod(shape) in (0, math.prod(value.shape)):
+            return value.broadcast(shape)
+        # A single number is converted outside the loops, but a vector would be at every use.
+        narrows = value.expr.dtype == FLOAT32 and hint(math.prod(value.shape)) > 1
+        if narrows and any(load.dtype == FLOAT64 for load in ir.accesses(value.expr)):
+            return self.in_memory(value, value.natural_order()).broadcast(shape)
+        return self.computed(value).broadcast(shape)
 
     def fail_if(self, shape: Shape, condition: ir.Expr) -> None:
         status = ir.Access(ir.STATUS, 0, (0,) * len(shape))
