@@ -14,7 +14,8 @@ from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.trees import assemble
 from dlplugins.graph.guards.accesses import variables_of
 from dlplugins.nn.buffers import Buffer, buffers_in
-from dlplugins.nn.ownership import UNLISTED, Search, is_constant
+from dlplugins.nn.members import is_constant
+from dlplugins.nn.ownership import UNLISTED, Search
 
 Twins = dict[int, FunctionType]
 """The copy of each function, by the identity of its original."""

@@ -4,7 +4,8 @@ import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dlplugins.nn.ownership import Search, is_model
+from dlplugins.nn.members import is_model
+from dlplugins.nn.ownership import Search
 
 if TYPE_CHECKING:
     from dlplugins.nn.model import Model

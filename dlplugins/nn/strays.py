@@ -13,7 +13,8 @@ from dlplugins.core.trees import children
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import flatten
-from dlplugins.nn.ownership import Search, is_changing
+from dlplugins.nn.members import is_changing
+from dlplugins.nn.ownership import Search
 from dlplugins.runtime.step import Step
 
 _MOST_RUNS = 256

@@ -14,7 +14,8 @@ from toolz import keymap, valmap
 from dlplugins.core.merging import is_builtin
 from dlplugins.core.trees import children, flatten_tree
 from dlplugins.graph.node import Node
-from dlplugins.nn.ownership import Search, is_constant
+from dlplugins.nn.members import is_constant
+from dlplugins.nn.ownership import Search
 from dlplugins.training.dataset import Dataset, as_numbers, digest, digest_by_column
 from dlplugins.training.descriptions import UNKNOWN, describe, describe_code, is_library
 from dlplugins.training.probing import has_own_batches

@@ -15,8 +15,9 @@ from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import State, declared_states
 from dlplugins.nn.buffers import Buffer
+from dlplugins.nn.members import is_changing, is_constant
 from dlplugins.nn.model import Model
-from dlplugins.nn.ownership import UNLISTED, is_changing, is_constant
+from dlplugins.nn.ownership import UNLISTED
 from dlplugins.plugins.training import Training
 from dlplugins.runtime.job import domains_of
 from dlplugins.symbolic.recording import CONSTANTS
