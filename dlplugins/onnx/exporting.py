@@ -22,7 +22,7 @@ from dlplugins.onnx.operators import ExportError
 from dlplugins.onnx.sampling import Sampler
 from dlplugins.onnx.signature import DynamicAxes, Names, Signature, chosen_names
 from dlplugins.onnx.tracing import lowered_as_it_is, trace, watched
-from dlplugins.training.files import destination, replace_file
+from dlplugins.training.replacing import destination, replace_file
 
 # A protocol buffer holds 2 GiB, and the graph needs some of that.
 _LARGEST_DATA = 2**31 - 2**24

@@ -7,9 +7,11 @@ from typing import Any
 
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
-from dlplugins.training.checkpoints import BEST_PREFIX, gather, restore
+from dlplugins.training.checkpoints import contents
+from dlplugins.training.deferred import shelved
 from dlplugins.training.records import Record, Tensors
-from dlplugins.training.slots import contexts_of
+from dlplugins.training.restoring import BEST_PREFIX, restore
+from dlplugins.training.slots import between_steps, contexts_of
 
 
 @dataclass
@@ -26,7 +28,10 @@ class Best:
             self.measure, self.badness, self.tensors, self.record = measure, math.inf, {}, None
         self.is_inherited = False
         if measure == self.measure and badness < self.badness:
-            self.badness, (self.tensors, self.record) = badness, gather(model, contexts)
+            self.tensors, self.record = between_steps(
+                model, contexts, lambda: _copy(model, contexts)
+            )
+            self.badness = badness
 
     def put_back(self, model: Model, hp: Training) -> None:
         if self.record is not None:
@@ -41,4 +46,9 @@ class Best:
     @staticmethod
     def from_file(tensors: Tensors, entry: dict[str, Any] | None) -> "Best":
         own = {n[len(BEST_PREFIX) :]: x for n, x in tensors.items() if n.startswith(BEST_PREFIX)}
-        return Best() if entry is None else Best(**entry, tensors=own, is_inherited=True)
+        return Best() if entry is None else Best(**entry, tensors=shelved(own), is_inherited=True)
+
+
+def _copy(model: Model, contexts: list[Training]) -> tuple[Tensors, Record]:
+    tensors, record = contents(model, contexts)
+    return shelved(tensors), record

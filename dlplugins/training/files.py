@@ -1,30 +1,31 @@
-"""The checkpoint file: safetensors, with a JSON record and a checksum in its metadata."""
+"""A checkpoint's bytes: safetensors, with a JSON record and a checksum in its metadata.
 
-import errno
-import glob
+The safetensors library would hold the whole file in memory, or map it, so this streams it instead.
+"""
+
 import json
+import math
 import os
-import shutil
-import stat
-import tempfile
-import time
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from io import RawIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, CheckpointError
+from dlplugins.core.errors import CheckpointError
 from dlplugins.core.paths import local_path
 from dlplugins.graph.arrays import Array
+from dlplugins.graph.spec import DType, Shape
 from dlplugins.training.dataset import digest
+from dlplugins.training.deferred import Deferred, Tensor, bytes_of, read_at
 from dlplugins.training.migrations import migrate
 from dlplugins.training.records import Record, Tensors
-
-PathLike = str | os.PathLike[str]
+from dlplugins.training.replacing import PathLike
 
 FORMAT = 2
 TRANSPOSING_BY_HAND = (
@@ -32,139 +33,153 @@ TRANSPOSING_BY_HAND = (
     'either way. Transpose each by hand, as in `tensors["weight"] = tensors["weight"].T`, and then '
     'pass `layout="dlplugins"`, which takes tensors as they are.'
 )
-_HEADER_LENGTH_BYTES = 8
-_ABANDONED_AFTER_SECONDS = 3600
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000
+_METADATA = "__metadata__"
+_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    **{f"{kind.upper()}{8 * n}": np.dtype(f"<{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
+    **{f"F{8 * n}": np.dtype(f"<f{n}") for n in (2, 4, 8)},
+}
+_CODES = {dtype.name: code for code, dtype in _DTYPES.items()}
 
 
-def _checksum(record: str, tensors: Tensors) -> str:
-    names = sorted(tensors)
-    of_text = zlib.crc32(json.dumps([record, names]).encode())
-    return f"{digest(map(tensors.__getitem__, names), of_text):08x}"
+def _start_of_checksum(record: str, names: Iterable[str]) -> int:
+    """The tensors follow, in the order of their names."""
+    return zlib.crc32(json.dumps([record, sorted(names)]).encode())
 
 
-def _sync_folder(folder: Path) -> None:
-    """Makes a rename durable, where the system and the file system allow it."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def write_to(file: BinaryIO, tensors: Mapping[str, Tensor], record: Mapping[str, object]) -> None:
+    """Reads each tensor once. The header comes last, when its checksum is known."""
+    entries, text = _entries(tensors), json.dumps(record)
 
+    def header(checksum: int) -> bytes:
+        own = {"dlplugins_format": str(FORMAT), "record": text, "checksum": f"{checksum:08x}"}
+        content = json.dumps({_METADATA: own, **entries}, separators=(",", ":")).encode()
+        content += b" " * (-len(content) % _LENGTH_BYTES)
+        return len(content).to_bytes(_LENGTH_BYTES, "little") + content
 
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """A process that is killed while it saves leaves its temporary file behind."""
-    for left in folder.glob(f"{glob.escape(prefix)}.{'?' * 8}.partial"):
-        with suppress(OSError):
-            if time.time() - left.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                left.unlink()
-
-
-def destination(path: PathLike) -> Path:
-    """The file that writing `path` makes or replaces. A symbolic link leads to its target."""
-    target = Path(os.path.realpath(local_path(path)))
-    if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
-        raise IsADirectoryError(errno.EISDIR, "Name a file, and not a folder", os.fspath(path))
-    with suppress(FileNotFoundError):
-        if not stat.S_ISREG(target.stat().st_mode):
-            raise ArgumentError(f"{path} is not a regular file, so it cannot be replaced.")
-        # A rename asks only the folder's permission, and would replace a read-only file.
-        os.close(os.open(target, os.O_WRONLY))
-    return target
-
-
-def require_writable(path: PathLike) -> None:
-    """Raises now what writing `path` would raise after an epoch."""
-    folder = destination(path).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-
-
-def write_file(path: PathLike, tensors: Tensors, record: Mapping[str, object]) -> None:
-    from safetensors.numpy import save
-
-    text = json.dumps(record)
-    metadata = {"dlplugins_format": str(FORMAT), "record": text}
-    replace_file(path, save(tensors, metadata | {"checksum": _checksum(text, tensors)}))
-
-
-def _copy_permissions(target: Path, old: os.stat_result, temporary: Path) -> None:
-    """As far as the user and the file system allow. What fails leaves it less open, never more."""
-    new = temporary.stat()
-    if new.st_gid != old.st_gid:
-        with suppress(OSError):
-            os.chown(temporary, -1, old.st_gid)
-    with suppress(OSError):
-        if temporary.stat().st_gid == old.st_gid:
-            shutil.copystat(target, temporary)  # With any access control list.
-            os.utime(temporary)
-        else:
-            # Who counts as the group has changed, so it and others get what both had.
-            common = old.st_mode & (old.st_mode >> 3) & stat.S_IRWXO
-            temporary.chmod(old.st_mode & stat.S_IRWXU | common << 3 | common)
-    if new.st_uid != old.st_uid:
-        with suppress(OSError):
-            os.chown(temporary, old.st_uid, -1)
-
-
-def replace_file(path: PathLike, content: bytes) -> None:
-    """Whatever happens, `path` is left as the old file or as the whole of the new one."""
-    target = destination(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{target.name[:50]}"
-    _remove_abandoned(target.parent, prefix)
-    temporary = target.with_name(f"{prefix}.{os.urandom(4).hex()}.partial")
-    old = target.stat() if target.exists() else None
-    mode = 0o666 if old is None else old.st_mode & stat.S_IRWXU
-    try:
-        with open(temporary, "xb", opener=partial(os.open, mode=mode)) as file:
-            if old is not None:
-                _copy_permissions(target, old, temporary)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
-    _sync_folder(target.parent)
-
-
-def read_file(path: PathLike, takes_foreign: bool = False) -> tuple[Tensors, Record]:
-    """The tensors and the record, as the current format has them. A foreign file has no record."""
-    from safetensors import SafetensorError, safe_open
-
-    path = local_path(path)
-    with path.open("rb") as file:
-        start = file.read(_HEADER_LENGTH_BYTES + 1)
-    try:
-        with safe_open(path, "numpy") as opened:  # type: ignore[no-untyped-call,unused-ignore]
-            metadata = opened.metadata() or {}
-            is_taken_as_foreign = takes_foreign and "dlplugins_format" not in metadata
-            if not is_taken_as_foreign:
-                _require_known_format(path, metadata.get("dlplugins_format"))
-            tensors = {name: _tensor(opened, name) for name in list(opened.keys())}
-    except SafetensorError as error:
-        fault = f"is truncated or damaged: {error}"
-        if start[_HEADER_LENGTH_BYTES:] not in (b"{", b""):
-            fault = "is a foreign file: it is not in safetensors format."
-        raise CheckpointError(f"{path} {fault}") from None
-    if is_taken_as_foreign:
-        return tensors, {}
-    if metadata.get("checksum") != _checksum(metadata.get("record", ""), tensors):
-        raise CheckpointError(f"{path} is damaged: its contents do not match their checksum.")
-    record = json.loads(metadata["record"]) | {"format": int(metadata["dlplugins_format"])}
-    migrate(tensors, record)
-    return tensors, record
-
-
-def _tensor(opened: Any, name: str) -> Array:
-    try:
-        return np.asarray(opened.get_tensor(name))
-    except (TypeError, AttributeError):
+    start, checksum = len(header(0)), _start_of_checksum(text, tensors)
+    if start > _LONGEST_HEADER:
         raise CheckpointError(
-            f"`{name}` has the dtype {opened.get_slice(name).get_dtype()}, which NumPy lacks. "
-            "Convert the file to float32."
-        ) from None
+            "The model keeps more text and Python numbers than a checkpoint's header can hold. "
+            "Keep them in arrays."
+        )
+    for name in sorted(tensors):
+        array = np.asarray(tensors[name], _DTYPES[entries[name]["dtype"]])
+        file.seek(start + entries[name]["data_offsets"][0])
+        file.write(bytes_of(array))
+        checksum = digest([array], checksum)
+        del array
+    file.seek(0)
+    file.write(header(checksum))
+
+
+def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The widest dtypes come first, so that every tensor is aligned."""
+    entries, end = {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda x: (-x[1].dtype.itemsize, x[0])):
+        if (code := _CODES.get(tensor.dtype.name)) is None:
+            raise CheckpointError(f"A checkpoint cannot hold `{name}`, of dtype {tensor.dtype}.")
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
+    return entries
+
+
+@contextmanager
+def opened(given: PathLike, takes_foreign: bool = False) -> Iterator[tuple[Tensors, Record]]:
+    """The tensors and the record, as the current format has them. A foreign file has no record.
+
+    The whole file has been checked by then. Its tensors can be read until the block ends.
+    """
+    path = local_path(given)
+    with path.open("rb", buffering=0) as file:
+        try:
+            metadata, stored = _read_header(path, file, takes_foreign)
+        except CheckpointError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            raise CheckpointError(f"{path} is damaged: its header cannot be read.") from None
+        if "dlplugins_format" not in metadata:
+            yield dict(stored), {}
+            return
+        tensors = _verified(path, stored, metadata)
+        record = json.loads(metadata["record"]) | {"format": int(metadata["dlplugins_format"])}
+        migrate(tensors, record)
+        yield tensors, record
+
+
+def _read_header(
+    path: Path, file: RawIOBase, takes_foreign: bool
+) -> tuple[dict[str, str], dict[str, Deferred]]:
+    size, read = os.fstat(file.fileno()).st_size, partial(_read, path, file)
+    first = read(0, (min(size, _LENGTH_BYTES + 1),), _DTYPES["U8"]).tobytes()
+    if first[_LENGTH_BYTES:] not in (b"{", b""):
+        raise CheckpointError(f"{path} is a foreign file: it is not in safetensors format.")
+    length = int.from_bytes(first[:_LENGTH_BYTES], "little")
+    if length > min(size - _LENGTH_BYTES, _LONGEST_HEADER):
+        raise _cut_short(path)
+    entries = json.loads(read(_LENGTH_BYTES, (length,), _DTYPES["U8"]).tobytes())
+    metadata = {key: str(value) for key, value in (entries.pop(_METADATA, None) or {}).items()}
+    if "dlplugins_format" in metadata or not takes_foreign:
+        _require_known_format(path, metadata.get("dlplugins_format"))
+    tensors, start, end = {}, _LENGTH_BYTES + length, 0
+    for name, entry in sorted(entries.items(), key=lambda each: each[1]["data_offsets"]):
+        shape, is_brain_float = tuple(entry["shape"]), entry["dtype"] == "BF16"
+        if (dtype := _DTYPES.get("U16" if is_brain_float else entry["dtype"])) is None:
+            if "dlplugins_format" in metadata:
+                raise ValueError
+            raise CheckpointError(
+                f"`{name}` has the dtype {entry['dtype']}, which NumPy lacks. "
+                "Convert the file to float32."
+            )
+        span = [end, end + math.prod(shape) * dtype.itemsize]
+        if entry["data_offsets"] != span or any(type(n) is not int or n < 0 for n in shape):
+            raise ValueError
+        tensor, end = Deferred(shape, dtype, partial(read, start + end, shape, dtype)), span[1]
+        tensors[name] = _widened(tensor) if is_brain_float else tensor
+    if start + end != size:
+        raise _cut_short(path)
+    return metadata, dict(sorted(tensors.items()))
+
+
+def _cut_short(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is truncated or damaged: it is not as long as its header says.")
+
+
+def _read(path: Path, file: RawIOBase, start: int, shape: Shape, dtype: DType) -> Array:
+    try:
+        return read_at(file, start, shape, dtype)
+    except EOFError:
+        raise _cut_short(path) from None
+
+
+def _widened(halves: Deferred) -> Deferred:
+    """A bfloat16 is the upper half of a float32."""
+
+    def read() -> Array:
+        whole = np.array(halves, np.uint32)
+        return np.left_shift(whole, 16, out=whole).view(np.float32)
+
+    return Deferred(halves.shape, np.dtype(np.float32), read)
+
+
+def _verified(path: Path, stored: dict[str, Deferred], metadata: dict[str, str]) -> Tensors:
+    """Each is checked again whenever it is read, in case the file is overwritten meanwhile."""
+
+    def read_again(tensor: Deferred, before: int, after: int) -> Array:
+        if digest([array := np.asarray(tensor)], before) != after:
+            raise CheckpointError(f"{path} changed while it was being read. Nothing was loaded.")
+        return array
+
+    tensors: Tensors = {}
+    checksum = _start_of_checksum(metadata.get("record", ""), stored)
+    for name, tensor in stored.items():
+        before, checksum = checksum, digest([np.asarray(tensor)], checksum)
+        tensors[name] = replace(tensor, read=partial(read_again, tensor, before, checksum))
+    if metadata.get("checksum") != f"{checksum:08x}":
+        raise CheckpointError(f"{path} is damaged: its contents do not match their checksum.")
+    return tensors
 
 
 def _require_known_format(path: object, version: str | None) -> None:

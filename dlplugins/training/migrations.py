@@ -33,7 +33,7 @@ def _describe_windows(tensors: Tensors, record: Record) -> None:
     """Format 1 has the sum of a window's gradients and their count, so it ends as a plain mean."""
     names = [name for name in (*tensors, *record["unused"]) if name.endswith("@accumulations")]
     for path in (name.removesuffix("@accumulations") for name in names):
-        count = int(tensors.get(f"{path}@accumulations", 0))
+        count = int(np.asarray(tensors.get(f"{path}@accumulations", 0)))
         record["unused"].append(f"{path}@accumulated_more")
         tensors[f"{path}@window"] = np.array(-count)
         tensors[f"{path}@window_tally"] = np.array([[PLAIN, count, count]], float)

@@ -1,9 +1,12 @@
 """Arrays that bear on a model's results, and that are no parts of its `forward`.
 
-Those in attributes that only other methods read are saved. Globals are only compared.
+Those in attributes that only other methods read are saved. Such an array may be a constant that the
+weights depend on, or the user's data, so it is loaded unasked only where that loses nothing.
+Globals are only compared.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,18 +18,13 @@ from dlplugins.nn.model import Model
 from dlplugins.nn.ownership import Search
 from dlplugins.symbolic.recording import CONSTANTS
 from dlplugins.training.dataset import digest
-from dlplugins.training.records import Record, Tensors
-from dlplugins.training.variables import decoded, read_by
+from dlplugins.training.deferred import Tensor
+from dlplugins.training.journal import Journal
+from dlplugins.training.records import Tensors
+from dlplugins.training.variables import UNSET, decoded, read_by
 
 _MOST_ELEMENTS, _MOST_ARRAYS, _RUNS, _DEEPEST = 2**18, 256, 64, 8
-_ROUNDING = 1e-5
-
-
-class FullRecord(Record, total=False):
-    """Older files have neither entry."""
-
-    others: dict[str, Any]
-    globals: dict[str, list[Any]]
+_ROUNDING, _ROUNDINGS = 1e-5, 64
 
 
 def _arrays_in(value: object, depth: int = 0) -> list[Any]:
@@ -67,6 +65,55 @@ def _are_alike(then: list[Any], now: list[Any]) -> bool:
     return then[:2] == now[:2] and np.allclose(then[2:], now[2:], rtol=0, atol=_ROUNDING * then[2])
 
 
+def _are_equal(own: Any, saved: Any) -> bool:
+    """But for rounding. Both are plain data, as `decoded` gives it."""
+    if (parts := children(own)) is not None or children(saved) is not None:
+        others = children(saved) or {}
+        is_alike = type(own) is type(saved) and (parts or {}).keys() == others.keys()
+        return is_alike and all(_are_equal(x, others[key]) for key, x in (parts or {}).items())
+    own, saved = np.asarray(own), np.asarray(saved)
+    if own.shape != saved.shape or not own.dtype.kind == saved.dtype.kind == "f":
+        return np.array_equal(own, saved)
+    share = min(_ROUNDINGS * max(float(np.finfo(x.dtype).eps) for x in (own, saved)), _ROUNDING)
+    sizes = np.abs(np.nan_to_num(_sample(own, _MOST_ELEMENTS), posinf=0, neginf=0), dtype=float)
+    slack = share * float(np.median(sizes)) if sizes.size else 0
+    pieces = (slice(at, at + _MOST_ELEMENTS) for at in range(0, own.size, _MOST_ELEMENTS))
+    return all(np.allclose(own.flat[at], saved.flat[at], share, slack, True) for at in pieces)
+
+
+def _is_blank(value: Any) -> bool:
+    """As what waits for a method to fill it is: nothing, or all zeros, ones, NaN or infinities."""
+    if (parts := children(value)) is not None:
+        return all(map(_is_blank, parts.values()))
+    if value is None or isinstance(value, str):
+        return not value
+    array = np.asarray(value, float if isinstance(value, int) else None)
+    return not array.any() or bool((array == 1).all()) or not np.isfinite(array).any()
+
+
+def _continues(log: Any, start: Any) -> bool:
+    """Whether both are lists of numbers, or dicts of such, and `log` has all that `start` has."""
+    if isinstance(log, dict) and isinstance(start, dict):
+        return all(_continues(log.get(key), each) for key, each in start.items())
+    are_lists = isinstance(log, list) and isinstance(start, list)
+    return are_lists and all(map(_is_entry, log)) and _are_equal(log[: len(start)], start)
+
+
+def _is_entry(value: object) -> bool:
+    return all(array.size == 1 for array in _arrays_in(value))
+
+
+class Differences(NamedTuple):
+    """The paths at which a checkpoint has something that the model has not."""
+
+    vacant: list[str]
+    """The model has nothing there to lose."""
+    unfit: list[str]
+    """It has another shape there, which no method changes, so that is its own data."""
+    disputed: list[str]
+    """Either may be the one that is meant."""
+
+
 class Outlying:
     def __init__(self, model: Model) -> None:
         self._forward, self._all = Search(model), Search(model, every_method=True)
@@ -82,8 +129,11 @@ class Outlying:
             else:
                 self._places.update(buffers_in(path, place))
 
-    def names(self) -> list[str]:
-        return [*self._places, *(name for name, _ in self._all.globals_read())]
+    def paths(self) -> list[str]:
+        return [*self._places]
+
+    def global_names(self) -> list[str]:
+        return [name for name, _ in self._all.globals_read()]
 
     def read(self) -> tuple[dict[str, Any], Tensors]:
         entries, tensors = {}, {}
@@ -96,27 +146,37 @@ class Outlying:
                 tensors.update(found[1])
         return entries, tensors
 
-    def unfit(self, entries: dict[str, Any], tensors: Tensors) -> list[str]:
-        """Those of another shape, which are likely to be this model's own data."""
-
-        def fits(entry: list[Any], place: Buffer) -> bool:
-            is_array = entry[0] in ("array", "scalar")
-            return is_array and tensors[entry[1]].shape == place.holder[place.key].shape
-
-        fixed = (path for path in entries if path in self._places and path not in self._free)
-        return [path for path in fixed if not fits(entries[path], self._places[path])]
-
-    def write(self, entries: dict[str, Any], tensors: Tensors, hp: Any) -> None:
-        """An array is replaced, and not changed, since its user may hold it too."""
-        for path in (entries.keys() & self._places.keys()) - {*self.unfit(entries, tensors)}:
-            place = self._places[path]
+    def differences(self, entries: dict[str, Any], tensors: Mapping[str, Tensor]) -> Differences:
+        found = Differences([], [], [])
+        for path in sorted(entries.keys() & self._places.keys()):
+            place, is_free = self._places[path], path in self._free
             if (now := read_by(path, place)) is None:  # It holds a part of the model.
                 continue
-            same = (np.array_equal(x, tensors.get(name, ())) for name, x in now[1].items())
-            if now[0] != entries[path] or not all(same):
-                constant = hp.constant if hp else np.asarray
-                place.holder[place.key] = decoded(entries[path], tensors, constant)
-                CONSTANTS.set(CONSTANTS.value + 1, "a constant that was loaded")
+            own = decoded(*now, np.asarray, np.asarray) if now[0] != UNSET else None
+            saved = decoded(entries[path], tensors, np.asarray, np.asarray)
+            # A Python number or text, where a method has since put an array, is only a default.
+            is_default = not isinstance(now[0], list)
+            if not is_free and getattr(saved, "shape", None) != getattr(own, "shape", ()):
+                found.unfit.append(path)
+            elif not is_default and (
+                _are_equal(own, saved) or (is_free and _continues(own, saved))
+            ):
+                continue
+            elif is_free and (is_default or _is_blank(own) or _continues(saved, own)):
+                found.vacant.append(path)
+            else:
+                found.disputed.append(path)
+        return found
+
+    def write(
+        self, entries: dict[str, Any], tensors: Mapping[str, Tensor], hp: Any, journal: Journal
+    ) -> None:
+        """An array is replaced, and not changed, since its user may hold it too."""
+        for path, entry in entries.items():
+            holder, key, _ = self._places[path]
+            journal.note_item(holder, key)
+            holder[key] = decoded(entry, tensors, hp.constant if hp else np.asarray)
+            CONSTANTS.set(CONSTANTS.value + 1, "a constant that was loaded")
 
     def checksums(self) -> dict[str, list[Any]]:
         """By name alone, since `__main__` may be imported next time. Two modules may share one."""

@@ -20,11 +20,12 @@ from dlplugins.runtime.step import Step
 from dlplugins.training import agreement
 from dlplugins.training.averaging import mean_deltas, mean_value, reweighted, shares_of
 from dlplugins.training.batches import Batch, Report, rows_between, rows_of
-from dlplugins.training.checkpoints import gather, restore
+from dlplugins.training.checkpoints import gather
 from dlplugins.training.dataset import require_batch
 from dlplugins.training.evidence import Memories
 from dlplugins.training.metrics import Sum, reports_on, summarised
 from dlplugins.training.ranks import ranks
+from dlplugins.training.restoring import restore
 from dlplugins.training.slots import contexts_of
 from dlplugins.training.terms import Terms
 from dlplugins.training.trainer import Trainers

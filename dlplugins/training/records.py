@@ -2,10 +2,10 @@
 
 from typing import Any, TypedDict
 
-from dlplugins.graph.arrays import Array
 from dlplugins.graph.columns import Columns
+from dlplugins.training.deferred import Tensor
 
-Tensors = dict[str, Array]
+Tensors = dict[str, Tensor]
 
 
 class Record(TypedDict, total=False):
@@ -16,6 +16,8 @@ class Record(TypedDict, total=False):
     numbers: list[str]
     constants: list[str]
     kept: dict[str, Any]
+    others: dict[str, Any]
+    globals: dict[str, list[Any]]
     generators: list[Any]
     defining: dict[str, Any]
     columns: Columns | None

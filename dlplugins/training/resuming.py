@@ -1,7 +1,9 @@
 """The checkpoint of a `fit`: what it must match to be resumed, and what it adds to `save`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,13 +14,18 @@ from dlplugins.core.paths import local_path
 from dlplugins.graph.cell import Cell
 from dlplugins.training import identity, probing
 from dlplugins.training.best import Best
-from dlplugins.training.checkpoints import BEST_PREFIX, gather, restore
+from dlplugins.training.checkpoints import contents, write_checkpoint
 from dlplugins.training.descriptions import UNKNOWN
-from dlplugins.training.files import PathLike, read_file, write_file
+from dlplugins.training.files import opened
 from dlplugins.training.history import History
 from dlplugins.training.identity import is_described, plain, plain_by_name
+from dlplugins.training.journal import Journal, all_or_nothing
+from dlplugins.training.records import Record, Tensors
 from dlplugins.training.rehearsal import attributes_kept
-from dlplugins.training.slots import between_steps, contexts_of, require_listed
+from dlplugins.training.replacing import PathLike
+from dlplugins.training.restoring import BEST_PREFIX, dispute_over, planned, restore
+from dlplugins.training.slots import between_steps, contexts_of
+from dlplugins.training.variables import read_variables, write_variables
 
 _SETS = ("the data", "the validation data")
 _SETTINGS_SHOWN = 6
@@ -68,12 +75,14 @@ class FitCheckpoint:
         return probing.probe(self._trainer, known[0]) if known else None
 
     def save(self, history: History, stopped: bool, best: Best, is_summed: bool | None) -> None:
-        model, contexts = self._model, self._contexts
-        require_listed(model)
-        wording = identity.wording_of(self._trainer)
-        (tensors, record), probe = between_steps(
-            model, contexts, lambda: (gather(model, contexts), self._probe())
-        )
+        find = partial(self._to_save, history, stopped, best, is_summed)
+        write_checkpoint(self.path, self._model, self._contexts, find)
+
+    def _to_save(
+        self, history: History, stopped: bool, best: Best, is_summed: bool | None
+    ) -> tuple[Tensors, Mapping[str, object]]:
+        model, wording = self._model, identity.wording_of(self._trainer)
+        (tensors, record), probe = contents(model, self._contexts), self._probe()
         best_tensors, best_entry = best.for_file()
         fit = {
             "plugins": identity.plugins_of(self._contexts),
@@ -89,16 +98,29 @@ class FitCheckpoint:
             "stopped": stopped,
             "best": best_entry,
         }
-        write_file(self.path, tensors | best_tensors, record | {"fit": fit})
+        return tensors | best_tensors, record | {"fit": fit}
 
     def resume(self, insist: bool) -> Resumed:
         """Loads the file, or else changes nothing."""
-        tensors, record = self._trainer.hp.on_leader(lambda: read_file(self.path))
+        with ExitStack() as files:
+            read = partial(files.enter_context, opened(self.path))
+            tensors, record = self._trainer.hp.on_leader(read)
+            return self._resume_from(tensors, record, insist)
+
+    def _resume_from(self, tensors: Tensors, record: Record, insist: bool) -> Resumed:
         last = keyfilter(lambda name: not name.startswith(BEST_PREFIX), tensors)
         if (fit := record.get("fit")) is None:
             if not insist:
                 raise self._refusal("was not written by `fit`")
-            restore(last, record, self._model, self._contexts, False, "model")
+            restore(
+                last,
+                record,
+                self._model,
+                self._contexts,
+                False,
+                "model",
+                partial(self._choose, False),
+            )
             return Resumed()
         is_older = "probe" not in fit
         scored = self._outlined_differences(fit) if is_older else self._data_differences(fit)
@@ -112,24 +134,29 @@ class FitCheckpoint:
         # A new group could not be taken back, and no group bears on a probe.
         groups = {key: changed.pop(key) for key in [*changed] if key not in self._start}
 
-        def load(scored: list[str]) -> list[str]:
-            undo = self._kept(changed)
-            try:
-                strict: Any = "model" if insist else True
-                restore(last, record, self._model, self._contexts, False, strict)
-                for key, value in changed.items():
-                    self._assign(key, value)
-                if fit.get("probe") and not scored:
-                    scored = self._trainer.hp.on_leader(lambda: self._probed_differences(fit))
-                self._require_none([] if insist else scored)
-                if not insist:
-                    self._require_tried(fit)
-            except BaseException:
-                undo()
-                raise
+        is_same_data = not scored and UNKNOWN not in self._contents.values()
+        # Without the plugin that chose it, nothing would challenge that run's best.
+        keeps_best = set(chain(*fit["plugins"])) <= set(chain(*identity.plugins_of(self._contexts)))
+        best = Best.from_file(tensors, fit.get("best") if keeps_best else None)
+
+        def load(scored: list[str], journal: Journal) -> list[str]:
+            strict: Any = "model" if insist else True
+            choose = partial(self._choose, is_same_data)
+            settings = identity.settings_of(self._model, self._contexts)
+            self._note_what_probes_change(journal)
+            planned(last, record, self._model, self._contexts, False, strict, choose)(journal)
+            for key, value in changed.items():
+                journal.note(self._assign, key, settings[key])
+                self._assign(key, value)
+            if fit.get("probe") and not scored:
+                scored = self._trainer.hp.on_leader(lambda: self._probed_differences(fit))
+            self._require_none([] if insist else scored)
+            if not insist:
+                self._require_tried(fit)
             return scored
 
-        scored = between_steps(self._model, self._contexts, lambda: load(scored))
+        change = partial(all_or_nothing, partial(load, scored))
+        scored = between_steps(self._model, self._contexts, change)
         for key, value in groups.items():
             self._assign(key, value)
         if self._wording in fit.get("wording", ()):
@@ -137,34 +164,42 @@ class FitCheckpoint:
         if self._start == fit["now"]:
             self._start = fit["start"]
             self._fixed = fit.get("fixed", [self._fixed])[0]
-        # Without the plugin that chose it, nothing would challenge that run's best.
-        keeps_best = set(chain(*fit["plugins"])) <= set(chain(*identity.plugins_of(self._contexts)))
         return Resumed(
             History(fit["history"]),
             fit["stopped"] and not insist,
-            Best.from_file(tensors, fit.get("best") if keeps_best else None),
+            best,
             None if scored else fit.get("summed", False),
             not scored,
         )
 
-    def _kept(self, keys: dict[str, Any]) -> Callable[[], None]:
-        """Gives what takes back a `restore`, and the assignment of these settings."""
-        model, contexts = self._model, self._contexts
-        saved, settings = gather(model, contexts), identity.settings_of(model, contexts)
-        undo_attributes = attributes_kept([model, *model.models().values()])
-        names = [(vars(each), set(vars(each))) for each in (*model.weights().values(), *contexts)]
+    def _choose(self, is_same_data: bool, disputed: list[str]) -> list[str]:
+        """On the same data it is the same run, which goes on with the arrays that it had."""
 
-        def undo() -> None:
-            for key in keys:
-                self._assign(key, settings[key])
-            restore(*saved, model, contexts, False, False)
-            undo_attributes()
-            for attributes, before in names:  # `State` that was unused is so again.
-                for name in attributes.keys() - before:
-                    if isinstance(attributes[name], Cell):
-                        del attributes[name]
+        def require_undisputed() -> None:
+            if disputed and not is_same_data:
+                raise CheckpointError(
+                    f"{dispute_over(disputed)} {self.path} is not known to be of a run on the same "
+                    "data, so nothing was loaded. To go on with the checkpoint's, first call "
+                    f"`load(path, model, replace={disputed!r})`. To go on with the model's own, "
+                    f"call `load(path, model, keep={disputed!r})`, and fit with `resume=False`."
+                )
 
-        return undo
+        self._trainer.hp.on_leader(require_undisputed)
+        return disputed if self._trainer.hp.is_leader else []  # Another rank's may be its shard.
+
+    def _note_what_probes_change(self, journal: Journal) -> None:
+        """Its calls of `forward` may assign attributes and variables, and use unused `State`."""
+        model = self._model
+
+        def forget_new_state(attributes: dict[str, Any], before: set[str]) -> None:
+            for name in attributes.keys() - before:
+                if isinstance(attributes[name], Cell):
+                    del attributes[name]
+
+        for each in (*model.weights().values(), *self._contexts):
+            journal.note(forget_new_state, vars(each), set(vars(each)))
+        journal.note(attributes_kept([model, *model.models().values()]))
+        journal.note(write_variables, model, *read_variables(model), self._contexts[0], Journal())
 
     def _refusal(self, reason: str) -> CheckpointError:
         return CheckpointError(

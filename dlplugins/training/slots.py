@@ -9,7 +9,7 @@ import numpy as np
 
 from dlplugins.core.errors import ArgumentError, CheckpointError
 from dlplugins.graph.arrays import on_host
-from dlplugins.graph.cell import Cell
+from dlplugins.graph.cell import Cell, current
 from dlplugins.graph.locking import exclusively
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
@@ -21,6 +21,8 @@ from dlplugins.nn.ownership import UNLISTED
 from dlplugins.plugins.training import Training
 from dlplugins.runtime.job import domains_of
 from dlplugins.symbolic.recording import CONSTANTS
+from dlplugins.training.deferred import Deferred
+from dlplugins.training.journal import Journal
 from dlplugins.training.statistics import Statistic
 
 T = TypeVar("T")
@@ -44,6 +46,13 @@ class CellSlot:
         """None for a `State` that was never used."""
         return cell.read() if (cell := self._cell()) else None
 
+    def view(self) -> Value | Deferred | None:
+        """As `read`, but an array stays where it lies, as on a GPU, until it is needed."""
+        spec = self.spec()
+        if spec is None or not spec.shape or current.get():  # A pending value has its own spec.
+            return self.read()
+        return Deferred(spec.shape, spec.dtype, self.read, is_view=True)
+
     def spec(self) -> Spec | None:
         return cell.layout.value if (cell := self._cell()) else None
 
@@ -65,16 +74,19 @@ class ConstantSlot:
         value = held.get(self.key) if isinstance(held := self.holder, dict) else held[self.key]
         return None if value is None else on_host(value)
 
+    view = read
+
     def spec(self) -> Spec | None:
         return None if (value := self.read()) is None else spec_of(value)
 
     def differs_from(self, value: Value) -> bool:
         return (old := self.read()) is None or not np.array_equal(old, value)
 
-    def write(self, value: Value) -> None:
-        """The array is replaced, and not changed, since its user may hold it too."""
+    def replace(self, value: Value, journal: Journal) -> None:
+        """Takes ownership of `value`. The old array is not changed, since its user may hold it too."""
         if self.differs_from(value):
-            array, is_scalar = np.array(value), isinstance(self.read(), np.generic)
+            array, is_scalar = np.asarray(value), isinstance(self.read(), np.generic)
+            journal.note_item(self.holder, self.key)
             self.holder[self.key] = array[()] if is_scalar else array
             CONSTANTS.set(CONSTANTS.value + 1, "a constant that was loaded")
 

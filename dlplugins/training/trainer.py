@@ -28,10 +28,10 @@ from dlplugins.training import statistics
 from dlplugins.training.batches import Batch, Metrics, Report
 from dlplugins.training.best import Best
 from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batches, with_columns
-from dlplugins.training.files import PathLike, require_writable
 from dlplugins.training.history import History
 from dlplugins.training.metrics import Sum, by_name, counted, put_by, reports_on, summarised
 from dlplugins.training.progress import Progress
+from dlplugins.training.replacing import PathLike, require_writable
 from dlplugins.training.resuming import FitCheckpoint, Resumed
 from dlplugins.training.slots import contexts_of, require_listed
 from dlplugins.training.terms import Terms

@@ -3,7 +3,7 @@
 A fresh model has none of it, so a checkpoint records its structure as well as its arrays.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,11 +15,13 @@ from dlplugins.graph.program import flatten
 from dlplugins.nn.buffers import Buffer
 from dlplugins.nn.model import Model
 from dlplugins.nn.ownership import Search
+from dlplugins.training.deferred import Tensor
+from dlplugins.training.journal import Journal
 from dlplugins.training.records import Tensors
 from dlplugins.training.rehearsal import interpreted
 
 KEPT_PREFIX = "@kept/"
-_UNSET = ["unset"]
+UNSET = ["unset"]
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
 
 
@@ -54,17 +56,22 @@ def _encoded(value: Any, path: str, tensors: Tensors) -> Any:
     else:
         raise _NotDataError
     name = f"{KEPT_PREFIX}{path}/{len(tensors)}"
-    tensors[name] = np.array(array, order="C")
+    tensors[name] = array
     return [kind, name]
 
 
-def decoded(entry: Any, tensors: Tensors, constant: Callable[[Any], object]) -> Any:
+def decoded(
+    entry: Any,
+    tensors: Mapping[str, Tensor],
+    constant: Callable[[Any], object],
+    read: Callable[[Any], Any] = np.array,
+) -> Any:
     if not isinstance(entry, list):
         return entry
     kind, *parts = entry
     if kind in _CONTAINERS:
-        return _CONTAINERS[kind](decoded(part, tensors, constant) for part in parts)
-    array = np.array(tensors[parts[0]])
+        return _CONTAINERS[kind](decoded(part, tensors, constant, read) for part in parts)
+    array = read(tensors[parts[0]])
     return constant(array) if kind == "constant" else array[()] if kind == "scalar" else array
 
 
@@ -74,18 +81,21 @@ def read_by(path: str, place: Buffer) -> tuple[Any, Tensors] | None:
     try:
         return _encoded(place.holder[place.key], path, tensors), tensors
     except (KeyError, ValueError):
-        return _UNSET, {}
+        return UNSET, {}
     except (_NotDataError, RecursionError):
         return None
 
 
 def read_variables(model: Model) -> tuple[dict[str, Any], Tensors]:
     found = {path: x for path, place in variables_in(model).items() if (x := read_by(path, place))}
-    tensors = {name: x for _, own in found.values() for name, x in own.items()}
+    # Copies, since a call of `forward` may change them in place.
+    tensors: Tensors = {n: np.array(x) for _, own in found.values() for n, x in own.items()}
     return {path: entry for path, (entry, _) in found.items()}, tensors
 
 
-def outdated(model: Model, entries: dict[str, Any], tensors: Tensors) -> dict[str, Buffer]:
+def outdated(
+    model: Model, entries: dict[str, Any], tensors: Mapping[str, Tensor]
+) -> dict[str, Buffer]:
     """The variables that a checkpoint would change. One that holds a part of the model stays."""
 
     def differs(path: str, place: Buffer) -> bool:
@@ -104,19 +114,25 @@ def _is_activation(value: object) -> bool:
     return isinstance(value, Node) and bool(value.operands)
 
 
-def write_variables(model: Model, entries: dict[str, Any], tensors: Tensors, hp: Any) -> None:
+def write_variables(
+    model: Model, entries: dict[str, Any], tensors: Mapping[str, Tensor], hp: Any, journal: Journal
+) -> None:
     for path, (holder, key, _) in outdated(model, entries, tensors).items():
-        if entries[path] == _UNSET:
+        journal.note_item(holder, key)
+        if entries[path] == UNSET:
             del holder[key]
             continue
         new, old = decoded(entries[path], tensors, hp.constant if hp else np.asarray), None
         with suppress(KeyError, ValueError):
             old = holder[key]
         # `forward` changes these in place, and whoever else holds one follows it.
-        if type(old) is type(new) is list:
-            old[:] = new
-        elif type(old) is type(new) is dict:
-            old.clear()
-            old.update(new)
+        if type(old) is type(new) and isinstance(old, list | dict):
+            journal.note(_refill, old, old.copy())
+            _refill(old, new)
         else:
             holder[key] = new
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(items)

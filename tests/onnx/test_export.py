@@ -29,9 +29,9 @@ from dlplugins import (
     scan,
 )
 from dlplugins.onnx import ExportError, export
-from dlplugins.training.files import read_file
 from tests.helpers import context
 from tests.onnx.support import normal
+from tests.training.runs import read_file
 
 X = normal(4, 3)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from dlplugins import Dataset, hookimpl, load, nn, save
 from dlplugins.training.checkpoints import contexts_of, gather
+from dlplugins.training.files import opened, write_to
 from plugins_contrib import Adam, ReduceOnPlateau
 from tests.helpers import context
 
@@ -59,6 +60,16 @@ def bits(model):
     """All that a checkpoint would hold, in a form that compares exactly."""
     tensors, record = gather(model, contexts_of(model))
     return {name: (a.dtype, a.shape, a.tobytes()) for name, a in tensors.items()}, record
+
+
+def read_file(path):
+    with opened(path) as (tensors, record):
+        return {name: np.asarray(tensor) for name, tensor in tensors.items()}, record
+
+
+def write_file(path, tensors, record):
+    with Path(path).open("wb") as file:
+        write_to(file, tensors, record)
 
 
 def start(*arguments):

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from dlplugins import Dataset, UnsupportedError, hookimpl, load, nn
-from dlplugins.training.files import read_file, write_file
 from plugins_contrib import Adam, EarlyStopping, WeightAverage
 from tests.helpers import context
-from tests.training.runs import bits, fit, make_trainer, network, rows
+from tests.training.runs import bits, fit, make_trainer, network, read_file, rows, write_file
 
 SCORES = [5, 3, 2.9, 4, 6, 7]
 

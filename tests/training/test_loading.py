@@ -18,10 +18,9 @@ from dlplugins import (
     nn,
     save,
 )
-from dlplugins.training.files import read_file, write_file
 from plugins_contrib import LearningRate, LoRA
 from tests.helpers import batch, context
-from tests.training.runs import bits
+from tests.training.runs import bits, read_file, write_file
 
 X, Y = batch()
 SQUARE = np.arange(16, dtype=np.float32).reshape(4, 4)

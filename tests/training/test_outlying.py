@@ -1,15 +1,17 @@
 """Global arrays are compared on loading, and those that only other methods read are saved."""
 
 import sys
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from dlplugins import ArgumentError, CheckpointError, Dataset, load, nn, save
-from dlplugins.training.files import read_file, write_file
 from plugins_contrib import Adam
 from tests.helpers import batch, context
+from tests.training.runs import bits, read_file, write_file
 
 X, Y = batch()
 HERE = sys.modules[__name__]
@@ -143,7 +145,9 @@ def test_what_other_methods_read_is_saved(hp, path, weights_only):
     model, twin = (nn.Sequential(Coder(hp, seed)) for seed in (0, 1))
     model[0].adapt(X)
     save(path, model)
-    assert load(path, twin, weights_only=weights_only) == ([], [])
+    with pytest.raises(CheckpointError, match=r"values of `0\.basis`\."):
+        load(path, twin, weights_only=weights_only)
+    assert load(path, twin, weights_only=weights_only, replace=["0.basis"]) == ([], [])
     assert np.array_equal(twin[0].decode(X), model[0].decode(X))
     assert np.array_equal(twin[0].unread, drawn(1))
 
@@ -170,6 +174,86 @@ def test_a_refused_resume_leaves_them_and_an_accepted_one_loads_them(machine, pa
     assert np.array_equal(twin.basis, drawn(1))
     fit(twin, nn.cross_entropy)
     assert np.array_equal(twin.basis, first.basis)
+
+
+@pytest.mark.parametrize("options", [{}, {"weights_only": True}, {"strict": False}], ids=str)
+def test_other_values_are_refused_until_one_side_is_chosen(hp, path, options):
+    save(path, Coder(hp, 0))
+    before = bits(twin := Coder(hp, 1))
+    with pytest.raises(CheckpointError, match=r"`basis`.*keep=\['basis'\].*replace=\['basis'\]"):
+        load(path, twin, **options)
+    for names in ({"replace": "P"}, {"replace": "bases"}, {"keep": "basis", "replace": "basis"}):
+        with pytest.raises(ArgumentError, match=f"`{names['replace']}`"):
+            load(path, twin, **names, **options)
+    assert bits(twin) == before
+    load(path, twin, keep="basis", **options)
+    assert np.array_equal(twin.basis, drawn(1))
+    assert np.array_equal(twin.scale, drawn(0, 3))
+    load(path, twin, replace="basis", **options)
+    assert np.array_equal(twin.basis, drawn(0))
+
+
+class Holding(nn.Model):
+    def __init__(self, hp, held):
+        self.dense = hp.Dense(4, 3)
+        self.hold(held)
+
+    def forward(self, x):
+        return self.dense(x)
+
+    def hold(self, held):
+        self.held = held
+
+    def report(self):
+        return self.held
+
+
+LOG = list(drawn(0, 3))
+TIMES = 1.7e9 + np.arange(4)
+
+
+@pytest.mark.parametrize(
+    ("saved", "own", "outcome"),
+    [
+        (X, None, "loaded"),
+        (X, 0.5, "loaded"),
+        (X, np.zeros((0, 4)), "loaded"),
+        ({"mean": X[0], "std": X[1]}, {"mean": np.zeros(4), "std": np.ones(4)}, "loaded"),
+        (LOG, [], "loaded"),
+        (LOG, LOG[:2], "loaded"),
+        (LOG[:2], LOG, "stays"),
+        ({"loss": LOG[:2]}, {"loss": LOG}, "stays"),
+        (X, np.nextafter(X, np.float32(9)), "stays"),
+        (X, X[::-1], "refused"),
+        (X, X[:2], "refused"),
+        (X, X[::-1].tolist(), "refused"),
+        ([X], [X, X + 1], "refused"),
+        (LOG, LOG[1:], "refused"),
+        (TIMES, TIMES + 1, "refused"),
+        (np.array([0, 1, 1]), np.array([1, 0, 1]), "refused"),
+    ],
+)
+def test_what_a_method_assigns_is_loaded_only_if_nothing_is_lost(hp, path, saved, own, outcome):
+    save(path, Holding(hp, saved))
+    twin = Holding(hp, own)
+    with pytest.raises(CheckpointError, match="`held`") if outcome == "refused" else nullcontext():
+        load(path, twin)
+    np.testing.assert_equal(twin.held, saved if outcome == "loaded" else own)
+
+
+def test_a_fit_on_new_data_does_not_bring_the_old_back(machine, path):
+    def fit(x, **options):
+        model = Holding(context(Adam, machine=machine), x)
+        trainer = model.dense.hp.Trainer(model, nn.cross_entropy)
+        return model, partial(trainer.fit, Dataset(x, Y), 2, checkpoint=path, **options)
+
+    fit(X)[1]()
+    model, go_on = fit(X + 1, resume=True)
+    with pytest.raises(CheckpointError, match=r"`held`.*replace=.*keep="):
+        go_on()
+    assert np.array_equal(model.held, X + 1)
+    load(path, model, replace=["held"])
+    assert go_on().epochs == 2
 
 
 def test_a_global_of_another_method_is_warned_of(hp, path):

@@ -12,7 +12,7 @@ import pytest
 from dlplugins import ArgumentError, CompositionError, Training, load, save
 from dlplugins.core.paths import local_path
 from dlplugins.onnx import export
-from dlplugins.training.files import require_writable
+from dlplugins.training.replacing import require_writable
 from plugins_contrib import Adam, Dumping, TensorBoard
 from tests.helpers import batch, context
 

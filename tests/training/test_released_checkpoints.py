@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 
 from dlplugins import CheckpointError, DLPluginsWarning, load, save
 from dlplugins.training.checkpoints import contexts_of, gather
-from dlplugins.training.files import read_file
 from tests.training.fixtures.released import CASES, FOLDER, adapting, fit, path_of
+from tests.training.runs import read_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:The release that wrote this checkpoint left out")
 NUMBERS = json.loads((FOLDER / "numbers.json").read_text())
