@@ -1,5 +1,6 @@
 """What the runtime asks of a backend. A new one subclasses `Backend`, and a plugin selects it."""
 
+import itertools
 import os
 import threading
 import time
@@ -7,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.locking import Domain
-from dlplugins.graph.program import Program
+from dlplugins.graph.program import Aliases, Program
 from dlplugins.graph.sizes import ShapeEnv
 from dlplugins.graph.spec import Spec, Value
 
@@ -20,6 +23,8 @@ Values = Sequence[object]
 Arrays = Sequence[Array]
 Cached = Callable[[Hashable, Callable[[], E]], E]
 """`cached(key, make)` gives what `make` gave for that key, in any context."""
+Commit = Callable[[Callable[[], int]], int]
+"""Is given the native call, as a built-in, to make at one stroke with whatever must follow it."""
 
 IMPORTED_AT = time.time()
 
@@ -28,6 +33,20 @@ COMPILING = threading.RLock()
 if hasattr(os, "register_at_fork"):
     _release = COMPILING.release
     os.register_at_fork(before=COMPILING.acquire, after_in_parent=_release, after_in_child=_release)
+
+
+class CellUses(NamedTuple):
+    """What a backend that `shares_cells` is told of them, by position among inputs and outputs."""
+
+    aliases: Aliases = ()
+    """The cells that are written where they lie."""
+    steady: tuple[int, ...] = ()
+    """The cells that seldom change between runs, so that work on them alone is worth keeping."""
+    undoes: bool = False
+    """Whether a run that stops early may leave a cell changed."""
+
+
+PLAIN_CELLS = CellUses()
 
 
 class Traced(NamedTuple):
@@ -42,6 +61,22 @@ class Traced(NamedTuple):
     """What `Backend.options` gave."""
     env: ShapeEnv | None = None
     """Its variables, if any of its sizes vary."""
+    cells: CellUses = PLAIN_CELLS
+
+    @property
+    def in_place(self) -> dict[Cell, int]:
+        """The position in `reads` of each cell that has an alias."""
+        return {
+            self.reads[at - self.arguments]: at - self.arguments for _, at in self.cells.aliases
+        }
+
+
+_versions = itertools.count(1)
+
+
+def new_version() -> Array:
+    """Of some steady cells' values. No two are alike, since contexts share executables."""
+    return np.array(next(_versions))
 
 
 class SizeTable(NamedTuple):
@@ -55,21 +90,26 @@ class SizeTable(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """Code for the cells as they lie now. `run` takes arguments, `before`, results and `after`."""
+    """Code for the cells as they lie now. `run` takes arguments, `before`, results and `after`.
+
+    With steady cells, their version follows. With aliases, a `Commit` comes last.
+    """
 
     run: Callable[[tuple[Any, ...]], int]
     before: Arrays
     after: Arrays
     spares: Sequence[Any]
     """The buffers that it writes."""
+    can_commit: bool = True
+    """If not, it must be run on copies."""
 
 
 class Backend(ABC, Generic[E]):
     """Compiles programs into executables of type `E`, and runs those on cells."""
 
     takes_gpu_arrays: ClassVar[bool] = False
-    patches_rows: ClassVar[bool] = True
-    """Whether the host may write a few rows of a cell in place."""
+    shares_cells: ClassVar[bool] = True
+    """Whether its code can write a cell in place, and keep what it derives from one."""
     varies_sizes: ClassVar[bool] = False
     """Whether its code can take sizes at each call."""
     eager_programs: ClassVar[int] = 0

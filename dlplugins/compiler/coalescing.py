@@ -27,10 +27,15 @@ from dlplugins.compiler.loop_ir import (
 _MOVABLE = (MemorySpace.ARENA, MemorySpace.ARGUMENT)
 
 
-def coalesce(statements: list[Statement], results: Collection[Buffer]) -> list[Statement]:
-    """`results` are the arguments that the program may write."""
-    copies = [pair for each in walk(statements) if (pair := _copied(each))]
-    copies = [x for x in copies if all(b.space is MemorySpace.ARENA or b in results for b in x)]
+def coalesce(
+    statements: list[Statement], results: Collection[Buffer], kept: Collection[Buffer] = ()
+) -> list[Statement]:
+    """`results` are the arguments that may be written, and `kept` the temporaries that may not."""
+
+    def is_writable(buffer: Buffer) -> bool:
+        return buffer in results or (buffer.space is MemorySpace.ARENA and buffer not in kept)
+
+    copies = [x for each in walk(statements) if (x := _copied(each)) and all(map(is_writable, x))]
     if not copies:
         return statements
     liveness = _Liveness(statements, {buffer for pair in copies for buffer in pair})
@@ -51,6 +56,17 @@ def coalesce(statements: list[Statement], results: Collection[Buffer]) -> list[S
 def _fills(stage: Stage, target: Access) -> bool:
     """Whether a store reaches all of its buffer."""
     return not (target.indices or stage.limits) and stage.outputs == target.buffer.size
+
+
+def _inputs(stage: Stage) -> list[Buffer]:
+    """The buffers that it reads, other than where it has just stored."""
+    stored: set[Access] = set()
+    read = accesses(stage.body) if stage.body else []
+    for target, value, mode in stage.stores:
+        read += [load for load in accesses(value) if load not in stored]
+        read += accesses(target)[mode is not Write.ADD :]
+        stored.add(target)
+    return [load.buffer for load in read]
 
 
 def _copied(statement: Statement) -> tuple[Buffer, Buffer] | None:
@@ -101,9 +117,10 @@ class _Liveness:
         return self.before(loop.body, needed | live) | live
 
     def _before_stage(self, stage: Stage, live: set[Buffer]) -> set[Buffer]:
+        if self._owners.keys().isdisjoint(stage.buffers()):
+            return live
         targets = [to for to, _, mode in stage.stores if mode in (Write.SET, Write.ADD)]
-        written, own = self._among([to.buffer for to in targets]), set(stage.targets(Write.SET))
-        read = self._among([load.buffer for load in stage.loads if load not in own])
+        written, read = self._among([to.buffer for to in targets]), self._among(_inputs(stage))
         is_copy = bool(written) and _copied(stage) is not None
         reduced = {load.buffer for load in accesses(stage.body)} if written and stage.body else ()
         for target in targets:
@@ -120,7 +137,7 @@ class _Liveness:
                 ]
                 needed = live - read if is_copy else live
                 self.conflicts[buffer] |= (needed | written | self._among(elsewhere)) - {buffer}
-        filled = {to.buffer for to in own if to.buffer in written and _fills(stage, to)}
+        filled = {x.buffer for x in stage.targets(Write.SET) if written and _fills(stage, x)}
         return (live - filled) | read
 
 

@@ -27,9 +27,11 @@ from dlplugins.compiler.loop_ir import (
     Statement,
     Write,
 )
+from dlplugins.compiler.loop_transforms import canonical
 from dlplugins.graph.sizes import Size, ceil_div, divides, hint, long_division, never_above
 
 _MOST_ATTEMPTS = 24
+_LEAST_JOINED_WORK = 1 << 21
 _LARGEST_HASTENED = 1 << 20
 
 
@@ -80,6 +82,7 @@ def _merged(
     statements: Sequence[Statement], users: Counter[Buffer], blocking: Blocking
 ) -> list[Statement]:
     done: list[Statement] = []
+    statements = [_with_rows_joined(each, blocking) for each in statements]
     runs = partitionby(lambda each: isinstance(each, Barrier), statements)
     pending = [list(map(Unit, run)) for run in runs][::-1]
     tried: set[Unit] = set()
@@ -93,6 +96,15 @@ def _merged(
                 statement = statement.with_body(_merged(statement.body, users, blocking))
             done.append(statement)
     return done
+
+
+def _with_rows_joined(statement: Statement, blocking: Blocking) -> Statement:
+    """A few long sequences make poor blocks, but their positions, taken together, make good ones."""
+    if not isinstance(statement, Stage) or hint(work(statement)) < _LEAST_JOINED_WORK:
+        return statement
+    axis = _outermost_axis(statement)
+    is_cut = axis is None or blocking.count(statement.hinted, axis, False)
+    return statement if is_cut else canonical(statement)
 
 
 def _first_group(

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 V = TypeVar("V")
 
+_LARGEST_WITH_SPARE = 1 << 18
+"""In bytes."""
+
 
 class Setting(Generic[T]):
     """A value that traced code may branch on. Changing it makes that code trace again."""
@@ -51,6 +54,7 @@ class Cell:
 
     It has two buffers. A step reads the front one and writes the spare, and swaps them only once
     every check has passed. They lie wherever it last ran: in the host's memory, or in a GPU's.
+    A large one has no spare until native code asks for it, and is otherwise written in place.
     """
 
     owner: Callable[[], object] | None = None
@@ -73,6 +77,12 @@ class Cell:
 
     def value_in(self, buffer: Any) -> Array:
         return buffer.item() if self.layout.value.weak else np.asarray(buffer)
+
+    def spare(self) -> Array:
+        if self.buffers[1] is None:
+            self.buffers[1] = aligned_empty(*self.layout.value[:2])
+        spare: Array = self.buffers[1]
+        return spare
 
     def move_to(self, buffers: Sequence[object]) -> None:
         """The first of them holds its value. No write may be pending."""
@@ -102,26 +112,36 @@ class Cell:
             hand_over({self: value}, None)  # type: ignore[dict-item]
 
 
-def _buffers_holding(value: Operand) -> list[Array]:
+def _buffers_holding(value: Operand) -> list[Any]:
     shape, dtype, _ = spec_of(value)
-    buffers = [aligned_empty(shape, dtype), aligned_empty(shape, dtype)]
-    buffers[0][...] = value
-    return buffers
+    front = aligned_empty(shape, dtype)
+    front[...] = value
+    return [front, aligned_empty(shape, dtype) if front.nbytes <= _LARGEST_WITH_SPARE else None]
 
 
 def _commit(writes: dict[Cell, Value], domains: Domains) -> None:
     actions: list[Callable[[], None]] = []
+    overwritten = [cell.buffers[0] for cell in writes if cell.buffers[1] is None]
     for cell, value in writes.items():
-        if value is cell.buffers[1]:  # Native code wrote it in place.
+        if value is cell.buffers[1]:  # Native code wrote it there.
             actions.append(cell.buffers.reverse)
-        elif (spec := spec_of(value)) == cell.layout.value:
-            cell.buffers[1][...] = value
-            actions.append(cell.buffers.reverse)
-        else:
+        elif (spec := spec_of(value)) != cell.layout.value:
             cell.domain.settings += 1
             actions.append(partial(cell.buffers.__setitem__, slice(None), _buffers_holding(value)))
             actions.append(partial(setattr, cell.layout, "value", spec))
+        elif cell.buffers[1] is None:
+            actions.append(partial(cell.buffers[0].__setitem__, ..., _apart(value, overwritten)))
+        else:
+            cell.buffers[1][...] = value
+            actions.append(cell.buffers.reverse)
     uninterrupted(actions, domains)
+
+
+def _apart(value: Value, others: Sequence[Array]) -> Array:
+    """A copy, if it could be a view of any of `others`."""
+    array = np.asarray(value)
+    is_view = array.base is not None and any(np.may_share_memory(array, x) for x in others)
+    return array.copy() if is_view else array
 
 
 def hand_over(writes: dict[Cell, Value], transaction: "Transaction | None") -> None:
@@ -132,11 +152,14 @@ def hand_over(writes: dict[Cell, Value], transaction: "Transaction | None") -> N
         exclusively(domains, _commit, writes, domains)
 
 
-def uninterrupted(actions: Iterable[Callable[[], None]], domains: Domains) -> None:
-    """Runs built-in calls with no bytecode between them, so that Ctrl-C cannot split a commit."""
+def uninterrupted(actions: Iterable[Callable[[], object]], domains: Domains) -> bool:
+    """Runs built-in calls with no bytecode between them, so that Ctrl-C cannot split a commit.
+
+    It stops at the first whose result is true, and tells whether there was one.
+    """
     for domain in domains:
         domain.commits += 1
-    any(map(operator.call, actions))
+    return any(map(operator.call, actions))
 
 
 class Transaction:

@@ -11,7 +11,17 @@ from dlplugins.core.errors import DTypeError, ShapeError
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.inference import GenericInference
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Deltas, Dual, Flags, Linearized, Op, Tangents, Values, sum_of
+from dlplugins.graph.op import (
+    OPERATIONS,
+    Deltas,
+    Dual,
+    Flags,
+    Linearized,
+    Op,
+    Tangents,
+    Values,
+    sum_of,
+)
 from dlplugins.graph.program import Program, trace
 from dlplugins.graph.spec import (
     BOOL,
@@ -265,6 +275,20 @@ identity = passing("identity", lambda x: x)
 
 def unbundled(whole: Value, count: int) -> list[Value]:
     return [pick(whole, part=part) for part in range(count)]
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether its work is so throughout: it cannot fail, and costs about what a copy does."""
+    return _is_elementwise(node.op, tuple(each.spec for each in node.operands), node.params)
+
+
+def _is_elementwise(op: Op, specs: tuple[Spec, ...], params: Params) -> bool:
+    if isinstance(op, Composite):
+        body = op.body(specs, params)
+        return all(
+            _is_elementwise(x, body.specs_at(at), own) for x, at, own, _ in body.instructions
+        )
+    return not specs or isinstance(op, Elementwise) or op in (identity, OPERATIONS["broadcast_to"])
 
 
 def bare(node: Node) -> Node:

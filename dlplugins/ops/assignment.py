@@ -1,7 +1,6 @@
 """`x.at[index].set(v)` and `.add(v)`: assignment that makes a changed copy."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,8 @@ from dlplugins.ops.indexing import Pattern, index, parsed, scatter, scatter_set
 from dlplugins.ops.shapes import broadcast, positions, reshape, shape_of
 
 
-def _by_rows(
-    x: Value, values: Value, indices: Sequence[Value], shape: Shape, pattern: Pattern, place: int
+def by_rows(
+    x: Value, values: Value, *indices: Value, shape: Shape, pattern: Pattern, place: int
 ) -> tuple[Value, Value, Value]:
     """`x` as rows of the last axes that the key takes whole; the rows it picks; a value for each."""
     kept = len(shape)
@@ -38,7 +37,7 @@ def _by_rows(
 
 @Composite
 def _with_set(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
-    rows, places, values = _by_rows(x, values, indices, **key)
+    rows, places, values = by_rows(x, values, *indices, **key)
     if not places.size:
         return x
     is_distinct = all(spec_of(each).size == 1 for each in indices)
@@ -47,8 +46,11 @@ def _with_set(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
 
 @Composite
 def _with_added(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
-    rows, places, values = _by_rows(x, values, indices, **key)
+    rows, places, values = by_rows(x, values, *indices, **key)
     return reshape(rows + scatter(values, places, shape=rows.shape), shape=x.shape)
+
+
+ASSIGNMENTS = (_with_set, _with_added)
 
 
 class _Selection(NamedTuple):

@@ -14,15 +14,18 @@ from dlplugins.graph.cell import current
 from dlplugins.graph.guards.accesses import Access, Variable, accesses_of, variables_of
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import CONSTANT, as_node, as_value
-from dlplugins.graph.op_types import Composite, Elementwise, identity, promoted, unbundled
-from dlplugins.graph.program import Program, flatten
+from dlplugins.graph.op_types import (
+    is_elementwise,
+    promoted,
+    unbundled,
+)
+from dlplugins.graph.program import flatten
 from dlplugins.graph.spec import BOOL, Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.bodies import Body, T, traced_body, values_like, values_of
 from dlplugins.ops.branches import branch
 from dlplugins.ops.effects import Effects, scope
 from dlplugins.ops.elementwise import cast, choose
-from dlplugins.ops.shapes import broadcast
 from dlplugins.ops.writes import Writes, common_spec, conformed, write_all
 
 
@@ -105,7 +108,7 @@ def _cond(test: object, calls: Sequence[Callable[[], object]], may_select: bool)
     if isinstance(transaction, Tracing):
         transaction.branches.append(range(start, next(births)))
     test, count = cast(test, BOOL).reshape(()), len(sides[0])
-    if may_select and _is_cheap(both.program):
+    if may_select and all(map(is_elementwise, set(both.nodes).difference(both.inputs))):
         computed = both.program(*both.inputs)
         parts: Iterator[Value] = map(choose, [test] * count, computed[:count], computed[count:])
     else:
@@ -144,14 +147,3 @@ def _alike(first: object, second: object) -> tuple[list[list[Node]], Structure]:
         raise ShapeError(f"The branches of a cond must return alike, not {one} and {other}.")
     dtypes = [promoted(spec_of(a), spec_of(b)) for a, b in zip(left, right, strict=True)]
     return [[as_node(x) for x in map(cast, side, dtypes)] for side in (left, right)], structure
-
-
-def _is_cheap(program: Program) -> bool:
-    """Whether it is elementwise throughout: it cannot fail, and costs about what a copy does."""
-    for op, slots, params, _ in program.instructions:
-        if isinstance(op, Composite):
-            if not _is_cheap(op.body(program.specs_at(slots), params)):
-                return False
-        elif slots and not (isinstance(op, Elementwise) or op in (identity, broadcast)):
-            return False
-    return True

@@ -113,7 +113,9 @@ class Job:
             return body(placeholders)
 
         return without_collecting(
-            partial(NativeCall, on_this_machine, specs, self._executor.backend, env)
+            partial(
+                NativeCall, on_this_machine, specs, self._executor.backend, env, self.usage.trains
+            )
         )
 
     def compile_if_due(

@@ -1,13 +1,23 @@
 """A Python function over cells, traced once, and then run as one native call."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 
-from dlplugins.backends.interface import COMPILING, Backend, Binding, SizeTable, Traced
+from dlplugins.backends.interface import (
+    COMPILING,
+    Backend,
+    Binding,
+    CellUses,
+    SizeTable,
+    Traced,
+    new_version,
+)
+from dlplugins.compiler.in_place import InPlace, in_place_writes
 from dlplugins.compiler.sparsity import sparse_writes
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.collecting import without_collecting
@@ -17,6 +27,7 @@ from dlplugins.graph.cell import Cell, current, hand_over, uninterrupted, within
 from dlplugins.graph.guards.conditions import Guard
 from dlplugins.graph.guards.observing import observe_pure
 from dlplugins.graph.locking import clock, in_order
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node, input_node
 from dlplugins.graph.program import Graph, as_built, flatten_in_order
 from dlplugins.graph.sizes import ShapeEnv, sizes_in
@@ -31,11 +42,18 @@ executables: RecentlyUsed[Any] = RecentlyUsed(capacity=128)
 """By program, for every context. Each belongs to the backend that made it."""
 
 
-class NativeCall:
-    """Its results are the body's, and then the indices and rows of each cell that is patched."""
+_FEWEST_STEADY_BYTES = 32 << 10
+_COMMITS = operator.attrgetter("commits")
 
+
+class NativeCall:
     def __init__(
-        self, body: Body, specs: Sequence[Spec], backend: Backend[Any], env: ShapeEnv | None = None
+        self,
+        body: Body,
+        specs: Sequence[Spec],
+        backend: Backend[Any],
+        env: ShapeEnv | None = None,
+        trains: bool = True,
     ) -> None:
         arguments = [input_node(spec) for spec in specs]
 
@@ -47,38 +65,50 @@ class NativeCall:
         (tracing, results, options), guards, *_ = observe_pure(trace, "A `@fusible` method")
         self.backend, self.assumptions = backend, tracing.assumptions
         self.assumptions.guards.extend(guards)
-        writes = {cell: as_node(value) for cell, value in tracing.writes.items()}
-        patchable = writes if backend.patches_rows else {}
-        patches, conditions, zeros = sparse_writes(tracing.reads, patchable, tracing.conditions)
-        for cell in zeros:
-            stays = Guard("not {0}[0].item()", (cell.buffers,), "a number that was 0")
-            self.assumptions.guards.add(cell, stays)
-        self.patched = list(patches)
-        writes = {cell: node for cell, node in writes.items() if cell not in patches}
         outputs = [as_node(result) for result in results if result is not None]
-        outputs += chain.from_iterable(patches.values())
-        given = [*arguments, *tracing.reads.values()]
-        roots = [*outputs, *writes.values(), as_node(check(*conditions))]
+        writes, checked, in_place = self._writes(tracing)
+        given, roots = [*arguments, *tracing.reads.values()], [*outputs, *writes.values(), checked]
         graph = flatten_in_order(as_built(roots, given), roots, given)
         _require_closed(graph, len(given), tracing.branches)
         written = {cell: node.spec for cell, node in writes.items()}
         for size in sizes_in(tuple(written.values())):
             size.needs_value()  # A cell has one shape at a time.
         reads, shown = list(tracing.reads), [node.spec for node in outputs]
-        self.traced = Traced(graph.program, len(specs), reads, shown, written, options, env)
+        inputs = {cell: at for at, cell in enumerate(reads, len(specs))}
+        aliases = [
+            (at, inputs[x]) for at, x in enumerate(writes, len(outputs)) if x in in_place.writes
+        ]
+        steady = () if trains or not backend.shares_cells else _steady(inputs, writes)
+        cells = CellUses(tuple(aliases), steady, in_place.undoes)
+        self.traced = Traced(graph.program, len(specs), reads, shown, written, options, env, cells)
         self.executable: object = None
         self._gaps = [position for position, result in enumerate(results) if result is None]
         self._outputs = [(node.shape, node.dtype) for node in outputs]
         self._read_specs = [node.spec for node in tracing.reads.values()]
         self._cells = frozenset([*reads, *writes])
         self.domains = in_order(cell.domain for cell in self._cells)
-        self._changed = in_order(cell.domain for cell in (*writes, *patches))
+        self._changed = in_order(cell.domain for cell in writes)
         self._keeps_layouts = all(cell.layout.value == spec for cell, spec in written.items())
         self._passed, self._clock = backend.passed, clock(self.domains, "commits")
         self._bound_at = -1
         self._bindings: list[Binding | None] = [None, None]
-        self._swaps = [cell.buffers.reverse for cell in writes]
+        self._swaps = [cell.buffers.reverse for cell in writes if cell not in in_place.writes]
         self._swaps += [self._bindings.reverse] if self._swaps else []
+        self._has_aliases, self._version = bool(aliases), new_version()
+
+    def _writes(self, tracing: Tracing) -> tuple[dict[Cell, Node], Node, InPlace]:
+        """The new value of each cell, the check, and those of the values that are made in place."""
+        writes = {cell: as_node(value) for cell, value in tracing.writes.items()}
+        if not self.backend.shares_cells:
+            return writes, as_node(check(*tracing.conditions)), InPlace({}, False)
+        patches, conditions, zeros = sparse_writes(tracing.reads, writes, tracing.conditions)
+        for cell in zeros:
+            stays = Guard("not {0}[0].item()", (cell.buffers,), "a number that was 0")
+            self.assumptions.guards.add(cell, stays)
+        checked = as_node(check(*conditions))
+        # Within a transaction, a write is held back in any case.
+        in_place = in_place_writes(tracing.reads, writes, patches, checked, tracing.parent is None)
+        return writes | in_place.writes, checked, in_place
 
     def compile(self) -> None:
         with COMPILING:
@@ -98,27 +128,43 @@ class NativeCall:
         """
         results: list[Any] = [*starmap(np.empty, outputs or self._outputs)]
         transaction = current.get()
-        if self._keeps_layouts and (transaction is None or transaction.spares(self._cells)):
+        if self._keeps_layouts and (
+            transaction is None or (transaction.spares(self._cells) and not self._has_aliases)
+        ):
             # The buffers alternate between two arrangements, until someone else commits.
-            binding, commits = self._bindings[0], self._clock()
-            if binding is None or self._bound_at != commits:
-                binding = self._bind(is_stale=self._bound_at != commits)
+            is_stale = self._bound_at != (commits := self._clock())
+            if is_stale or (binding := self._bindings[0]) is None:
+                binding = self._bind(is_stale)
                 commits = self._bound_at = self._clock()
-            run, before, after, spares = binding
-            if run((*self._passed(arguments), *before, *results, *after)):
+            run, before, after, spares, can_commit = binding
+            if not can_commit:
+                has_run = self._run_on_copies(arguments, results)
+            elif self._has_aliases:
+                has_run = not run(
+                    (
+                        *self._passed(arguments),
+                        *before,
+                        *results,
+                        *after,
+                        partial(self._commit, spares),
+                    )
+                )
+            elif run((*self._passed(arguments), *before, *results, *after)):
                 return None
-            if self._changed:
-                # Python, called back, may have moved or swapped buffers.
-                if commits != self._clock():
-                    self._hand_over([np.array(each) for each in spares], results)
+            else:
+                has_run = True
+                if not self._changed:
+                    pass
+                elif commits != self._clock():  # Python, called back, may have swapped buffers.
+                    self._hand_over([np.array(each) for each in spares])
                 elif transaction is not None:
-                    in_place = {cell: cell.buffers[1] for cell in self.traced.writes}
-                    transaction.absorb(in_place | self._patched_values(results))
+                    transaction.absorb({cell: cell.buffers[1] for cell in self.traced.writes})
                 else:
-                    patches = self._patches(results) if self.patched else None
-                    uninterrupted(patches + self._swaps if patches else self._swaps, self._changed)
+                    uninterrupted(self._swaps, self._changed)
                     self._bound_at += len(self._changed)
-        elif not self._run_on_copies(arguments, results):
+        else:
+            has_run = self._run_on_copies(arguments, results)
+        if not has_run:
             return None
         for position in self._gaps:
             results.insert(position, None)
@@ -126,22 +172,26 @@ class NativeCall:
 
     def _bind(self, is_stale: bool) -> Binding:
         binding = self.backend.bind(self.executable, self.traced)
+        if self.traced.cells.steady:
+            self._version = new_version() if is_stale else self._version
+            binding = binding._replace(after=[*binding.after, self._version])
         self._bindings[:] = binding, None if is_stale else self._bindings[1]
         return binding
 
-    def _patches(self, results: list[Array]) -> list[Callable[[], None]]:
-        return [partial(c.buffers[0].__setitem__, *rows) for c, rows in self._take_patches(results)]
-
-    def _take_patches(self, results: list[Array]) -> list[tuple[Cell, tuple[Array, Array]]]:
-        """Removes each patch's indices and rows from the end of `results`."""
-        return [(cell, (results.pop(-2), results.pop())) for cell in reversed(self.patched)]
-
-    def _patched_values(self, results: list[Array]) -> dict[Cell, Value]:
-        values: dict[Cell, Value] = {}
-        for cell, (indices, rows) in self._take_patches(results):
-            values[cell] = patched = np.array(cell.read())
-            patched[indices] = rows
-        return values
+    def _commit(self, written: Sequence[Array], native: Callable[[], int]) -> int:
+        """Runs code that changes some cells in place, and swaps the others at the same stroke."""
+        counts = list(map(_COMMITS, self.domains))
+        was_overtaken = partial(any, map(operator.ne, map(_COMMITS, self.domains), counts))
+        ticks = [partial(setattr, each, "commits", each.commits + 1) for each in self._changed]
+        following = iter([was_overtaken, *ticks, *self._swaps])
+        waiting = operator.length_hint(following)
+        if not uninterrupted(chain([native], following), ()):
+            self._bound_at += len(self._changed)
+        elif operator.length_hint(following) == waiting:
+            return 1
+        else:
+            self._hand_over([np.array(each) for each in written])
+        return 0
 
     def _run_on_copies(self, arguments: Sequence[Value], results: list[Array]) -> bool:
         """For a run over writes that are pending, or one that changes the shape or dtype of a cell."""
@@ -151,13 +201,20 @@ class NativeCall:
         executable, traced = self.executable, self.traced
         written = self.backend.run_on_copies(executable, traced, arguments, reads, results)
         if written is not None:
-            self._hand_over(written, results)
+            self._hand_over(written)
         return written is not None
 
-    def _hand_over(self, written: Sequence[Value], results: list[Array]) -> None:
+    def _hand_over(self, written: Sequence[Value]) -> None:
         pairs = zip(self.traced.writes.items(), map(np.asarray, written), strict=True)
         values = {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
-        hand_over(values | self._patched_values(results), current.get())
+        hand_over(values, current.get())
+
+
+def _steady(inputs: dict[Cell, int], writes: Collection[Cell]) -> tuple[int, ...]:
+    """The positions of the arrays that are only read, if they are enough to be worth it."""
+    specs = {at: cell.layout.value for cell, at in inputs.items() if cell not in writes}
+    nbytes = sum(spec.size * spec.dtype.itemsize for spec in specs.values())
+    return tuple(at for at, x in specs.items() if x.shape) if nbytes >= _FEWEST_STEADY_BYTES else ()
 
 
 def _require_closed(graph: Graph, inputs: int, branches: Sequence[range]) -> None:

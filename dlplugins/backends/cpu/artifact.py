@@ -22,6 +22,9 @@ class Artifact(NamedTuple):
     variables: int
     sizes: int
     """The length of its table of sizes."""
+    has_aliases: bool
+    prepares: bool
+    """Whether its arena keeps work from one run to the next."""
 
     def to_bytes(self) -> bytes:
         """A line of JSON, and then the code and the constants."""

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,13 +12,13 @@ import numpy as np
 from dlplugins.backends import disk_cache
 from dlplugins.backends.cpu.artifact import CONSTANTS, ENTRY, FILL_SIZES, Artifact
 from dlplugins.backends.cpu.autotune import ThreadAutotuner
-from dlplugins.backends.cpu.callbacks import Run, calling_back
+from dlplugins.backends.cpu.callbacks import Entry, Run, calling_back
 from dlplugins.backends.cpu.jit import MachineCode
 from dlplugins.backends.cpu.pool import Launches, launches
 from dlplugins.backends.cpu.target import host
 from dlplugins.backends.fingerprint import fingerprint
-from dlplugins.backends.interface import COMPILING, Cached, SizeTable
-from dlplugins.graph.arrays import Array, aligned_empty, size_class
+from dlplugins.backends.interface import COMPILING, PLAIN_CELLS, Cached, CellUses, SizeTable
+from dlplugins.graph.arrays import CACHE_LINE, Array, aligned_empty, size_class
 from dlplugins.graph.program import Program
 from dlplugins.graph.sizes import ShapeEnv
 
@@ -49,14 +50,16 @@ class Executable:
             ways = launches() if artifact.is_parallel else Launches(0, 0)
             self.entry, self.launch = code.address(ENTRY), ways.shared
             self.nbytes = size_class(artifact.nbytes)
-            idle = _Arenas() if artifact.sizes else _idle_arenas(self.nbytes)
+            idle = _Arenas() if artifact.sizes or artifact.prepares else _idle_arenas(self.nbytes)
             self._fill_sizes = artifact.sizes and _FILL_SIZES(code.address(FILL_SIZES))
             constants = list(map(_placed, artifact.constants))
             if constants:
                 table = (ctypes.c_void_p * len(constants)).from_address(code.address(CONSTANTS))
                 table[:] = [each.ctypes.data for each in constants]
         self._variables, self._sizes = artifact.variables, artifact.sizes
-        entry, size, variables = _SIGNATURE(self.entry), self.nbytes, artifact.variables
+        entry: Entry = _SIGNATURE(self.entry)
+        size, variables = self.nbytes, artifact.variables
+        entry = _committing(entry) if artifact.has_aliases else entry
         self.calls_python = bool(callbacks)
         call = calling_back(callbacks, entry) if callbacks else None
 
@@ -90,30 +93,38 @@ class Executable:
         return SizeTable(table, *table[self._variables : self._variables + 2].tolist())
 
 
+def _committing(entry: Entry) -> Entry:
+    """Code that writes cells in place is called by the `Commit` that ends its arrays."""
+    return lambda start, way, arrays: arrays[-1](partial(entry, start, way, arrays))  # type: ignore[operator]
+
+
 def compiled(
-    program: Program, env: ShapeEnv | None, cached: Cached[Executable], takes_pointers: bool = False
+    program: Program,
+    env: ShapeEnv | None,
+    cached: Cached[Executable],
+    takes_pointers: bool = False,
+    cells: CellUses = PLAIN_CELLS,
 ) -> Executable:
-    key = fingerprint(program, env, host(), takes_pointers)
-    return cached(
-        key or (program, takes_pointers), lambda: _made(program, env, key, takes_pointers)
-    )
+    key = fingerprint(program, env, host(), takes_pointers, cells)
+    make = partial(_made, program, env, key, takes_pointers, cells)
+    return cached(key or (program, takes_pointers, cells), make)
 
 
 def _made(
-    program: Program, env: ShapeEnv | None, key: bytes | None, takes_pointers: bool
+    program: Program, env: ShapeEnv | None, key: bytes | None, takes_pointers: bool, cells: CellUses
 ) -> Executable:
     """From the cache on disk if it can be. A plan that calls Python is made again, for its calls."""
     if stored := key and disk_cache.read(key):
         return Executable(Artifact.from_bytes(stored))
     from dlplugins.backends.cpu.plan import Plan  # A process that finds its code needs no compiler.
 
-    plan = Plan(program, takes_pointers=takes_pointers, env=env)
+    plan = Plan(program, takes_pointers=takes_pointers, env=env, cells=cells)
     module = plan.module()
     if plan.callbacks or key is None:
         data = [
             hashlib.sha256(x.data.tobytes()).digest() for x in plan.constants if x.data is not None
         ]
-        key = fingerprint(module.text(), env, host(), plan.nbytes, data)
+        key = fingerprint(module.text(), env, host(), plan.nbytes, data, cells)
         if stored := key and disk_cache.read(key):
             return Executable(Artifact.from_bytes(stored), plan.callbacks)
     artifact = plan.compiled(module)
@@ -131,7 +142,9 @@ def _addressed(arena: Array) -> tuple[ctypes.c_void_p, Array]:
 
 
 def _new_arena(size: int) -> Array:
-    return aligned_empty((size,), np.dtype(np.uint8))
+    arena = aligned_empty((size,), np.dtype(np.uint8))
+    arena[:CACHE_LINE] = 0  # It is prepared for no version.
+    return arena
 
 
 def _idle_arenas(size: int) -> _Arenas:

@@ -59,7 +59,7 @@ def product_kernel(
     choices = list(_broadcast_choices(stage, lanes, target, is_invariant))
     choices += _folding_choices(stage, lanes, target)
     if not choices:
-        return None
+        return _lanewise_kernel(stage, lanes, target)
     best = min(choices, key=lambda choice: choice.cost)
     tasks = task_count(best.cost, target)
     if best.folded is None:
@@ -68,6 +68,21 @@ def product_kernel(
     stage = with_last(stage, best.rows_axis, best.columns_axis, best.folded)
     nests = [Nest(piece, lanes, folds=True) for piece in tiles(stage, best.rows, best.columns)]
     return [], kernel_of(nests, tasks)
+
+
+def _lanewise_kernel(stage: Stage, lanes: int, target: Target) -> tuple[list[Stage], Kernel] | None:
+    """Both factors as vectors, as in a depthwise convolution. A tile's rows share those of one."""
+    hinted, axes = stage.hinted, stage.tileable_axes
+    columns = next((a for a in axes if all(x.is_contiguous(a) for x in hinted.factors)), None)
+    free = [axis for x in hinted.factors if (axis := _free_axis(hinted, x)) is not None]
+    if columns is None or not free or hinted.extents[columns] < lanes // 2:
+        return None
+    rows_axis = max(free, key=hinted.extents.__getitem__)
+    rows = even_size(stage.extents[rows_axis], target.registers // 4)
+    vectors = target.registers // (2 * rows)
+    pieces = tiles(with_last(stage, rows_axis, columns), rows, min(vectors, 4) * lanes)
+    cost = hinted.outputs * hinted.depth / lanes + stores_cost(hinted, columns, lanes)
+    return [], kernel_of([Nest(piece, lanes) for piece in pieces], task_count(cost, target))
 
 
 def _free_axis(stage: Stage, constant: Access) -> int | None:

@@ -1,9 +1,9 @@
 """Turns each stage into a CPU kernel, as a pure function of the stage and the target."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from dlplugins.backends.cpu.products import product_kernel
@@ -23,9 +23,11 @@ from dlplugins.compiler.loop_ir import (
     Rewriter,
     Stage,
     Statement,
+    walk,
 )
 from dlplugins.compiler.loop_transforms import canonical, even_size, split_reduction
 from dlplugins.compiler.memory_plan import Kernel, Scheduled
+from dlplugins.compiler.preparing import is_fixed
 from dlplugins.graph.sizes import hint, usually_within, varies
 
 # A longer reduction is made in pieces: they fit in cache, share out, and keep rounding small.
@@ -34,10 +36,28 @@ _LONGEST_REDUCTION = 32768
 _MOST_PARTIALS = 1 << 24
 _SHARED_WEIGHT_BYTES = 512 * 1024
 _PAGE = 4096
+# A packed copy that is kept takes memory. It gains little where each value is used many times.
+_MOST_REUSE, _MOST_KEPT_BYTES, _LARGEST_HOISTED_BYTES = 512, 512 << 20, 64 << 20
+
+_IsInvariant = Callable[[Buffer], bool]
 
 
 def schedule(statements: Sequence[Statement], target: Target) -> list[Scheduled]:
-    return _Scheduler().block(statements, target, changing=None)[0]
+    return _Scheduler().block(statements, target, lambda _: False)[0]
+
+
+def schedule_with_steady(
+    statements: Sequence[Statement], target: Target, steady: Collection[Buffer]
+) -> tuple[list[Scheduled], list[Stage]]:
+    """Also gives the packing of `steady` buffers, which is needed only when they have changed."""
+    repaying: dict[Buffer, None] = {}
+    for stage in (each.hinted for each in walk(statements) if isinstance(each, Stage)):
+        for factor in (each for each in stage.factors if each.buffer in steady):
+            if stage.outputs * stage.depth <= _MOST_REUSE * footprint(factor, stage.extents):
+                repaying[factor.buffer] = None
+    totals = accumulate(buffer.nbytes for buffer in repaying)
+    chosen = {x for x, total in zip(repaying, totals, strict=True) if total <= _MOST_KEPT_BYTES}
+    return _Scheduler().block(statements, target, chosen.__contains__)
 
 
 class _Template(NamedTuple):
@@ -57,38 +77,41 @@ class _Scheduler:
         self._invariant: set[Buffer] = set()
 
     def block(
-        self, statements: Sequence[Statement], target: Target, changing: set[Buffer] | None
+        self,
+        statements: Sequence[Statement],
+        target: Target,
+        is_invariant: _IsInvariant,
+        is_in_loop: bool = False,
     ) -> tuple[list[Scheduled], list[Stage]]:
-        """The kernels, and the packing to hoist out of their loop, in which `changing` change."""
+        """The kernels, and the packing to hoist out of their loop, or else out of the run."""
         scheduled: list[Scheduled] = []
         hoisted: list[Stage] = []
         for statement in statements:
             if isinstance(statement, Loop):
                 inner = target._replace(threads=1) if statement.parallel else target
-                varying = _changing_in(statement) if statement.length != 1 else None
-                body, copies = self.block(statement.body, inner, varying)
-                for copy in copies:
-                    if changing is not None and changing.isdisjoint(x.buffer for x in copy.loads):
-                        hoisted.append(copy)
-                    else:
-                        packing = self._instance(copy, target, None).kernels
-                        scheduled += [kernel._replace(stage=None) for kernel in packing]
-                scheduled.append(statement.with_body(body))
+                body, copies = self.block(statement.body, inner, _invariants_of(statement), True)
+                made: Sequence[Scheduled] = [statement.with_body(body)]
             elif isinstance(statement, Stage):
-                kernels, copies = self._instance(statement, target, changing)
-                scheduled += kernels
-                hoisted += copies
-            elif not isinstance(statement, Barrier):
-                assert isinstance(statement, Callback), "the CPU calls no library"
-                scheduled.append(statement)
+                made, copies = self._instance(statement, target, is_invariant)
+            else:
+                assert isinstance(statement, Callback | Barrier), "the CPU calls no library"
+                made, copies = [statement] if isinstance(statement, Callback) else [], []
+            for copy in copies:
+                if all(is_invariant(load.buffer) for load in copy.loads) and (
+                    is_in_loop or is_fixed(copy)
+                ):
+                    hoisted.append(copy)
+                else:
+                    packing = self._instance(copy, target, lambda _: False).kernels
+                    scheduled += [kernel._replace(stage=None) for kernel in packing]
+            scheduled += made
         return scheduled, hoisted
 
-    def _instance(self, stage: Stage, target: Target, changing: set[Buffer] | None) -> _Template:
+    def _instance(self, stage: Stage, target: Target, is_invariant: _IsInvariant) -> _Template:
         stand_ins = {STATUS: STATUS, LIMIT: LIMIT}
         for buffer in chain((x.buffer for x in stage.pointers), stage.written()):
             if buffer not in stand_ins:
-                is_invariant = changing is not None and buffer not in changing
-                stand_ins[buffer] = self._stand_in(len(stand_ins), buffer, is_invariant)
+                stand_ins[buffer] = self._stand_in(len(stand_ins), buffer, is_invariant(buffer))
         form = _on(stand_ins.__getitem__, stage)
         key = form, target.threads
         if (template := self._templates.get(key)) is None:
@@ -116,7 +139,7 @@ def _on(buffer_for: Callable[[Buffer], Buffer], stage: Stage) -> Stage:
     return Rewriter(lambda x: Access(buffer_for(x[0]), x[1], x[2], x[3])).stage(stage)
 
 
-def _template(whole: Stage, target: Target, is_invariant: Callable[[Buffer], bool]) -> _Template:
+def _template(whole: Stage, target: Target, is_invariant: _IsInvariant) -> _Template:
     template = _Template([], [])
 
     def add(kernel: Kernel) -> None:
@@ -136,10 +159,13 @@ def _template(whole: Stage, target: Target, is_invariant: Callable[[Buffer], boo
     return template
 
 
-def _changing_in(loop: Statement) -> set[Buffer]:
-    """The buffers that may differ between turns: those written, slices, and slices' parents."""
+def _invariants_of(loop: Loop[Statement]) -> _IsInvariant:
+    """What is written may differ between turns, as may slices and their parents."""
+    if loop.length == 1:
+        return lambda _: False
     unit = Unit(loop)
-    return unit.written | {*unit.slices, *map(unit.root, unit.slices)}
+    changing = unit.written | {*unit.slices, *map(unit.root, unit.slices)}
+    return lambda buffer: buffer not in changing and hint(buffer.nbytes) <= _LARGEST_HOISTED_BYTES
 
 
 def _kernel(stage: Stage, target: Target) -> Kernel:

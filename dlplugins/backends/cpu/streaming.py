@@ -20,6 +20,7 @@ def streamed_targets(stage: Stage) -> list[Access]:
     if varies(nbytes, *stage.extents) or stage.limits or nbytes < _STREAMED_FROM:
         return []
     large = {b for b in walked if b.dtype.kind == "f" and b.nbytes >= _STREAMED_FROM // 10}
+    large -= {load.buffer for load in stage.loads}  # What is changed in place is in cache already.
     return [to for to in stage.targets(Write.SET) if to.buffer in large and _fills_lines(stage, to)]
 
 

@@ -24,7 +24,7 @@ def _plan(traced: Traced) -> Plan:
 
 
 class CudaBackend(Backend[Executable]):
-    takes_gpu_arrays, patches_rows = True, False
+    takes_gpu_arrays, shares_cells = True, False
     eager_programs = 32  # The interpreter is so much further behind.
     domain = named_domain("GPU")
 

@@ -1,7 +1,5 @@
 """Collects the statements of a lowering, and decides when a lazy value goes to memory."""
 
-from dlplugins.graph.spec import FLOAT32, FLOAT64
-from dlplugins.graph.sizes import hint
 import math
 from collections.abc import Sequence
 
@@ -9,7 +7,8 @@ import numpy as np
 
 from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.lazy import Lazy
-from dlplugins.graph.spec import BOOL, DType, Shape, Spec
+from dlplugins.graph.sizes import hint
+from dlplugins.graph.spec import BOOL, FLOAT32, FLOAT64, DType, Shape, Spec
 
 
 def new_buffer(
