@@ -16,9 +16,11 @@ from dlplugins.core.trees import unflatten_tree
 from dlplugins.graph.cell import atomically, refuse_if_traced
 from dlplugins.graph.locking import exclusively
 from dlplugins.graph.node import Node
+from dlplugins.graph.op import Op
 from dlplugins.graph.spec import Operand, Value
 from dlplugins.graph.state import State
 from dlplugins.ops.checks import require
+from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.weights import Weights
 from dlplugins.runtime.computation import Run
 from dlplugins.runtime.evaluation import values_within
@@ -28,6 +30,7 @@ from dlplugins.runtime.protocols import Deltas
 from dlplugins.runtime.step import Step
 from dlplugins.runtime.updates import update_context, update_outside_a_step
 from dlplugins.training.evidence import Memories
+from dlplugins.training.noting import note_numbers
 from dlplugins.training.terms import Kind, Reduction, Terms
 from dlplugins.training.windows import PLAIN, Merged, Part, Window, slot_code
 
@@ -95,6 +98,11 @@ class GradientAccumulation(Weights):
             except NonFiniteError as error:
                 _drop([window], error)
                 raise
+
+    def apply(self, op: Op, *operands: object, **params: object) -> Layer:
+        layer = super().apply(op, *operands, **params)
+        note_numbers(layer, operands)
+        return layer
 
     def _new_executor(self) -> Executor:
         executor = super()._new_executor()

@@ -66,6 +66,8 @@ def growth_of(number: object, spelling: Spelling, power: float, scaled: Scaled) 
         return Growth(lengths, shares)
     degree = lengths or tallies or (unknowns[0].power if unknowns else 1)
     makes_a_mean = scaled.is_sum and degree * power < 0
+    if "bent" in sources and makes_a_mean:
+        return None
     if number is None:  # An argument of a compiled function.
         return None if makes_a_mean and not scaled.is_inside else FIXED
     if not isinstance(number, int | float) or not number or not math.isfinite(number):
@@ -78,7 +80,7 @@ def growth_of(number: object, spelling: Spelling, power: float, scaled: Scaled) 
     if lengths or (tallies and not scaled.is_sum):
         return _of_length(plain, spelling, degree, degree * power < 0, scaled)
     if "hidden" in sources:
-        return _of_hidden(plain, is_whole, power, scaled)
+        return _of_hidden(plain, is_whole, spelling.is_passed_a_length, power, scaled)
     if not scaled.is_sum:
         is_given = sources == {"argument"} and not any(each.is_local for each in unknowns)
         is_rows = is_given and is_whole and plain > _FEW and plain in scaled.rows
@@ -87,7 +89,8 @@ def growth_of(number: object, spelling: Spelling, power: float, scaled: Scaled) 
         return FIXED
     # A whole number's type shows unless it went through a quotient, or met a float.
     is_float = not is_whole and degree > 0 and isinstance(spelling.literal, int)
-    if sources == {"argument"} and not is_float and plain in scaled.rows:
+    may_be_length = spelling.is_passed_a_length or any(each.is_local for each in unknowns)
+    if sources == {"argument"} and may_be_length and not is_float and plain in scaled.rows:
         return Growth(degree)
     return FIXED if scaled.is_inside or (is_float and "argument" not in sources) else None
 
@@ -112,13 +115,18 @@ def _of_length(
     return FIXED if scaled.is_sum and not divides else Growth(degree)
 
 
-def _of_hidden(plain: float, is_whole: bool, power: float, scaled: Scaled) -> Growth | None:
-    """Within a function, a branch or a loop, whose code cannot be read."""
+def _of_hidden(
+    plain: float, is_whole: bool, may_be_length: bool, power: float, scaled: Scaled
+) -> Growth | None:
+    """Within a function whose code cannot be read."""
     if not scaled.is_sum:
         is_rows = is_whole and power > 0 and plain > _FEW and plain in scaled.rows
         return None if is_rows and not scaled.is_inside else FIXED
     if is_whole and power < 0 and scaled.counts(plain):
-        return BY_ROWS
+        if may_be_length:
+            return BY_ROWS
+        is_width = plain == 1 or (plain in scaled.widths and plain not in scaled.rows)
+        return FIXED if is_width or scaled.is_inside else None
     divisor = round(plain**-power, 3) if plain else 0
     is_multiple = any(rows > _FEW and divisor in (rows, 2 * rows) for rows in scaled.rows)
     return None if is_multiple and not scaled.is_inside else FIXED

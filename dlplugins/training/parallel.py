@@ -9,8 +9,10 @@ from dlplugins.core.hooks import hookimpl
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current
 from dlplugins.graph.node import Node
+from dlplugins.graph.op import Op
 from dlplugins.graph.spec import Operand, Value
 from dlplugins.nn.model import Model
+from dlplugins.plugins.differentiable import Layer
 from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.evaluation import values_within
 from dlplugins.runtime.executor import Executor
@@ -24,6 +26,7 @@ from dlplugins.training.checkpoints import gather, restore
 from dlplugins.training.dataset import require_batch
 from dlplugins.training.evidence import Memories
 from dlplugins.training.metrics import Sum, reports_on, summarised
+from dlplugins.training.noting import note_numbers
 from dlplugins.training.ranks import ranks
 from dlplugins.training.slots import contexts_of
 from dlplugins.training.terms import Terms
@@ -49,6 +52,11 @@ class DataParallel(Trainers):
 
     def __init__(self) -> None:
         ranks()
+
+    def apply(self, op: Op, *operands: object, **params: object) -> Layer:
+        layer = super().apply(op, *operands, **params)
+        note_numbers(layer, operands)
+        return layer
 
     def _new_executor(self) -> Executor:
         executor = super()._new_executor()
@@ -106,6 +114,7 @@ class DataParallel(Trainers):
         terms = Terms(roots, history=self.ranks_evidence_cache.of(weights).history)
         parallel = [hp for hp in (step.contexts if step else ()) if isinstance(hp, DataParallel)]
         sharer = max([self, *parallel], key=lambda hp: hp.shard_rows)  # Its `shard` gave the rows.
+        pairs = terms.pairs() if sharer.shard_rows and not sharer.has_whole_batch else None
 
         def value_of(node: Node) -> Value:
             return values_within([node], run)[0]
@@ -115,13 +124,17 @@ class DataParallel(Trainers):
             terms.check(value_of, _PARTS, "")
             sizes = [float(terms.size(reduction, value_of)) for reduction in terms.found]
             layout, sample = agreement.layout_of(used), agreement.sample_of(used)
-            return sharer.shard_rows or 1, sizes, layout, self.step, sample, terms.summary
+            readings = terms.summary, pairs.digests if pairs else []
+            return sharer.shard_rows or 1, sizes, layout, self.step, sample, *readings
 
         reports = ranks().gather("starting a step", position)
-        rows, sizes, layouts, steps, samples, summaries = zip(*reports, strict=True)
+        rows, sizes, layouts, steps, samples, summaries, sides = zip(*reports, strict=True)
         agreement.require_same_layout(layouts)
         agreement.require_same_progress(used, steps, samples)
-        terms.require_agreed(summaries)
+        if not sharer.has_whole_batch:  # Or else each would have the same count, as a constant has.
+            terms.require_agreed(summaries)
+        if pairs:
+            pairs.require_whole(sides)
         shares: Sequence[float] = [count / sum(rows) for count in rows]
         dues = shares_of(terms, sizes, shares, sharer.has_whole_batch)
         if len(dues) == 1:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import CONSTANT, INPUT, as_node, constant_value, input_node
+from dlplugins.graph.op import INPUT, as_node, input_node
 from dlplugins.graph.op_types import Composite, pick
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec
@@ -21,9 +21,9 @@ from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
 from dlplugins.ops.statistics import root, var
 from dlplugins.training.evidence import (
-    Equals,
-    Loop,
+    UNCLEAR_LOOP,
     Question,
+    Recurring,
 )
 from dlplugins.training.factors import BY_ROWS, TALLIED, Scaled
 from dlplugins.training.kinds import (
@@ -41,7 +41,7 @@ from dlplugins.training.kinds import (
     Term,
     common,
 )
-from dlplugins.training.rows import Place, body_of, places_in, skeleton, step_places
+from dlplugins.training.rows import Place, body_of, places_in, powers_of_rows, skeleton, step_places
 from dlplugins.training.scaling import ADDING, LINEAR, SCALING, Scaling
 
 _LINEAR_NAMES = {"broadcast_to", "index", "cumsum", "guarded", "trace", "watch", "moving"}
@@ -56,6 +56,16 @@ class Reading(Scaling):
         self, program: Program, inputs: tuple[Place, ...], ask: Callable[[Question], object]
     ) -> None:
         super().__init__(program, inputs, ask)
+        self._partial = {
+            x
+            for each in self.nodes
+            if each.op in ADDING
+            for x in each.operands[:1]
+            if self._places[x].examples and self._places[x].examples < self._places[each].examples
+        }
+        """The sums of a loop's first turns."""
+        self._results: dict[Node, Node] = {}
+        """For an operation with a body, the node of that which gives its result."""
         for node, slot in self.slots.items():
             self._slot = slot
             self._read(node)
@@ -68,6 +78,12 @@ class Reading(Scaling):
         self._collect()
         self.key = tuple(self.answers.values())
         del self._ask  # It holds the batch.
+
+    @property
+    def is_of_one_example(self) -> bool:
+        """Whether it is an example's own loss, which no loop has added to anything."""
+        is_looped = any(each and each.is_running for each in self._terms.values())
+        return not is_looped and any(self._places[each].examples for each in self._roots)
 
     def _read(self, node: Node) -> None:
         if node in self._terms or not self._places[node].is_learnt:
@@ -124,15 +140,11 @@ class Reading(Scaling):
         return self._nonlinear(node)
 
     def _is_two(self, node: Node) -> bool:
-        return _number(node) == 2 or self._is_written_as(node, 2)
-
-    def _is_written_as(self, leaf: Node, number: int) -> bool:
-        is_number = leaf.op is INPUT and leaf.spec.weak and leaf in self.slots
-        return bool(is_number and self._answer(Equals(self.slots[leaf], number)))
+        return self._is_written_as(node, 2)
 
     def _is_zero(self, node: Node) -> bool:
         """As the number that Python's `sum` starts from is."""
-        return _number(node) == 0 or self._is_written_as(node, 0)
+        return self._is_written_as(node, 0)
 
     def _is_whole_example(self, node: Node) -> bool:
         """Whether it is the first to reduce the entries of an example that came alone."""
@@ -182,24 +194,41 @@ class Reading(Scaling):
         count = sum(each.summands for each in known) if node.op in ADDING else None
         if node.op in ADDING and known and self._is_loop(node, summands, is_running):
             wider = frozenset().union(*(x.over.widths for x in known if x.over), [1])
-            over = Scaled(self._rows | {len(self._places[node].examples)}, wider)
-            return Term(Reduction(Kind.SUM), over=over, is_running=True, summands=count or 1)
+            over = Scaled(self._rows | {len(self._places[node].examples) or 1}, wider)
+            whole = Term(Reduction(Kind.SUM), over=over, is_running=True, summands=count or 1)
+            return (
+                whole
+                if node in self._partial
+                else self._scaled_each(node, whole, self._turns(node))
+            )
         term = common(terms)
         if term is None or term == PENALTY:
             return term
         return term._replace(summands=count or term.summands, is_running=is_running)
 
+    def _turns(self, node: Node) -> list[Node]:
+        """What a loop over examples has added up, if each turn added one term."""
+        turns = []
+        while node.op is elementwise.add:
+            node, last = node.operands
+            turns.append(last)
+        return [x for x in (node, *turns[::-1]) if self._places[x].is_learnt]
+
     def _is_loop(self, node: Node, summands: Sequence[Node], is_running: bool) -> bool:
         """Whether it adds up the losses of single rows."""
         examples = self._places[node].examples
-        if not examples or node.size > 1:
+        if not (examples or self._places[node].batch == 1) or node.size > 1:
             return False
-        has_all = all(0 < among <= len(examples) for among, _ in examples)
+        has_all = bool(examples) and all(0 < among <= len(examples) for among, _ in examples)
         if not is_running:
             return has_all and all(among > 1 for among, _ in examples)
         is_plain = has_all or len({self._places[x].examples for x in summands} - {frozenset()}) > 1
         is_first = len(summands) == 1 and node in self.slots
-        return bool(self._answer(Loop(self._slot, is_plain))) if is_plain or is_first else False
+        return (
+            bool(self._answer(Recurring(self._slot, is_plain, UNCLEAR_LOOP)))
+            if is_plain or is_first
+            else False
+        )
 
     def _scaled(self, node: Node, left: Node, right: Node) -> Term | None:
         term, power = self._terms[left], -1 if node.op is elementwise.divide else 1
@@ -230,13 +259,20 @@ class Reading(Scaling):
     ) -> Term:
         """An operation, such as a user's own loss, is what its body is, if that is one term."""
         inner = skeleton(body, operands)
-        places = places_in(body, tuple(self._places[each] for each in operands))
-        for each, place in zip(inner, places, strict=True):
-            self._places.setdefault(each, place)
+        given = tuple(self._places[each] for each in operands)
+        is_users = node.op is pick or node.op.is_traced_for_shapes
+        for each, place in zip(inner, places_in(body, given), strict=True):
+            if each not in self._places:
+                self._places[each], self._within_whose[each] = (
+                    place,
+                    "user's" if is_users else "ours",
+                )
+        if node.op.is_traced_for_shapes:
+            self._powers.update((inner[at], x) for at, x in powers_of_rows(node, given).items())
         for each, (op, *_) in zip(inner, body.instructions, strict=True):
             if op is not INPUT:
                 self._read(each)
-        out = inner[body.outputs[part]]
+        out = self._results[node] = inner[body.outputs[part]]
         if self._is_zero(out):
             return PENALTY
         term = self._summand(out)
@@ -294,7 +330,13 @@ class Reading(Scaling):
             if node.shape or part >= carries or not _adds_to(body, part):
                 return WHOLE
             over = Scaled(self._rows | {params["length"]}, term.over.widths if term.over else _ONE)
-            return Term(Reduction(Kind.SUM), over=over)
+            whole_sum = Term(
+                Reduction(Kind.SUM), over=over, is_running=True, summands=params["length"]
+            )
+            turns = [x for x in self._results[node].operands if self._places[x].examples]
+            return self._scaled_each(node, whole_sum, turns[-1:])._replace(
+                summands=1, is_running=False
+            )
 
         def at_each_step(value: Any) -> Any:
             walked = steps[carries:]
@@ -357,10 +399,6 @@ class Reading(Scaling):
             self.found.setdefault(host, WHOLE)
             penalties = [slot for slot, each in self.leaves.items() if each.kind is Kind.PENALTY]
             self.leaves.update(dict.fromkeys(penalties, host))
-
-
-def _number(node: Node) -> object:
-    return constant_value(node) if node.op is CONSTANT and not node.shape else None
 
 
 def _adds_to(body: Program, carry: int) -> bool:

@@ -6,10 +6,10 @@ An axis is never taken for the rows because of its length, which any other may s
 import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, input_node
+from dlplugins.graph.op import INPUT, input_node, written_number
 from dlplugins.graph.op_types import Composite, Elementwise, bundle, pick
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Spec
@@ -69,6 +69,36 @@ def skeleton(program: Program, inputs: Sequence[Node] = ()) -> list[Node]:
 def body_of(node: Node) -> Program:
     assert isinstance(node.op, Composite)
     return node.op.body(tuple(each.spec for each in node.operands), node.params)
+
+
+def bodies_of(node: Node, given: Sequence[Place]) -> list[tuple[Program, tuple[Place, ...]]]:
+    """Each with the places of its inputs, which stand for the last of the operands."""
+    if node.op is cond_op:
+        return [(side, tuple(given[1:])) for _, side in node.params]
+    if node.op is scan_op:
+        return [(dict(node.params)["body"], tuple(step_places(node, given)[0]))]
+    return [(body_of(node), tuple(given))] if isinstance(node.op, Composite) else []
+
+
+def powers_of_rows(node: Node, given: Sequence[Place]) -> dict[int, float]:
+    """For each number of an operation's body that follows the rows, its slot and its power."""
+    rows = _first(given).rows
+    specs = [each.spec for each in node.operands]
+    for at, (spec, place) in enumerate(zip(specs, given, strict=True)):
+        if place.axis is not None and place.rows == rows:
+            shape = tuple(n * (1 + (axis == place.axis)) for axis, n in enumerate(spec.shape))
+            specs[at] = spec._replace(shape=shape)
+    assert isinstance(node.op, Composite)
+    try:
+        doubled = skeleton(node.op.body(tuple(specs), node.params))
+    except Exception:  # It takes no other number of rows.
+        return {}
+    own = skeleton(body_of(node))
+    if [each.op for each in own] != [each.op for each in doubled]:
+        return {}
+    numbers: list[Any] = [tuple(map(written_number, x)) for x in zip(own, doubled, strict=True)]
+    changed = {at: b / a for at, (a, b) in enumerate(numbers) if a and b and a != b}
+    return {at: round(math.log2(abs(ratio)), 5) for at, ratio in changed.items()}
 
 
 @lru_cache(maxsize=1024)

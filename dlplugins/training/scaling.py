@@ -2,26 +2,34 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, Op
+from dlplugins.graph.op import INPUT, Op, written_number
 from dlplugins.graph.op_types import identity
 from dlplugins.graph.program import Program, flatten
-from dlplugins.graph.spec import FLOAT64
+from dlplugins.graph.spec import FLOAT64, Spec
 from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
+from dlplugins.training.alignment import alignment_of
 from dlplugins.training.evidence import (
     UNCLEAR_NUMBER,
+    UNCLEAR_SUM,
     Apart,
+    Empty,
+    Equals,
     Number,
     Question,
+    Recurring,
+    Shared,
     Weights,
+    Within,
 )
 from dlplugins.training.factors import BY_ROWS, FIXED, TALLIED, Growth, Scaled
 from dlplugins.training.kinds import (
@@ -62,6 +70,21 @@ class Scaling:
         """For each node without rows, what it is, or None if it has terms to be weighed apart."""
         self._faults: dict[Node, tuple[Fault, ...]] = {}
         self._slot = 0
+        self._arrays = alignment_of(program, inputs)
+        self._within_whose: dict[Node, Within] = {}
+        self._powers: dict[Node, float] = {}
+        """For the numbers that a user's operation computes from its rows."""
+
+    @cached_property
+    def _looped(self) -> set[tuple[int, Hashable]]:
+        """The examples of a batch that are added to others, or to the number that a sum starts from."""
+        joins = (x for x in self.nodes if x.op in (elementwise.add, shapes.concatenate))
+        found: set[tuple[int, Hashable]] = set()
+        for node in joins:
+            examples = [self._places[x].examples for x in node.operands if x.size == 1]
+            if len(set(filter(None, examples))) > 1 or (examples and node.operands[0].spec.weak):
+                found.update(each for own in examples for each in own if each[0])
+        return found
 
     def _answer(self, question: Question) -> Any:
         return self.answers.setdefault(question, self._ask(question))
@@ -70,6 +93,12 @@ class Scaling:
         fault = Fault(self._slot, complaint, unless, is_firm)
         self._faults[node] = (*self._faults.get(node, ()), fault)
         return WHOLE
+
+    def _is_written_as(self, leaf: Node, number: int) -> bool:
+        if leaf.op is not INPUT:
+            return bool(written_number(leaf) == number)
+        is_number = leaf.spec.weak and leaf in self.slots
+        return bool(is_number and self._answer(Equals(self.slots[leaf], number)))
 
     def _has_rows(self, node: Node) -> bool:
         return self._places[node].axis is not None
@@ -152,6 +181,20 @@ class Scaling:
                 term = self._times(node, term, user, factor, power, is_inside=True)
         return term
 
+    def _scaled_each(self, node: Node, term: Term, turns: Sequence[Node]) -> Term:
+        """The sum of a loop over examples, all of whose `turns` may be divided by one count."""
+        assert term.over is not None
+        nodes = flatten(turns[-1:], is_known=lambda each: each.ndim > 0 and each.size > 1).nodes
+        entries = max((each.size for each in nodes if type(each.spec) is Spec), default=1)
+        factors = [[x for x in self._factors([turn]) if not x[1].shape] for turn in turns]
+        for column in zip(*factors, strict=False):
+            leaves = tuple(self.slots.get(x, -1) for _, x, _ in column if x.op is INPUT)
+            is_number = len(leaves) == len(turns) and -1 not in leaves
+            if is_number and self._answer(Shared(leaves, max(term.summands, 1), entries)):
+                user, factor, power = column[-1]
+                term = self._times(node, term, user, factor, power, is_inside=True)
+        return term
+
     def _is_fixed(self, node: Node) -> bool:
         """Whether a sum is over arrays that are no part of the batch, like a penalty's matrix."""
         if node not in self.slots or self._places[node].examples or node in set(self._roots):
@@ -178,6 +221,8 @@ class Scaling:
         self, node: Node, term: Term, user: Node, factor: Node, power: int, is_inside: bool = False
     ) -> Term:
         assert term.over is not None
+        if not term.is_running and not self._looped.isdisjoint(self._places[node].examples):
+            return term  # A turn is weighed as a whole, however it is scaled.
         is_loop = term.is_running and self._places[node].examples
         scaled = term.over._replace(
             others=frozenset([term.summands] if term.summands > 1 and not is_loop else []),
@@ -193,6 +238,8 @@ class Scaling:
         whole = term.growth.times(growth, -1)
         number = elementwise.cast(np.abs(factor.reshape(())), FLOAT64)
         size = term.size * number if power < 0 else term.size / number
+        if growth.uneven < 0:
+            size = size * self._is_counting(node, factor)
         if growth.uneven > 0 or (whole == Growth(0, 1) and term.growth.uneven):
             # It undoes a division only if it is the very number that was divided by.
             is_undone = ~(np.abs(size - 1) > 1e-6) if not whole.degree else None
@@ -206,6 +253,32 @@ class Scaling:
         sizes = (min(scaled.rows),) if kind is Kind.MEAN else ()
         return term._replace(reduction=reduction, size=size, growth=whole, entries=0, sizes=sizes)
 
+    def _is_counting(self, term: Node, count: Node) -> Any:
+        """False where a guard, as in `max(mask.sum(), 1)`, stands in for a count of 0."""
+        if count.op is INPUT and count in self.slots:
+            return (
+                np.any(term != 0) if self._answer(Empty(self.slots[count], self._arrays)) else True
+            )
+        data = [x for x in count.operands if self._places[x].is_data and x.dtype.kind != "b"]
+        return data[0].reshape(()) != 0 if count.op.name in _BOUNDING and len(data) == 1 else True
+
+    def _of_a_tally(self, node: Node, tally: Node, scaled: Scaled) -> Growth:
+        """That of a sum or a mean of data, unless all rows share that, as they do classes' weights."""
+        leaves = [x for x in flatten([tally]).inputs if self._places[x].is_data]
+        slots = {self.slots.get(each) for each in leaves}
+        is_shared = slots.issubset(self._arrays.across)
+        # With one row, a mask needs no axis for the rows, and so only an earlier batch can tell.
+        if is_shared and self._answer(Recurring(self._slot, max(scaled.rows) > 1, UNCLEAR_SUM)):
+            return FIXED
+        is_aligned = not is_shared and any(self._places[x].rows in scaled.rows for x in leaves)
+        if (
+            tally.op is not mean
+            and not is_aligned
+            and slots.isdisjoint([*self._arrays.along, None])
+        ):
+            self._blame(node, UNCLEAR_SUM)
+        return Growth(tally.op is not mean, 1)
+
     def _growth(
         self, node: Node, factor: Node, power: float, scaled: Scaled, user: Node | None = None
     ) -> Growth:
@@ -214,10 +287,12 @@ class Scaling:
         if not factor.operands:
             if user is None or place.is_learnt or (op is INPUT and factor not in self.slots):
                 return FIXED
-            is_right = factor is user.operands[1] if user in self.slots else None
+            if factor in self._powers:
+                return FIXED.times(Growth(self._powers[factor]), power)
+            is_right, within = factor is user.operands[1], self._within_whose.get(user)
             slot = self.slots.get(user, self._slot)
             leaf = self.slots[factor] if op is INPUT else factor.params
-            growth = self._answer(Number(leaf, slot, is_right, power, scaled))
+            growth = self._answer(Number(leaf, slot, is_right, within, power, scaled, self._arrays))
             if growth is None:
                 self._faults[node] = (*self._faults.get(node, ()), Fault(slot, UNCLEAR_NUMBER))
             return FIXED.times(growth or FIXED, power)
@@ -228,17 +303,17 @@ class Scaling:
             return first.times(self._growth(node, right, powers[1], scaled, factor))
         if factor.dtype.kind == "b" or self._has_rows(factor):
             return FIXED
+        if op is total and not place.is_learnt and not factor.operands[0].shape:
+            return FIXED.times(TALLIED, power)  # The sum of a number states that it is a count.
         if not place.is_data:
-            # A number that is an argument of a compiled function is a count if it is summed.
-            if op is total and not place.is_learnt and not factor.operands[0].shape:
-                return FIXED.times(TALLIED, power)
             return self._growth(node, factor.operands[0], power, scaled) if op in PASSING else FIXED
         if op in (total, mean, contract, matmul) and any(map(self._has_rows, factor.operands)):
-            return FIXED.times(Growth(op is not mean, 1), power)
+            return FIXED.times(self._of_a_tally(node, factor, scaled), power)
         if op in LINEAR or op.name in _BOUNDING:
             data = [x for x in factor.operands if self._places[x].is_data and x.dtype.kind != "b"]
             growths = {self._growth(node, each, power, scaled) for each in data}
-            if len(growths) <= 1:
+            is_bent = op in ADDING and any(self._is_written_as(x, 1) for x in factor.operands)
+            if len(growths) <= 1 and not (is_bent and any(each.degree for each in growths)):
                 return growths.pop() if growths else FIXED
         self._blame(node, MISSCALED)
         return FIXED

@@ -7,7 +7,10 @@ from itertools import accumulate, pairwise
 from types import CodeType
 from typing import Literal, NamedTuple
 
-Source = Literal["length", "width", "tally", "share", "argument", "outside", "hidden"]
+from dlplugins.core.origins import Origin
+
+Source = Literal["length", "width", "tally", "bent", "share", "argument", "outside", "hidden"]
+"""A bent number is a function of a tally that does not add up, such as its root."""
 Code = Sequence[dis.Instruction]
 
 _WORDS: dict[Source, set[str]] = {
@@ -16,12 +19,15 @@ _WORDS: dict[Source, set[str]] = {
     "length": {"len", "shape", "size", "numel"},
 }
 _LIBRARY = {"np", "numpy", "math", "float", "int", "max", "min", "abs", "round"}
+_BENDING = {"sqrt", "cbrt", "log", "log1p", "log2", "log10"}
 _LOCALS = ("LOAD_FAST", "LOAD_NAME")
-_VARIABLES = (*_LOCALS, "LOAD_GLOBAL", "LOAD_DEREF")
+VARIABLES = (*_LOCALS, "LOAD_GLOBAL", "LOAD_DEREF")
 _STORES = ("STORE_FAST", "STORE_NAME", "STORE_DEREF")
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _CHOICES = ("JUMP_FORWARD", "JUMP_IF_TRUE_OR_POP")
 _DEEPEST = 4
+GUARD = 1e-3
+"""As much as may be added to a count, to keep it from 0."""
 
 
 class Unknown(NamedTuple):
@@ -37,6 +43,8 @@ class Spelling(NamedTuple):
 
     literal: float = 1
     unknowns: tuple[Unknown, ...] = ()
+    is_passed_a_length: bool = False
+    """Whether an argument, or a hidden number, may be one."""
 
     @property
     def sources(self) -> set[Source]:
@@ -48,21 +56,41 @@ class Spelling(NamedTuple):
 
 
 HIDDEN = Spelling(1, (Unknown("hidden"),))
+SHIPPED = HIDDEN._replace(is_passed_a_length=True)
+"""Our own functions divide by no constant that could equal the rows."""
 
 
 @lru_cache(maxsize=1024)
 def spelling_at(code: CodeType, offset: int, is_right: bool) -> Spelling:
     """That of an operand of the `*` or `/` at `offset`."""
-    instructions = [each for each in _instructions(code) if each.offset <= offset]
+    instructions = [each for each in instructions_of(code) if each.offset <= offset]
     if instructions[-1].opname != "BINARY_OP" or instructions[-1].argrepr.strip("=") not in "*/":
-        call = instructions[_start(instructions, len(instructions)) :]
-        is_average = is_right and any(each.argval == "average" for each in call)
-        return Spelling(1, (Unknown("tally"),)) if is_average else HIDDEN  # By its weights' sum.
-    start = _start(instructions, end := len(instructions) - 1)
+        call = instructions[start_of(instructions, len(instructions)) :]
+        words = {each.argval for each in call if isinstance(each.argval, str)}
+        if is_right and "average" in words:
+            return Spelling(1, (Unknown("tally"),))  # Its weights' sum.
+        return HIDDEN if words & {"divide", "true_divide", "multiply"} else SHIPPED
+    start = start_of(instructions, end := len(instructions) - 1)
     return _spelt(code, instructions, end if is_right else start, 0)
 
 
-def _instructions(code: CodeType) -> list[dis.Instruction]:
+@lru_cache(maxsize=1024)
+def passes_a_length(call: Origin) -> bool:
+    """Whether a length, other than that of a later axis, is written among its arguments."""
+    owner, offset = call
+    code = [each for each in instructions_of(owner) if each.offset <= offset]
+    for at in range(start_of(code, len(code)), len(code) - 1):
+        each, following = code[at : at + 2]
+        is_width = each.argval == "shape" and following.opname in CONSTANTS and following.argval
+        if isinstance(each.argval, str) and each.argval in _WORDS["length"] and not is_width:
+            return True
+        is_variable = each.opname.startswith(VARIABLES) and following.opname != "LOAD_ATTR"
+        if is_variable and "length" in _spelt(owner, code, at + 1, 0).sources:
+            return True
+    return False
+
+
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
     """With those that load or store two variables at once taken apart."""
     found = []
     for each in dis.get_instructions(code):
@@ -75,7 +103,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return found
 
 
-def _start(code: Code, end: int) -> int:
+def start_of(code: Code, end: int) -> int:
     """Where the expression that stops at `end` begins."""
     depths = accumulate(dis.stack_effect(x.opcode, x.arg) for x in reversed(code[:end]))
     return end - next((at for at, depth in enumerate(depths, 1) if depth > 0), end)
@@ -88,18 +116,18 @@ def _spelt(owner: CodeType, code: Code, end: int, depth: int) -> Spelling:
         if each.opname in _CHOICES and each.argval == code[end].offset:
             return _spelt(owner, code, at, depth)
     last = code[end - 1]
-    if last.opname in _CONSTANTS and type(last.argval) in (int, float) and last.argval:
+    if last.opname in CONSTANTS and type(last.argval) in (int, float) and last.argval:
         return Spelling(abs(last.argval))
     if last.opname == "UNARY_NEGATIVE":
         return _spelt(owner, code, end - 1, depth)
     if last.opname == "BINARY_OP" and last.argrepr in ("*", "/", "**"):
-        left, right = (_spelt(owner, code, at, depth) for at in (_start(code, end - 1), end - 1))
+        left, right = (_spelt(owner, code, at, depth) for at in (start_of(code, end - 1), end - 1))
         if last.argrepr != "**":
             right = right.raised(-1) if last.argrepr == "/" else right
             return Spelling(left.literal * right.literal, left.unknowns + right.unknowns)
-        if code[end - 2].opname in _CONSTANTS:
+        if code[end - 2].opname in CONSTANTS:
             return left.raised(code[end - 2].argval)
-    if last.opname.startswith(_VARIABLES) and depth < _DEEPEST:
+    if last.opname.startswith(VARIABLES) and depth < _DEEPEST:
         stores = _stores(code, end, last.argval)
         if len(stores) == 1 and (at := stores[0]) == _value_end(code, at):
             return _spelt(owner, code, at, depth + 1)
@@ -127,18 +155,26 @@ def _stored(owner: CodeType, code: Code, at: int, depth: int) -> Unknown | None:
     return found
 
 
+def _is_bent(expression: Code) -> bool:
+    """As `np.sqrt(mask.sum())` and `mask.sum() + 1` are, and `np.sqrt(weights).sum()` is not."""
+    *_, operand, last = expression
+    if last.opname == "BINARY_OP" and last.argrepr in "+-" and operand.opname in CONSTANTS:
+        return bool(operand.argval > GUARD)
+    depths = list(accumulate(dis.stack_effect(x.opcode, x.arg) for x in expression))
+    return str(expression[1].argval) in _BENDING and 1 not in depths[2:-1]
+
+
 def _unknown(owner: CodeType, code: Code, end: int, depth: int) -> Unknown | None:
     """What an expression that is no product is made from, unless that is literals alone."""
-    expression = code[_start(code, end) : end]
+    expression = code[start_of(code, end) : end]
     words = [each.argval for each in expression if isinstance(each.argval, str)]
-    loads = [x for x in expression if x.opname.startswith(_VARIABLES) and x.argval not in _LIBRARY]
+    loads = [x for x in expression if x.opname.startswith(VARIABLES) and x.argval not in _LIBRARY]
     is_local = any(x.opname.startswith(_LOCALS) and x.argval != "self" for x in loads)
     for source, known in _WORDS.items():
         if known.intersection(words) and any(each.argval not in known for each in loads):
             after = [y for x, y in pairwise(expression) if x.argval == "shape"]
-            is_width = source == "length" and any(
-                x.opname in _CONSTANTS and x.argval for x in after
-            )
+            is_width = source == "length" and any(x.opname in CONSTANTS and x.argval for x in after)
+            source = "bent" if source == "tally" and _is_bent(expression) else source
             return Unknown("width" if is_width else source, 1, is_local, tuple(words))
     if any(each.opname == "FOR_ITER" for each in expression):
         return Unknown("argument", is_local=True)

@@ -14,8 +14,10 @@ from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Operand, Value
 from dlplugins.ops.checks import require
 from dlplugins.runtime.computation import Computation, Draw, Mode, Stream
-from dlplugins.training.evidence import Claim, History, Site, Witness, refusal
+from dlplugins.training.evidence import UNCLEAR_LOOP, Claim, History, Site, Witness, refusal
+from dlplugins.training.examples import UNCLEAR_MEANS, Examples
 from dlplugins.training.kinds import Fault, Kind, Reduction, Term
+from dlplugins.training.pairs import Pairs
 from dlplugins.training.reading import Reading
 from dlplugins.training.rows import Place, with_rows
 
@@ -40,12 +42,19 @@ class Terms:
         computation: Computation | None = None,
         history: History | None = None,
     ) -> None:
-        """`computation` saves the work of ordering the roots, if it is of them alone."""
+        """`computation` saves the work of ordering the roots, if it is of them alone.
+
+        With no `history`, the reading is only for a report, and what is unclear is guessed.
+        """
         if computation is None or len(computation.roots) != len(roots):
             computation = Computation(roots)
         self._roots, self._nodes = roots, computation.nodes
+        may_guess, history = history is None, {} if history is None else history
+        ask = Witness(self._nodes, history, may_guess)
         inputs = tuple(map(_place_of, computation.inputs))
-        ask = Witness(self._nodes, {} if history is None else history)
+        examples = Examples(computation.program, inputs, self._nodes, history)
+        self._are_apart, inputs = examples.inputs is not inputs, examples.inputs
+        self._program, self._inputs = computation.program, inputs
         known = _readings(computation.program, inputs)
         for reading in known:
             if all(ask(question) == answer for question, answer in reading.answers.items()):
@@ -53,8 +62,12 @@ class Terms:
         else:
             reading = Reading(computation.program, inputs, ask)
             known[:] = [reading, *known[: _MOST_READINGS - 1]]
-        self._reading, self.claims = reading, ask.claims
-        self.found = reading.found
+        self._reading, self.claims = reading, ask.claims | examples.claims
+        self.found, self._faults = reading.found, reading.faults
+        if examples.unclear is not None and any(x.kind is Kind.SUM for x in self.found):
+            self._faults = [*self._faults, Fault(examples.unclear, UNCLEAR_MEANS)]
+        if examples.lone is not None and reading.is_of_one_example:
+            self._faults = [*self._faults, Fault(examples.lone, UNCLEAR_LOOP)]
         self._joined: list[Term] = []
         self._claim_proportions()
 
@@ -68,12 +81,16 @@ class Terms:
     @property
     def key(self) -> Hashable:
         """With the program, it fixes how sizes are computed and what is checked."""
-        return self._reading.key
+        return self._reading.key, self._are_apart
 
     @property
     def is_sum(self) -> bool:
         """Whether the loss grows with its rows."""
-        return {each.kind for each in self.found} - {Kind.WHOLE} == {Kind.SUM}
+        is_clear = all(each.complaint != UNCLEAR_MEANS for each in self._faults)
+        return is_clear and {each.kind for each in self.found} - {Kind.WHOLE} == {Kind.SUM}
+
+    def pairs(self) -> Pairs:
+        return Pairs(self._program, self._inputs, self._nodes)
 
     def size(self, reduction: Reduction, value_of: ValueOf) -> Operand:
         """What the terms of a reduction are means over."""
@@ -122,7 +139,7 @@ class Terms:
         )
 
     def require_exact(self, parts: str, cure: str) -> None:
-        for fault in self._reading.faults:
+        for fault in self._faults:
             if fault.unless is None:
                 raise self._refusal(fault, parts, cure)
 
@@ -154,7 +171,7 @@ class Terms:
                     "spell a count where it is used, as `len(y)` or `mask.sum()`."
                 )
             for claim, other in zip(claims, other_claims, strict=False):
-                if claim.contradicts(other):
+                if claim.complaint == other.complaint and claim.contradicts(other):
                     raise refusal(claim.complaint, None)
 
 

@@ -108,7 +108,7 @@ def adds_up_sums_and_windows(folder):
         fitted(context(Adam, DataParallel), x, y, lambda out, y: np.sqrt(np.mean(out**2)))
 
 
-TEMPERATURE = 4.0
+TEMPERATURE, GAINS = 4.0, np.array([0.5, 2.0, 4.0])
 
 
 def tells_counts_from_constants(folder):
@@ -120,6 +120,8 @@ def tells_counts_from_constants(folder):
         lambda out, y: np.mean(out**2) * len(y) / 10,
         lambda out, y: sum(np.mean(row**2) for row in out) / len(y),
         lambda out, y: np.sum(out**2, axis=0).mean(),
+        lambda out, y: np.sum(out**2 * GAINS) / GAINS.sum(),
+        lambda out, y: nn.cross_entropy(out, y, reduction="sum") / (y >= 0).sum(),
     ]
     options = {"machine": "numpy", "dtype": np.float64, "learning_rate": 0.01}
     for loss in losses:
@@ -134,6 +136,35 @@ def tells_counts_from_constants(folder):
     hidden = 100.0 + hp.rank
     with pytest.raises(UnsupportedError, match="either a count"):
         (np.sum(classifier(hp)(x)) / hidden).train()
+
+
+def refuses_pairs_that_it_would_split(folder):
+    x, y = batch(rows=16)
+
+    def contrastive(out, y):
+        return nn.cross_entropy(out @ out.T, np.arange(len(y)))
+
+    def distances(out, y):
+        return np.mean((out[:, None] - out[None]) ** 2)
+
+    for loss, machine in itertools.product((contrastive, distances), ("numpy", "native")):
+        with pytest.raises(UnsupportedError, match=r"pairs its rows.*without `hp.shard`"):
+            fitted(context(Adam, DataParallel, machine=machine), x, y, loss)
+
+        hp, halves = context(Adam, DataParallel, machine=machine), np.split(x, 2)
+        found = loss(classifier(hp)(halves[hp.rank]), y[:8]).train()
+        expected = [loss(classifier(context(Adam))(half), y[:8]).predict() for half in halves]
+        assert np.isclose(found, np.mean(expected))
+
+    def against_prototypes(hp):
+        """Which are as many as a rank's rows."""
+        model, rows = classifier(hp), hp.shard(x, y) if hasattr(hp, "shard") else (x, y)
+        nn.cross_entropy(model(rows[0]) @ model(x[::2]).T, rows[1]).train()
+        return [weight.data for weight in model.weights().values()]
+
+    both = (context(Momentum, *more, learning_rate=0.1) for more in ([DataParallel], []))
+    for found, expected in zip(*map(against_prototypes, both), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def measures_the_whole_set(folder):

@@ -17,6 +17,7 @@ SCENARIOS = [
     "weighs_by_the_labels_that_count",
     "adds_up_sums_and_windows",
     "tells_counts_from_constants",
+    "refuses_pairs_that_it_would_split",
     "measures_the_whole_set",
     "shares_out_data_as_users_hold_it",
     "averages_whichever_context_has_the_loss",
