@@ -14,6 +14,7 @@ from dlplugins.graph.program import Graph, flatten
 from dlplugins.graph.sizes import Size
 from dlplugins.graph.spec import Shape
 from dlplugins.onnx.axes import FreeAxes, Point, described, distance
+from dlplugins.onnx.deciding import first_varying
 from dlplugins.onnx.generalising import Generalisation
 from dlplugins.onnx.lowering import branch, checked, lowered, lowered_since
 from dlplugins.onnx.operators import ExportError, extent_of
@@ -22,6 +23,11 @@ from dlplugins.onnx.sampling import CURE, SMALL, Sampler
 from dlplugins.onnx.signature import Signature
 from dlplugins.onnx.tracing import Trace, array_of, lowered_as_it_is
 
+_PLAIN = (
+    "The model's Python decides on a number that changes with a free axis, and that can no longer be "
+    "followed: it went through `int`, `float`, `range`, `math` or NumPy. Decide on `len(x)`, "
+    "`x.shape` or `x.size` itself, with Python's operators."
+)
 # An extent that varies has its axis's name, or is None if it is not that of an axis.
 Declared = tuple[int | str | None, ...]
 
@@ -171,6 +177,8 @@ class _Region:
         leaves = graph.inputs[len(inputs) :]
         roots = lowered(graph.program, inputs, leaves, [node.origin for node in graph.nodes])
         self._search(self._env.guards)
+        if origin := first_varying([self._sampler.tape(x).decisions for x in self._traces]):
+            raise ExportError(f"{_PLAIN} {CURE}", origin)
         extents = {axis.name: self._env.extents[axis.name] for axis in self._axes}
         names = {extent: name for name, extent in extents.items()}
         shapes = [_declared(root.shape, names) for root in roots]

@@ -24,6 +24,7 @@ from dlplugins.graph.guards.packages import TRUST, Trust
 from dlplugins.graph.node import Node
 from dlplugins.graph.spans import taken
 from dlplugins.graph.spec import PYTHON_NUMBERS
+from dlplugins.onnx.deciding import Decisions
 from dlplugins.ops import indexing, shapes
 
 
@@ -39,6 +40,7 @@ class Event(NamedTuple):
 class Tape(list[Event]):
     def __init__(self) -> None:
         self.readers: set[CodeType] = set()
+        self.decisions = Decisions()
 
     def note(self, action: Callable[..., object] | None, operands: Any, result: object) -> int:
         places = tuple(map(self._place, operands))
@@ -71,10 +73,19 @@ def _plain(x: Any) -> Any:
     return x.value if isinstance(x, _Number) else x
 
 
+def _lost(x: Any) -> Any:
+    """The plain number, for the caller of one of its methods."""
+    if isinstance(x, _Number):
+        x.tape.decisions.note(x.value, sys._getframe(2))
+    return _plain(x)
+
+
 def _applied(action: Callable[..., object], operands: tuple[Any, ...], caller: FrameType) -> Any:
     values = [_plain(x) for x in operands]
     result, tape = action(*values), _tape_for(caller)
     if tape is None or not all(isinstance(x, int | float | np.number) for x in values):
+        if tape is not None and not isinstance(result, Node):  # It has met an array, or a list.
+            tape.decisions.note([x.value for x in operands if isinstance(x, _Number)], caller)
         return result
     return tape.stand_in(action, operands, result.item() if type(result) is np.int64 else result)
 
@@ -116,19 +127,19 @@ class _Number:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kw: object) -> Any:
         if ufunc in _UFUNCS and method == "__call__" and not kw:
             return _applied(_UFUNCS[ufunc], inputs, sys._getframe(1))
-        return getattr(ufunc, method)(*map(_plain, inputs), **kw)
+        return getattr(ufunc, method)(*map(_lost, inputs), **kw)
 
     def __array__(self, dtype: Any = None, copy: object = None) -> np.ndarray:
-        return np.array(self.value, dtype)
+        return np.array(_lost(self), dtype)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "value"), name)
 
     def __int__(self) -> int:
-        return int(self.value)
+        return int(_lost(self))
 
     def __float__(self) -> float:
-        return float(self.value)
+        return float(_lost(self))
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -205,5 +216,5 @@ def _hooked() -> Iterator[None]:
 def watch(call: Callable[[], object]) -> Tape:
     tape = Tape()
     with _lock, _hooked():
-        within(_tape, tape, call)
+        tape.decisions.during(lambda: within(_tape, tape, call))
     return tape
