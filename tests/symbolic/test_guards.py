@@ -437,6 +437,15 @@ def count_of(rows):
     return rows.shape[0]
 
 
+def test_one_changed_element_of_a_huge_array_is_seen(hp):
+    table, gain = np.zeros(2_000_000, np.uint8), hp.DoubleWeight(1.0)
+    total = symbolic(lambda x: gain * x * int(table.sum())).compile()
+    assert total(1.0) == 0
+    for count, at in enumerate(np.random.default_rng(0).choice(len(table), 3, replace=False), 1):
+        table[at] = 1
+        assert total(1.0) == count
+
+
 def test_the_length_of_a_large_array_costs_no_copy_and_its_contents_stay_live(hp, tmp_path):
     data = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(2**20, 8))
     one = hp.DoubleWeight(1.0)  # So that its context chooses the machine.
