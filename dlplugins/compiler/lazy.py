@@ -1,7 +1,9 @@
 """Values that are not in memory yet: an expression, whose accesses have a stride for each axis."""
 
 import math
+import operator
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 from dlplugins.compiler.loop_ir import Access, Apply, Expr, Rewriter, accesses, functions
@@ -88,6 +90,22 @@ class Lazy(NamedTuple):
         loads = [load for load in accesses(self.expr) if not load.indices]
         whole = [load for load in loads if footprint(load, self.shape) == math.prod(self.shape)]
         return sorted(axes, key=lambda axis: -abs(hint(whole[0].strides[axis]))) if whole else axes
+
+    def order_for(self, shape: Shape) -> list[int]:
+        """An order in memory in which it can be reshaped, as near its natural one as may be."""
+        ends = set(accumulate(shape, operator.mul))
+        groups: list[list[int]] = [[]]
+        for axis, size in enumerate(accumulate(self.shape, operator.mul)):
+            groups[-1].append(axis)
+            groups += [[]] * (size in ends)
+        loads = [load for load in accesses(self.expr) if not (load.indices or load.is_counter)]
+        guide = max(loads, key=lambda load: hint(footprint(load, self.shape)), default=None)
+
+        def spacing(group: list[int]) -> float:
+            strides = [abs(hint(guide.strides[axis])) for axis in group] if guide else []
+            return min(filter(None, strides), default=math.inf)
+
+        return [axis for group in sorted(groups, key=spacing, reverse=True) for axis in group]
 
 
 def footprint(access: Access, extents: Shape) -> int:

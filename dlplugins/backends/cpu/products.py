@@ -32,7 +32,7 @@ from dlplugins.compiler.memory_plan import Kernel, Nest, Part
 from dlplugins.graph.sizes import hint, varies
 
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
-_FIRST_LEVEL_BYTES = 32 * 1024
+_FIRST_LEVEL_BYTES, _LAST_LEVEL_BYTES = 32 * 1024, 12 << 20
 _TRANSPOSE_COST = 0.7
 _MOST_RAGGED_ROWS = 8  # Each needs a general register for its address.
 
@@ -43,8 +43,8 @@ class _Choice(NamedTuple):
     columns_axis: int | None
     rows: int
     columns: int
-    wide: int = 0
-    """The factor that is loaded as vectors."""
+    wide: int | None = None
+    """The factor that is loaded as vectors, if only one is."""
     folded: int | None = None
 
 
@@ -58,31 +58,17 @@ def product_kernel(
     lanes = lanes_of(stage, target)
     choices = list(_broadcast_choices(stage, lanes, target, is_invariant))
     choices += _folding_choices(stage, lanes, target)
+    choices += _lanewise_choices(stage, lanes, target)
     if not choices:
-        return _lanewise_kernel(stage, lanes, target)
+        return None
     best = min(choices, key=lambda choice: choice.cost)
     tasks = task_count(best.cost, target)
-    if best.folded is None:
+    if best.wide is not None:
         packs_once = is_invariant(stage.factors[best.wide].buffer)
-        return _Blocking(best, lanes, tasks, target, packs_once).kernel(stage)
+        return _Blocking(best, best.wide, lanes, tasks, target, packs_once).kernel(stage)
     stage = with_last(stage, best.rows_axis, best.columns_axis, best.folded)
-    nests = [Nest(piece, lanes, folds=True) for piece in tiles(stage, best.rows, best.columns)]
-    return [], kernel_of(nests, tasks)
-
-
-def _lanewise_kernel(stage: Stage, lanes: int, target: Target) -> tuple[list[Stage], Kernel] | None:
-    """Both factors as vectors, as in a depthwise convolution. A tile's rows share those of one."""
-    hinted, axes = stage.hinted, stage.tileable_axes
-    columns = next((a for a in axes if all(x.is_contiguous(a) for x in hinted.factors)), None)
-    free = [axis for x in hinted.factors if (axis := _free_axis(hinted, x)) is not None]
-    if columns is None or not free or hinted.extents[columns] < lanes // 2:
-        return None
-    rows_axis = max(free, key=hinted.extents.__getitem__)
-    rows = even_size(stage.extents[rows_axis], target.registers // 4)
-    vectors = target.registers // (2 * rows)
-    pieces = tiles(with_last(stage, rows_axis, columns), rows, min(vectors, 4) * lanes)
-    cost = hinted.outputs * hinted.depth / lanes + stores_cost(hinted, columns, lanes)
-    return [], kernel_of([Nest(piece, lanes) for piece in pieces], task_count(cost, target))
+    pieces = tiles(stage, best.rows, best.columns)
+    return [], kernel_of([Nest(piece, lanes, best.folded is not None) for piece in pieces], tasks)
 
 
 def _free_axis(stage: Stage, constant: Access) -> int | None:
@@ -173,10 +159,27 @@ def _folding_choices(varying: Stage, lanes: int, target: Target) -> Iterator[_Ch
             yield _Choice(cost, rows_axis, columns_axis, rows, columns, folded=axis)
 
 
+def _lanewise_choices(varying: Stage, lanes: int, target: Target) -> Iterator[_Choice]:
+    """Vectors of both factors, as in a depthwise convolution. A tile's rows share those of one."""
+    stage = varying.hinted
+    for axis in stage.tileable_axes:
+        if all(factor.is_contiguous(axis) for factor in stage.factors):
+            free = [each for x in stage.factors if (each := _free_axis(stage, x)) is not None]
+            rows_axis = max(free, key=stage.extents.__getitem__, default=None)
+            rows = even_size(_extent(varying, rows_axis), target.registers // 4)
+            vectors = math.ceil(stage.extents[axis] / lanes)
+            columns = even_size(vectors, min(target.registers // (2 * rows), 4)) * lanes
+            loads = stage.outputs * stage.depth / stage.extents[axis] * vectors * (1 + 1 / rows)
+            yield _Choice(
+                0.7 * loads + stores_cost(stage, axis, lanes), rows_axis, axis, rows, columns
+            )
+
+
 class _Blocking(NamedTuple):
     """Walks the wide factor a block at a time, and runs all of the rows against each block."""
 
     choice: _Choice
+    wide: int
     lanes: int
     tasks: int
     target: Target
@@ -184,15 +187,17 @@ class _Blocking(NamedTuple):
 
     def kernel(self, stage: Stage) -> tuple[list[Stage], Kernel]:
         choice = self.choice
-        wide = stage.factors[choice.wide]
+        wide = stage.factors[self.wide]
         tile = (choice.rows_axis, choice.columns_axis)
         others = [axis for axis in range(stage.rank) if axis not in tile]
         own = [axis for axis in others if wide.varies(axis)]
         shared = [axis for axis in others if axis not in own]
         stage = stage.permuted([*own, *shared, *tile, *stage.reduced_axes])
+        if not own and self._is_tall(stage.hinted):
+            return self._by_rows(stage)
         before, stage = self._with_narrow_packed(stage)
         hinted = stage.hinted
-        wide = hinted.factors[choice.wide]
+        wide = hinted.factors[self.wide]
         batch = math.prod(hinted.extents[: len(own)])
         panels = math.ceil(hinted.extents[stage.rank - 1] / choice.columns)
         # With panels enough for every thread, a task takes all rows and packs for itself.
@@ -214,7 +219,7 @@ class _Blocking(NamedTuple):
             packing: list[Nest] = []
             if packs:
                 order = [*range(block.rank - 1), *block.reduced_axes, block.rank - 1]
-                copy, block = _packed(block, choice.wide, order, grid * packs_per_task)
+                copy, block = _packed(block, self.wide, order, grid * packs_per_task)
                 if packs_per_task:
                     packing, _ = map_nests(copy, self.target, grid)
                 else:
@@ -226,6 +231,38 @@ class _Blocking(NamedTuple):
             nests += products
         return before, Kernel(parts, self.tasks > 1) if by_block else kernel_of(nests, self.tasks)
 
+    def _is_tall(self, stage: Stage) -> bool:
+        """Whether the other factor is too large to be walked again for each block of the wide one."""
+        wide, narrow = (
+            footprint(x, stage.extents) * x.dtype.itemsize
+            for x in (stage.factors[self.wide], stage.factors[1 - self.wide])
+        )
+        is_long = stage.extents[stage.rank - 2] >= 16 * self.choice.rows
+        return is_long and narrow > max(_LAST_LEVEL_BYTES, 2 * wide) and wide > _BLOCK_BYTES
+
+    def _by_rows(self, stage: Stage) -> tuple[list[Stage], Kernel]:
+        """Each task packs a block of rows, and runs all of the wide factor against it."""
+        at, (_, _, _, rows, columns, *_) = stage.rank - 2, self.choice
+        nbytes = hint(stage.depth) * rows * stage.factors[0].dtype.itemsize
+        before, parts = [], []
+        for strip in stage.cut(at + 1, columns):
+            order = [*range(strip.rank - 1), *strip.reduced_axes, strip.rank - 1]
+            copy, strip = _packed(strip, self.wide, order, grid=0)
+            before.append(copy)
+            for block in strip.cut(at, rows * max(_BLOCK_BYTES // nbytes, 4)):
+                packing: list[Nest] = []
+                if block.factors[1 - self.wide].strides[-1] != 1:
+                    order = [*range(at + 1), *block.reduced_axes, *range(at + 1, block.rank)]
+                    copy, block = _packed(block, 1 - self.wide, order, grid=at + 1)
+                    packing, _ = map_nests(copy, self.target, at + 1)
+                # Its axes are: outer, block, rows, panel, columns, reduced.
+                for_panel = block.permuted(
+                    [*range(at + 1), at + 2, at + 1, *range(at + 3, len(block.extents))]
+                )
+                tiled = [Nest(piece, self.lanes) for piece in for_panel.cut(at + 2, rows)]
+                parts.append(Part(at + 1, packing + tiled))
+        return before, Kernel(parts, self.tasks > 1)
+
     def _blocks(self, stage: Stage, own: int, per_block: int) -> Iterator[Stage]:
         """Stages whose axes are: own, block, shared, rows, panel, columns, reduced."""
         at = stage.rank - 1
@@ -235,7 +272,7 @@ class _Blocking(NamedTuple):
                 yield block.permuted([*rest[:own], at, *rest[own:]])
 
     def _wide_needs_packing(self, stage: Stage) -> bool:
-        wide = stage.factors[self.choice.wide]
+        wide = stage.factors[self.wide]
         reuse = stage.outputs * stage.depth // footprint(wide, stage.extents)
         reuse *= 16 if self.is_invariant else 1
         if not wide.is_contiguous(stage.rank - 1):
@@ -248,7 +285,7 @@ class _Blocking(NamedTuple):
 
     def _with_narrow_packed(self, stage: Stage) -> tuple[list[Stage], Stage]:
         """Transposes the other factor if its long stride would put it all in a few cache sets."""
-        which = 1 - self.choice.wide
+        which = 1 - self.wide
         hinted = stage.hinted
         narrow = hinted.factors[which]
         stride = stage.factors[which].strides[-1] * narrow.dtype.itemsize if stage.reduced else 0

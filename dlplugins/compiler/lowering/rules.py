@@ -31,6 +31,7 @@ from dlplugins.ops.reductions import Axes, Reduction
 from dlplugins.ops.shapes import Region
 
 _SHORT_SUM = 64
+_LAYOUT_KEPT_FROM = 1 << 16
 
 # An operation with several results lowers to a tuple.
 Result = Lazy | tuple[Lazy, ...]
@@ -92,6 +93,9 @@ def constant(build: Builder, spec: Spec, /, data: bytes, stored: Shape, **_: obj
 def reshape(build: Builder, spec: Spec, x: Lazy, shape: Shape) -> Lazy:
     if view := x.reshaped(shape):
         return view
+    is_large = hint(spec.size) >= _LAYOUT_KEPT_FROM
+    if is_large and (view := build.in_memory(x, x.order_for(shape)).reshaped(shape)):
+        return view
     return Lazy(shape, access_of(build.in_memory(x)).restrided(ir.dense_strides(shape)))
 
 
@@ -139,7 +143,13 @@ def mix(build: Builder, spec: Spec, x: Lazy, matrix: products.Matrix, axis: int)
 
 
 def _assembled(build: Builder, spec: Spec, parts: Sequence[Lazy], regions: list[Region]) -> Lazy:
-    out = new_buffer(spec)
+    """Large parts that agree keep their order in memory, as channels that come last do."""
+    orders = {tuple(x.natural_order()) for x in parts if ir.accesses(x.expr)}
+    is_spread = all(
+        (n == 1) == (m == 1) for x in parts for n, m in zip(x.shape, spec.shape, strict=True)
+    )
+    is_kept = len(orders) == 1 and is_spread and hint(spec.size) >= _LAYOUT_KEPT_FROM
+    out = new_buffer(spec, order=orders.pop() if is_kept else None)
     for part, region in zip(parts, regions, strict=True):
         build.copy(Lazy(part.shape, ir.converted(part.expr, spec.dtype)), out.selected(region))
     return out
