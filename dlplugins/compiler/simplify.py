@@ -178,8 +178,12 @@ def _joined(node: Node) -> Value | None:
 
 
 def _added_in_place(node: Node, left: Node, right: Node) -> Value | None:
+    """Several scatters are still summed apart, as they are where only their rows are updated."""
     for scattered, other in ((right, left), (left, right)):
-        if scattered.op is scatter and scattered.spec == other.spec:
+        is_apart = other.op is scatter or (
+            other.op is elementwise.add and any(each.op is scatter for each in other.operands)
+        )
+        if scattered.op is scatter and scattered.spec == other.spec and not is_apart:
             return scatter_add(other, *scattered.operands)
     return _joined(node)
 
