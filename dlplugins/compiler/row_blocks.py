@@ -6,7 +6,7 @@ A scan whose rows never meet joins whole, so that threads do not wait for each o
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -146,6 +146,17 @@ def first_block(stage: Stage, axis: int, cut: Cut) -> Stage:
     return pieces.permuted([each for each in range(len(pieces.extents)) if each != axis])
 
 
+class _Uses(NamedTuple):
+    """The buffers of some units."""
+
+    touched: set[Buffer]
+    written: set[Buffer]
+
+    def add(self, unit: Unit) -> None:
+        self.touched.update(unit.touched)
+        self.written.update(unit.written)
+
+
 class _Division:
     """Finds the axis of each stage along which the blocks use separate parts of every buffer."""
 
@@ -160,18 +171,24 @@ class _Division:
     def grow_from(self, seed: Unit, stage: Stage, axis: int) -> bool:
         if not self._admit(seed, {id(stage): axis}):
             return False
-        users = defaultdict(list)
-        for unit in self._run:
-            for buffer in unit.touched if unit.is_divisible else ():
-                users[buffer].append(unit)
-        frontier, order = [seed], {unit: at for at, unit in enumerate(self._run)}
-        while frontier:
-            shared = [buffer for buffer in frontier.pop().touched if self._spans.get(buffer)]
-            for unit in dict.fromkeys(unit for buffer in shared for unit in users[buffer]):
-                if unit not in self._members and self._admit(unit, {}):
-                    frontier.append(unit)
-            frontier.sort(key=order.__getitem__)  # Sets have no order, and the outcome must repeat.
+        at, count = self._run.index(seed), 0
+        while count < (count := len(self._members)):
+            self._grow_along(self._run[at:])
+            self._grow_along(self._run[at::-1])
         return True
+
+    def _grow_along(self, units: Sequence[Unit]) -> None:
+        """What is cut off from the group by a unit that cannot join is not tried."""
+        joined, beyond, spans = _Uses(set(), set()), _Uses(set(), set()), self._spans
+        for unit in units:
+            if unit in self._members:
+                joined.add(unit)
+            elif unit.conflicts(*beyond):
+                beyond.add(unit)
+            elif unit.is_divisible and any(map(spans.get, unit.touched)) and self._admit(unit, {}):
+                joined.add(unit)
+            elif unit.conflicts(*joined):
+                beyond.add(unit)
 
     def _admit(self, unit: Unit, axes: dict[int, int]) -> bool:
         spans = {buffer: self._spans[buffer] for buffer in unit.touched if buffer in self._spans}
@@ -237,7 +254,7 @@ class _Division:
     def ordered(self) -> tuple[list[Unit], list[Unit], list[Unit]]:
         """Each unit goes before the group, in it, or, if it must follow something in it, after."""
         lists: tuple[list[Unit], list[Unit], list[Unit]] = [], [], []
-        uses: list[tuple[set[Buffer], set[Buffer]]] = [(set(), set()) for _ in lists]
+        uses = [_Uses(set(), set()) for _ in lists]
         waiting = len(self._members)
         for unit in self._run:
             # Made early, a large result would only take up memory for longer.
@@ -250,8 +267,7 @@ class _Division:
             else:
                 side = 1 if unit in self._members else 2 if unit.conflicts(*uses[1]) else 0
             lists[side].append(unit)
-            uses[side][0].update(unit.touched)
-            uses[side][1].update(unit.written)
+            uses[side].add(unit)
         return lists
 
     def loop(self, members: Sequence[Unit], users: Counter[Buffer]) -> Statement:
