@@ -4,10 +4,12 @@ Its `SummaryWriter` will not do: `flush` leaves events in a queue, a second writ
 overwrites the first one's file, and names lose their spaces and punctuation.
 """
 
+import itertools
 import os
 import time
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,8 @@ class EventLog:
         self._events = tensorboardx("proto.event_pb2")
         self.process = os.getpid()
         folder.mkdir(parents=True, exist_ok=True)
+        if step == 0:
+            _set_earlier_run_aside(folder)
         # TensorBoard reads a run's files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         path = folder.absolute() / f"events.out.tfevents.{seconds}.{nanoseconds:09}.{self.process}"
@@ -70,6 +74,17 @@ class EventLog:
         self._pending.append(event.SerializeToString())
         if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
             self.flush()
+
+
+def _set_earlier_run_aside(folder: Path) -> None:
+    """TensorBoard takes a folder for one run, so a new start in it would hide all that it holds."""
+    if files := [file for file in folder.glob("*tfevents*") if file.is_file()]:
+        numbered = (folder / f"earlier-{number}" for number in itertools.count(1))
+        aside = next(each for each in numbered if not each.exists())
+        aside.mkdir(exist_ok=True)
+        for file in files:
+            with suppress(FileNotFoundError):  # Another process that starts here has moved it.
+                file.rename(aside / file.name)
 
 
 def _histogram(values: np.ndarray) -> dict[str, object]:

@@ -120,6 +120,9 @@ class TensorBoard(Training):
 
     def _event_log(self) -> EventLog:
         session, folder, step = self._tensorboard, self.tensorboard_dir, self.step
+        if step == 0 < session.steps_done:  # It starts again, as a new run.
+            self.flush_log()
+            session.log = None
         if session.log is None or session.folder != folder or session.log.process != os.getpid():
             session.log, session.folder = EventLog(folder, step), folder
         elif step < session.steps_done:  # A checkpoint was loaded.

@@ -181,6 +181,24 @@ def test_a_resumed_fit_continues_the_log(tmp_path, same_context):
     assert [event.step for event in servers.Tensors("step/loss")] == list(range(12))
 
 
+def test_a_new_run_sets_the_earlier_ones_aside(tmp_path):
+    for epochs in (3, 1, 2):
+        trainer_of(logging_to(tmp_path)).fit(DATA, epochs)
+    found = [steps(tmp_path / name) for name in ("earlier-1", "earlier-2", "")]
+    assert found == [list(range(count)) for count in (9, 3, 6)]
+
+
+def test_going_back_to_the_start_is_a_new_run(tmp_path):
+    hp = logging_to(tmp_path / "log")
+    save(tmp_path / "start", model := hp.Dense(1, 1))
+    for count in (3, 2):
+        load(tmp_path / "start", model)
+        for _ in range(count):
+            model([1.0]).train()
+    hp.flush_log()
+    assert (steps(tmp_path / "log/earlier-1"), steps(tmp_path / "log")) == ([0, 1, 2], [0, 1])
+
+
 def test_a_fit_resumes_in_another_folder(tmp_path):
     for folder, epochs in (("a", 1), ("b", 2)):
         trainer_of(logging_to(tmp_path / folder)).fit(DATA, epochs, checkpoint=tmp_path / "run")
