@@ -17,7 +17,7 @@ from dlplugins.training import separating
 from dlplugins.training.deferred import Deferred, Tensor
 from dlplugins.training.definitions import definitions_of, require_same_definitions
 from dlplugins.training.files import TRANSPOSING_BY_HAND, opened, write_to
-from dlplugins.training.outlying import Outlying
+from dlplugins.training.outlying import KEPT_BY_LOAD, Outlying
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.replacing import PathLike, replace_file_by
 from dlplugins.training.restoring import Choice, Mismatch, dispute_over, listed, planned, restore
@@ -47,6 +47,7 @@ def contents(
     kept, arrays = read_variables(model)
     outlying = Outlying(model)
     others, more = outlying.read()
+    checksums, sums = outlying.checksums()
     record: Record = {
         "unused": [name for name in read if name not in values],
         "numbers": [*numbers],
@@ -56,9 +57,9 @@ def contents(
         "defining": definitions_of(model, contexts),
         "columns": vars(model).get(COLUMNS),
         "others": others,
-        "globals": outlying.checksums(),
+        "globals": checksums,
     }
-    return own | arrays | more, record
+    return own | arrays | more | sums, record
 
 
 def gather(
@@ -132,12 +133,16 @@ def load(
         tensors, record = _keeping(keep, *found, model)
         if not record:
             return restore(tensors, record, model, contexts, True, strict)
-        Outlying(model).require_same_globals(record.get("globals", {}), strict)
+        _require_same_globals(tensors, record, model, strict)
         choose = partial(_as_told, replace)
         if not weights_only and (shared := separating.shared_with_original(model)):
-            return _load_into_copy(tensors, record, model, shared, strict, choose)
-        mismatch = restore(tensors, record, model, contexts, weights_only, strict, choose)
-    _forget_sizes(contexts)
+            mismatch = _load_into_copy(tensors, record, model, shared, strict, choose)
+        else:
+            mismatch = restore(tensors, record, model, contexts, weights_only, strict, choose)
+            _forget_sizes(contexts)
+    vars(model).pop(KEPT_BY_LOAD, None)
+    if kept := [path for path in found[1].get("others", ()) if _is_within(path, keep)]:
+        vars(model)[KEPT_BY_LOAD] = kept
     return mismatch
 
 
@@ -193,6 +198,16 @@ def _keeping(
         record["others"] = {n: x for n, x in record.get("others", {}).items() if not is_kept(n)}
         record["globals"] = {n: x for n, x in record.get("globals", {}).items() if not is_kept(n)}
     return tensors | own, record
+
+
+def _require_same_globals(tensors: Tensors, record: Record, model: Model, strict: bool) -> None:
+    if names := Outlying(model).changed_globals(record.get("globals", {}), tensors, strict):
+        raise CheckpointError(
+            f"The model reads {listed(names)} from a global variable, which a checkpoint does not "
+            "hold, and which is not as it was when this one was saved. Nothing was loaded. If it is "
+            "random, keep it in an attribute of the model before saving, or draw it from a seed. "
+            f"If it is meant to differ, pass `keep={names!r}` to `load`."
+        )
 
 
 def _as_told(replace: list[str], disputed: list[str]) -> list[str]:

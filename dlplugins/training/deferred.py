@@ -3,7 +3,7 @@
 import math
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,6 +17,7 @@ from dlplugins.graph.spec import DType, Shape
 
 HELD_BYTES = 1 << 24
 """How much may wait in memory. A small model fits, and so needs no temporary file."""
+_PIECE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,12 @@ Tensor = Array | Deferred
 def bytes_of(array: Array) -> memoryview:
     """In C order. They are the array's own if it is contiguous."""
     return np.ravel(array).view(np.uint8).data
+
+
+def pieces_of(array: Array) -> Iterator[Array]:
+    """Its elements in C order, a few at a time, so that a copy of each piece stays small."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    return (flat[at : at + _PIECE] for at in range(0, array.size, _PIECE))
 
 
 def read_at(file: RawIOBase, start: int, shape: Shape, dtype: DType) -> Array:

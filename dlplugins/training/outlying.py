@@ -10,21 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlplugins.core.errors import CheckpointError
-from dlplugins.core.origins import warn
 from dlplugins.core.trees import children
 from dlplugins.nn.buffers import Buffer, buffers_in, is_inert
 from dlplugins.nn.model import Model
 from dlplugins.nn.ownership import Search
 from dlplugins.symbolic.recording import CONSTANTS
 from dlplugins.training.dataset import digest
-from dlplugins.training.deferred import Tensor
+from dlplugins.training.deferred import Tensor, pieces_of
 from dlplugins.training.journal import Journal
 from dlplugins.training.records import Tensors
-from dlplugins.training.variables import UNSET, decoded, read_by
+from dlplugins.training.variables import KEPT_PREFIX, UNSET, decoded, read_by
 
-_MOST_ELEMENTS, _MOST_ARRAYS, _RUNS, _DEEPEST = 2**18, 256, 64, 8
+_BLOCK, _DEEPEST = 256, 8
 _ROUNDING, _ROUNDINGS = 1e-5, 64
+_WAVES = np.stack([wave(np.arange(1.0, _BLOCK + 1) ** 2) for wave in (np.sin, np.cos)], axis=1)
+
+KEPT_BY_LOAD = "_kept_by_load"
+"""A model's attribute, for the paths that its last `load` was told to `keep`. `fit` keeps them too."""
 
 
 def _arrays_in(value: object, depth: int = 0) -> list[Any]:
@@ -37,32 +39,51 @@ def _arrays_in(value: object, depth: int = 0) -> list[Any]:
     return [array for key in keys for array in _arrays_in(parts[key], depth + 1)]
 
 
-def _sample(array: Any, most: int) -> Any:
-    """In runs, so that few pages of a memory map are read."""
-    if array.size <= most:
-        return array.ravel()
-    length = most // _RUNS
-    starts = ((array.size - length) * n // (_RUNS - 1) for n in range(_RUNS))
-    return np.concatenate([array.flat[start : start + length] for start in starts])
+def _share_of_rounding(arrays: list[Any]) -> float:
+    steps = (float(np.finfo(x.dtype).eps) for x in arrays if x.dtype.kind == "f")
+    return min(_ROUNDINGS * max(steps, default=0), _ROUNDING)
 
 
-def _checksum(value: object) -> list[Any] | None:
-    """Floats are summed, since another machine rounds the same seeded `qr` or `sin` otherwise."""
+def _in_blocks(piece: Any) -> Any:
+    return np.pad(piece.astype(float), (0, -piece.size % _BLOCK)).reshape(-1, _BLOCK)
+
+
+class _Checksum(NamedTuple):
+    shapes: int
+    exact: int
+    share: float
+    sums: Any
+    """Two for each block of floats, since another machine rounds the same seeded `qr` otherwise."""
+    sizes: Any
+    """For each block, what `share` is of."""
+
+    def matches(self, saved: list[Any], tensors: Mapping[str, Tensor]) -> bool:
+        if not isinstance(saved[-1], str):  # An older file has a sample's sums, in the record.
+            return bool(saved[0] == self.shapes)
+        shapes, exact, share, name = saved
+        if (shapes, exact, tensors[name].shape) != (self.shapes, self.exact, self.sums.shape):
+            return False
+        slack = max(share, self.share) * self.sizes[:, None]
+        return bool(np.all(np.abs(np.asarray(tensors[name]) - self.sums) <= slack))
+
+
+def _checksum(value: object) -> _Checksum | None:
     if not (arrays := _arrays_in(value)):
         return None
+    exact, sums, sizes = 0, [np.zeros((0, 2))], [np.zeros(0)]
+    for array in arrays:
+        unrepeated = array[(*(slice(None if step else 1) for step in array.strides), ...)]
+        for piece in pieces_of(unrepeated):
+            if piece.dtype.kind != "f":
+                exact = digest([piece.astype(np.int64)], exact)
+                continue
+            # So that a mask's -inf or -1e9 does not hide its neighbours.
+            blocks = np.arcsinh(np.nan_to_num(_in_blocks(piece), nan=1e30))
+            sums.append(blocks @ _WAVES)
+            sizes.append(np.linalg.norm(blocks.clip(-1, 1), axis=1))
     shapes = digest(np.array(array.shape, np.int64) for array in arrays)
-    arrays = arrays[:: 1 + len(arrays) // _MOST_ARRAYS]
-    samples = [_sample(array, _MOST_ELEMENTS // len(arrays)) for array in arrays]
-    exact = digest(x.astype(np.int64) for x in samples if x.dtype.kind != "f")
-    floats = np.concatenate([[], *(x for x in samples if x.dtype.kind == "f")]).astype(float)
-    floats = np.arcsinh(np.nan_to_num(floats, nan=1e30))  # A mask's -inf would hide the rest.
-    phases = np.arange(1.0, floats.size + 1) ** 2
-    sums = [float(np.sum(floats * wave(phases))) for wave in (np.sin, np.cos)]
-    return [shapes, exact, float(np.linalg.norm(floats)), *sums]
-
-
-def _are_alike(then: list[Any], now: list[Any]) -> bool:
-    return then[:2] == now[:2] and np.allclose(then[2:], now[2:], rtol=0, atol=_ROUNDING * then[2])
+    share = _share_of_rounding(arrays)
+    return _Checksum(shapes, exact, share, np.concatenate(sums), np.concatenate(sizes))
 
 
 def _are_equal(own: Any, saved: Any) -> bool:
@@ -74,20 +95,29 @@ def _are_equal(own: Any, saved: Any) -> bool:
     own, saved = np.asarray(own), np.asarray(saved)
     if own.shape != saved.shape or not own.dtype.kind == saved.dtype.kind == "f":
         return np.array_equal(own, saved)
-    share = min(_ROUNDINGS * max(float(np.finfo(x.dtype).eps) for x in (own, saved)), _ROUNDING)
-    sizes = np.abs(np.nan_to_num(_sample(own, _MOST_ELEMENTS), posinf=0, neginf=0), dtype=float)
-    slack = share * float(np.median(sizes)) if sizes.size else 0
-    pieces = (slice(at, at + _MOST_ELEMENTS) for at in range(0, own.size, _MOST_ELEMENTS))
-    return all(np.allclose(own.flat[at], saved.flat[at], share, slack, True) for at in pieces)
+    share = _share_of_rounding([own, saved])
+    for mine, its in zip(pieces_of(own), pieces_of(saved), strict=True):
+        if np.array_equal(mine, its):
+            continue
+        sizes = np.abs(np.nan_to_num(mine, posinf=0, neginf=0), dtype=float)
+        # Of each block, with the last one filled up from itself.
+        sizes = np.pad(sizes, (0, -sizes.size % _BLOCK), "wrap").reshape(-1, _BLOCK)
+        slack = share * np.median(sizes, axis=1, keepdims=True)
+        if not np.allclose(_in_blocks(mine), _in_blocks(its), share, slack, equal_nan=True):
+            return False
+    return True
 
 
-def _is_blank(value: Any) -> bool:
+def _is_blank(value: Any, saved: Any) -> bool:
     """As what waits for a method to fill it is: nothing, or all zeros, ones, NaN or infinities."""
     if (parts := children(value)) is not None:
-        return all(map(_is_blank, parts.values()))
+        others = children(saved) or {}
+        return all(_is_blank(part, others.get(key, part)) for key, part in parts.items())
     if value is None or isinstance(value, str):
         return not value
     array = np.asarray(value, float if isinstance(value, int) else None)
+    if array.size > 1 and array.shape != getattr(saved, "shape", None):
+        return False  # It stands for nothing that was saved, so it is data.
     return not array.any() or bool((array == 1).all()) or not np.isfinite(array).any()
 
 
@@ -108,21 +138,19 @@ class Differences(NamedTuple):
 
     vacant: list[str]
     """The model has nothing there to lose."""
-    unfit: list[str]
-    """It has another shape there, which no method changes, so that is its own data."""
     disputed: list[str]
     """Either may be the one that is meant."""
 
 
 class Outlying:
     def __init__(self, model: Model) -> None:
-        self._forward, self._all = Search(model), Search(model, every_method=True)
-        for search in (self._forward, self._all):
+        forward, self._all = Search(model), Search(model, every_method=True)
+        for search in (forward, self._all):
             list(search.everything(model.path_members()))
         self._places: dict[str, Buffer] = {}
         self._free: set[str] = set()
         """Those that take any shape: a method assigns them, or they have no value yet."""
-        for path, place, is_assigned in self._forward.read_only_by(self._all):
+        for path, place, is_assigned in forward.read_only_by(self._all):
             if is_assigned or place.holder.get(place.key) is None:
                 self._places[path] = place
                 self._free.add(path)
@@ -146,8 +174,13 @@ class Outlying:
                 tensors.update(found[1])
         return entries, tensors
 
+    def digests(self) -> dict[str, int]:
+        entries, tensors = self.read()
+        values = {path: decoded(x, tensors, np.asarray, np.asarray) for path, x in entries.items()}
+        return {path: digest(_arrays_in(value)) for path, value in values.items()}
+
     def differences(self, entries: dict[str, Any], tensors: Mapping[str, Tensor]) -> Differences:
-        found = Differences([], [], [])
+        found = Differences([], [])
         for path in sorted(entries.keys() & self._places.keys()):
             place, is_free = self._places[path], path in self._free
             if (now := read_by(path, place)) is None:  # It holds a part of the model.
@@ -156,13 +189,9 @@ class Outlying:
             saved = decoded(entries[path], tensors, np.asarray, np.asarray)
             # A Python number or text, where a method has since put an array, is only a default.
             is_default = not isinstance(now[0], list)
-            if not is_free and getattr(saved, "shape", None) != getattr(own, "shape", ()):
-                found.unfit.append(path)
-            elif not is_default and (
-                _are_equal(own, saved) or (is_free and _continues(own, saved))
-            ):
+            if not is_default and (_are_equal(own, saved) or (is_free and _continues(own, saved))):
                 continue
-            elif is_free and (is_default or _is_blank(own) or _continues(saved, own)):
+            if is_free and (is_default or _is_blank(own, saved) or _continues(saved, own)):
                 found.vacant.append(path)
             else:
                 found.disputed.append(path)
@@ -178,37 +207,29 @@ class Outlying:
             holder[key] = decoded(entry, tensors, hp.constant if hp else np.asarray)
             CONSTANTS.set(CONSTANTS.value + 1, "a constant that was loaded")
 
-    def checksums(self) -> dict[str, list[Any]]:
+    def checksums(self) -> tuple[dict[str, list[Any]], Tensors]:
         """By name alone, since `__main__` may be imported next time. Two modules may share one."""
         found: dict[str, list[Any]] = {}
+        tensors: Tensors = {}
         for (name, _), value in _globals(self._all).items():
             if checksum := _checksum(value):
-                found.setdefault(name, []).append(checksum)
-        return found
+                key = f"{KEPT_PREFIX}@sums/{name}/{len(tensors)}"
+                found.setdefault(name, []).append([*checksum[:3], key])
+                tensors[key] = checksum.sums
+        return found, tensors
 
-    def require_same_globals(self, saved: dict[str, list[Any]], strict: bool) -> None:
+    def changed_globals(
+        self, saved: dict[str, list[Any]], tensors: Mapping[str, Tensor], strict: bool
+    ) -> list[str]:
         def differs(name: str, value: object) -> bool:
             if (now := _checksum(value)) is None:
                 return value is None
-            if not strict and all(then[0] != now[0] for then in saved[name]):
+            if not strict and all(then[0] != now.shapes for then in saved[name]):
                 return False  # As with a constant of another shape, the model is for other data.
-            return not any(_are_alike(then, now) for then in saved[name])
+            return not any(now.matches(then, tensors) for then in saved[name])
 
-        odd = [k for k, x in _globals(self._all).items() if k[0] in saved and differs(k[0], x)]
-        if not odd:
-            return
-        names, forwards = sorted({name for name, _ in odd}), _globals(self._forward)
-        fault = (
-            f"The model reads {', '.join(f'`{name}`' for name in names)} from a global variable, "
-            "which a checkpoint does not hold, and which is not as it was when this one was saved."
-        )
-        cure = (
-            "If it is random, keep it in an attribute of the model before saving, or draw it from "
-            f"a seed. If it is meant to differ, pass `keep={names!r}` to `load`."
-        )
-        if not forwards.keys().isdisjoint(odd):
-            raise CheckpointError(f"{fault} Nothing was loaded. {cure}")
-        warn(f"{fault} {cure}")  # What only other methods read is often the training data.
+        values = _globals(self._all).items()
+        return sorted({name for (name, _), x in values if name in saved and differs(name, x)})
 
 
 def _globals(search: Search) -> dict[tuple[str, int], object]:

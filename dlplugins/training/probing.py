@@ -4,10 +4,10 @@ Values stay the same when a function is renamed, or a later release builds it fr
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,10 @@ from dlplugins.graph.program import flatten
 from dlplugins.nn.model import Model
 from dlplugins.training.batches import rows_between, rows_of
 from dlplugins.training.dataset import Dataset, with_columns
+from dlplugins.training.deferred import pieces_of
 from dlplugins.training.descriptions import is_library
-from dlplugins.training.rehearsal import interpreted, rehearsed
-from dlplugins.training.slots import ConstantSlot, slots_of
+from dlplugins.training.rehearsal import interpreted, rehearsed, streamed
+from dlplugins.training.slots import CellSlot, ConstantSlot, slots_of
 from dlplugins.transforms.derivatives import grad
 
 Reading = list[float] | None
@@ -65,7 +66,8 @@ def differences(then: Probe, now: Probe) -> list[str]:
 
 def fixed_parts(model: Model) -> Probe:
     """What training leaves as it is, and so what a checkpoint's values must not stand in for."""
-    found = {p: w.data for p, w in model.weights().items() if not w.trainable}
+    frozen = {path: weight for path, weight in model.weights().items() if not weight.trainable}
+    found: dict[str, Any] = {path: CellSlot(w.source).view() for path, w in frozen.items()}
     slots = slots_of(model, []).items()
     found |= {path: slot.read() for path, slot in slots if isinstance(slot, ConstantSlot)}
     for path, part in {"": model, **model.models()}.items():
@@ -95,15 +97,15 @@ def _probe(trainer: Any, data: Any, most: int | None) -> Probe:
         tolerance = min(max(_ROUNDINGS * rounding, 1e-9), _GRADIENT_TOLERANCE)
         found["the model"] += [_reading([array], tolerance) for array in arrays]
         if number == 0:
-            inferred = _reading(interpreted(layers, training=False), tolerance)
+            inferred = _reading(streamed(layers, training=False), tolerance)
             gradient = _tried(partial(_model_gradient, layers, weights), _GRADIENT_TOLERANCE)
             found["the model"] += [inferred, gradient]
         output_of = partial(_with_layers_replaced, leaves, structure)
         variants = [[_varied(x, *variant) for x in arrays] for variant in _VARIANTS]
-        losses = [_loss(trainer, weights, output_of, each, target) for each in variants]
+        losses = [_loss(trainer, weights, output_of, each, target, tolerance) for each in variants]
         if losses[0] is None:
             raise ValueError("The loss cannot be run by itself.")
-        found["the loss"] += _loss_readings(losses, tolerance)
+        found["the loss"] += _loss_readings(losses)
         for name, metric in trainer.metrics.items():
             function = getattr(metric, "function", metric)
             found.setdefault(f"the metric `{name}`", []).extend(
@@ -165,37 +167,38 @@ def _varied(array: Array, shift: int, scale: float) -> Array:
     return np.roll(array, shift) * scale if array.dtype.kind == "f" else array
 
 
-def _model_gradient(layers: list[Node], weights: list[Any]) -> list[Array]:
+def _model_gradient(layers: list[Node], weights: list[Any]) -> Iterator[Array]:
     floats = (layer for layer in layers if layer.dtype.kind == "f")
     cost = sum(np.sum(x * _pattern(x.size, 0).reshape(x.shape).astype(x.dtype)) for x in floats)
-    return interpreted(grad(cost, weights, allow_unused=True), training=True)
+    return streamed(grad(cost, weights, allow_unused=True), training=True)
 
 
 def _loss(
-    trainer: Any, weights: list[Any], output_of: Any, arrays: list[Array], target: Any
-) -> list[list[Array] | None] | None:
+    trainer: Any,
+    weights: list[Any],
+    output_of: Any,
+    arrays: list[Array],
+    target: Any,
+    tolerance: float,
+) -> list[Reading] | None:
     """Its value, its gradient by the outputs, and that by weights which it uses itself."""
     layers = list(map(trainer.hp.constant, arrays))
     try:
         loss = trainer.loss(output_of(layers), target)
-        found: list[list[Array] | None] = [interpreted([loss], training=True)]
+        value = _reading(streamed([loss], training=True), tolerance)
     except Exception:
         return None
     used = set(flatten([loss]).inputs)
-    for wrt in (layers, weights):
+
+    def gradient(wrt: list[Any]) -> Iterable[Array]:
         floats = [x for x in wrt if x in used and x.dtype.kind == "f"]
-        try:
-            found.append(interpreted(grad(loss, floats), training=True) if floats else [])
-        except Exception:
-            found.append(None)
-    return found
+        return streamed(grad(loss, floats), training=True) if floats else []
+
+    return [value, *(_tried(partial(gradient, wrt), tolerance) for wrt in (layers, weights))]
 
 
-def _loss_readings(losses: list[Any], tolerance: float) -> list[Reading]:
-    readings = [
-        [None if part is None else _reading(part, tolerance) for part in parts or [None] * 3]
-        for parts in losses
-    ]
+def _loss_readings(losses: list[list[Reading] | None]) -> list[Reading]:
+    readings = [parts or [None, None, None] for parts in losses]
     for exact, moved in zip(readings[0], readings[1], strict=True):
         if exact and moved and exact[1]:  # Near a minimum, most of its digits have cancelled.
             exact[0] *= max(moved[1] / exact[1], 1)
@@ -209,17 +212,17 @@ def _metric(function: Any, output: Any, target: Any) -> list[Array]:
     return [np.array(float(function(*deepcopy((output, target)))))]
 
 
-def _tried(compute: Callable[[], list[Array]], tolerance: float) -> Reading:
+def _tried(compute: Callable[[], Iterable[Array]], tolerance: float) -> Reading:
     try:
         return _reading(compute(), tolerance)
     except Exception:
         return None
 
 
-def _reading(arrays: Sequence[Array], tolerance: float) -> list[float]:
+def _reading(arrays: Iterable[Array], tolerance: float) -> list[float]:
     squares, projections, start = 0.0, np.zeros(2), 0
-    for array in arrays:
-        values = np.nan_to_num(array.astype(np.float64).ravel(), nan=3, posinf=5, neginf=-7)
+    for piece in chain.from_iterable(map(pieces_of, arrays)):
+        values = np.nan_to_num(piece.astype(np.float64), nan=3, posinf=5, neginf=-7)
         squares += float(values @ values)
         projections += [values @ _pattern(values.size, start + at) for at in (0, 1 << 30)]
         start += values.size

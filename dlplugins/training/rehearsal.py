@@ -2,15 +2,18 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Transaction, current, within
 from dlplugins.graph.node import Node
+from dlplugins.graph.op import INPUT
+from dlplugins.graph.program import execute
 from dlplugins.runtime.computation import Computation
 
 if TYPE_CHECKING:
@@ -59,6 +62,25 @@ def _has_own_attributes(owner: object) -> bool:
 
 def interpreted(layers: Sequence[Node], training: bool) -> list[Array]:
     """Their values, alike on every machine, and with no say in what is compiled."""
+    return list(map(np.array, streamed(layers, training)))
+
+
+def streamed(layers: Sequence[Node], training: bool) -> Iterator[Array]:
+    """As `interpreted`, but it copies nothing, and lets go of each value after its last use."""
     computation = Computation(layers)
     inputs = computation.input_values(computation.argument_values({}), training, stepping=True)
-    return list(map(np.array, computation.quiet_program()(*inputs)))
+    program, given = computation.quiet_program(), iter(inputs)
+    waiting = deque(program.outputs)
+    uses = Counter([*waiting, *(slot for each in program.instructions for slot in each[1])])
+    values: dict[int, Any] = {}
+
+    def take(slot: int) -> Any:
+        uses[slot] -= 1
+        return values[slot] if uses[slot] else values.pop(slot)
+
+    for slot, (op, slots, params, spec) in enumerate(program.instructions):
+        values[slot] = (
+            next(given) if op is INPUT else execute(op, [*map(take, slots)], params, spec)
+        )
+        while waiting and waiting[0] <= slot:
+            yield np.asarray(take(waiting.popleft()))

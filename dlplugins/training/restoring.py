@@ -130,7 +130,7 @@ def planned(
     }
 
     constants = {name: values.pop(name) for name in arrays if slots[name].is_constant}
-    others, unfit = _chosen(record.get("others", {}), tensors, model, choose)
+    others = _chosen(record.get("others", {}), tensors, model, choose)
     restarted = [*unused, *excused]
     if weights_only:  # A model's `State` of training goes with the rest of that model.
         loaded = {*values, *(name.rpartition(".")[0] for name in values)}
@@ -157,11 +157,6 @@ def planned(
                 "reaches through a function or an object. Those weights keep the values that they have."
             )
         kept = record.get("kept", {})
-        if unfit:
-            warn(
-                f"The checkpoint has {listed(unfit)} in another shape than the model, which keeps "
-                f"its own. If that is meant, pass `keep={unfit!r}` to `load`."
-            )
         bindings = {
             name: slot.binding
             for name, value in constants.items()
@@ -199,12 +194,12 @@ def planned(
 
 def _chosen(
     entries: dict[str, Any], tensors: Mapping[str, Tensor], model: Model, choose: Choice | None
-) -> tuple[dict[str, Any], list[str]]:
-    """Of what only other methods read, the entries to load, and the paths that do not fit."""
+) -> dict[str, Any]:
+    """Of what only other methods read, the entries to load."""
     if choose is None or not entries:
-        return {}, []
-    vacant, unfit, disputed = Outlying(model).differences(entries, tensors)
-    return {path: entries[path] for path in (*vacant, *choose(disputed))}, unfit
+        return {}
+    vacant, disputed = Outlying(model).differences(entries, tensors)
+    return {path: entries[path] for path in (*vacant, *choose(disputed))}
 
 
 def _own(value: Any) -> Any:

@@ -20,6 +20,7 @@ from dlplugins.training.files import opened
 from dlplugins.training.history import History
 from dlplugins.training.identity import is_described, plain, plain_by_name
 from dlplugins.training.journal import Journal, all_or_nothing
+from dlplugins.training.outlying import KEPT_BY_LOAD, Outlying
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.rehearsal import attributes_kept
 from dlplugins.training.replacing import PathLike
@@ -51,6 +52,7 @@ class FitCheckpoint:
         self._code = identity.code_of(trainer, self._contexts)
         self._wording = identity.wording_of(trainer)
         self._start, self._fixed = self._settings(), probing.fixed_parts(self._model)
+        self._others = Outlying(self._model).digests()
 
     def _settings(self, convert: Callable[[Any], Any] = plain) -> dict[str, Any]:
         found = identity.settings_of(self._model, self._contexts)
@@ -91,6 +93,7 @@ class FitCheckpoint:
             "probe": probe,
             "wording": [self._wording, wording],
             "fixed": [self._fixed, probing.fixed_parts(model)],
+            "others": self._others,
             "start": self._start,
             "now": self._settings(),
             "history": history,
@@ -109,6 +112,9 @@ class FitCheckpoint:
 
     def _resume_from(self, tensors: Tensors, record: Record, insist: bool) -> Resumed:
         last = keyfilter(lambda name: not name.startswith(BEST_PREFIX), tensors)
+        kept = vars(self._model).get(KEPT_BY_LOAD, ())
+        record = record.copy()
+        record["others"] = keyfilter(lambda path: path not in kept, record.get("others", {}))
         if (fit := record.get("fit")) is None:
             if not insist:
                 raise self._refusal("was not written by `fit`")
@@ -119,7 +125,7 @@ class FitCheckpoint:
                 self._contexts,
                 False,
                 "model",
-                partial(self._choose, False),
+                partial(self._choose, {}),
             )
             return Resumed()
         is_older = "probe" not in fit
@@ -128,7 +134,9 @@ class FitCheckpoint:
             fit = fit | self._described_anew(fit)
         changed = self._changed_by(fit)
         if not insist:
-            self._require_none(scored + self._differences(fit))
+            compare = partial(Outlying(self._model).changed_globals, record.get("globals", {}))
+            names = self._trainer.hp.on_leader(partial(compare, tensors, strict=True))
+            self._require_none(scored + self._differences(fit) + [f"`{name}`" for name in names])
             self._require_comparable(fit, changed, is_older)
         changed = {k: v for k, v in changed.items() if not (is_described(v) or k.endswith("/seed"))}
         # A new group could not be taken back, and no group bears on a probe.
@@ -141,7 +149,7 @@ class FitCheckpoint:
 
         def load(scored: list[str], journal: Journal) -> list[str]:
             strict: Any = "model" if insist else True
-            choose = partial(self._choose, is_same_data)
+            choose = partial(self._choose, fit.get("others", {}) if is_same_data else {})
             settings = identity.settings_of(self._model, self._contexts)
             self._note_what_probes_change(journal)
             planned(last, record, self._model, self._contexts, False, strict, choose)(journal)
@@ -159,6 +167,7 @@ class FitCheckpoint:
         scored = between_steps(self._model, self._contexts, change)
         for key, value in groups.items():
             self._assign(key, value)
+        self._others |= keyfilter(lambda path: path not in kept, fit.get("others", {}))
         if self._wording in fit.get("wording", ()):
             self._wording = fit["wording"][0]
         if self._start == fit["now"]:
@@ -172,16 +181,16 @@ class FitCheckpoint:
             not scored,
         )
 
-    def _choose(self, is_same_data: bool, disputed: list[str]) -> list[str]:
-        """On the same data it is the same run, which goes on with the arrays that it had."""
+    def _choose(self, first: dict[str, int], disputed: list[str]) -> list[str]:
+        """Where the model has what that run had at `first`, it was the run that changed it."""
 
         def require_undisputed() -> None:
-            if disputed and not is_same_data:
+            if paths := [p for p in disputed if p not in first or first[p] != self._others.get(p)]:
                 raise CheckpointError(
-                    f"{dispute_over(disputed)} {self.path} is not known to be of a run on the same "
-                    "data, so nothing was loaded. To go on with the checkpoint's, first call "
-                    f"`load(path, model, replace={disputed!r})`. To go on with the model's own, "
-                    f"call `load(path, model, keep={disputed!r})`, and fit with `resume=False`."
+                    f"{dispute_over(paths)} Nothing was loaded from {self.path}. Before `fit`, call "
+                    f"`load(path, model, replace={disputed!r})` to go on with the checkpoint's, or "
+                    "name in `keep=` those that are to stay the model's own. If it is random, "
+                    "draw it from a seed."
                 )
 
         self._trainer.hp.on_leader(require_undisputed)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dlplugins import ArgumentError, CheckpointError, Dataset, load, nn, save
+from dlplugins import ArgumentError, CheckpointError, Dataset, hookimpl, load, nn, save
 from plugins_contrib import Adam
 from tests.helpers import batch, context
 from tests.training.runs import bits, read_file, write_file
@@ -99,10 +99,44 @@ def test_a_cache_or_a_shape_is_not_compared(hp, path, reader):
     load(path, reading(hp, reader))
 
 
-def test_a_huge_global_is_sampled(hp, path):
+def test_a_broadcast_global_is_read_once(hp, path):
     draw(np.broadcast_to(drawn(0, 4), (10**12, 4)))
     save(path, reading(hp))
     draw(np.broadcast_to(drawn(1, 4), (10**12, 4)))
+    with pytest.raises(CheckpointError, match="`P`"):
+        load(path, reading(hp))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+@pytest.mark.parametrize("order", "CF")
+def test_one_element_of_a_huge_global_cannot_hide(hp, path, dtype, order):
+    draw(np.array(drawn(0, (300_001, 4)) * 100, dtype, order=order))
+    P[5000, 0] = -np.inf if P.dtype.kind == "f" else 0
+    save(path, model := reading(hp))
+    for at in ((5000, 1), (123_457, 2), (300_000, 3)):
+        old, P[at] = P[at], P[at] + 1
+        with pytest.raises(CheckpointError, match="`P`"):
+            load(path, model)
+        P[at] = old
+    draw(np.ascontiguousarray(P if dtype == "i4" else np.nextafter(P, P * 2)))
+    load(path, model)
+
+
+def test_one_of_many_global_arrays_cannot_hide(hp, path):
+    draw([drawn(seed) for seed in range(600)])
+    save(path, model := reading(hp, lambda x: x @ sum(P)))
+    P[301][0, 0] += 0.01
+    with pytest.raises(CheckpointError, match="`P"):
+        load(path, model)
+
+
+def test_a_file_with_a_samples_sums_is_compared_by_shape(hp, path):
+    save(path, reading(hp))
+    tensors, record = read_file(path)
+    record["globals"]["P"][0][2:] = [3.0, 0.5, -1.5]
+    write_file(path, {n: x for n, x in tensors.items() if not n.startswith("@kept")}, record)
+    load(path, reading(hp))
+    draw(drawn(0, (5, 4)))
     with pytest.raises(CheckpointError, match="`P`"):
         load(path, reading(hp))
 
@@ -154,26 +188,51 @@ def test_what_other_methods_read_is_saved(hp, path, weights_only):
 
 def test_a_model_keeps_its_own_data(hp, path):
     save(path, Coder(hp, 0))
-    with pytest.warns(UserWarning, match="`basis` in another shape"):
+    with pytest.raises(CheckpointError, match=r"`basis`.*keep=.*replace="):
         load(path, longer := Coder(hp, 1, rows=5))
+    load(path, longer, keep="basis")
     assert longer.basis.shape == (5, 4)
+    load(path, longer, replace="basis")
+    assert np.array_equal(longer.basis, drawn(0))
     load(path, twin := Coder(hp, 1), keep=["basis", "scale"])
     assert np.array_equal(twin.basis, drawn(1))
     assert np.array_equal(twin.scale, drawn(1, 3))
 
 
-def test_a_refused_resume_leaves_them_and_an_accepted_one_loads_them(machine, path):
-    def fit(model, loss):
-        model.scale = drawn(0, 3)
-        model.dense.hp.Trainer(model, loss).fit(Dataset(X, Y), epochs=1, checkpoint=path)
+def fit_with(model, path, epochs, loss=nn.cross_entropy, **options):
+    trainer = model.dense.hp.Trainer(model, loss)
+    return trainer.fit(Dataset(X, Y), epochs, checkpoint=path, **options)
 
-    first, twin = (Coder(context(Adam, machine=machine), seed) for seed in (0, 1))
-    fit(first, nn.cross_entropy)
-    with pytest.raises(CheckpointError):
-        fit(twin, lambda p, y: 2 * nn.cross_entropy(p, y))
+
+@pytest.mark.parametrize(("option", "seed"), [("keep", 1), ("replace", 0)])
+def test_a_fit_on_the_same_data_resumes_once_a_side_is_chosen(machine, path, option, seed):
+    first, twin = (Coder(context(Adam, machine=machine), 0) for _ in range(2))
+    twin.basis = drawn(1)
+    history = fit_with(first, path, 1)
+    for resume in (None, True):
+        with pytest.raises(CheckpointError, match=r"`basis`.*replace=.*keep="):
+            fit_with(twin, path, 2, resume=resume)
     assert np.array_equal(twin.basis, drawn(1))
-    fit(twin, nn.cross_entropy)
-    assert np.array_equal(twin.basis, first.basis)
+    load(path, twin, **{option: "basis"})
+    assert fit_with(twin, path, 2)["loss"][:1] == history["loss"]
+    assert np.array_equal(twin.basis, drawn(seed))
+
+
+def test_what_the_run_changed_is_loaded_by_an_accepted_resume_alone(machine, path):
+    class Turning:
+        @hookimpl
+        def after_epoch(self, trainer):
+            trainer.model.basis = trainer.model.basis + 1
+
+    for epochs in (1, 2, 3):
+        model = Coder(hp := context(Adam, machine=machine), 0)
+        hp.hooks.register(Turning())
+        if epochs > 1:
+            with pytest.raises(CheckpointError, match="the loss"):
+                fit_with(model, path, epochs, lambda p, y: 2 * nn.cross_entropy(p, y))
+            assert np.array_equal(model.basis, drawn(0))
+        fit_with(model, path, epochs)
+        assert np.allclose(model.basis, drawn(0) + epochs)
 
 
 @pytest.mark.parametrize("options", [{}, {"weights_only": True}, {"strict": False}], ids=str)
@@ -226,6 +285,8 @@ TIMES = 1.7e9 + np.arange(4)
         (X, np.nextafter(X, np.float32(9)), "stays"),
         (X, X[::-1], "refused"),
         (X, X[:2], "refused"),
+        (X, np.ones((2, 4)), "refused"),
+        ({"y": Y}, {"y": np.zeros(len(Y) + 1, int)}, "refused"),
         (X, X[::-1].tolist(), "refused"),
         ([X], [X, X + 1], "refused"),
         (LOG, LOG[1:], "refused"),
@@ -256,11 +317,16 @@ def test_a_fit_on_new_data_does_not_bring_the_old_back(machine, path):
     assert go_on().epochs == 2
 
 
-def test_a_global_of_another_method_is_warned_of(hp, path):
-    save(path, Coder(hp, 0))
-    draw(drawn(1))
-    with pytest.warns(UserWarning, match="`P`"):
-        load(path, Coder(hp, 0))
+@pytest.mark.parametrize("other", [drawn(1), drawn(0, (4, 5))])
+def test_a_global_of_another_method_is_refused(path, other):
+    fit_with(Coder(context(Adam), 0), path, 1)
+    draw(other)
+    with pytest.raises(CheckpointError, match=r"keep=\['P'\]"):
+        load(path, Coder(context(Adam), 0))
+    with pytest.raises(CheckpointError, match=r"`P`.*resume=True"):
+        fit_with(Coder(context(Adam), 0), path, 2)
+    load(path, Coder(context(Adam), 0), keep="P")
+    assert fit_with(Coder(context(Adam), 0), path, 2, resume=True).epochs == 2
 
 
 def test_a_file_without_either_loads(hp, path):

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from dlplugins import CheckpointError, Dataset, UnsupportedError, load, nn, save
 from dlplugins.graph.cell import atomically
-from dlplugins.training import deferred, files, journal, restoring
+from dlplugins.training import deferred, files, journal, probing, restoring
 from dlplugins.training.best import Best
 from dlplugins.training.checkpoints import contexts_of, gather
 from plugins_contrib import Adam
@@ -84,6 +84,29 @@ def test_little_memory_is_needed_beyond_the_model(path):
         lambda: best.put_back(model, hp),
     ):
         assert peak_of(action) < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_probe_holds_neither_all_gradients_nor_frozen_weights(is_frozen):
+    hp = context(Adam, machine="numpy")
+    model = nn.Sequential(*[hp.Dense(512, 512) for _ in range(24)])
+    model.trainable, weights = not is_frozen, model.weights().values()
+
+    def penalised(output, target):
+        return nn.cross_entropy(output, target) + sum(np.sum(w) for w in weights)
+
+    trainer, data = hp.Trainer(model, penalised), Dataset(np.ones((2, 512), "f"), np.arange(2))
+    found = {}
+    peak = peak_of(lambda: found.update(probing.probe(trainer, data) | probing.fixed_parts(model)))
+    assert is_frozen or None not in found["the model"] + found["the loss"]
+    assert peak < sum(w.data.nbytes for w in weights) / 4
+
+
+def test_a_reading_does_not_depend_on_its_pieces(monkeypatch):
+    arrays = [X.T, np.array(2.0), np.zeros(0), Y]
+    whole = probing._reading(arrays, 0.1)
+    monkeypatch.setattr(deferred, "_PIECE", 3)
+    assert probing._reading(arrays, 0.1) == pytest.approx(whole, rel=1e-12)
 
 
 def test_a_fit_with_a_best_epoch_resumes_exactly(machine, path):
