@@ -61,7 +61,7 @@ class SpacedMemory(Memory):
 
 def guarded_executable(traced, at_end):
     with mock.patch.object(planning, "Memory", type("Spaced", (SpacedMemory,), {"at_end": at_end})):
-        plan = planning.Plan(traced.program, env=traced.env)
+        plan = planning.Plan(traced.program, env=traced.env, cells=traced.cells)
     memory, (shared, private) = plan.memory, plan.memory.guards
     starts = [memory.arena_bytes + n * memory.scratch_bytes for n in range(plan.target.threads)]
     guards = shared + [start + guard for start in starts for guard in private]
@@ -74,17 +74,23 @@ def guarded_executable(traced, at_end):
     with mock.patch.multiple(machine, _placed=placed, _Arenas=lambda: idle, _arenas={}):
         executable = machine.Executable(artifact, plan.callbacks)
     run, inputs = executable.run, len(traced.program.input_specs) + bool(traced.env)
+    end = inputs + len(traced.program.outputs)
+    in_place = {at + bool(traced.env): inputs + output for output, at in traced.cells.aliases}
 
     def run_guarded(arrays):
         size_of = evaluator(arrays[0].tolist() if traced.env else [])
         idle[:] = [machine._addressed(pages(size_of(plan.nbytes), map(size_of, guards)))]
-        copies = [guarded_copy(np.asarray(array), at_end) for array in arrays]
+        copies = [guarded_copy(np.asarray(array), at_end) for array in arrays[:end]]
         for output in copies[inputs:]:
             output.reshape(-1).view(np.uint8)[:] = POISON
-        status = run(tuple(copies))
-        for given, copy in zip(arrays[:inputs], copies, strict=False):
-            assert np.asarray(given).tobytes() == copy.tobytes(), "an input was written to"
-        for given, copy in zip(arrays[inputs:], copies[inputs:], strict=True):
+        for at, output in in_place.items():
+            copies[output] = copies[at]
+        status = run((*copies, *arrays[end:]))
+        for at in set(range(inputs)).difference(in_place):
+            assert np.asarray(arrays[at]).tobytes() == copies[at].tobytes(), (
+                "an input was written to"
+            )
+        for given, copy in zip(arrays[inputs:end], copies[inputs:], strict=True):
             given[...] = copy
         return status
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from dlplugins import Builtins, Cuda, DeviceError, Factory, MissingExtraError, nn
+from dlplugins import Builtins, Cuda, DeviceError, Factory, MissingExtraError, nn, recompute
 from dlplugins.backends.cuda import gpu
 from dlplugins.backends.cuda.plan import Plan
 from dlplugins.backends.cuda.products import Gemm
@@ -22,6 +22,9 @@ from dlplugins.ops.checks import check
 from dlplugins.runtime.step import Step
 from plugins_contrib import Adam
 from tests.compiler.graphs import Builder
+from tests.compiler.kernel_graphs import MOVES
+from tests.compiler.kernel_graphs import Builder as KernelBuilder
+from tests.compiler.kernels import attention_in_tiles
 from tests.cuda.support import varied_target
 from tests.helpers import context
 
@@ -95,6 +98,18 @@ def test_random_graphs_become_ptx(seed, tmp_path):
     path.write_text(ptx_of(plan))
     if assembler := shutil.which("ptxas"):
         subprocess.run([assembler, "-arch=sm_90", "-c", "-o", tmp_path / "out", path], check=True)
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_the_work_of_large_models_becomes_ptx(move):
+    with attention_in_tiles():
+        _, loss = KernelBuilder(context(Adam), list(MOVES).index(move), move).build([2, 7, 9], 0)
+        assert ".entry" in ptx_of(plan_of_step(loss))
+
+
+def test_a_step_that_recomputes_becomes_ptx():
+    block = recompute(context(Adam).TransformerBlock(8, 2, dropout=0.1, causal=True))
+    assert ".entry" in ptx_of(plan_of_step(block(np.ones((2, 200, 8), np.float32)).mean()))
 
 
 @pytest.fixture

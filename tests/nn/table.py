@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from dlplugins import nn
+from dlplugins import nn, recompute
 from tests.helpers import context
 from tests.nn import formulas
 from tests.nn.formulas import softmax
 from tests.ops import table
 from tests.ops.table import ROWS, between, flags, whole
 
-__all__ = ["NN_ROWS", "ROWS"]
+__all__ = ["KERNEL_ROWS", "NN_ROWS", "ROWS"]
 
 NN_ROWS = []
+KERNEL_ROWS = []
+"""Those that a CPU computes in another way than the interpreter does."""
 
 
 def row(name, function, *operands, reference, **options):
@@ -143,4 +145,65 @@ row(
     (1, 3, 4),
     (4, 4),
     reference=lambda x, w: formulas.self_attention(x, *[w / 2] * 4, heads=2),
+)
+row(
+    "attention of grouped queries",
+    nn.attention,
+    *((1, 4, 3, 2), (1, 2, 5, 2), (1, 2, 5, 3)),
+    reference=lambda q, k, v: formulas.attention(q, k.repeat(2, 1), v.repeat(2, 1)),
+)
+row(
+    "attention's dropout in inference",
+    lambda *qkv: nn.attention(*qkv, dropout_p=0.5),
+    *((3, 2), (4, 2), (4, 2)),
+    reference=formulas.attention,
+)
+row(
+    "recompute",
+    recompute(lambda x, w: (np.tanh(x @ w), np.sin(x))),
+    *((3, 5), (5, 2)),
+    reference=lambda x, w: (np.tanh(x @ w), np.sin(x)),
+)
+
+
+def kernel_row(*arguments, **options):
+    row(*arguments, **options)
+    KERNEL_ROWS.append(ROWS[-1])
+
+
+kernel_row(
+    "long attention",
+    lambda q, k, v, mask: nn.attention(q, k, v, mask, causal=True),
+    *((193, 3), (201, 3), (201, 2), flags((1, 201))),
+    reference=lambda q, k, v, mask: formulas.attention(q, k, v, mask & np.tri(193, 201, 8, bool)),
+)
+for name, *shapes in [
+    ("many tiles", (2, 67, 15, 19), (65, 67, 3, 3)),
+    ("many outputs", (4, 80, 11, 12), (96, 80, 3, 3)),
+]:
+    kernel_row(
+        f"conv2d by Winograd, of {name}",
+        lambda x, w: nn.conv2d(x, w / 99, padding=1),
+        *shapes,
+        reference=lambda x, w: formulas.conv2d(x, w / 99, 1, 1),
+    )
+kernel_row(
+    "depthwise conv2d",
+    lambda x, w: nn.conv2d(x, w, padding=1, groups=19),
+    *((2, 19, 5, 7), (19, 1, 3, 3)),
+    reference=lambda x, w: np.concatenate(
+        [formulas.conv2d(x[:, [at]], w[[at]], 1, 1) for at in range(19)], 1
+    ),
+)
+kernel_row(
+    "conv_transpose2d with phases as channels",
+    lambda x, w: nn.conv_transpose2d(x, w, None, 3),
+    *((2, 3, 3, 2), (3, 5, 6, 4)),
+    reference=lambda x, w: formulas.conv_transpose2d(x, w, 3),
+)
+kernel_row(
+    "max_pool2d with overlaps",
+    lambda x: nn.max_pool2d(x, 3, 2),
+    (2, 19, 7, 8),
+    reference=lambda x: formulas.windows(x, (3, 3), 2).max((4, 5)),
 )

@@ -58,7 +58,7 @@ BY_HAND = {
         lambda x: nn.max_pool1d(x, 2),
         [[4, 4, 1, 2]],
         [[4, 2]],
-        [[0.5, 0.5, 0, 1]],
+        [[1, 0, 0, 1]],
     ),
     "a constant row": (nn.layer_norm, [3, 3], [0, 0], [0, 0]),
     "cosine of zeros": (lambda x: nn.cosine_similarity(x, 0 * x), [[0, 0]], [0], [[0, 0]]),

@@ -78,9 +78,10 @@ def test_the_other_rows_are_refused_by_name(exported, name):
         exported(function, tuple(arrays), batch_axes=None)
 
 
-def test_every_elementwise_operation_but_one_has_a_rule():
+def test_every_elementwise_operation_but_two_has_a_rule():
+    """`keyed_bits` is a random draw, which export refuses."""
     missing = [op for op in OPERATIONS.values() if isinstance(op, Elementwise) and op not in RULES]
-    assert [op.name for op in missing] == ["nextafter"]
+    assert {op.name for op in missing} == {"nextafter", "keyed_bits"}
 
 
 def on_pairs(exported, names, values):

@@ -8,21 +8,24 @@ import numpy as np
 import pytest
 
 from dlplugins import Builtins, Factory, jvp, vjp
+from dlplugins.backends.cpu.substitutes import SUBSTITUTES
+from dlplugins.compiler.simplify import simplify
 from dlplugins.core.trees import flatten_tree
 from dlplugins.graph import dispatch
 from dlplugins.graph.op import OPERATIONS
-from dlplugins.graph.program import flatten
+from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.sizes import Size
 from dlplugins.testing import check_gradients
 from tests.compiler.guards import guard_pages
+from tests.compiler.kernels import on_avx2
 from tests.helpers import natively
-from tests.nn.table import ROWS
+from tests.nn.table import KERNEL_ROWS, ROWS
 from tests.robustness.support import SOAK
 
 each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 
 # These take their operands from a context, a step or a model, and are tested with those.
-TESTED_ELSEWHERE = {"normal", "check", "dense", "trace", "watch"}
+TESTED_ELSEWHERE = {"normal", "uniform", "check", "checks_passed", "dense", "trace", "watch"}
 TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
 # Only code whose sizes vary has these: see tests/sizes.
@@ -91,6 +94,15 @@ def test_values_match_numpy_and_the_machines_agree(row, dtype, device):
         assert_same(natively(hp, outputs + derivatives), interpreted)
 
 
+@pytest.mark.parametrize("row", KERNEL_ROWS, ids=[row.name for row in KERNEL_ROWS])
+def test_kernels_keep_to_their_buffers_on_avx2(row):
+    hp = Factory(Builtins).new(machine="numpy")
+    outputs, derivatives = with_derivatives(row, hp, operands(row, np.float32))
+    interpreted = hp.predict(outputs + derivatives)
+    with on_avx2(), guard_pages(at_end=True):
+        assert_same(natively(hp, outputs + derivatives), interpreted)
+
+
 @each_row
 def test_derivatives_match_finite_differences_to_second_order(row):
     arrays, hp = operands(row, np.float64), Factory(Builtins).new()
@@ -104,7 +116,8 @@ def test_derivatives_match_finite_differences_to_second_order(row):
 def operations_in(program):
     for op, slots, params, _ in program.instructions:
         yield op.name
-        for body, _ in op.programs([program.instructions[slot][3] for slot in slots], params):
+        bodies = op.programs([program.instructions[slot][3] for slot in slots], params)
+        for body in dict(bodies).keys() | {x for _, x in params if isinstance(x, Program)}:
             yield from operations_in(body)
 
 
@@ -122,6 +135,9 @@ def test_every_operation_and_function_has_a_row(monkeypatch):
     for row in ROWS:
         outputs, derivatives = with_derivatives(row, hp, operands(row, np.float64))
         reached.update(operations_in(flatten(outputs + derivatives).program))
+    for row in KERNEL_ROWS:
+        outputs, derivatives = with_derivatives(row, hp, operands(row, np.float32))
+        reached.update(operations_in(simplify(flatten(outputs + derivatives).program, SUBSTITUTES)))
     assert set(OPERATIONS) - reached - TESTED_ELSEWHERE == set()
     assert {
         function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - {np.ufunc, Size}

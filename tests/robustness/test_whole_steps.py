@@ -204,9 +204,9 @@ class SparseRun(Run):
         )
         self.prepare()
 
-    def patched_cells(self):
+    def cells_in_place(self):
         routines = [job.compiled() for job in self.hp.executor.cache.jobs.values()]
-        return sum(len(routine.patched) for routine in routines if routine)
+        return sum(len(routine.traced.in_place) for routine in routines if routine)
 
 
 @linux_only
@@ -214,7 +214,7 @@ class SparseRun(Run):
 def test_ctrl_c_at_random_moments_of_a_sparse_update(way):
     run = SparseRun()
     assert_survives_ctrl_c(run, SparseRun(), way)
-    assert run.patched_cells() == 2
+    assert run.cells_in_place() == 2
 
 
 @pytest.fixture
@@ -276,7 +276,7 @@ def test_ctrl_c_at_every_moment_of_a_sparse_update():
     for _ in every_interruption(step):
         run.assert_level_with(reference)
         step()
-    assert run.patched_cells() == 2
+    assert run.cells_in_place() == 2
 
 
 BUILDERS = {

@@ -126,7 +126,8 @@ def test_a_sparse_update_touches_only_its_rows(sizes):
         )
 
     hp = assert_shared(build, sizes)
-    assert all(job.compiled().call.patched for job in hp.executor.cache.jobs.values()[1:])
+    families = hp.executor.cache.families.values()
+    assert {len(each.made.traced.in_place) for x in families for each in x.variants.all} == {1}
 
 
 def with_rule(is_opaque):

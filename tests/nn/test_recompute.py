@@ -1,0 +1,170 @@
+"""`recompute` changes the memory that a step needs, and nothing else."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from dlplugins import GradientAccumulation, cond, grad, jvp, load, nn, recompute, save, scan
+from dlplugins.backends.cpu.plan import Plan
+from dlplugins.runtime.step import Step
+from tests.helpers import batch, context, everything
+from tests.onnx.support import Exported
+from tests.sizes.support import assert_shared, assert_trees_close, descent
+
+
+def unchanged(f):
+    return f
+
+
+class Network(nn.Model):
+    def __init__(self, hp, wrap):
+        self.first, self.wrap = hp.Dense(4, 5), wrap
+        self.block = nn.Sequential(hp.Dense(5, 5), hp.BatchNorm(5), nn.tanh, hp.Dropout(0.3))
+        self.head = hp.Dense(5, 3)
+
+    def forward(self, x):
+        return self.head(self.wrap(self.block)(self.first(x)))
+
+
+def holding_the_wrapper(hp, wrap):
+    block = nn.Sequential(hp.Dense(4, 5), hp.BatchNorm(5), nn.tanh, hp.Dropout(0.3))
+    return nn.Sequential(wrap(block), hp.Dense(5, 3))
+
+
+each_model = pytest.mark.parametrize("make", [Network, holding_the_wrapper])
+
+
+def train(model, steps=3):
+    return [nn.cross_entropy(model(x), y).train() for x, y in map(batch, range(steps))]
+
+
+def outcome(hp, model):
+    """Predictions show the running statistics too."""
+    return list(everything(hp, model).values()), model(batch()[0]).predict()
+
+
+def assert_makes_no_difference(results):
+    assert_trees_close(results(recompute), results(unchanged))
+
+
+@each_model
+def test_losses_weights_draws_and_statistics(machine, make):
+    def results(wrap):
+        model = make(hp := descent(machine), wrap)
+        return train(model), outcome(hp, model)
+
+    assert_makes_no_difference(results)
+
+
+def test_running_statistics_move_once_though_it_is_nested(machine):
+    hp, (x, _) = descent(machine), batch()
+    norm = hp.BatchNorm(4)
+    np.sin(recompute(lambda x: np.tanh(recompute(norm)(x)))(x)).sum().train()
+    np.testing.assert_allclose(norm.running_mean, 0.1 * x.mean(0), rtol=1e-5)
+
+
+USES = {
+    "grad": lambda f, x, w: grad(f(x).sum(), [x, w]),
+    "second derivatives": lambda f, x, w: grad((grad(f(x).sum(), x) ** 2).sum(), [x, w]),
+    "jvp": lambda f, x, w: [jvp(f(x), [x, w], [np.cos(x), np.sin(w)])],
+    "jvp of grad": lambda f, x, w: [jvp(grad(f(x).sum(), w), w, np.sin(w))],
+    "scan": lambda f, x, w: grad(scan(lambda c, v: (f(c + v), None), x[0], x)[0].sum(), [x, w]),
+    "cond": lambda f, x, w: grad(
+        sum(cond(s * x.sum() > 0, f, np.sin, x).sum() for s in (1, -1)), w
+    ),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_derivatives_and_control_flow(machine, use):
+    def results(wrap, machine):
+        hp, rng = descent(machine), np.random.default_rng(0)
+        x, w = (hp.NDArrayWeight(rng.normal(size=shape)) for shape in [(5, 3), (3, 3)])
+        return hp.predict(USES[use](wrap(lambda x: np.sin(np.tanh(x @ w) @ w)), x, w))
+
+    assert_trees_close(results(recompute, machine), results(unchanged, "numpy"))
+
+
+def test_draws_within_a_scan_and_a_scan_within_it(machine):
+    def results(wrap):
+        w = descent(machine).NDArrayWeight(np.linspace(-1, 1, 9))
+        turn = wrap(lambda c, x: (np.tanh(nn.dropout(c * w + x, 0.4)), None))
+        whole = wrap(lambda start: scan(turn, start, np.arange(4.0))[0])
+        return [whole(w).sum().train() for _ in range(2)], w.data
+
+    assert_makes_no_difference(results)
+
+
+def test_it_gives_trees_integers_and_what_it_was_given(machine):
+    def results(wrap):
+        w = descent(machine).NDArrayWeight([0.5, -1.0])
+        made = wrap(lambda x, n: {"y": np.sin(x) * n, "best": x.argmax(), "x": x, "n": n})(w, n=3)
+        assert made["x"] is w
+        return (made["y"] * made["n"] * made["x"]).sum().train(aux=made["best"]), w.data
+
+    assert_makes_no_difference(results)
+
+
+def test_on_each_of_24_blocks_it_cuts_memory_to_a_quarter():
+    def nbytes(wrap):
+        hp = descent("numpy", dtype="float32")
+        x = hp.constant(np.zeros((8, 128, 32), np.float32))
+        for _ in range(24):
+            x = wrap(hp.TransformerBlock(32, 2, causal=True))(x)
+        step = Step(hp, (x * x).mean())
+        traced = step.job.trace(step.body, step.computation.arguments).traced
+        return Plan(traced.program, cells=traced.cells).memory.arena_bytes
+
+    assert nbytes(recompute) < nbytes(unchanged) / 4
+
+
+def test_sizes_that_vary():
+    def build(hp):
+        model = Network(hp, recompute)
+        return lambda rng, _, rows: np.sin(model(rng.normal(size=(rows, 4)))).mean().train()
+
+    assert_shared(build)
+
+
+@each_model
+@pytest.mark.parametrize("steps", [1, 2], ids=["plain", "accumulated"])
+def test_fit(make, steps):
+    def results(wrap):
+        hp = descent("numpy", GradientAccumulation, accumulation_steps=steps)
+        batches = [batch(seed, rows) for seed, rows in enumerate([6, 6, 6, 3])]
+        hp.Trainer(model := make(hp, wrap), nn.cross_entropy).fit(batches, 2, progress=False)
+        return outcome(hp, model)
+
+    assert_makes_no_difference(results)
+
+
+@each_model
+def test_onnx_export(make, tmp_path):
+    model, (x, _) = make(context(machine="numpy"), recompute), batch()
+    train(model)
+    Exported(model, x, tmp_path).check(x[:4])
+
+
+@each_model
+def test_a_loaded_model_goes_on_alike(make, tmp_path):
+    model, other = (make(descent("numpy", seed=seed), recompute) for seed in (0, 1))
+    train(model)
+    save(tmp_path / "model", model)
+    load(tmp_path / "model", other)
+    assert_trees_close(train(other), train(model))
+
+
+@each_model
+def test_a_deep_copy_has_weights_of_its_own(make):
+    model, (x, _) = make(descent("numpy"), recompute), batch()
+    twin, before = copy.deepcopy(model), model(x).predict()
+    np.testing.assert_array_equal(twin(x).predict(), before)
+    train(twin)
+    np.testing.assert_array_equal(model(x).predict(), before)
+    assert twin.weights().keys() == model.weights().keys()
+    assert not any(
+        np.array_equal(w.data, model.weights()[path].data)
+        for path, w in twin.weights().items()
+        if w.ndim == 2
+    )
