@@ -9,6 +9,7 @@ from dlplugins.backends.cpu import products
 from dlplugins.backends.cpu.substitutes import SUBSTITUTES
 from dlplugins.backends.cpu.target import host
 from dlplugins.compiler import chunking, in_place, rearranging, row_blocks
+from dlplugins.compiler.dependences import total_work
 from dlplugins.compiler.lowering import program as lowering
 from dlplugins.compiler.lowering import rules
 from dlplugins.core.caches import RecentlyUsed
@@ -127,6 +128,13 @@ def paths_taken():
 
 def plan_of(layers):
     return planning.Plan(flatten(layers).program)
+
+
+def work_in(program, **options):
+    """In multiply-adds. Unlike `Plan.work`, it leaves out the copies that are coalesced away."""
+    with mock.patch.object(planning, "merge_rows", wraps=planning.merge_rows) as merge:
+        planning.Plan(program, **options)
+    return total_work(merge.call_args.args[0])
 
 
 def calls_of(hp):

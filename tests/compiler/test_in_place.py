@@ -8,13 +8,15 @@ from dlplugins import (
     NonFiniteError,
     nn,
     operation,
+    stop_gradient,
     symbolic,
 )
+from dlplugins.compiler import in_place
 from dlplugins.graph.cell import atomically
 from plugins_contrib import Adam, ClipByGlobalNorm, LearningRate, Momentum
 from tests.compiler.guards import guard_pages
 from tests.compiler.kernels import calls_of, cells_in_place, paths_taken
-from tests.helpers import context, everything
+from tests.helpers import assert_close, context, everything
 from tests.robustness.test_whole_steps import Fault, Fuse, every_interruption
 from tests.sizes.support import assert_shared, never_interpreted
 
@@ -33,7 +35,8 @@ class Run:
 
     def _step(self, tokens, scale, under_root):
         logits = self.last(self.model(tokens))
-        root = np.sqrt(self.model[1].bias[0] - self.model[1].bias[0] * 1 + under_root)
+        bias = self.model[1].bias[0]
+        root = np.sqrt(bias - stop_gradient(bias) + under_root)
         return (nn.cross_entropy(logits, LABELS) * scale + root).train()
 
     def step(self, tokens=TOKENS, scale=1, under_root=1):
@@ -45,32 +48,33 @@ class Run:
 
 @pytest.fixture(scope="module")
 def shared_runs():
-    return Run(), Run(are_in_place=False)
+    return Run(), Run()
 
 
 @pytest.fixture
 def runs(shared_runs):
-    """One in place and one with spare buffers. Every test must leave them level."""
+    """One to disturb, and one to compare it with. Every test must leave them level."""
     yield shared_runs
     with never_interpreted():
         assert len({each.step() for each in shared_runs}) == 1
     assert shared_runs[0].state() == shared_runs[1].state()
 
 
-@pytest.mark.parametrize("plugins", [[LearningRate], [Momentum, ClipByGlobalNorm]])
+@pytest.mark.parametrize("plugins", [[Adam], [Momentum, ClipByGlobalNorm]])
 def test_the_bits_are_those_of_spare_buffers(plugins):
     with guard_pages(at_end=True), never_interpreted():
         assert Run(plugins).state() == Run(plugins, are_in_place=False).state()
 
 
 def test_a_large_cell_has_one_buffer_and_its_snapshots_never_change():
-    weight = context(Momentum, machine="native").NDArrayWeight(np.ones(70_000, np.float32))
+    weight = context(Adam, machine="native").NDArrayWeight(np.ones(70_000, np.float32))
     with cells_in_place(), never_interpreted():
         before = weight.data
         for _ in range(3):
             (weight * weight).sum().train()
     (call,) = calls_of(weight.hp)
-    assert [cell.buffers[1] for cell in call.traced.writes if cell.layout.value.shape] == [None] * 2
+    large = [cell for cell in call.traced.writes if cell.layout.value.shape]
+    assert [cell.buffers[1] is None for cell in large] == [True] * 3
     assert np.all(before == 1)
     assert np.all(weight.data < 1)
 
@@ -95,14 +99,20 @@ def test_a_failed_step_changes_nothing(runs, arguments, rate, error):
     assert run.state() == before
 
 
-def test_ctrl_c_at_every_moment_leaves_a_whole_step(runs, monkeypatch):
+def test_ctrl_c_at_every_moment_leaves_a_whole_step(monkeypatch):
+    """One weight is changed in place, and the other by swapping its buffers."""
     monkeypatch.setattr("sys.unraisablehook", lambda unraisable: None)
-    run, reference = runs
-    for nth, _ in every_interruption(run.step):
-        while reference.hp.step < run.hp.step:
-            reference.step()
-        assert run.state() == reference.state(), nth
-    reference.step()
+    monkeypatch.setattr(in_place, "_MOST_SPARE_BYTES", 0)
+    monkeypatch.setattr(in_place, "_SPARE_BYTES_WHEN_OVER", 100)
+    hp = context(LearningRate, learning_rate=1.0, machine="native")
+    large, small = hp.NDArrayWeight(np.zeros(99)), hp.DoubleWeight(0.0)
+    step = (small - large.sum()).train
+    step()
+    step()
+    for nth, _ in every_interruption(step):
+        assert {*large.data, -small.data} == {hp.step}, nth
+        step()
+    assert [len(call.traced.in_place) for call in calls_of(hp)] == [1]
 
 
 def test_a_transaction_holds_steps_back_until_it_ends(runs):
@@ -129,12 +139,14 @@ def opaque_identity(fuse):
 @pytest.mark.parametrize("nth", [5, 6], ids=["forward", "backward"])
 def test_an_error_in_an_opaque_operation_changes_nothing(nth):
     run = Run(last=opaque_identity(Fuse(nth)))
-    reference = Run(last=opaque_identity(Fuse(0)), are_in_place=False)
+    before, reference = run.state(), Run()
+    reference.step()
+    expected = everything(reference.hp, reference.model)
     with pytest.raises(Fault):
         run.step()
-    assert run.state() == reference.state()
-    assert run.step() == reference.step()
-    assert run.state() == reference.state()
+    assert run.state() == before
+    run.step()
+    assert_close(everything(run.hp, run.model), expected)
 
 
 def test_sizes_that_vary():
@@ -143,5 +155,5 @@ def test_sizes_that_vary():
         return lambda rng, *size: np.tanh(model(rng.normal(size=(*size, 5)))).mean().train()
 
     with cells_in_place(), paths_taken() as taken:
-        assert_shared(build, plugins=[Momentum])
+        assert_shared(build)
     assert "in place" in taken

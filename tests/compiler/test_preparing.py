@@ -35,7 +35,7 @@ class Run:
         conv, norm, head = self.conv, self.norm, self.head
         h = np.moveaxis(nn.conv2d(x, conv.weight.data, conv.bias.data), 1, -1)
         h = (h - norm.running_mean) / np.sqrt(norm.running_var + 1e-5)
-        h = np.moveaxis(np.tanh(h * norm.weight.data + norm.bias.data), -1, 1)
+        h = np.moveaxis(np.tanh(h * norm.gain.data + norm.bias.data), -1, 1)
         return h.reshape(len(x), -1) @ head.weight.data + head.bias.data
 
     def predicted(self, x=IMAGES):

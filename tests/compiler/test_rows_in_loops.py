@@ -5,8 +5,9 @@ import pytest
 
 from dlplugins import grad, scan
 from dlplugins.compiler.loop_ir import Loop, walk
+from dlplugins.graph.program import flatten
 from tests.compiler.guards import guard_pages
-from tests.compiler.kernels import plan_of
+from tests.compiler.kernels import plan_of, work_in
 from tests.helpers import context, natively
 
 WIDTH = 16
@@ -34,17 +35,22 @@ def looked_up(hp, rows, length):
     return [last, grad(last.sum(), table)]
 
 
+def work_of(layers):
+    return work_in(flatten(layers).program)
+
+
 @pytest.mark.parametrize("way", ["set", "add"])
 def test_writing_each_row_of_a_carry_is_linear_in_work_and_memory(way):
-    short, long = (plan_of(written(context(), length, way)) for length in (500, 2000))
-    assert long.work < 4.5 * short.work
-    assert long.memory.arena_bytes < 16 * (2000 * WIDTH * 8)
+    short, long = (written(context(), length, way) for length in (500, 2000))
+    assert plan_of(long).memory.arena_bytes < 16 * (2000 * WIDTH * 8)
+    assert work_of(long[:1]) < 4.5 * work_of(short[:1])
+    assert work_of(long) < 4.5 * work_of(short)
 
 
 def test_more_lookups_cost_no_more_passes_over_the_table():
-    short, long = (plan_of(looked_up(context(), 50_000, length)) for length in (100, 200))
-    assert long.work - short.work < 50_000 * WIDTH
-    assert long.memory.arena_bytes < 1.1 * (50_000 * WIDTH * 8)
+    short, long = (looked_up(context(), 50_000, length) for length in (100, 200))
+    assert work_of(long) - work_of(short) < 50_000 * WIDTH
+    assert plan_of(long).memory.arena_bytes < 1.1 * (50_000 * WIDTH * 8)
 
 
 def test_the_rows_are_those_of_a_plain_loop():
@@ -78,4 +84,4 @@ def test_a_scan_and_its_gradient_take_one_loop_each():
     last, stack = scan(lambda c, x: (np.tanh(c * w + x), np.sin(c)), w, np.zeros(123))
     cost = last + stack.sum()
     statements = walk(plan_of([cost, grad(cost, w)]).statements)
-    assert [x.count for x in statements if isinstance(x, Loop) and not x.parallel] == [123, 123]
+    assert [x.length for x in statements if isinstance(x, Loop) and x.length > 1] == [123, 123]

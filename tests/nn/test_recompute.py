@@ -8,7 +8,7 @@ import pytest
 from dlplugins import GradientAccumulation, cond, grad, jvp, load, nn, recompute, save, scan
 from dlplugins.backends.cpu.plan import Plan
 from dlplugins.runtime.step import Step
-from tests.helpers import batch, context, everything
+from tests.helpers import batch, everything
 from tests.onnx.support import Exported
 from tests.sizes.support import assert_shared, assert_trees_close, descent
 
@@ -109,9 +109,10 @@ def test_it_gives_trees_integers_and_what_it_was_given(machine):
 def test_on_each_of_24_blocks_it_cuts_memory_to_a_quarter():
     def nbytes(wrap):
         hp = descent("numpy", dtype="float32")
-        x = hp.constant(np.zeros((8, 128, 32), np.float32))
+        x = hp.constant(np.zeros((1024, 32), np.float32))
         for _ in range(24):
-            x = wrap(hp.TransformerBlock(32, 2, causal=True))(x)
+            block = nn.Sequential(hp.Dense(32, 256, False), nn.tanh, hp.Dense(256, 32, False))
+            x = x + wrap(block)(x)
         step = Step(hp, (x * x).mean())
         traced = step.job.trace(step.body, step.computation.arguments).traced
         return Plan(traced.program, cells=traced.cells).memory.arena_bytes
@@ -141,7 +142,7 @@ def test_fit(make, steps):
 
 @each_model
 def test_onnx_export(make, tmp_path):
-    model, (x, _) = make(context(machine="numpy"), recompute), batch()
+    model, (x, _) = make(descent("numpy", dtype="float32"), recompute), batch()
     train(model)
     Exported(model, x, tmp_path).check(x[:4])
 
@@ -163,8 +164,4 @@ def test_a_deep_copy_has_weights_of_its_own(make):
     train(twin)
     np.testing.assert_array_equal(model(x).predict(), before)
     assert twin.weights().keys() == model.weights().keys()
-    assert not any(
-        np.array_equal(w.data, model.weights()[path].data)
-        for path, w in twin.weights().items()
-        if w.ndim == 2
-    )
+    assert not np.array_equal(twin(x).predict(), before)

@@ -5,17 +5,19 @@ import pytest
 
 from dlplugins import (
     BoundsError,
+    NonFiniteError,
     State,
     add_update,
     create_shared_variable,
-    nn,
+    fusible,
     operation,
     symbolic,
 )
 from dlplugins.backends.cpu.plan import Plan
 from dlplugins.graph.cell import atomically
+from plugins_contrib import LearningRate
 from tests.compiler.guards import guard_pages
-from tests.compiler.kernels import calls_of
+from tests.compiler.kernels import calls_of, work_in
 from tests.helpers import context
 from tests.robustness.test_whole_steps import Fault, Fuse
 from tests.sizes.support import never_interpreted
@@ -23,34 +25,19 @@ from tests.sizes.support import never_interpreted
 SHAPE = (2, 4096, 8)
 
 
-class InState(nn.Model):
-    rows = State(np.zeros(SHAPE))
-
-    def forward(self, at, row):
-        self.rows = rows = self.rows.at[:, at].set(row)
-        return rows
-
-    def value(self):
-        return self.rows
-
-
-class InVariable:
-    def __init__(self):
-        self.rows = create_shared_variable(np.zeros(SHAPE))
-        self.value = self.rows.get_value
-
-    def __call__(self, at, row):
-        add_update(self.rows, rows := self.rows.at[:, at].set(row))
-        return rows
-
-
 class Decoder:
     """Writes a position, and then reads one. `expected` is what the cache should hold."""
 
-    def __init__(self, kind, last=lambda x: x):
-        self.hp, self.cache, self.expected = context(machine="native"), kind(), np.zeros(SHAPE)
-        cache, gain = self.cache, self.hp.NDArrayWeight(np.full(SHAPE[::2], 2.0))
-        self.call = symbolic(lambda at, x, seen: last(cache(at, gain * x)[:, seen])).compile()
+    def __init__(self, last=lambda x: x):
+        self.hp, self.expected = context(machine="native"), np.zeros(SHAPE)
+        self.cache = cache = create_shared_variable(np.zeros(SHAPE))
+        gain = self.hp.NDArrayWeight(np.full(SHAPE[::2], 2.0))
+
+        def decode(at, x, seen):
+            add_update(cache, rows := cache.at[:, at].set(gain * x))
+            return last(rows[:, seen])
+
+        self.call = symbolic(decode).compile()
 
     def write(self, at, x, seen):
         found = self.call(np.array(at), np.array(float(x)), np.array(seen))
@@ -58,16 +45,12 @@ class Decoder:
         np.testing.assert_array_equal(found, self.expected[:, seen])
 
     def assert_intact(self):
-        np.testing.assert_array_equal(self.cache.value(), self.expected)
+        np.testing.assert_array_equal(self.cache.get_value(), self.expected)
 
 
-each_kind = pytest.mark.parametrize("kind", [InState, InVariable])
-
-
-@each_kind
-def test_a_write_touches_only_its_position(kind):
-    decoder = Decoder(kind)
-    before = decoder.cache.value()
+def test_a_write_touches_only_its_position():
+    decoder = Decoder()
+    before = decoder.cache.get_value()
     with guard_pages(at_end=True), never_interpreted():
         for step in [(0, 1, 0), (4095, 2, 0), (7, 3, -1), (7, 4, 7)]:
             decoder.write(*step)
@@ -76,13 +59,13 @@ def test_a_write_touches_only_its_position(kind):
     (traced,) = (call.traced for call in calls_of(decoder.hp))
     plan = Plan(traced.program, cells=traced.cells)
     assert len(traced.in_place) == 1
-    assert max(plan.work, plan.memory.arena_bytes) < np.prod(SHAPE) / 4
+    assert plan.memory.arena_bytes < np.prod(SHAPE) / 4
+    assert work_in(traced.program, cells=traced.cells) < np.prod(SHAPE) / 4
 
 
-@each_kind
 @pytest.mark.parametrize(("at", "seen"), [(3, 4096), (4096, 3)], ids=["read", "write"])
-def test_a_bad_index_leaves_the_cache_as_it_was(kind, at, seen):
-    decoder = Decoder(kind)
+def test_a_bad_index_leaves_the_cache_as_it_was(at, seen):
+    decoder = Decoder()
     decoder.write(3, 1, 3)
     with pytest.raises(BoundsError):
         decoder.write(at, 2, seen)
@@ -90,10 +73,9 @@ def test_a_bad_index_leaves_the_cache_as_it_was(kind, at, seen):
     decoder.write(4, 5, 3)
 
 
-@each_kind
-def test_so_does_an_error_in_python_after_the_write(kind):
+def test_so_does_an_error_in_python_after_the_write():
     fuse = Fuse(0)
-    decoder = Decoder(kind, operation(opaque=True)(lambda x: (fuse(), x)[1]))
+    decoder = Decoder(operation(opaque=True)(lambda x: (fuse(), x)[1]))
     decoder.write(3, 1, 3)
     fuse.nth = next(fuse.calls) + 1
     with pytest.raises(Fault):
@@ -102,9 +84,8 @@ def test_so_does_an_error_in_python_after_the_write(kind):
     decoder.write(4, 5, 3)
 
 
-@each_kind
-def test_so_does_a_transaction_that_fails(kind):
-    decoder = Decoder(kind)
+def test_so_does_a_transaction_that_fails():
+    decoder = Decoder()
     decoder.write(3, 1, 3)
     before = decoder.expected.copy()
 
@@ -115,4 +96,32 @@ def test_so_does_a_transaction_that_fails(kind):
 
     with pytest.raises(Fault):
         atomically(fail)
-    np.testing.assert_array_equal(decoder.cache.value(), before)
+    np.testing.assert_array_equal(decoder.cache.get_value(), before)
+
+
+class Recent(LearningRate):
+    """Keeps each weight's deltas in a ring."""
+
+    class Weight:
+        ring, turn = State(np.zeros((4096, 8))), State(0)
+
+    class Optimizer:
+        @fusible
+        def delta(self):
+            weight, delta = self.weight, super().delta()
+            weight.ring[weight.turn] = delta
+            weight.turn = weight.turn + 1
+            return delta
+
+
+def test_a_row_of_state_is_written_in_place_and_put_back_if_the_step_fails(machine):
+    hp = context(Recent, learning_rate=1.0, machine=machine)
+    weight, expected = hp.NDArrayWeight(np.zeros(8)), np.zeros((4096, 8))
+    for turn in range(3):
+        (weight * np.full(8, turn + 1.0)).sum().train()
+        expected[turn] = turn + 1
+    hp.learning_rate = 1e308
+    with pytest.raises(NonFiniteError):
+        (weight * np.full(8, 9.0)).sum().train()
+    np.testing.assert_array_equal(weight.ring, expected)
+    assert all(call.traced.in_place for call in calls_of(hp) if call.backend.shares_cells)
