@@ -74,8 +74,9 @@ def products_by_rows():
 
 
 def cells_in_place(are_all=True):
-    most = 0 if are_all else math.inf
-    return patched(mock.patch.multiple(in_place, _MOST_SPARE_BYTES=most, _SPARE_BYTES_WHEN_OVER=0))
+    """But for the last few bytes, such as counts of steps."""
+    limits = {"_MOST_SPARE_BYTES": 0 if are_all else math.inf, "_SPARE_BYTES_WHEN_OVER": 64}
+    return patched(mock.patch.multiple(in_place, **limits))
 
 
 def weights_prepared():
