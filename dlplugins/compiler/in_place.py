@@ -62,10 +62,10 @@ def in_place_writes(
     passed = checks_passed(held[checked])
 
     news = update.program(*map(held.__getitem__, update.inputs))
-    found = {c: np.where(passed, new, held[reads[c]]) for c, new in zip(whole, news, strict=True)}
-    for cell, (places, rows) in patches.items():
-        old = held[reads[cell]]
-        found[cell] = _with_rows(old, held[places], passed, held[rows], gather(old, held[places]))
+    found: dict[Cell, Value] = {c: np.where(passed, new, held[reads[c]]) for c, new in zip(whole, news, strict=True)}
+    for cell, patch in patches.items():
+        old, at, rows = (held[each] for each in (reads[cell], *patch))
+        found[cell] = _with_rows(old, at, passed, rows, gather(old, at))
     for cell, each in saved.items():
         found[cell] = held[writes[cell]]
         for (shape, _), (at, old_rows) in zip(assigned[cell], each, strict=True):

@@ -90,7 +90,7 @@ def _(deltas: Parts, made: Value, *operands: Value, **params: Any) -> LazyDeltas
             return pick(backward(), part=at)
         # A mask or a rate that is learnt needs all the scores.
         wanted = [each == at for each in range(len(operands))]
-        return linearize(attend.body_for(operands, params), operands, wanted)[1]([deltas])[at]  # type: ignore[list-item]
+        return linearize(attend.body_for(operands, params), operands, wanted)[1]([deltas])[at]
 
     return [partial(of_operand, at) for at in range(len(operands))]
 
@@ -130,8 +130,9 @@ class _Attention(Composite):
     def linearize(
         self, operands: Values, wanted: Flags, params: Named, out: Value | None
     ) -> Linearized[Delta]:
-        op = long_attention if is_long(*operands[:3]) else super()
-        return op.linearize(operands, wanted, params, out)
+        if is_long(*operands[:3]):
+            return long_attention.linearize(operands, wanted, params, out)
+        return super().linearize(operands, wanted, params, out)
 
 
 attention = _Attention(_attention)

@@ -33,7 +33,7 @@ class Slide(NamedTuple):
     after: int
     """The zeros at each end. A negative number crops."""
 
-    def count(self, length: int, size: int) -> int:
+    def windows(self, length: int, size: int) -> int:
         """How many windows of a size fit."""
         reach = (size - 1) * self.dilation + 1
         return (self.before + length + self.after - reach) // self.stride + 1

@@ -20,7 +20,7 @@ contiguous = passing("contiguous", np.asarray)
 
 # Whether every check before the barrier that gave its operand has passed. The interpreter would
 # have raised.
-checks_passed = Primitive("checks_passed", lambda _: np.True_, lambda _: Spec((), BOOL))
+checks_passed = Primitive("checks_passed", lambda _: np.array(True), lambda _: Spec((), BOOL))
 
 
 def behind_barrier(values: Sequence[Value]) -> list[Value]:

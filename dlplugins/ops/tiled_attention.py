@@ -78,7 +78,7 @@ class _Tiling:
         last = np.minimum(rows + (self.keys - self.queries * self._causal), self.keys - 1)
         starts = positions(self._anchor, shape=(*self.batch, self.queries, 1)) * self.keys
         starts = cast(starts, UINT32) if self.extras.dropout else cast(last, np.int32)
-        parts = [np.squeeze(self.by_query(each), -1) for each in (cast(last, np.int32), starts)]
+        parts: list[Value] = [np.squeeze(self.by_query(x), -1) for x in (cast(last, np.int32), starts)]
         for mask in self.extras.masks:
             wide = self.by_query(np.broadcast_to(mask, (*mask.shape[:-1], self.keys)))
             parts.append(contiguous(np.moveaxis(_cut(wide, -1, self._key_counts), -3, -1)))  # type: ignore[type-var]

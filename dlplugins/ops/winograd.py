@@ -96,7 +96,7 @@ class _Blocking:
 
     def __init__(self, x: Shape, outputs: int, slides: Slides) -> None:
         self.batch, self._inputs, self._outputs = x[0], x[-1], outputs
-        self.space = [each.count(n, 3) for each, n in zip(slides, x[1:3], strict=True)]
+        self.space = [each.windows(n, 3) for each, n in zip(slides, x[1:3], strict=True)]
         self._starts = [each.before for each in slides]
         self.rows, self.columns = (ceil_div(n, _SIDE) for n in self.space)
         self._tiles = hint(self.batch * self.rows * self.columns)

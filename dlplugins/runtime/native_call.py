@@ -1,7 +1,7 @@
 """A Python function over cells, traced once, and then run as one native call."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, starmap
 from typing import Any
@@ -127,48 +127,42 @@ class NativeCall:
         If sizes vary, their table is the first argument, and `outputs` has the results' shapes.
         """
         results: list[Any] = [*starmap(np.empty, outputs or self._outputs)]
-        transaction = current.get()
-        if self._keeps_layouts and (
-            transaction is None or (transaction.spares(self._cells) and not self._has_aliases)
-        ):
-            # The buffers alternate between two arrangements, until someone else commits.
-            is_stale = self._bound_at != (commits := self._clock())
-            if is_stale or (binding := self._bindings[0]) is None:
-                binding = self._bind(is_stale)
-                commits = self._bound_at = self._clock()
-            run, before, after, spares, can_commit = binding
-            if not can_commit:
-                has_run = self._run_on_copies(arguments, results)
-            elif self._has_aliases:
-                has_run = not run(
-                    (
-                        *self._passed(arguments),
-                        *before,
-                        *results,
-                        *after,
-                        partial(self._commit, spares),
-                    )
-                )
-            elif run((*self._passed(arguments), *before, *results, *after)):
-                return None
-            else:
-                has_run = True
-                if not self._changed:
-                    pass
-                elif commits != self._clock():  # Python, called back, may have swapped buffers.
-                    self._hand_over([np.array(each) for each in spares])
-                elif transaction is not None:
-                    transaction.absorb({cell: cell.buffers[1] for cell in self.traced.writes})
-                else:
-                    uninterrupted(self._swaps, self._changed)
-                    self._bound_at += len(self._changed)
-        else:
-            has_run = self._run_on_copies(arguments, results)
-        if not has_run:
+        if not self._run(arguments, results):
             return None
         for position in self._gaps:
             results.insert(position, None)
         return results
+
+    def _run(self, arguments: Sequence[Value], results: list[Array]) -> bool:
+        transaction = current.get()
+        has_pending = transaction is not None and (
+            self._has_aliases or not transaction.spares(self._cells)
+        )
+        if has_pending or not self._keeps_layouts:
+            return self._run_on_copies(arguments, results)
+        # The buffers alternate between two arrangements, until someone else commits.
+        is_stale = self._bound_at != (commits := self._clock())
+        if is_stale or (binding := self._bindings[0]) is None:
+            binding = self._bind(is_stale)
+            commits = self._bound_at = self._clock()
+        run, before, after, spares, can_commit = binding
+        if not can_commit:
+            return self._run_on_copies(arguments, results)
+        arrays = (*self._passed(arguments), *before, *results, *after)
+        if self._has_aliases:
+            return not run((*arrays, partial(self._commit, spares)))
+        if run(arrays):
+            return False
+        if not self._changed:
+            return True
+        if commits != self._clock():  # Python, called back, may have swapped buffers.
+            self._hand_over([np.array(each) for each in spares])
+        elif transaction is not None:
+            transaction.absorb({cell: cell.buffers[1] for cell in self.traced.writes})
+        else:
+            uninterrupted(self._swaps, self._changed)
+            self._bound_at += len(self._changed)
+        return True
 
     def _bind(self, is_stale: bool) -> Binding:
         binding = self.backend.bind(self.executable, self.traced)
@@ -183,7 +177,7 @@ class NativeCall:
         counts = list(map(_COMMITS, self.domains))
         was_overtaken = partial(any, map(operator.ne, map(_COMMITS, self.domains), counts))
         ticks = [partial(setattr, each, "commits", each.commits + 1) for each in self._changed]
-        following = iter([was_overtaken, *ticks, *self._swaps])
+        following: Iterator[Callable[[], object]] = iter([was_overtaken, *ticks, *self._swaps])
         waiting = operator.length_hint(following)
         if not uninterrupted(chain([native], following), ()):
             self._bound_at += len(self._changed)

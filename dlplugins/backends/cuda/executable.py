@@ -111,8 +111,9 @@ class Executable:
             if isinstance(statement, Loop):
                 inner = (*guards, statement.guard) if statement.guard else guards
                 for turn in range(statement.length):
-                    for buffer, parent, size, first, direction, slots in statement.slices:
-                        start = (first + turn * direction) % slots * size * buffer.dtype.itemsize
+                    for buffer, parent, size, first, direction, slots, period in statement.slices:
+                        slot = (first + turn // period * direction) % slots
+                        start = slot * size * buffer.dtype.itemsize
                         addresses[buffer] = addresses[parent] + start
                     yield from self.actions(statement.body, addresses, inner)
                 continue
