@@ -71,6 +71,8 @@ from dlplugins.symbolic.traces import get_traces, trace, trace_print
 from dlplugins.training.accumulation import GradientAccumulation
 from dlplugins.training.checkpoints import load, save
 from dlplugins.training.dataset import Dataset
+from dlplugins.training.deferred import LazyTensor
+from dlplugins.training.exchange import open_tensors, save_tensors
 from dlplugins.training.history import History
 from dlplugins.training.metrics import mean_over_rows
 from dlplugins.training.parallel import DataParallel
@@ -119,6 +121,7 @@ __all__ = [
     "Incidental",
     "Layer",
     "Layers",
+    "LazyTensor",
     "LinAlgError",
     "Logging",
     "MissingExtraError",
@@ -169,9 +172,11 @@ __all__ = [
     "mean_over_rows",
     "nn",
     "only_if",
+    "open_tensors",
     "operation",
     "recompute",
     "save",
+    "save_tensors",
     "scan",
     "stop_gradient",
     "substitute",

@@ -7,15 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
-from dlplugins.graph.arrays import Array, snapshot
+from dlplugins.core.errors import ArgumentError, CheckpointError
+from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Transaction, current, within
 from dlplugins.graph.columns import COLUMNS
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
 from dlplugins.training import separating
-from dlplugins.training.deferred import Deferred, Tensor
+from dlplugins.training.deferred import Tensor
 from dlplugins.training.definitions import definitions_of, require_same_definitions
+from dlplugins.training.exchange import as_lazy
 from dlplugins.training.files import TRANSPOSING_BY_HAND, opened, write_to
 from dlplugins.training.outlying import KEPT_BY_LOAD, Outlying
 from dlplugins.training.records import Record, Tensors
@@ -125,7 +126,7 @@ def load(
         raise ArgumentError(f'`layout` must be "dlplugins", not {layout!r}. {TRANSPOSING_BY_HAND}')
     with ExitStack() as files:
         if isinstance(source, Mapping):
-            found: tuple[Tensors, Record] = {n: _given(n, x, layout) for n, x in source.items()}, {}
+            found: tuple[Tensors, Record] = _given(source, layout), {}
         else:
             found = files.enter_context(opened(source, takes_foreign=layout is not None))
         require_same_definitions(*found, model, contexts)
@@ -146,17 +147,14 @@ def load(
     return mismatch
 
 
-def _given(name: str, tensor: object, layout: str | None) -> Tensor:
-    if layout is None and _is_pytorchs(tensor):
-        raise CheckpointError(
-            f"`{name}` is a PyTorch tensor, so `load` needs to be told its `layout`. "
-            f"Nothing was loaded. {TRANSPOSING_BY_HAND}"
-        )
-    try:
-        array = np.asarray(snapshot(tensor))
-    except DLPluginsError as error:
-        raise CheckpointError(f"Cannot load `{name}`. {error}") from None
-    return Deferred(array.shape, array.dtype, partial(snapshot, tensor))
+def _given(tensors: Mapping[str, object], layout: str | None) -> Tensors:
+    for name, tensor in tensors.items():
+        if layout is None and _is_pytorchs(tensor):
+            raise CheckpointError(
+                f"`{name}` is a PyTorch tensor, so `load` needs to be told its `layout`. "
+                f"Nothing was loaded. {TRANSPOSING_BY_HAND}"
+            )
+    return dict(as_lazy(tensors, "load"))
 
 
 def _is_within(path: str, names: Iterable[str]) -> bool:

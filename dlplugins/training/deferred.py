@@ -1,17 +1,19 @@
 """Tensors that are read only when needed, so that a checkpoint passes through memory one at a time."""
 
 import math
+import operator
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from io import RawIOBase
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from dlplugins.core.errors import CheckpointError
 from dlplugins.graph.arrays import Array, aligned_empty
 from dlplugins.graph.spec import DType, Shape
 
@@ -20,28 +22,42 @@ HELD_BYTES = 1 << 24
 _PIECE = 1 << 16
 
 
-@dataclass(frozen=True, eq=False)
-class Deferred:
-    """NumPy reads it anew each time that it is converted."""
+class LazyTensor:
+    """An array of a known shape and dtype, which `read()` gives each time that NumPy converts it.
 
-    shape: Shape
-    dtype: DType
-    read: Callable[[], Any]
-    is_view: bool = False
-    """Whether `read` gives memory that something else owns."""
+    `is_fresh` says that nothing else holds what `read` gives, which spares a copy.
+    """
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        dtype: DTypeLike,
+        read: Callable[[], Any],
+        *,
+        is_fresh: bool = False,
+    ) -> None:
+        self.shape: Shape = tuple(map(operator.index, shape))
+        self.dtype: DType = np.dtype(dtype)
+        self._read, self._is_fresh = read, is_fresh
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
-        return np.array(self.read(), dtype, copy=copy if self.is_view else None)
+        array = np.asarray(self._read())
+        if array.shape != self.shape or not np.can_cast(array.dtype, self.dtype, "equiv"):
+            raise CheckpointError(f"The `read` of {self!r} gave {array.dtype}{list(array.shape)}.")
+        return np.array(array, dtype, copy=None if self._is_fresh else copy)
+
+    def __repr__(self) -> str:
+        return f"LazyTensor({self.dtype}{list(self.shape)})"
 
     def __reduce__(self) -> tuple[object, ...]:
         return np.asarray, (np.asarray(self),)
 
 
-Tensor = Array | Deferred
+Tensor = Array | LazyTensor
 
 
 def bytes_of(array: Array) -> memoryview:
@@ -87,7 +103,7 @@ class Shelf:
             with suppress(OSError):  # With no room on disk, it takes memory instead.
                 start = self._append(array)
                 read = partial(self._read, start, array.shape, array.dtype)
-                return Deferred(array.shape, array.dtype, read)
+                return LazyTensor(array.shape, array.dtype, read, is_fresh=True)
         return np.array(tensor, order="C")
 
     def _append(self, array: Array) -> int:

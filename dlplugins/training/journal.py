@@ -15,7 +15,7 @@ import numpy as np
 from dlplugins.core.errors import CheckpointError, UnsupportedError
 from dlplugins.graph.cell import Cell, Transaction, current, hand_over, is_tracing, within
 from dlplugins.symbolic.recording import CONSTANTS
-from dlplugins.training.deferred import HELD_BYTES, Deferred, Shelf
+from dlplugins.training.deferred import HELD_BYTES, LazyTensor, Shelf
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ def all_or_nothing(change: Callable[[Journal], T]) -> T:
 
 def _put_back(cell: Cell, old: Any) -> None:
     with suppress(UnsupportedError):  # A weight that is replaced took no write either.
-        cell.write(np.array(old) if isinstance(old, np.ndarray | Deferred) else old)
+        cell.write(np.array(old) if isinstance(old, np.ndarray | LazyTensor) else old)
 
 
 def _put_item(holder: Any, key: object, old: object) -> None:

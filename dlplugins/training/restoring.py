@@ -9,12 +9,13 @@ import numpy as np
 from dlplugins.core.errors import CheckpointError
 from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array
+from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.columns import COLUMNS
 from dlplugins.graph.spec import DType
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
 from dlplugins.training import separating
-from dlplugins.training.deferred import Deferred, Tensor
+from dlplugins.training.deferred import LazyTensor, Tensor
 from dlplugins.training.journal import Journal, all_or_nothing
 from dlplugins.training.migrations import absent_from_format_1
 from dlplugins.training.outlying import Outlying
@@ -121,11 +122,13 @@ def planned(
     # `State` may have changed its shape or dtype in training. This very model takes it as it was.
     specs = ((slots[name].spec(), x) for name, x in arrays.items() if slots[name].state is None)
     is_same = bool(record) and is_trainings and all((s or x).dtype == x.dtype for s, x in specs)
+    # Others' tensors are read once, and the journal undoes a refusal. Within a step it cannot.
+    checks_first = bool(record) or is_tracing()
     numbers = set(record.get("numbers", ()))
     values: dict[str, Any] = {
         name: np.asarray(array).item()
         if name in numbers
-        else _fitted(name, array, slots[name], is_same)
+        else _fitted(name, array, slots[name], is_same, checks_first)
         for name, array in arrays.items()
     }
 
@@ -157,13 +160,12 @@ def planned(
                 "reaches through a function or an object. Those weights keep the values that they have."
             )
         kept = record.get("kept", {})
-        bindings = {
-            name: slot.binding
-            for name, value in constants.items()
-            if isinstance(slot := slots[name], ConstantSlot)
-            and slot.binding
-            and slot.differs_from(value)
-        }
+        bindings = {}
+        for name, value in constants.items():
+            if isinstance(bound := slots[name], ConstantSlot) and bound.binding:
+                constants[name] = np.asarray(value) if isinstance(value, LazyTensor) else value
+                if bound.differs_from(constants[name]):
+                    bindings[name] = bound.binding
         separating.separate_bindings(model, bindings, outdated(model, kept, tensors))
         for slot in every.values():
             if slot.state and slot.spec() is None:  # `State` that was unused must be so again.
@@ -204,7 +206,7 @@ def _chosen(
 
 def _own(value: Any) -> Any:
     """The model may write into what it is given, and the source must stay as it is."""
-    return np.array(value, order="C") if isinstance(value, np.ndarray | Deferred) else value
+    return np.array(value, order="C") if isinstance(value, np.ndarray | LazyTensor) else value
 
 
 def _write(slot: CellSlot, value: Tensor | float, journal: Journal) -> None:
@@ -213,7 +215,9 @@ def _write(slot: CellSlot, value: Tensor | float, journal: Journal) -> None:
     slot.write(_own(value))
 
 
-def _fitted(name: str, array: Tensor, slot: Slot, is_same_model: bool) -> Tensor:
+def _fitted(
+    name: str, array: Tensor, slot: Slot, is_same_model: bool, checks_first: bool
+) -> Tensor:
     """A weight keeps its shape and dtype, and so does an array of `State` from another model."""
     spec = slot.spec()
     if spec is None or not slot.is_models or (slot.state and (is_same_model or not spec.shape)):
@@ -226,8 +230,9 @@ def _fitted(name: str, array: Tensor, slot: Slot, is_same_model: bool) -> Tensor
         )
     if array.dtype == dtype:
         return array
-    _converted(name, array, dtype)  # It refuses before anything changes.
-    return Deferred(shape, dtype, partial(_converted, name, array, dtype))
+    if checks_first:
+        _converted(name, array, dtype)
+    return LazyTensor(shape, dtype, partial(_converted, name, array, dtype), is_fresh=True)
 
 
 def _converted(name: str, tensor: Tensor, dtype: DType) -> Array:

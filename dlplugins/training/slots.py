@@ -21,7 +21,7 @@ from dlplugins.nn.ownership import UNLISTED
 from dlplugins.plugins.training import Training
 from dlplugins.runtime.job import domains_of
 from dlplugins.symbolic.recording import CONSTANTS
-from dlplugins.training.deferred import Deferred
+from dlplugins.training.deferred import LazyTensor
 from dlplugins.training.journal import Journal
 from dlplugins.training.statistics import Statistic
 
@@ -46,12 +46,12 @@ class CellSlot:
         """None for a `State` that was never used."""
         return cell.read() if (cell := self._cell()) else None
 
-    def view(self) -> Value | Deferred | None:
+    def view(self) -> Value | LazyTensor | None:
         """As `read`, but an array stays where it lies, as on a GPU, until it is needed."""
         spec = self.spec()
         if spec is None or not spec.shape or current.get():  # A pending value has its own spec.
             return self.read()
-        return Deferred(spec.shape, spec.dtype, self.read, is_view=True)
+        return LazyTensor(spec.shape, spec.dtype, self.read)
 
     def spec(self) -> Spec | None:
         return cell.layout.value if (cell := self._cell()) else None

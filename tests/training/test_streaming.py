@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from dlplugins import CheckpointError, Dataset, UnsupportedError, load, nn, save
 from dlplugins.graph.cell import atomically
-from dlplugins.training import deferred, files, journal, probing, restoring
+from dlplugins.training import deferred, journal, probing, restoring, tensor_files
 from dlplugins.training.best import Best
 from dlplugins.training.checkpoints import contexts_of, gather
 from plugins_contrib import Adam
@@ -137,7 +137,7 @@ def test_a_failure_at_any_read_changes_nothing(machine, saved, path, error):
             return deferred.read_at(*arguments)
 
         try:
-            with mock.patch.object(files, "read_at", read_at):
+            with mock.patch.object(tensor_files, "read_at", read_at):
                 load(path, model)
             break
         except type(error):
