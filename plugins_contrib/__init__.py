@@ -15,6 +15,7 @@ from plugins_contrib.lora import LoRA
 from plugins_contrib.momentum import Momentum
 from plugins_contrib.penalties import L1, L2
 from plugins_contrib.plateaus import EarlyStopping, ReduceOnPlateau
+from plugins_contrib.pretrained import Pretrained
 from plugins_contrib.schedules import CosineDecay, StepDecay, WarmUp
 from plugins_contrib.sharpness import SharpnessAware
 from plugins_contrib.tensorboard import TensorBoard
@@ -42,6 +43,7 @@ __all__ = [
     "LoRA",
     "Momentum",
     "NanWatch",
+    "Pretrained",
     "RMSProp",
     "ReduceOnPlateau",
     "SharpnessAware",

@@ -62,7 +62,9 @@ def in_place_writes(
     passed = checks_passed(held[checked])
 
     news = update.program(*map(held.__getitem__, update.inputs))
-    found: dict[Cell, Value] = {c: np.where(passed, new, held[reads[c]]) for c, new in zip(whole, news, strict=True)}
+    found: dict[Cell, Value] = {
+        c: np.where(passed, new, held[reads[c]]) for c, new in zip(whole, news, strict=True)
+    }
     for cell, patch in patches.items():
         old, at, rows = (held[each] for each in (reads[cell], *patch))
         found[cell] = _with_rows(old, at, passed, rows, gather(old, at))

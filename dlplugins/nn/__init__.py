@@ -42,6 +42,7 @@ from dlplugins.nn.pooling import (
     max_pool2d,
     upsample,
 )
+from dlplugins.nn.rotating import rotary
 
 __all__ = [
     "Model",
@@ -82,6 +83,7 @@ __all__ = [
     "one_hot",
     "relu",
     "rms_norm",
+    "rotary",
     "sigmoid",
     "silu",
     "softmax",

@@ -13,6 +13,8 @@ from dlplugins.nn.init import uniform
 from dlplugins.nn.model import Model
 from dlplugins.nn.normalization import dropout, dropout_operands
 from dlplugins.ops import attention as attending
+from dlplugins.ops.cached_attention import cached_attention
+from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.modes import Modal
 from dlplugins.ops.shapes import shape_of
@@ -59,6 +61,12 @@ def _groups(q: Value, k: Value, v: Value) -> int:
     return groups if 1 < groups < heads and heads % groups == 0 else 0
 
 
+def _checked_count(given: Data, keys: int) -> Value:
+    if shape_of(count := as_value(given)):
+        raise ShapeError(f"`key_count` is one integer, and not of shape {shape_of(count)}.")
+    return bounded(count, size=keys + 1, wraps=False, noun="key_count")
+
+
 def attention(
     q: Data,
     k: Data,
@@ -68,12 +76,14 @@ def attention(
     *,
     dropout_p: float = 0.0,
     scale: float | None = None,
+    key_count: Data | None = None,
 ) -> Output:
     """`softmax(q @ k.mT / sqrt(width)) @ v`, for (..., length, width).
 
     A boolean `mask` is True where a query may attend, and has the rank of the scores. `causal`
     aligns the last query with the last key. A query with nothing to attend to gives zeros.
     In (batch, heads, length, width), `k` and `v` may have fewer heads, each for a run of `q`'s.
+    With `key_count`, they are a cache with only that many positions filled, and cost only those.
     """
     q, k, v = floating(q), floating(k), floating(v)
     if min(q.ndim, k.ndim, v.ndim) < 2:
@@ -92,7 +102,12 @@ def attention(
         operands = [_group_heads(each, groups=groups) for each in operands]
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
     how = {"is_masked": mask is not None, "causal": bool(causal), "scale": scale}
-    if dropping := dropout_operands(operands, dropout_p, None):
+    if key_count is not None:
+        if dropout_p:
+            raise ArgumentError("Attention takes a `key_count` or a `dropout_p`, but not both.")
+        operands.insert(3, _checked_count(key_count, k.shape[-2]))
+        out = cached_attention(*operands, causal=bool(causal), scale=scale)
+    elif dropping := dropout_operands(operands, dropout_p, None):
         out = _dropped_attention(dropping[0], *map(as_input, operands), *dropping[1:], **how)
     else:
         out = attending.attention(*operands, **how)

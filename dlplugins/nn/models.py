@@ -1,5 +1,6 @@
 """The plugin that makes models. Any of them can be extended by a nested class of its name."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from dlplugins.core.hyperparameters import Satisfies
 from dlplugins.nn import attending, parts, recurrent
 from dlplugins.nn.init import Fans, Initialiser, fans_of
+from dlplugins.nn.model import Model
 from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Ints
 from dlplugins.plugins.layers import DoubleLayers, FloatLayers, NDArrayLayers
@@ -30,6 +32,7 @@ class Models(NDArrayWeights, NDArrayLayers, FloatLayers, DoubleLayers):
     Dropout: TypeAlias = parts.Dropout
     BatchNorm: TypeAlias = parts.BatchNorm
     LayerNorm: TypeAlias = parts.LayerNorm
+    RMSNorm: TypeAlias = parts.RMSNorm
     GroupNorm: TypeAlias = parts.GroupNorm
     RNN: TypeAlias = recurrent.RNN
     GRU: TypeAlias = recurrent.GRU
@@ -42,3 +45,9 @@ class Models(NDArrayWeights, NDArrayLayers, FloatLayers, DoubleLayers):
         shape = integers(shape, "A shape")
         drawn = initialiser(self.rng, shape, fans or fans_of(shape))
         return self.NDArrayWeight(np.asarray(drawn, self.dtype))
+
+    def adapt(self, model: Model, new: Iterable[Model] = ()) -> None:
+        """Lets plugins such as `LoRA` prepare a trained model for more training. They override it.
+
+        `new` are its parts that have not been trained.
+        """

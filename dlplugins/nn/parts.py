@@ -202,6 +202,19 @@ class LayerNorm(_Norm):
         return normalization.layer_norm(x, gain, self.bias, self.eps)
 
 
+class RMSNorm(_Norm):
+    """See `nn.rms_norm`. It has a `gain`, and no bias."""
+
+    def __init__(self, shape: Ints, eps: float | None = None, affine: bool = True) -> None:
+        self._make_weights(shape, np.finfo(self.hp.dtype).eps.item() if eps is None else eps, False)
+        self.gain = self.hp.weight(shape, constant(1)) if affine else None
+
+    def forward(self, x: Data) -> Output:
+        x = self._layer(x, self.gain)
+        gain = np.ones(self.shape, x.dtype) if self.gain is None else self.gain
+        return normalization.rms_norm(x, gain, self.eps)
+
+
 class GroupNorm(_Norm):
     """See `nn.group_norm`."""
 

@@ -39,3 +39,16 @@ def masked(scores: Value, masks: Sequence[Value]) -> Value:
 def reciprocal_of_total(total: Value) -> Value:
     """A total of shifted exponentials is at least 1, unless the whole row is masked."""
     return 1 / np.where(total == 0, 1, total)
+
+
+def shift_from(peak: Value) -> Value:
+    return np.where(np.isfinite(peak), peak, 0)
+
+
+def running_softmax(peak: Value, total: Value, scores: Value, axis: int) -> Sequence[Value]:
+    """The peak and total with a tile more, its exponentials, and the factor for earlier ones."""
+    keeps = peak.ndim == scores.ndim
+    higher: Value = np.maximum(peak, scores.max(axis, keepdims=keeps))
+    shift = shift_from(higher)
+    weights, decay = np.exp(scores - shift), np.exp(peak - shift)
+    return higher, total * decay + weights.sum(axis, keepdims=keeps), weights, decay

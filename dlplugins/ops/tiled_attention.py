@@ -20,7 +20,7 @@ from dlplugins.ops.draws import UINT32
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.indexing import scatter_add
 from dlplugins.ops.ordering import contiguous
-from dlplugins.ops.scores import Extras, masked, reciprocal_of_total
+from dlplugins.ops.scores import Extras, masked, reciprocal_of_total, running_softmax, shift_from
 from dlplugins.ops.shapes import along, embed, positions, select
 
 _TILE = 64
@@ -78,7 +78,9 @@ class _Tiling:
         last = np.minimum(rows + (self.keys - self.queries * self._causal), self.keys - 1)
         starts = positions(self._anchor, shape=(*self.batch, self.queries, 1)) * self.keys
         starts = cast(starts, UINT32) if self.extras.dropout else cast(last, np.int32)
-        parts: list[Value] = [np.squeeze(self.by_query(x), -1) for x in (cast(last, np.int32), starts)]
+        parts: list[Value] = [
+            np.squeeze(self.by_query(x), -1) for x in (cast(last, np.int32), starts)
+        ]
         for mask in self.extras.masks:
             wide = self.by_query(np.broadcast_to(mask, (*mask.shape[:-1], self.keys)))
             parts.append(contiguous(np.moveaxis(_cut(wide, -1, self._key_counts), -3, -1)))  # type: ignore[type-var]
@@ -136,15 +138,10 @@ def forward(
 ) -> Value:
     tiling = _Tiling(q, k, Extras.of(rest, is_masked), causal, tile, is_chunked=False)
 
-    def shift_from(peak: Value) -> Value:
-        return np.where(np.isfinite(peak), peak, 0)
-
     def turn(peak: Value, total: Value, out: Value, *given: Any) -> Sequence[Value]:
         _, scores, dropped, _, v = given
-        higher: Value = np.maximum(peak, scores.max(0))
-        shift = shift_from(higher)
-        weights, decay = np.exp(scores - shift), np.exp(peak - shift)
-        return higher, total * decay + weights.sum(0), out * decay + v.T @ dropped(weights)
+        peak, total, weights, decay = running_softmax(peak, total, scores, axis=0)
+        return peak, total, out * decay + v.T @ dropped(weights)
 
     def block(q: Value, k: Value, v: Value, *details: Value) -> Sequence[Value]:
         start = (

@@ -3,12 +3,16 @@
 from dlplugins.compiler.simplify import Substitutes
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Shape, Spec
-from dlplugins.ops import attention, convolution, tiled_attention, winograd
+from dlplugins.ops import attention, cached_attention, convolution, tiled_attention, winograd
 from dlplugins.ops.convolution import Slides
 
 
 def _attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
     return attention.long_attention if attention.is_long(q, k, v) else None
+
+
+def _cached_attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
+    return cached_attention.in_tiles if cached_attention.has_tiles(q, k, v) else None
 
 
 def _correlate(x: Spec, kernel: Spec, slides: Slides) -> Composite | None:
@@ -25,6 +29,7 @@ SUBSTITUTES: Substitutes = {
     attention.attention: _attention,
     attention.attend: lambda *_, **__: tiled_attention.forward,
     attention.attend_backward: lambda *_, **__: tiled_attention.backward,
+    cached_attention.cached_attention: _cached_attention,
     convolution.correlate: _correlate,
     convolution.correlate_kernel: _correlate_kernel,
 }

@@ -1,0 +1,54 @@
+"""Trained models from the Hugging Face Hub, or from a folder that Transformers or timm wrote."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from dlplugins import ArgumentError, Models, open_tensors
+from plugins_contrib.pretrained.families import recipe_for
+from plugins_contrib.pretrained.folders import Folder
+from plugins_contrib.pretrained.model import HEADS, Head, Request
+from plugins_contrib.pretrained.tensors import load_into
+
+
+class Pretrained(Models):
+    """Loads BERT, RoBERTa, DistilBERT, GPT-2, Llama, ViT and ResNet models, ready to fine-tune.
+
+    It reads only safetensors and JSON, and runs no code from a model's folder.
+    """
+
+    def pretrained(
+        self,
+        name: str | PathLike[str],
+        *,
+        revision: str | None = None,
+        classes: int | None = None,
+        head: Head | None = None,
+        dropout: float | None = None,
+    ) -> Any:
+        """The model in a folder, or with that name on the hub. `classes` gives it a new head."""
+        request = _checked(classes, head, dropout)
+        folder = Folder(name, revision)
+        recipe = recipe_for(folder.config(), request)
+        with open_tensors(folder.weights()) as tensors:
+            model = recipe.build(self)
+            new, spare = load_into(model, tensors, recipe.layout, is_head_new=recipe.is_head_new)
+        model.remember(recipe.layout, spare, _files(recipe.config, folder))
+        self.adapt(model, new)
+        return model
+
+
+def _files(config: Mapping[str, object], folder: Folder) -> dict[str, Mapping[str, Any]]:
+    found = {"config.json": config, "generation_config.json": folder.generation_config()}
+    return {name: content for name, content in found.items() if content}
+
+
+def _checked(classes: Any, head: Head | None, dropout: float | None) -> Request:
+    is_count = hasattr(classes, "__index__") and not isinstance(classes, bool)
+    if classes is not None and not (is_count and classes > 0):
+        raise ArgumentError(f"`classes` is how many there are, at least 1, and not {classes!r}.")
+    if head is not None and head not in HEADS:
+        raise ArgumentError(f"`head` is one of {', '.join(map(repr, HEADS))}, and not {head!r}.")
+    if dropout is not None and not 0 <= dropout <= 1:
+        raise ArgumentError(f"`dropout` is a probability, and not {dropout!r}.")
+    return Request(classes and int(classes), head, dropout)
