@@ -73,6 +73,7 @@ from dlplugins.training.checkpoints import load, save
 from dlplugins.training.dataset import Dataset
 from dlplugins.training.history import History
 from dlplugins.training.metrics import mean_over_rows
+from dlplugins.training.padding import token_mask
 from dlplugins.training.parallel import DataParallel
 from dlplugins.training.trainer import Trainers
 from dlplugins.transforms.derivatives import (
@@ -182,6 +183,7 @@ __all__ = [
     "symbolic_stateless",
     "symbolic_updater",
     "to_dot",
+    "token_mask",
     "trace",
     "trace_print",
     "vjp",

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeGuard, TypeVar
 
 import numpy as np
@@ -12,6 +13,10 @@ from dlplugins.core.errors import ArgumentError, DataError, DLPluginsError
 from dlplugins.graph.arrays import Array, is_masked, snapshot
 from dlplugins.graph.columns import Columns, Names, names_of, order_of, places
 from dlplugins.nn.convolution import positive
+from dlplugins.training import transforming
+from dlplugins.training.ordering import lengths_of, shuffled_by_length, sorted_by_length
+from dlplugins.training.padding import PadValue, Ragged, with_ragged
+from dlplugins.training.transforming import Transform
 
 T = TypeVar("T")
 
@@ -44,7 +49,12 @@ def _fault(given: Any, title: str) -> str | None:
     except (TypeError, RuntimeError):
         return None
     for position, item in np.ndenumerate(items) if items.ndim else ():
-        if isinstance(item, list | tuple | np.ndarray):
+        if isinstance(item, list | tuple | np.ndarray) and hasattr(given, "columns"):
+            return (
+                f"There is a sequence in {_place(given, title, position)}. Pass that column as an "
+                "array of its own, with `pad_value`."
+            )
+        if isinstance(item, list | tuple | range) or getattr(item, "ndim", 0):
             return _odd_row(given, title)
         if not isinstance(item, int | float | np.number | np.bool_):
             fault = f"Expected a number in {_place(given, title, position)}, not {item!r}."
@@ -55,10 +65,16 @@ def _fault(given: Any, title: str) -> str | None:
 
 def _odd_row(given: Any, title: str) -> str | None:
     with suppress(ValueError):
-        shapes = [np.shape(row) for row in given]
+        shapes = [tuple(np.shape(row)) for row in given]
         for row, shape in enumerate(shapes):
             if shape != shapes[0]:
-                return f"Row {row} of {title} has the shape {shape}, but row 0 has {shapes[0]}."
+                fault = f"Row {row} of {title} has the shape {shape}, but row 0 has {shapes[0]}."
+                can_pad = bool(shape and shapes[0]) and (
+                    shape[1:] == shapes[0][1:] or (0,) in (shape, shapes[0])
+                )
+                return fault + " To pad each batch to its longest row, pass `pad_value`." * can_pad
+        if shapes[0] and getattr(given, "ndim", 0) == 1:
+            return f"Each row of {title} is a sequence of its own. To join them, pass `pad_value`."
     return None
 
 
@@ -68,7 +84,9 @@ def as_array(given: object) -> Array:
     return np.asarray(given if is_usable else snapshot(given))
 
 
-def _checked(given: Any, title: str) -> Array:
+def _checked(given: Any, title: str) -> Array | Ragged:
+    if isinstance(given, Ragged):
+        return given
     if is_masked(given):
         position = np.argwhere(np.atleast_1d(given.mask))[0].tolist()
         raise DataError(f"A value is missing in {_place(given, title, position)}.")
@@ -96,8 +114,10 @@ def digest(arrays: Iterable[Array], running: int = 0) -> int:
     return running
 
 
-def digest_by_column(array: Array, names: Names | None) -> int:
+def digest_by_column(array: Array | Ragged, names: Names | None) -> int:
     """The same for a table whatever the order of its columns."""
+    if isinstance(array, Ragged):
+        return digest(array.contents())
     if names is None:
         return digest([array])
     order = sorted(range(len(names)), key=lambda at: ascii(names[at]))
@@ -105,25 +125,59 @@ def digest_by_column(array: Array, names: Names | None) -> int:
     return digest((array[:, at] for at in order), of_names)
 
 
+@dataclass(frozen=True, eq=False)
+class Extras:
+    """Kept apart from a dataset's attributes, since subclasses often have their own `transform`."""
+
+    lengths: Array | None = None
+    """Of the rows, if they are batched by length."""
+    transform: Transform | None = None
+    is_for_evaluation: bool = False
+
+    def transformed(
+        self, batch: tuple[Array, ...], entropy: list[int] | None, number: int
+    ) -> tuple[Array, ...]:
+        if self.transform is None:
+            return batch
+        rng = None if self.is_for_evaluation else transforming.generator_for(entropy, number)
+        return transforming.transformed(self.transform, rng, batch)
+
+    def to_compare(self) -> list[object]:
+        """Empty if none is used, so that such a dataset still matches older checkpoints."""
+        is_used = self.lengths is not None or self.transform is not None
+        return [self.lengths is not None, self.transform, self.is_for_evaluation] * is_used
+
+
 class Dataset:
     """Rows of arrays, lists, pandas objects or memory-mapped files. The last one is the target.
 
     Iterating gives a tuple of arrays for each batch, the short last one included. With `shuffle`,
     each pass has a new order, which follows `seed`; in a trainer, with none, it follows `hp`'s.
+
+    With `pad_value`, a number or one for each array, rows may differ in length, and each batch is
+    padded to its longest. `by_length` batches like lengths together, and shuffles by default.
+
+    `transform(rng, *batch)` returns each batch as it is to be used. `rng` follows the seed, the pass
+    and the batch's position. It is None in validation, evaluation and prediction.
     """
 
     _columns: tuple[Names | None, ...] = ()
     """For each array that came as a table, its columns."""
+    _extras = Extras()
 
     def __init__(
         self,
         *arrays: object,
         batch_size: int = 32,
-        shuffle: bool = False,
+        shuffle: bool | None = None,
         seed: int | None = None,
         drop_last: bool = False,
+        pad_value: PadValue = None,
+        by_length: bool = False,
+        transform: Transform | None = None,
     ) -> None:
-        self.arrays = tuple(_checked(given, f"array {at}") for at, given in enumerate(arrays))
+        columns = enumerate(with_ragged(arrays, pad_value))
+        self.arrays: tuple[Any, ...] = tuple(_checked(x, f"array {at}") for at, x in columns)
         self._columns = tuple(map(names_of, arrays))
         lengths = [len(array) for array in self.arrays]
         if len(set(lengths)) > 1:
@@ -138,7 +192,8 @@ class Dataset:
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise ArgumentError(f"`seed` must be a whole number or None, not {seed!r}.")
         self.seed = None if seed is None else int(seed)
-        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.shuffle = bool(by_length if shuffle is None else shuffle)
+        self.drop_last = bool(drop_last)
         if not self.rows:
             raise DataError("The dataset is empty: it has no rows.")
         if not len(self):
@@ -146,6 +201,12 @@ class Dataset:
                 f"The dataset is empty: `drop_last` drops all {self.rows} rows, "
                 f"which are less than a batch of {self.batch_size}."
             )
+        if transform is not None:
+            transforming.require_transform(transform, len(arrays))
+        if (
+            by_length or transform is not None
+        ):  # Or else its attributes are as checkpoints know them.
+            self._extras = Extras(lengths_of(self.arrays) if by_length else None, transform)
         self._passes = 0
 
     def rewind(self) -> None:
@@ -162,17 +223,38 @@ class Dataset:
         return self.batches(self._passes - 1, None)
 
     def batches(self, turn: int, default_seed: int | None) -> Iterator[tuple[Array, ...]]:
-        """One pass. Its order depends on the seed and on `turn` alone."""
+        """One pass. Its order and its transform's draws depend on the seed and on `turn` alone."""
         seed = default_seed if self.seed is None else self.seed
         entropy = None if seed is None else [seed, turn]
-        order = np.random.default_rng(entropy).permutation(self.rows) if self.shuffle else None
-        for start in range(0, len(self) * self.batch_size, self.batch_size):
+        used, extras = min(len(self) * self.batch_size, self.rows), self._extras
+        if not self.shuffle:
+            order = sorted_by_length(extras.lengths, used)
+        elif extras.lengths is None:
+            order = np.random.default_rng(entropy).permutation(self.rows)
+        else:
+            order = shuffled_by_length(extras.lengths, self.batch_size, used, entropy)
+        for number, start in enumerate(range(0, used, self.batch_size)):
             rows = slice(start, start + self.batch_size)
-            yield tuple([x[rows].copy() if order is None else x[order[rows]] for x in self.arrays])
+            batch = gathered(self, rows if order is None else order[rows])
+            yield extras.transformed(batch, entropy, number)
 
-    def in_column_order(self, known: Columns) -> Self:
+    def for_evaluation(self) -> Self:
+        """Itself, or a copy whose transform is given None for `rng`."""
+        extras = self._extras
+        if extras.transform is None or extras.is_for_evaluation:
+            return self
+        if not transforming.repeats(extras.transform, sample_of(self), is_training=False):
+            raise DataError(
+                "`transform` is random though `rng` is None, so it would augment validation, "
+                "evaluation and prediction too. Draw only from `rng`."
+            )
+        twin: Self = copy(self)
+        twin._extras = replace(extras, is_for_evaluation=True)
+        return twin
+
+    def in_column_order(self, known: Columns, has_target: bool = True) -> Self:
         """Itself, or a copy whose columns are in the known order."""
-        named = dict(zip(places(len(self._columns), True), self._columns, strict=False))
+        named = dict(zip(places(len(self._columns), has_target), self._columns, strict=False))
         orders = {place: order_of(names, place, known) for place, names in named.items()}
         if not any(orders.values()):
             return self
@@ -186,6 +268,29 @@ class Dataset:
         """For each array. A subclass may have replaced those that were given."""
         is_intact = len(self._columns) == len(self.arrays)
         return self._columns if is_intact else [None] * len(self.arrays)
+
+
+def extras_of(data: object) -> Extras:
+    return data._extras if isinstance(data, Dataset) else Extras()  # noqa: SLF001
+
+
+def gathered(data: Dataset, rows: Array | slice) -> tuple[Array, ...]:
+    """A padded copy of those rows, before any transform."""
+    is_view = isinstance(rows, slice)
+    return tuple(
+        [
+            x.padded(rows) if type(x) is Ragged else x[rows].copy() if is_view else x[rows]
+            for x in data.arrays
+        ]
+    )
+
+
+def sample_of(data: Dataset) -> tuple[Array, ...]:
+    return gathered(data, slice(data.batch_size))
+
+
+def has_own_batches(data: Dataset) -> bool:
+    return any(getattr(type(data), n) is not getattr(Dataset, n) for n in ("__iter__", "batches"))
 
 
 def with_columns(data: T, known: Columns) -> T:

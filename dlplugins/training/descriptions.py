@@ -24,7 +24,15 @@ from dlplugins.graph.guards.accesses import names_in
 from dlplugins.graph.node import Node
 from dlplugins.graph.state import State
 from dlplugins.nn.model import Model
-from dlplugins.training.dataset import Dataset, as_array, digest, digest_by_column
+from dlplugins.training.dataset import (
+    Dataset,
+    Extras,
+    as_array,
+    digest,
+    digest_by_column,
+    extras_of,
+)
+from dlplugins.training.padding import Ragged
 
 UNKNOWN = "unknown"
 """The description of what cannot be compared."""
@@ -124,8 +132,14 @@ class _Describer:
             return value.__name__, self.of(value.__self__)
         if hasattr(value, "__wrapped__"):
             return type(value).__name__, self.of(value.__wrapped__)
+        if isinstance(value, Ragged):
+            return digest_by_column(value, None)
+        if isinstance(value, Extras):
+            return self.of(value.to_compare())
+        if type(value) is Dataset:
+            return "Dataset", self.of((*value.arrays, *extras_of(value).to_compare()))
         if type(value).__module__.partition(".")[0] == "dlplugins":  # Its insides may change.
-            return type(value).__name__, self.of(value.arrays if type(value) is Dataset else None)
+            return type(value).__name__, None
         try:
             reducer = copyreg.dispatch_table.get(type(value))
             recipe = reducer(value) if reducer else value.__reduce_ex__(4)

@@ -16,9 +16,16 @@ from dlplugins.core.trees import children, flatten_tree
 from dlplugins.graph.node import Node
 from dlplugins.nn.members import is_constant
 from dlplugins.nn.ownership import Search
-from dlplugins.training.dataset import Dataset, as_numbers, digest, digest_by_column
+from dlplugins.training.dataset import (
+    Dataset,
+    as_numbers,
+    digest,
+    digest_by_column,
+    extras_of,
+    has_own_batches,
+)
 from dlplugins.training.descriptions import UNKNOWN, describe, describe_code, is_library
-from dlplugins.training.probing import has_own_batches
+from dlplugins.training.padding import Ragged
 
 _OF_EVERY_DATASET = {"arrays", "rows", "batch_size", "shuffle", "seed", "drop_last"}
 
@@ -107,9 +114,9 @@ def contents_of(data: Any) -> str | None:
     if not isinstance(data, Dataset) or not vars(data).keys() >= _OF_EVERY_DATASET:
         return UNKNOWN
     digests = list(map(digest_by_column, data.arrays, data.names_of_columns()))
-    parts = [digests, _options(data), len(data)]
+    parts = [digests, _options(data), len(data), *extras_of(data).to_compare()]
     if has_own_batches(data):
-        ours = _OF_EVERY_DATASET | {"_columns", "_passes"}
+        ours = _OF_EVERY_DATASET | {"_columns", "_extras", "_passes"}
         parts += [type(data), {name: x for name, x in vars(data).items() if name not in ours}]
     return describe(parts)
 
@@ -134,10 +141,17 @@ def _name_of(value: Any) -> str:
     return name
 
 
+def _has_later_options(data: Any) -> bool:
+    arrays = getattr(data, "arrays", ()) if isinstance(data, Dataset) else ()
+    return bool(extras_of(data).to_compare()) or any(isinstance(x, Ragged) for x in arrays)
+
+
 def outlines_of(*sets: Any) -> Iterator[str]:
     """`contents_of`, as it is in files that record no behaviour."""
     for data in sets:
-        if isinstance(data, Dataset):
+        if _has_later_options(data):
+            yield "a Dataset that no such file can be of"
+        elif isinstance(data, Dataset):
             yield f"Dataset{_options(data)} {digest(data.arrays):08x}"
         elif isinstance(data, list | tuple):
             leaves = (as_numbers(leaf) for batch in data for leaf in flatten_tree(batch)[0])

@@ -19,9 +19,10 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.program import flatten
 from dlplugins.nn.model import Model
 from dlplugins.training.batches import rows_between, rows_of
-from dlplugins.training.dataset import Dataset, with_columns
+from dlplugins.training.dataset import Dataset, extras_of, gathered, has_own_batches, with_columns
 from dlplugins.training.deferred import pieces_of
 from dlplugins.training.descriptions import is_library
+from dlplugins.training.padding import Ragged
 from dlplugins.training.rehearsal import interpreted, rehearsed, streamed
 from dlplugins.training.slots import CellSlot, ConstantSlot, slots_of
 from dlplugins.transforms.derivatives import grad
@@ -55,7 +56,8 @@ def probe(trainer: Any, data: Any) -> Probe | None:
 def tries_every_row(data: Any) -> bool:
     if not isinstance(data, Dataset):
         return len(data) <= _BATCHES and all(rows_of(batch) <= _ROWS for batch in data)
-    return not has_own_batches(data) and math.prod(_layout(data, _ROWS)) == data.rows
+    is_fixed = not has_own_batches(data) and extras_of(data).transform is None
+    return is_fixed and math.prod(_layout(data, _ROWS)) == data.rows
 
 
 def differences(then: Probe, now: Probe) -> list[str]:
@@ -128,7 +130,8 @@ def _batches(model: Any, data: Any, most: int | None) -> list[Any]:
             return list(islice(_undisturbed(data), 1))
         count, size = _layout(data, most)
         rows = _telling_rows(data.arrays[-1], size * count).reshape(count, size)
-        return [tuple(array[each] for array in data.arrays) for each in rows]
+        transformed = extras_of(data).transformed
+        return [transformed(gathered(data, each), [0], at) for at, each in enumerate(rows)]
     chosen = sorted({0, len(data) // 2, len(data) - 1})
     batches = [matched_batch(deepcopy(data[at]), known) for at in chosen]
     return [rows_between(x, 0, most) if most and rows_of(x) > most else x for x in batches]
@@ -140,23 +143,21 @@ def _layout(data: Dataset, most: int | None) -> tuple[int, int]:
     return min(_BATCHES, math.ceil(_ROWS / size), data.rows // size), size
 
 
-def has_own_batches(data: Dataset) -> bool:
-    return any(getattr(type(data), n) is not getattr(Dataset, n) for n in ("__iter__", "batches"))
-
-
 def _undisturbed(data: Dataset) -> Any:
     """A copy to iterate, which shares the arrays."""
     arrays = [*data.arrays, *(x for x in vars(data).values() if isinstance(x, np.ndarray))]
     twin = deepcopy(data, {id(x): x for x in arrays if x.nbytes > _LARGEST_LABELS})
     twin.shuffle = False
+    if twin.seed is None and extras_of(data).transform is not None:
+        twin.seed = 0
     twin.rewind()
     return twin
 
 
-def _telling_rows(target: Array, count: int) -> Array:
+def _telling_rows(target: Array | Ragged, count: int) -> Array:
     """Rows from all over the data, with one of each label if there is room."""
     firsts: list[int] = []
-    if target.dtype.kind in "iub" and target.size:
+    if not isinstance(target, Ragged) and target.dtype.kind in "iub" and target.size:
         labels = target[: max(_LARGEST_LABELS // target[0].size, 1)]
         firsts = (np.unique(labels, return_index=True)[1] // target[0].size).tolist()
     spread = (np.arange(count) * len(target) // count).tolist()

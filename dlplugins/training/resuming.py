@@ -15,6 +15,7 @@ from dlplugins.graph.cell import Cell
 from dlplugins.training import identity, probing
 from dlplugins.training.best import Best
 from dlplugins.training.checkpoints import contents, write_checkpoint
+from dlplugins.training.dataset import extras_of
 from dlplugins.training.descriptions import UNKNOWN
 from dlplugins.training.files import opened
 from dlplugins.training.history import History
@@ -232,8 +233,10 @@ class FitCheckpoint:
         if is_older:
             return
         reasons = [
-            f"{name} is or was a loader, which cannot be compared without disturbing it"
-            for name in _SETS
+            f"{name} has a `transform` that holds something which cannot be compared"
+            if extras_of(data).transform is not None and self._contents[name] == UNKNOWN
+            else f"{name} is or was a loader, which cannot be compared without disturbing it"
+            for name, data in zip(_SETS, self._sets, strict=True)
             if UNKNOWN in (self._contents[name], fit["contents"][name])
         ]
         reasons += [

@@ -9,12 +9,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
-from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.core.errors import ArgumentError, UnsupportedError
+from dlplugins.core.origins import warn
+from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.cell import is_tracing, within
 from dlplugins.graph.columns import Columns, columns_of, matched_batch, remember_columns
 from dlplugins.graph.node import Node
 from dlplugins.graph.state import State
+from dlplugins.nn.convolution import positive
 from dlplugins.nn.model import Model
 from dlplugins.nn.models import Models
 from dlplugins.nn.strays import Seen, audit_prediction, audit_step
@@ -24,12 +26,21 @@ from dlplugins.plugins.training import Training, auditor
 from dlplugins.plugins.weights import Weights
 from dlplugins.runtime.policy import EAGER_COMPILATIONS
 from dlplugins.runtime.step import Step
-from dlplugins.training import statistics
+from dlplugins.training import statistics, transforming
 from dlplugins.training.batches import Batch, Metrics, Report
 from dlplugins.training.best import Best
-from dlplugins.training.dataset import Dataset, is_plain_dataset, require_batches, with_columns
+from dlplugins.training.dataset import (
+    Dataset,
+    extras_of,
+    is_plain_dataset,
+    require_batches,
+    sample_of,
+    with_columns,
+)
 from dlplugins.training.history import History
 from dlplugins.training.metrics import Sum, by_name, counted, put_by, reports_on, summarised
+from dlplugins.training.padding import PadValue, Ragged
+from dlplugins.training.predicting import predictions
 from dlplugins.training.progress import Progress
 from dlplugins.training.replacing import PathLike, require_writable
 from dlplugins.training.resuming import FitCheckpoint, Resumed
@@ -69,6 +80,9 @@ def _hurry(
 
 def _is_ragged(data: Iterable[Batch]) -> bool:
     """Whether its first batches differ in shape, if that can be seen without disturbing a loader."""
+    if isinstance(data, Dataset):
+        arrays = getattr(data, "arrays", ())
+        return any(isinstance(x, Ragged) and x.varies for x in arrays) and len(data) > 1
     firsts = data[:3] if isinstance(data, list | tuple) and len(data) > 3 else []
     return (
         len(
@@ -121,6 +135,8 @@ class Trainers(Models):
         """During a `fit`."""
         _summed: tuple[Metric | None, bool | None] = None, None
         """A loss, and whether it was found to be a sum over rows."""
+        _preprocesses = False
+        """Whether the transform of the last `fit` changes the inputs outside training too."""
 
         def __init__(
             self, model: Model, loss: Metric, metrics: Sequence[Metric] | Mapping[str, Metric] = ()
@@ -158,6 +174,10 @@ class Trainers(Models):
             require_batches("data", data, 1)
             self.metrics, known = by_name(self.metrics), columns_of(self.model)
             data = with_columns(data, known)
+            if isinstance(data, Dataset):
+                data = data.for_evaluation()
+            if self._best is None:  # `fit` has checked its own.
+                self._check_preprocessed(data)
             batches = data.batches(0, 0) if is_plain_dataset(data) else data
             reports = partial(self._evaluated, _matched(batches, known))
             return within(put_by, [], lambda: summarised(reports(), self.metrics))
@@ -173,20 +193,54 @@ class Trainers(Models):
 
             return reports_on(batches, measure)
 
-        def predict(self, *inputs: object, batch_size: int = 256) -> Any:
-            """The model's output for every row, in order, computed a batch at a time."""
-            outputs, known = [], columns_of(self.model)
-            tables = matched_batch(inputs, known, has_target=False)
-            for batch in Dataset(*tables, batch_size=batch_size):
-                leaves, structure = flatten_tree(self.hp.predict(self.model(*batch)))
-                for shape in map(np.shape, leaves):
-                    if shape[:1] != batch[0].shape[:1]:
-                        raise ShapeError(
-                            f"`predict` joins outputs by row, but {len(batch[0])} rows gave one of "
-                            f"shape {shape}. Write `hp.predict(model(x))`."
-                        )
-                outputs.append(leaves)
-            return unflatten_tree(structure, map(np.concatenate, zip(*outputs, strict=True)))
+        def predict(
+            self,
+            *inputs: object,
+            batch_size: int | None = None,
+            pad_value: PadValue = None,
+            has_target: bool | None = None,
+        ) -> Any:
+            """The model's output for every row, in order, computed a batch at a time.
+
+            It takes arrays, which go 256 rows at a time, or a `Dataset`. Unless `has_target` says
+            so, `forward`'s signature tells whether that ends in a target. An output with a place
+            for each token of ragged rows is a list of arrays, without the padding.
+            """
+            data = inputs[0] if len(inputs) == 1 else None
+            if not isinstance(data, Dataset):
+                has_target = bool(has_target)
+                tables = matched_batch(inputs, columns_of(self.model), has_target)
+                data = Dataset(*tables, batch_size=256, pad_value=pad_value)
+            elif pad_value is not None:
+                raise ArgumentError("A `Dataset` pads its own rows. Give `pad_value` to that.")
+            size = data.batch_size if batch_size is None else positive("batch_size", batch_size)
+            self._check_preprocessed(data)
+            return predictions(self.model, self.hp.predict, data, size, has_target)
+
+        def _check_preprocessed(self, data: object) -> None:
+            if (
+                self._preprocesses
+                and isinstance(data, Dataset)
+                and extras_of(data).transform is None
+            ):
+                warn(
+                    "The training data's `transform` changes the inputs even when `rng` is None, but "
+                    "this data has none. Put it in a `Dataset` with that `transform` or, if it is "
+                    "already prepared, with `transform=lambda rng, *batch: batch`."
+                )
+
+        def _try_transforms(self, data: object, validation: object, is_saved: bool) -> None:
+            """Finds before the first epoch what would go wrong after it."""
+            transform, self._preprocesses = extras_of(data).transform, False
+            if transform is not None and isinstance(data, Dataset):
+                self._preprocesses = transforming.preprocesses(transform, sample_of(data))
+                if is_saved and not transforming.repeats(transform, sample_of(data), True):
+                    warn(
+                        "`transform` is random beyond `rng`, so a resumed run will not equal an "
+                        "uninterrupted one. Draw only from `rng`."
+                    )
+            if isinstance(validation, Dataset):
+                self._check_preprocessed(validation.for_evaluation())
 
         def stop(self) -> None:
             """Ends `fit` with the current epoch."""
@@ -280,6 +334,7 @@ class Trainers(Models):
             known, is_ragged = columns_of(self.model), _is_ragged(data)
             data = _checked(data, known)
             validation = None if validation is None else _checked(validation, dict(known))
+            self._try_transforms(data, validation, is_saved=file is not None)
             contexts = contexts_of(self.model, self.hp)
             audit = partial(self._audit, contexts, set(), is_new=not self.history.epochs)
             done, is_shown = self.history.epochs, progress and self.hp.is_leader

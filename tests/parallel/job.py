@@ -36,6 +36,7 @@ from plugins_contrib import (
     SharpnessAware,
 )
 from tests.helpers import assert_close, batch, classifier, context, everything
+from tests.training.texts import TAGS, Tagger, dropping, texts
 
 
 def alike_on_all_ranks(value):
@@ -68,6 +69,21 @@ def matches_one_process(folder):
         found = fitted(context(DataParallel, *plugins, **options, seed=rank), *batch(rows=rows))
         assert_close(found, fitted(context(*plugins, **options), *batch(rows=rows)), 1e-10)
         alike_on_all_ranks(found)
+
+
+def pads_and_transforms_as_one_process(folder):
+    def fit(epochs, name, *plugins):
+        options = {"machine": "numpy", "dtype": np.float64, "accumulation_steps": 2}
+        hp = context(Adam, GradientAccumulation, *plugins, **options)
+        trainer = hp.Trainer(Tagger(hp), nn.cross_entropy, [nn.accuracy])
+        data = texts(TAGS, transform=dropping(0.3))
+        history = trainer.fit(data, epochs, data, name and folder / name, progress=False)
+        return everything(hp, trainer.model) | history
+
+    whole = fit(2, "ragged", DataParallel)
+    assert_close(whole, fit(2, None), 1e-10)
+    fit(1, "ragged halves", DataParallel)
+    np.testing.assert_equal(fit(2, "ragged halves", DataParallel), whole)
 
 
 def weighs_by_the_labels_that_count(folder):

@@ -14,6 +14,7 @@ from tests.helpers import context
 ROOT = Path(__file__).parents[2]
 SCENARIOS = [
     "matches_one_process",
+    "pads_and_transforms_as_one_process",
     "weighs_by_the_labels_that_count",
     "adds_up_sums_and_windows",
     "tells_counts_from_constants",
