@@ -47,14 +47,14 @@ def _fault(given: Any, title: str) -> str | None:
     except ValueError:  # Rows whose first axes agree, and whose later ones do not.
         return _odd_row(given, title)
     except (TypeError, RuntimeError):
-        return None
+        return _odd_row(given, title) if isinstance(given, list) else None
     for position, item in np.ndenumerate(items) if items.ndim else ():
         if isinstance(item, list | tuple | np.ndarray) and hasattr(given, "columns"):
             return (
                 f"There is a sequence in {_place(given, title, position)}. Pass that column as an "
                 "array of its own, with `pad_value`."
             )
-        if isinstance(item, list | tuple | range) or getattr(item, "ndim", 0):
+        if isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0:
             return _odd_row(given, title)
         if not isinstance(item, int | float | np.number | np.bool_):
             fault = f"Expected a number in {_place(given, title, position)}, not {item!r}."
@@ -64,7 +64,7 @@ def _fault(given: Any, title: str) -> str | None:
 
 
 def _odd_row(given: Any, title: str) -> str | None:
-    with suppress(ValueError):
+    with suppress(ValueError, TypeError, RuntimeError):
         shapes = [tuple(np.shape(row)) for row in given]
         for row, shape in enumerate(shapes):
             if shape != shapes[0]:

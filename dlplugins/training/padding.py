@@ -53,14 +53,12 @@ class Ragged:
     def padded(self, rows: Array | slice, extra: int = 0) -> Array:
         """A new array of those rows, `extra` places longer than the longest."""
         lengths, places = self.lengths[rows], np.arange(self.width(rows) + extra)
+        is_token: Array = places < lengths[:, None]
         if self.is_mask:
-            return places < lengths[:, None]
-        if not len(self.values):
-            shape = len(lengths), len(places), *self.values.shape[1:]
-            return np.full(shape, self.pad, self.values.dtype)
-        # A short row runs on into its neighbours, which the padding then covers.
-        batch: Array = self.values.take(self.starts[rows][:, None] + places, 0, mode="clip")
-        batch[places >= lengths[:, None]] = self.pad
+            return is_token
+        sources = (self.starts[rows][:, None] + places)[is_token]
+        batch = np.full(is_token.shape + self.values.shape[1:], self.pad, self.values.dtype)
+        batch[is_token] = self.values.take(sources, 0)
         return batch
 
     def contents(self) -> list[Array]:
@@ -148,7 +146,7 @@ def _column(given: object, pad: object, title: str) -> object:
 
 def _holds(dtype: np.dtype[Any], number: Number) -> bool:
     """Floats may round it, but not to infinity."""
-    value = number.item() if isinstance(number, np.generic) else number
+    value: Any = number.item() if isinstance(number, np.generic) else number
     if dtype.kind == "f":
         return not float(np.finfo(dtype).max) < abs(value) < np.inf
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
