@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,6 @@ class _Tokens:
         ragged = (x for x in data.arrays if isinstance(x, Ragged))
         self._columns = list({x.lengths.tobytes(): x for x in ragged}.values())
         self._widths = {x: [x.width(rows) for rows in batches] for x in self._columns}
-        self._resized = cache(self._shapes_when_resized)
 
     def axes_of(self, number: int, parts: tuple[Array, ...]) -> dict[int, Array]:
         """For each such axis, the rows' lengths."""
@@ -99,7 +97,7 @@ class _Tokens:
     def _follows(self, number: int, axis: int, column: Ragged) -> bool:
         for extra in (1, -1):  # The rows may be as long, or as short, as the model allows.
             with suppress(Exception):
-                extent = self._resized(column, extra)[number][axis]
+                extent = self._shapes_when_resized(column, extra)[number][axis]
                 return extent == self._widths[column][0] + extra
         return False
 
