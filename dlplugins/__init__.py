@@ -75,6 +75,7 @@ from dlplugins.training.deferred import LazyTensor
 from dlplugins.training.exchange import open_tensors, save_tensors
 from dlplugins.training.history import History
 from dlplugins.training.metrics import mean_over_rows
+from dlplugins.training.padding import token_mask
 from dlplugins.training.parallel import DataParallel
 from dlplugins.training.trainer import Trainers
 from dlplugins.transforms.derivatives import (
@@ -187,6 +188,7 @@ __all__ = [
     "symbolic_stateless",
     "symbolic_updater",
     "to_dot",
+    "token_mask",
     "trace",
     "trace_print",
     "vjp",
