@@ -44,6 +44,8 @@ class CellUses(NamedTuple):
     """The cells that seldom change between runs, so that work on them alone is worth keeping."""
     undoes: bool = False
     """Whether a run that stops early may leave a cell changed."""
+    halved: tuple[int, ...] = ()
+    """The steady cells that bfloat16 holds exactly."""
 
 
 PLAIN_CELLS = CellUses()

@@ -20,6 +20,10 @@ Item = TypeVar("Item")
 _Other = TypeVar("_Other")
 
 
+BFLOAT16: DType = np.dtype("V2")
+"""The upper half of a float32. It is a type of buffers alone: a load gives a float32."""
+
+
 class MemorySpace(Enum):
     """Where a buffer's memory comes from."""
 
@@ -40,6 +44,8 @@ class Buffer:
     dtype: DType
     space: MemorySpace = MemorySpace.ARENA
     data: Array | None = None
+    fits_bfloat16: bool = False
+    """Whether a copy of it in that type loses nothing."""
 
     @property
     def nbytes(self) -> int:

@@ -49,14 +49,16 @@ def _(q: Value, k: Value, v: Value, count: Value, *masks: Value, **how: object) 
 
 def has_tiles(q: Spec, k: Spec, v: Spec) -> bool:
     sharing = q.shape[_own_axes(q, k) : -1]
-    fits = q.ndim == k.ndim and k.shape[:-2] == v.shape[:-2] and q.dtype.itemsize in (4, 8)
+    fits = (
+        len(q.shape) == len(k.shape) and k.shape[:-2] == v.shape[:-2] and q.dtype.itemsize in (4, 8)
+    )
     is_few = math.prod(sharing) <= _MOST_QUERIES and all(each.size for each in (q, k, v))
     return fits and is_few and divides(_TILE, k.shape[-2])
 
 
 def _own_axes(q: Spec | Value, k: Spec | Value) -> int:
     """Those along which the keys differ. Grouped queries then read their keys once."""
-    return q.ndim - 2 - (k.ndim > 3 and k.shape[-3] == 1)
+    return len(q.shape) - 2 - (len(k.shape) > 3 and k.shape[-3] == 1)
 
 
 @partial(Composite, name="tiled cached_attention", listed=False)

@@ -1,7 +1,7 @@
 """A Python function over cells, traced once, and then run as one native call."""
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, starmap
 from typing import Any
@@ -15,7 +15,6 @@ from dlplugins.backends.interface import (
     CellUses,
     SizeTable,
     Traced,
-    new_version,
 )
 from dlplugins.compiler.in_place import InPlace, in_place_writes
 from dlplugins.compiler.sparsity import sparse_writes
@@ -34,6 +33,7 @@ from dlplugins.graph.sizes import ShapeEnv, sizes_in
 from dlplugins.graph.spec import DType, Shape, Spec, Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.checks import check
+from dlplugins.runtime.steady import SteadyCells
 
 Body = Callable[[Sequence[Value]], Sequence[Value | None]]
 """From arguments to results, in which None may stand for one that does not exist."""
@@ -42,7 +42,6 @@ executables: RecentlyUsed[Any] = RecentlyUsed(capacity=128)
 """By program, for every context. Each belongs to the backend that made it."""
 
 
-_FEWEST_STEADY_BYTES = 32 << 10
 _COMMITS = operator.attrgetter("commits")
 
 
@@ -78,8 +77,13 @@ class NativeCall:
         aliases = [
             (at, inputs[x]) for at, x in enumerate(writes, len(outputs)) if x in in_place.writes
         ]
-        steady = () if trains or not backend.shares_cells else _steady(inputs, writes)
-        cells = CellUses(tuple(aliases), steady, in_place.undoes)
+        steady = self._steady = SteadyCells(
+            {} if trains or not backend.shares_cells else inputs, writes
+        )
+        if steady.halved:
+            guard = Guard("{0}.are_halved", (steady,), "a weight that bfloat16 held exactly")
+            self.assumptions.guards.add(steady, guard)
+        cells = CellUses(tuple(aliases), steady.positions, in_place.undoes, steady.halved)
         self.traced = Traced(graph.program, len(specs), reads, shown, written, options, env, cells)
         self.executable: object = None
         self._gaps = [position for position, result in enumerate(results) if result is None]
@@ -94,7 +98,7 @@ class NativeCall:
         self._bindings: list[Binding | None] = [None, None]
         self._swaps = [cell.buffers.reverse for cell in writes if cell not in in_place.writes]
         self._swaps += [self._bindings.reverse] if self._swaps else []
-        self._has_aliases, self._version = bool(aliases), new_version()
+        self._has_aliases = bool(aliases)
 
     def _writes(self, tracing: Tracing) -> tuple[dict[Cell, Node], Node, InPlace]:
         """The new value of each cell, the check, and those of the values that are made in place."""
@@ -166,9 +170,9 @@ class NativeCall:
 
     def _bind(self, is_stale: bool) -> Binding:
         binding = self.backend.bind(self.executable, self.traced)
-        if self.traced.cells.steady:
-            self._version = new_version() if is_stale else self._version
-            binding = binding._replace(after=[*binding.after, self._version])
+        if self._steady.positions:
+            binding = binding._replace(after=[*binding.after, self._steady.version()])
+            binding = binding._replace(can_commit=binding.can_commit and self._steady.are_halved)
         self._bindings[:] = binding, None if is_stale else self._bindings[1]
         return binding
 
@@ -193,6 +197,8 @@ class NativeCall:
         if list(map(spec_of, reads)) != self._read_specs:
             return False  # A pending write has changed a cell's spec.
         executable, traced = self.executable, self.traced
+        if not self._steady.allows([reads[at - traced.arguments] for at in self._steady.halved]):
+            return False
         written = self.backend.run_on_copies(executable, traced, arguments, reads, results)
         if written is not None:
             self._hand_over(written)
@@ -202,13 +208,6 @@ class NativeCall:
         pairs = zip(self.traced.writes.items(), map(np.asarray, written), strict=True)
         values = {cell: array.item() if spec.weak else array for (cell, spec), array in pairs}
         hand_over(values, current.get())
-
-
-def _steady(inputs: dict[Cell, int], writes: Collection[Cell]) -> tuple[int, ...]:
-    """The positions of the arrays that are only read, if they are enough to be worth it."""
-    specs = {at: cell.layout.value for cell, at in inputs.items() if cell not in writes}
-    nbytes = sum(spec.size * spec.dtype.itemsize for spec in specs.values())
-    return tuple(at for at, x in specs.items() if x.shape) if nbytes >= _FEWEST_STEADY_BYTES else ()
 
 
 def _require_closed(graph: Graph, inputs: int, branches: Sequence[range]) -> None:

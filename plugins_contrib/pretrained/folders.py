@@ -12,59 +12,69 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Folder:
-    """From the hub, weights are fetched only when they are asked for, after the config is accepted."""
+    """From the hub, each file is fetched when it is needed, and all are of one commit."""
 
     def __init__(self, name: str | PathLike[str], revision: str | None) -> None:
-        self.name, self.path = str(name), Path(name).expanduser()
+        self.name, self.path, self._revision = str(name), Path(name).expanduser(), revision
         self._is_local = bool(self.name) and self.path.is_dir()
         if self._is_local and revision is not None:
             raise ArgumentError(f"{self.name} is a folder, which has no `revision`.")
-        if not self._is_local:
-            if self.path.is_file():
-                raise CheckpointError(
-                    f"{self.name} is a file. Name the folder that holds {CONFIG}."
-                )
-            if not isinstance(name, str) or name.startswith((".", "/", "~")):
-                raise CheckpointError(f"There is no folder {self.name}.")
-            self.path = self._download([CONFIG], revision)
+        if self.path.is_file():
+            raise CheckpointError(f"{self.name} is a file. Name the folder that holds {CONFIG}.")
+        if not self._is_local and (not isinstance(name, str) or name.startswith((".", "/", "~"))):
+            raise CheckpointError(f"There is no folder {self.name}.")
+        self._is_offline = False
 
     def config(self) -> dict[str, Any]:
-        if not (self.path / CONFIG).is_file():
-            raise CheckpointError(f"{self.name} has no {CONFIG}, so its architecture is unknown.")
-        return _read_json(self.path / CONFIG)
+        if (path := self._file(CONFIG)) is None:
+            raise self._lacks(f"{CONFIG}, so its architecture is unknown.")
+        self._revision = path.parent.name  # The hub's cache names a folder by its commit.
+        return _read_json(path)
 
     def weights(self) -> Path:
-        if not self._is_local:  # A snapshot's folder is named by its commit.
-            self._download([GENERATION_CONFIG, WEIGHTS, INDEX], self.path.name)
-            if not (self.path / WEIGHTS).is_file():
-                self._download(["model-*.safetensors"], self.path.name)
-        for name in (WEIGHTS, INDEX):
-            if (self.path / name).is_file():
-                return self.path / name
-        raise CheckpointError(
-            f"{self.name} has no {WEIGHTS} or {INDEX}. A pickle such as pytorch_model.bin can run "
-            "code, and is never read. Convert it with `save_pretrained` in Transformers."
-        )
+        if path := self._file(WEIGHTS):
+            return path
+        if (path := self._file(INDEX)) is None:
+            raise self._lacks(
+                f"{WEIGHTS} or {INDEX}. A pickle such as pytorch_model.bin can run code, and is "
+                "never read. Convert it with `save_pretrained` in Transformers."
+            )
+        shards = _read_json(path).get("weight_map")
+        for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
+            if (
+                shard.endswith(".safetensors")
+                and shard == Path(shard).name
+                and not self._file(shard)
+            ):
+                raise self._lacks(f"{shard}, which its index names.")
+        return path
 
     def generation_config(self) -> dict[str, Any]:
-        path = self.path / GENERATION_CONFIG
-        return _read_json(path) if path.is_file() else {}
+        return _read_json(path) if (path := self._file(GENERATION_CONFIG)) else {}
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        hub = import_extra("huggingface_hub", f"Downloading {self.name}, which is not a folder,")
+    def _file(self, name: str) -> Path | None:
+        if self._is_local:
+            return self.path / name if (self.path / name).is_file() else None
+        purpose = f"Downloading {self.name}, which is not a folder,"
+        hub, errors = (import_extra(f"huggingface_hub{part}", purpose) for part in ("", ".errors"))
         try:
-            return Path(
-                hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
-            )
-        except hub.errors.LocalEntryNotFoundError as error:
-            cause = "the hub cannot be reached over the network, and it is not in the cache"
-            raise self._failure(cause, error) from error
-        except (hub.errors.HfHubHTTPError, hub.errors.HFValidationError) as error:
-            what = "model" if revision is None else f"model with the revision {revision!r}"
-            raise self._failure(f"the hub has no such {what}, or refuses it", error) from error
+            return Path(hub.hf_hub_download(self.name, name, revision=self._revision))
+        except errors.EntryNotFoundError as error:
+            self._is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            return None
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise CheckpointError(
+                f"{self.name!r} is not a folder, and the hub has no such model or revision, or "
+                f"refuses it.\n{error}"
+            ) from error
 
-    def _failure(self, cause: str, error: Exception) -> CheckpointError:
-        return CheckpointError(f"{self.name!r} is not a folder, and {cause}.\n{error}")
+    def _lacks(self, what: str) -> CheckpointError:
+        if self._is_offline:
+            return CheckpointError(
+                f"{self.name!r} is not a folder, is not in the cache, and cannot be downloaded: "
+                "the hub is not reachable over the network, or `HF_HUB_OFFLINE` is set."
+            )
+        return CheckpointError(f"{self.name} has no {what}")
 
 
 def _read_json(path: Path) -> dict[str, Any]:

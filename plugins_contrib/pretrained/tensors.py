@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlplugins import CheckpointError, LazyTensor, Models, UnsupportedError, Weight, load, nn
+from dlplugins import CheckpointError, LazyTensor, Models, UnsupportedError, Weight, nn
 
 _POSITION = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _LEAVES = {"gain": "weight"} | {x: x for x in ("weight", "bias", "running_mean", "running_var")}
@@ -64,6 +64,13 @@ class _Piece(NamedTuple):
         else:
             array = held.data if isinstance(held, Weight) else held
         return array.T if self.is_transposed else array
+
+    def write(self, array: np.ndarray) -> None:
+        if isinstance(held := getattr(self.owner, self.attribute), Weight):
+            held.data = array.T if self.is_transposed else array
+            held.restart()
+        else:
+            setattr(self.owner, self.attribute, array.astype(held.dtype))
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -125,21 +132,12 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names[:_MOST_LISTED]) + more
 
 
-def _cut(name: str, tensor: LazyTensor, pieces: list[_Piece]) -> Iterator[tuple[str, LazyTensor]]:
-    def read(piece: _Piece, rows: range) -> np.ndarray:
-        array = np.asarray(tensor)[(slice(None),) * piece.axis + (slice(rows.start, rows.stop),)]
-        return array.T if piece.is_transposed else array
-
+def _require_fit(name: str, tensor: LazyTensor, pieces: list[_Piece]) -> None:
     if tensor.shape != _joined_shape(pieces) or tensor.dtype.kind != "f":
         raise CheckpointError(
             f"`{name}` is {tensor.dtype} of shape {tensor.shape} in the file, but config.json "
             f"makes it floats of shape {_joined_shape(pieces)}."
         )
-    rows = range(0)
-    for piece in pieces:
-        rows = range(rows.stop, rows.stop + piece.shape[piece.axis])
-        shape = getattr(piece.owner, piece.attribute).shape
-        yield piece.path, LazyTensor(shape, tensor.dtype, partial(read, piece, rows), is_fresh=True)
 
 
 def load_into(
@@ -165,8 +163,13 @@ def load_into(
         raise CheckpointError(
             f"The file has tensors that are unused by the model of config.json: {_listed(unused)}."
         )
-    ours = dict(each for name in pieces for each in _cut(name, tensors[name], pieces[name]))
-    load(ours, model, layout="dlplugins", strict=False)
+    for name, own in pieces.items():
+        _require_fit(name, tensors[name], own)
+        ends = np.cumsum([piece.shape[piece.axis] for piece in own])
+        for piece, array in zip(
+            own, np.split(np.asarray(tensors[name]), ends[:-1], own[0].axis), strict=True
+        ):
+            piece.write(array)
     return list(new.values()), spare
 
 

@@ -70,6 +70,8 @@ class Plan:
     ) -> tuple[list[Scheduled], Barrier]:
         """The statements, and the buffers that must last from one run to the next."""
         weights = [self.arguments[at] for at in self.cells.steady]
+        for at in self.cells.halved:
+            self.arguments[at].fits_bfloat16 = True
         first, rest, steady = preparing.split(stages, weights)
         fused = fuse([Loop(1, body=first), *chunk(rest)])  # Together, to know what each reads.
         block = fused.pop(next(at for at, each in enumerate(fused) if isinstance(each, Loop)))

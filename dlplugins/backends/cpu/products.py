@@ -19,6 +19,7 @@ from dlplugins.backends.cpu.tiling import (
 )
 from dlplugins.compiler.lazy import footprint
 from dlplugins.compiler.loop_ir import (
+    BFLOAT16,
     Access,
     Apply,
     Buffer,
@@ -34,6 +35,7 @@ from dlplugins.graph.sizes import hint, varies
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
 _FIRST_LEVEL_BYTES, _LAST_LEVEL_BYTES = 32 * 1024, 12 << 20
 _TRANSPOSE_COST = 0.7
+_STREAMING_COST = 0.3  # Of a weight that comes from memory.
 _MOST_RAGGED_ROWS = 8  # Each needs a general register for its address.
 
 
@@ -62,13 +64,21 @@ def product_kernel(
     if not choices:
         return None
     best = min(choices, key=lambda choice: choice.cost)
-    tasks = task_count(best.cost, target)
+    kept = (x for x in stage.hinted.factors if x.buffer.space is MemorySpace.ARGUMENT)
+    read = sum(footprint(x, stage.hinted.extents) for x in kept if is_invariant(x.buffer))
+    tasks = task_count(max(best.cost, read * _STREAMING_COST), target)
     if best.wide is not None:
         packs_once = is_invariant(stage.factors[best.wide].buffer)
         return _Blocking(best, best.wide, lanes, tasks, target, packs_once).kernel(stage)
-    stage = with_last(stage, best.rows_axis, best.columns_axis, best.folded)
+    stage, copies = with_last(stage, best.rows_axis, best.columns_axis, best.folded), []
+    for which, factor in enumerate(stage.factors):
+        if factor.buffer.fits_bfloat16 and best.folded is not None:
+            copy, stage = _packed(stage, which, range(len(stage.extents)), grid=0)
+            copies.append(copy)
     pieces = tiles(stage, best.rows, best.columns)
-    return [], kernel_of([Nest(piece, lanes, best.folded is not None) for piece in pieces], tasks)
+    return copies, kernel_of(
+        [Nest(piece, lanes, best.folded is not None) for piece in pieces], tasks
+    )
 
 
 def _free_axis(stage: Stage, constant: Access) -> int | None:
@@ -273,6 +283,8 @@ class _Blocking(NamedTuple):
 
     def _wide_needs_packing(self, stage: Stage) -> bool:
         wide = stage.factors[self.wide]
+        if wide.buffer.fits_bfloat16:
+            return True
         reuse = stage.outputs * stage.depth // footprint(wide, stage.extents)
         reuse *= 16 if self.is_invariant else 1
         if not wide.is_contiguous(stage.rank - 1):
@@ -312,7 +324,9 @@ def _packed(stage: Stage, which: int, order: Sequence[int], grid: int) -> tuple[
     copied = [n if a < grid or source.varies(a) else 1 for a, n in enumerate(stage.extents)]
     held = (1,) * grid + tuple(copied[grid:])
     space = MemorySpace.SCRATCH if grid else MemorySpace.ARENA
-    buffer = Buffer(math.prod(held), source.dtype, space)
+    buffer = Buffer(
+        math.prod(held), BFLOAT16 if source.buffer.fits_bfloat16 else source.dtype, space
+    )
     factors[which] = Access(buffer, 0, dense_strides(held, order))
     limits = [x for x in stage.limits if any(x.strides[a] for a, n in enumerate(copied) if n != 1)]
     copy = Stage(tuple(copied), (Store(factors[which], source),), limits=tuple(limits))

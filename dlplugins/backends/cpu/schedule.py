@@ -55,7 +55,7 @@ def schedule_with_steady(
         for factor in (each for each in stage.factors if each.buffer in steady):
             if stage.outputs * stage.depth <= _MOST_REUSE * footprint(factor, stage.extents):
                 repaying[factor.buffer] = None
-    totals = accumulate(buffer.nbytes for buffer in repaying)
+    totals = accumulate(buffer.nbytes // (1 + buffer.fits_bfloat16) for buffer in repaying)
     chosen = {x for x, total in zip(repaying, totals, strict=True) if total <= _MOST_KEPT_BYTES}
     return _Scheduler().block(statements, target, chosen.__contains__)
 
@@ -128,9 +128,10 @@ class _Scheduler:
         return _Template(kernels, [_on(actual, copy) for copy in template.hoisted])
 
     def _stand_in(self, number: int, like: Buffer, is_invariant: bool) -> Buffer:
-        kind = number, like.size, like.dtype, like.space, is_invariant
+        is_halved = like.fits_bfloat16 and is_invariant
+        kind = number, like.size, like.dtype, like.space, is_invariant, is_halved
         if kind not in self._stand_ins:
-            self._stand_ins[kind] = Buffer(like.size, like.dtype, like.space)
+            self._stand_ins[kind] = Buffer(like.size, like.dtype, like.space, None, is_halved)
             self._invariant.update([self._stand_ins[kind]] * is_invariant)
         return self._stand_ins[kind]
 

@@ -8,7 +8,16 @@ import numpy as np
 
 from dlplugins.backends.llvm.builder import Function, Number
 from dlplugins.backends.llvm.functions import FUNCTIONS
-from dlplugins.backends.llvm.memory import BYTE, alignment, is_true, lane_mask, read, write
+from dlplugins.backends.llvm.memory import (
+    alignment,
+    for_storing,
+    from_stored,
+    is_true,
+    lane_mask,
+    read,
+    stored_type,
+    write,
+)
 from dlplugins.backends.llvm.vectors import Vector, element_type
 from dlplugins.compiler.loop_ir import (
     Access,
@@ -148,12 +157,12 @@ class Position(NamedTuple):
             return read(self.code, self.address(expr, known), expr.dtype, width, valid=valid)
         if self.across and self.is_transposed(expr):
             return self._transposed(expr, *self.across)
-        stored = BYTE if expr.dtype == BOOL else expr.dtype
+        stored = stored_type(expr.dtype)
         element, vector = element_type(stored), Vector(self.code, "poison", stored, width)
         for lane in range(width):
             one = self.code.pure(f"load {element}, ptr {self.address(expr, known, lane)}, align 1")
             vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
-        return vector.astype(expr.dtype)
+        return from_stored(vector, expr.dtype)
 
     def _scalar(self, number: Number) -> Vector:
         return Vector(self.code, self.code.pure(f"bitcast i64 {number} to <1 x i64>"), INT64, 1)
@@ -253,7 +262,7 @@ class Position(NamedTuple):
             known[target] = value
             if mode is Write.LOCAL:
                 continue
-            value = value.widened(self.width)
+            value = for_storing(value, target.dtype).widened(self.width)
             if target in writers:
                 writers[target](value, self.address(target, known))
             elif self.width == 1 or target.is_contiguous(self.axis):
