@@ -22,6 +22,7 @@ class LoRA(Models):
 
     class Dense(Models.Dense):
         hp: "LoRA"
+        adapter_factors = ("lora_down", "lora_up")
 
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords)

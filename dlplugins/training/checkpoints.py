@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Literal
+from typing import BinaryIO, Literal, get_args
 
 import numpy as np
 
@@ -16,12 +16,22 @@ from dlplugins.plugins.training import Training
 from dlplugins.training import separating
 from dlplugins.training.deferred import Tensor
 from dlplugins.training.definitions import definitions_of, require_same_definitions
-from dlplugins.training.exchange import as_lazy
-from dlplugins.training.files import TRANSPOSING_BY_HAND, opened, write_to
+from dlplugins.training.exchange import as_lazy, require_one_file
+from dlplugins.training.files import LAYOUTS, opened, write_to
+from dlplugins.training.frozen import fingerprint, frozen_in, with_owners
+from dlplugins.training.journal import Journal, all_or_nothing
 from dlplugins.training.outlying import KEPT_BY_LOAD, Outlying
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.replacing import PathLike, replace_file_by
-from dlplugins.training.restoring import Choice, Mismatch, dispute_over, listed, planned, restore
+from dlplugins.training.restoring import (
+    Choice,
+    Mismatch,
+    dispute_over,
+    listed,
+    planned,
+    refusal,
+    restore,
+)
 from dlplugins.training.slots import (
     Slot,
     between_steps,
@@ -29,7 +39,12 @@ from dlplugins.training.slots import (
     require_listed,
     slots_of,
 )
-from dlplugins.training.variables import read_variables
+from dlplugins.training.tensor_files import write_tensors
+from dlplugins.training.ties import under_first_names
+from dlplugins.training.torch_layout import TorchLayout
+from dlplugins.training.variables import KEPT_PREFIX, read_variables
+
+Layout = Literal["dlplugins", "torch"]
 
 
 def contents(
@@ -88,11 +103,50 @@ def write_checkpoint(
     )
 
 
-def save(path: PathLike, model: Model) -> None:
-    """Writes weights by path, all `State`, the step and the random state. No pickle is involved."""
+def save(
+    path: PathLike, model: Model, *, layout: Layout | None = None, trainable_only: bool = False
+) -> None:
+    """Writes weights by path, all `State`, the step and the random state. No pickle is involved.
+
+    `trainable_only` leaves out frozen weights and constants. `layout="torch"` writes only what
+    PyTorch's `load_state_dict` takes, by its names and in its layout.
+    """
     contexts = contexts_of(model)
-    write_checkpoint(path, model, contexts, partial(contents, model, contexts))
-    _forget_sizes(contexts)
+    _require_layout(layout)
+    require_one_file(path)
+    if layout != "torch":
+        find = _trainable_contents if trainable_only else contents
+        write_checkpoint(path, model, contexts, partial(find, model, contexts))
+        _forget_sizes(contexts)
+    elif trainable_only:
+        raise ArgumentError(
+            '`layout="torch"` writes a whole `state_dict`, so it takes no `trainable_only`.'
+        )
+    else:
+        _save_for_torch(path, model, contexts)
+
+
+def _require_layout(layout: object) -> None:
+    if layout not in (None, *get_args(Layout)):
+        raise ArgumentError(f'`layout` must be "torch" or "dlplugins", not {layout!r}.')
+
+
+def _trainable_contents(model: Model, contexts: list[Training]) -> tuple[Tensors, Record]:
+    if not any(weight.trainable for weight in model.weights().values()):
+        raise CheckpointError("No weight is trainable, so `trainable_only` would save none.")
+    frozen = frozen_in(model)
+    tensors, record = contents(model, contexts, with_owners({*frozen}))
+    others = tuple(f"{KEPT_PREFIX}{path}/" for path in record.pop("others"))
+    record["frozen"] = {name: fingerprint(slot) for name, slot in frozen.items()}
+    return {name: x for name, x in tensors.items() if not name.startswith(others)}, record
+
+
+def _save_for_torch(path: PathLike, model: Model, contexts: list[Training]) -> None:
+    def write(file: BinaryIO) -> None:
+        write_tensors(file, TorchLayout(model).tensors(), lambda: {"format": "pt"})
+
+    require_listed(model)
+    replace_file_by(path, lambda file: between_steps(model, contexts, partial(write, file)))
 
 
 def _forget_sizes(contexts: list[Training]) -> None:
@@ -108,7 +162,7 @@ def load(
     *,
     weights_only: bool = False,
     strict: bool = True,
-    layout: Literal["dlplugins"] | None = None,
+    layout: Layout | None = None,
     keep: Collection[str] = (),
     replace: Collection[str] = (),
 ) -> Mismatch:
@@ -116,14 +170,14 @@ def load(
 
     `weights_only` loads weights and models' own `State`, and leaves optimizers and the context
     alone. Unless `strict`, names that do not match are returned and not refused.
-    PyTorch's tensors and other programs' files need a `layout`: "dlplugins" takes them as they are.
+    PyTorch's tensors and other programs' files need a `layout`: "torch" renames and transposes
+    them, and "dlplugins" takes them as they are. A tied weight loads by any of its names.
     `keep` names arrays that are meant to differ from the saved ones: globals, or the model's own.
     `replace` names those of the model's own that are to take the saved values, where it must be told.
     """
     contexts = contexts_of(model)
     keep, replace = ([names] if isinstance(names, str) else [*names] for names in (keep, replace))
-    if layout not in (None, "dlplugins"):
-        raise ArgumentError(f'`layout` must be "dlplugins", not {layout!r}. {TRANSPOSING_BY_HAND}')
+    _require_layout(layout)
     with ExitStack() as files:
         if isinstance(source, Mapping):
             found: tuple[Tensors, Record] = _given(source, layout), {}
@@ -131,7 +185,9 @@ def load(
             found = files.enter_context(opened(source, takes_foreign=layout is not None))
         require_same_definitions(*found, model, contexts)
         _require_known(keep, replace, found[1], model)
-        tensors, record = _keeping(keep, *found, model)
+        if layout == "torch" and not found[1]:
+            return _load_from_torch(found[0], model, contexts, strict, keep)
+        tensors, record = _keeping(keep, *under_first_names(*found, model), model)
         if not record:
             return restore(tensors, record, model, contexts, True, strict)
         _require_same_globals(tensors, record, model, strict)
@@ -147,12 +203,29 @@ def load(
     return mismatch
 
 
+def _load_from_torch(
+    given: Tensors, model: Model, contexts: list[Training], strict: bool, keep: list[str]
+) -> Mismatch:
+    layout = TorchLayout(model)
+    tensors, mismatch = layout.by_path(given, kept=_keeping(keep, {}, {}, model)[0])
+    if strict and any(mismatch):
+        raise refusal(*mismatch, "strict=False")
+    load_weights = planned(tensors, {}, model, contexts, True, False)
+
+    def change(journal: Journal) -> None:
+        load_weights(journal)
+        layout.load_counts(given, journal)
+
+    between_steps(model, contexts, partial(all_or_nothing, change))
+    return mismatch
+
+
 def _given(tensors: Mapping[str, object], layout: str | None) -> Tensors:
     for name, tensor in tensors.items():
         if layout is None and _is_pytorchs(tensor):
             raise CheckpointError(
                 f"`{name}` is a PyTorch tensor, so `load` needs to be told its `layout`. "
-                f"Nothing was loaded. {TRANSPOSING_BY_HAND}"
+                f"Nothing was loaded. {LAYOUTS}"
             )
     return dict(as_lazy(tensors, "load"))
 

@@ -20,6 +20,7 @@ from dlplugins.graph.spec import DType, Shape
 HELD_BYTES = 1 << 24
 """How much may wait in memory. A small model fits, and so needs no temporary file."""
 _PIECE = 1 << 16
+_STRIP = 64
 
 
 class LazyTensor:
@@ -58,6 +59,21 @@ class LazyTensor:
 
 
 Tensor = Array | LazyTensor
+
+
+def transposed(tensor: Tensor) -> LazyTensor:
+    """A copy in C order, made in strips that stay in the cache."""
+
+    def read() -> Array:
+        array = np.asarray(tensor)
+        if array.ndim != 2:
+            return array.T.copy()
+        turned = np.empty(array.shape[::-1], array.dtype)
+        for at in range(0, len(array), _STRIP):
+            turned[:, at : at + _STRIP] = array[at : at + _STRIP].T
+        return turned
+
+    return LazyTensor(tensor.shape[::-1], tensor.dtype, read, is_fresh=True)
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -22,10 +22,10 @@ from dlplugins.training.shards import is_index, read_shards
 from dlplugins.training.tensor_files import Metadata, read_tensors, write_tensors
 
 FORMAT = 2
-TRANSPOSING_BY_HAND = (
+LAYOUTS = (
     "PyTorch's `Linear.weight` is the transpose of `Dense.weight`, and a square one looks the same "
-    'either way. Transpose each by hand, as in `tensors["weight"] = tensors["weight"].T`, and then '
-    'pass `layout="dlplugins"`, which takes tensors as they are.'
+    'either way. Pass `layout="torch"`, which renames and transposes what PyTorch wrote, or '
+    '`layout="dlplugins"`, which takes tensors as they are.'
 )
 
 
@@ -98,7 +98,7 @@ def _require_known_format(path: object, version: str | None) -> None:
     if version is None:
         raise CheckpointError(
             f"{path} is a foreign safetensors file, which dlplugins did not write, so `load` needs "
-            f"to be told its `layout`. {TRANSPOSING_BY_HAND}"
+            f"to be told its `layout`. {LAYOUTS}"
         )
     if not version.isdecimal() or int(version) < 1:
         raise CheckpointError(f"{path} is damaged: its format is {version!r}.")

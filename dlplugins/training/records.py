@@ -6,6 +6,7 @@ from dlplugins.graph.columns import Columns
 from dlplugins.training.deferred import Tensor
 
 Tensors = dict[str, Tensor]
+Fingerprint = list[float]
 
 
 class Record(TypedDict, total=False):
@@ -21,4 +22,6 @@ class Record(TypedDict, total=False):
     generators: list[Any]
     defining: dict[str, Any]
     columns: Columns | None
+    frozen: dict[str, Fingerprint]
+    """What `trainable_only` left out."""
     fit: dict[str, Any]

@@ -16,6 +16,7 @@ from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
 from dlplugins.training import separating
 from dlplugins.training.deferred import LazyTensor, Tensor
+from dlplugins.training.frozen import changed_since, frozen_in, with_owners
 from dlplugins.training.journal import Journal, all_or_nothing
 from dlplugins.training.migrations import absent_from_format_1
 from dlplugins.training.outlying import Outlying
@@ -59,7 +60,7 @@ def dispute_over(paths: list[str]) -> str:
     )
 
 
-def _refusal(missing: list[str], extra: list[str], option: str) -> CheckpointError:
+def refusal(missing: list[str], extra: list[str], option: str) -> CheckpointError:
     titled = ("lacks", missing), ("also has", extra)
     faults = " and ".join(f"{title} {listed(names)}" for title, names in titled if names)
     cure = f"To load the rest, pass `{option}`."
@@ -100,8 +101,14 @@ def planned(
     untouched = tuple(f"@{number}." for number in left)
     every = slots_of(model, contexts, record.get("constants", ()))
     every = {name: slot for name, slot in every.items() if not name.startswith(untouched)}
+    unused, changed = record.get("unused", []), []
+    if "frozen" in record:
+        # The model may have a base of other names, and need not have been frozen.
+        unknown = frozen_in(model).keys() - record["frozen"].keys() - tensors.keys()
+        changed = changed_since(record["frozen"], every) + sorted(unknown)
+        base = with_owners(unknown | record["frozen"].keys())
+        every = {name: slot for name, slot in every.items() if name.partition("@")[0] not in base}
     slots = {name: slot for name, slot in every.items() if slot.is_models or not weights_only}
-    unused = record.get("unused", [])
     apart = BEST_PREFIX, KEPT_PREFIX, *untouched
     offered = dict.fromkeys(n for n in (*tensors, *unused) if not n.startswith(apart))
     lacking = {name: slot for name, slot in slots.items() if name not in offered}
@@ -117,7 +124,7 @@ def planned(
     extra = [name for name in offered if name not in slots and not (weights_only and "@" in name)]
     is_trainings = all("@" in name for name in missing + extra)
     if strict and (missing or extra) and not (strict == "model" and is_trainings):
-        raise _refusal(missing, extra, "weights_only=True" if is_trainings else "strict=False")
+        raise refusal(missing, extra, "weights_only=True" if is_trainings else "strict=False")
     arrays = {name: tensors[name] for name in slots if name in tensors}
     # `State` may have changed its shape or dtype in training. This very model takes it as it was.
     specs = ((slots[name].spec(), x) for name, x in arrays.items() if slots[name].state is None)
@@ -158,6 +165,12 @@ def planned(
             warn(
                 f"The release that wrote this checkpoint left out {listed(lost)}, which the model "
                 "reaches through a function or an object. Those weights keep the values that they have."
+            )
+        if changed:
+            warn(
+                f"This checkpoint holds only what trained, and was saved with other values of "
+                f"{listed(changed)}, which it leaves as they are. Unless that is meant, load the "
+                "weights that it was trained on."
             )
         kept = record.get("kept", {})
         bindings = {}

@@ -58,19 +58,10 @@ def test_pytorchs_tensors_need_a_layout(hp, kind):
     for options in ({}, {"strict": False}, {"weights_only": True}):
         reason = refusal(state, model, **options)
         assert 'layout="dlplugins"' in reason
+        assert 'layout="torch"' in reason
         assert "transpose" in reason
     load(state, model, layout="dlplugins")
     assert np.array_equal(model.weight.data, SQUARE)
-
-
-def test_the_advice_gives_what_pytorch_computes(hp):
-    torch = pytest.importorskip("torch")
-    linear, model = torch.nn.Linear(4, 4), hp.Dense(4, 4)
-    tensors = linear.state_dict()
-    assert 'tensors["weight"] = tensors["weight"].T' in refusal(tensors, model)
-    tensors["weight"] = tensors["weight"].T
-    load(tensors, model, layout="dlplugins")
-    np.testing.assert_allclose(model(X).predict(), linear(torch.tensor(X)).detach(), atol=1e-5)
 
 
 def test_a_foreign_file_needs_a_layout_and_gives_weights_alone(hp, path):
@@ -84,11 +75,12 @@ def test_a_foreign_file_needs_a_layout_and_gives_weights_alone(hp, path):
     assert (model.weight.data.tolist(), hp.step) == (SQUARE.tolist(), 1)
 
 
-def test_a_layout_changes_nothing_for_our_own_files(hp, path):
+@pytest.mark.parametrize("layout", ["dlplugins", "torch"])
+def test_a_layout_changes_nothing_for_our_own_files(hp, path, layout):
     model = hp.Dense(4, 4)
     save(path, model)
     np.sum(model(X)).train()
-    load(path, model, layout="dlplugins")
+    load(path, model, layout=layout)
     assert hp.step == 0
     path.write_bytes(path.read_bytes()[:-1] + b"\x55")
     assert "damaged" in refusal(path, model, layout="dlplugins")
@@ -101,8 +93,8 @@ def test_a_dtype_that_numpy_lacks_is_named(path):
 
 
 def test_another_layout_is_refused():
-    with pytest.raises(ArgumentError, match=r"not 'torch'.*by hand"):
-        load({"weight": SQUARE}, context().Dense(4, 4, bias=False), layout="torch")
+    with pytest.raises(ArgumentError, match="not 'keras'"):
+        load({"weight": SQUARE}, context().Dense(4, 4, bias=False), layout="keras")
 
 
 def adapted(machine, plugin=LoRA, **settings):
