@@ -80,6 +80,8 @@ def test_little_memory_is_needed_beyond_the_model(path):
         lambda: save(path, model),
         lambda: load(path, model),
         lambda: load(weights, model),
+        lambda: save(path.with_name("plain"), model, layout="torch"),
+        lambda: load(path.with_name("plain"), model, layout="torch"),
         lambda: best.offer(model, [hp], 1.0, ""),
         lambda: best.put_back(model, hp),
     ):
