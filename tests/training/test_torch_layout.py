@@ -87,6 +87,7 @@ PAIRS = {
     "conv1d": (lambda hp: hp.Conv1d(4, 4, 1), lambda t: t.Conv1d(4, 4, 1), SEQUENCES),
     "embedding": (lambda hp: hp.Embedding(4, 4), lambda t: t.Embedding(4, 4), TOKENS),
     "layer norm": (lambda hp: hp.LayerNorm((4, 4)), lambda t: t.LayerNorm((4, 4)), SEQUENCES),
+    "rms norm": (lambda hp: hp.RMSNorm(4), lambda t: t.RMSNorm(4), ROWS),
     "plain batch norm": (
         lambda hp: hp.BatchNorm(4, affine=False),
         lambda t: t.BatchNorm1d(4, affine=False),
