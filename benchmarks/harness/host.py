@@ -18,6 +18,9 @@ PACKAGES = (
     "numba",
     "autograd",
     "scikit-learn",
+    "transformers",
+    "onnxruntime",
+    "openvino",
 )
 VECTOR_EXTENSIONS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 

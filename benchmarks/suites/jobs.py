@@ -20,20 +20,23 @@ from benchmarks.harness.command import (
 from benchmarks.harness.comparison import Comparison, Result
 from benchmarks.harness.markdown import duration, mebibytes, show, table, yes_or_no
 from benchmarks.harness.report import Row, agreement, mean_and_minimum, problems
-from benchmarks.harness.trial import Trial
+from benchmarks.harness.trial import Task, Trial
 from benchmarks.harness.worker import Worker
 from benchmarks.tasks.generated_jobs import describe_sizes, draw_job
 from benchmarks.tasks.jobs import CONTENDERS, JOBS, MACHINES, Job
 
 MOST_EXTRA_BYTES = 150 * 2**20
 MOST_OVER_MACHINES = 1.3
-HEADER = (
-    *("Contender", "Time", "Times better", "Target", "Met"),
-    *("Peak RSS added", f"Within PyTorch's + {MOST_EXTRA_BYTES >> 20} MiB", "First losses"),
-)
 
 
-def run_rounds(job: Job, rounds: int, names: Collection[str]) -> Comparison:
+def header(most_extra: int = MOST_EXTRA_BYTES) -> Row:
+    return (
+        *("Contender", "Time", "Times better", "Target", "Met"),
+        *("Peak RSS added", f"Within PyTorch's + {most_extra >> 20} MiB", "First results"),
+    )
+
+
+def run_rounds(job: Task, rounds: int, names: Collection[str]) -> Comparison:
     """Each run has a new process, which ends before the next begins. Each round has a new cache."""
     comparison = Comparison(job)
     for _ in range(rounds):
@@ -60,14 +63,14 @@ def measure(job: Job, rounds: int, names: Collection[str]) -> Comparison:
     return run_rounds(job, rounds, check.results).checked_by(check)
 
 
-def rows(comparison: Comparison) -> Iterator[Row]:
+def rows(comparison: Comparison, most_extra: int = MOST_EXTRA_BYTES) -> Iterator[Row]:
     leads = {target.ours: target.ratio for target in comparison.task.targets()}
     for name, result in comparison.results.items():
         speed, lean = ("", "", ""), ""
         if name in leads and (lead := comparison.lead(name, [TORCH_EAGER])):
             speed = f"{lead:.2f}x", f"{leads[name]:.2g}x", yes_or_no(lead >= leads[name])
             extra = result.added_bytes - comparison.results[TORCH_EAGER].added_bytes
-            lean = yes_or_no(extra <= MOST_EXTRA_BYTES)
+            lean = yes_or_no(extra <= most_extra)
         memory = mebibytes(result.added_bytes)
         yield name, duration(result.seconds), *speed, memory, lean, agreement(comparison, name)
 
@@ -85,7 +88,9 @@ def race_jobs(title: str, jobs: Sequence[Job], arguments: Namespace) -> list[Com
             comparison := measure(job, arguments.rounds, arguments.contenders or CONTENDERS)
         )
         show(f"## {job.name}", f"{job.steps:,} steps; {describe_sizes(job)}.")
-        show(table(HEADER, rows(comparison)), *against_machines(comparison), *problems(comparison))
+        show(
+            table(header(), rows(comparison)), *against_machines(comparison), *problems(comparison)
+        )
     if lines := list(summaries(comparisons)):
         show(f"## {title}", "\n".join(lines))
     return comparisons
