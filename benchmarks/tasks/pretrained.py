@@ -126,9 +126,9 @@ HUB_JOBS = {
         HubJob(
             name="embed", model=MINILM, rows=500, batch_size=32, shortest=5, longest=128, dropout=0
         ),
-        HubJob(name="fine_tune", model=MINILM, rows=1600, batch_size=16, shortest=5, longest=96),
+        HubJob(name="fine_tune", model=MINILM, rows=800, batch_size=16, shortest=5, longest=96),
         HubJob(
-            name="lora", model=SMOLLM, rows=120, batch_size=4, shortest=32, longest=160, dropout=0
+            name="lora", model=SMOLLM, rows=80, batch_size=4, shortest=32, longest=160, dropout=0
         ),
     )
 }

@@ -22,6 +22,8 @@ EAGER_COMPILATIONS = 8
 _MOST_COUNTED = 1024
 _COSTLY_STEP = 8_000_000
 """In elements computed. Interpreting it once would take as long as many native steps."""
+_COSTLY_PREDICTION = 24_000_000
+"""Interpreting it once would take about as long as compiling, and several times the memory."""
 _STEPS_TO_COME = 48
 """For each step so far, once a step has repeated."""
 _OPERATIONS_PER_KERNEL = 500
@@ -146,6 +148,8 @@ class Policy:
             will_repay = tally.runs > 1 and usage.repays(tally.runs * _STEPS_TO_COME)
             is_training = usage.trains and not is_one_of_many
             if usage.is_hot or is_warm or (is_training and (is_costly or will_repay)):
+                return True
+            if usage.elements >= _COSTLY_PREDICTION and not is_one_of_many:
                 return True
         # Compile once interpreting has cost as much: never worse than twice the best choice.
         return usage.repays(tally.runs)

@@ -28,8 +28,10 @@ if TYPE_CHECKING:
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)
 _FILL_SIZES = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
-# Executables of about the same size share their idle arenas. A WeakValueDictionary's callbacks
-# would drop a Ctrl-C that fell in them.
+_LARGE = 4 << 20
+
+# Executables of about the same size share their idle arenas, as do all large ones. A
+# WeakValueDictionary's callbacks would drop a Ctrl-C that fell in them.
 _arenas: dict[int, "weakref.ref[_Arenas]"] = {}
 
 
@@ -50,7 +52,8 @@ class Executable:
             ways = launches() if artifact.is_parallel else Launches(0, 0)
             self.entry, self.launch = code.address(ENTRY), ways.shared
             self.nbytes = size_class(artifact.nbytes)
-            idle = _Arenas() if artifact.sizes or artifact.prepares else _idle_arenas(self.nbytes)
+            shared_size = _LARGE if artifact.sizes else min(self.nbytes, _LARGE)
+            idle = _Arenas() if artifact.prepares else _idle_arenas(shared_size)
             self._fill_sizes = artifact.sizes and _FILL_SIZES(code.address(FILL_SIZES))
             constants = list(map(_placed, artifact.constants))
             if constants:
@@ -69,7 +72,7 @@ class Executable:
                     start, arena = taken = idle.pop()
                 except IndexError:
                     start, arena = taken = _addressed(_new_arena(size))
-                if variables and len(arena) < (needed := int(arrays[0][variables])):
+                if len(arena) < (needed := int(arrays[0][variables]) if variables else size):
                     start, arena = taken = _addressed(_new_arena(size_class(needed)))
                 status: int = call(arena, start, way, arrays) if call else entry(start, way, arrays)
                 idle.append(taken)

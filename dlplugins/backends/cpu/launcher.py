@@ -25,6 +25,7 @@ from dlplugins.compiler.loop_ir import (
     walk,
 )
 from dlplugins.compiler.memory_plan import Kernel, Part, Scheduled
+from dlplugins.compiler.preparing import STAMP_AT
 from dlplugins.graph.sizes import never_above
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def emit_plan(plan: "Plan", timers: int) -> Module:
         for position, buffer in enumerate(plan.arguments, 1 if plan.env and not table else 0)
     }
     code.do(f"store i64 0, ptr {arena}")
+    if not plan.cells.steady:  # It overwrites whatever other code has prepared there.
+        code.do(f"store i64 0, ptr {code.offset(arena, STAMP_AT)}")
     launcher.emit(plan.statements)
     if launcher.timers:
         code.do(f"store i64 {_ticks(code)}, ptr {fixed_pointer(next(launcher.timers))}")

@@ -23,7 +23,7 @@ from dlplugins.compiler.memory_plan import Kernel, Memory, Scheduled
 from dlplugins.compiler.row_blocks import merge_rows
 from dlplugins.compiler.simplify import simplify
 from dlplugins.graph.program import Program
-from dlplugins.graph.sizes import ShapeEnv
+from dlplugins.graph.sizes import ShapeEnv, hint
 from dlplugins.graph.spec import INT64
 
 _MOST_PIECES = 4
@@ -54,6 +54,9 @@ class Plan:
         self.is_parallel = bool(loops) or any(kernel.parallel for kernel in self.kernels)
         self.callbacks = [each for each in statements if isinstance(each, Callback)]
         self.memory = Memory([kept, *self.statements, kept])
+        kept_bytes = sum(buffer.nbytes for buffer in kept.buffers())
+        self.prepares = 4 * kept_bytes > hint(self.memory.arena_bytes)
+        """Whether it keeps enough between runs to deserve an arena of its own."""
         self.nbytes = self.memory.arena_bytes + self.memory.scratch_bytes * self.target.threads
         buffers = (buffer for statement in statements for buffer in statement.buffers())
         constants = dict.fromkeys(buffer for buffer in buffers if buffer.data is not None)
@@ -93,7 +96,7 @@ class Plan:
         constants = [each.data.tobytes() for each in self.constants if each.data is not None]
         variables, nbytes = (len(self.env.variables), 0) if self.env else (0, self.nbytes)
         code = object_code(pieces_of(module, min(self.target.threads, _MOST_PIECES)), self.target)
-        uses = bool(self.cells.aliases), bool(self.cells.steady)
+        uses = bool(self.cells.aliases), self.prepares
         return Artifact(
             code, constants, nbytes, self.is_parallel, variables, len(module.sizes), *uses
         )
