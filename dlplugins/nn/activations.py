@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dlplugins.core.errors import ArgumentError
+from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Value
@@ -15,7 +16,7 @@ from dlplugins.ops import activations, special
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
 from dlplugins.ops.reductions import axes_of
-from dlplugins.ops.shapes import arange, positions
+from dlplugins.ops.shapes import arange, normal_axis, positions, sliced
 from dlplugins.plugins.differentiable import Data, Ints, Output
 
 
@@ -83,6 +84,55 @@ def elu(input: Data, alpha: float = 1.0) -> Output:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     x = floating(input)
     return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
+
+
+def celu(input: Data, alpha: float = 1.0) -> Output:
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
+    if not isinstance(alpha, Node) and alpha == 0:
+        raise ArgumentError("The `alpha` of celu cannot be 0.")
+    x = floating(input)
+    return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x) / alpha))
+
+
+def selu(input: Data) -> Output:
+    """An `elu`, scaled to keep a mean of 0 and a variance of 1 (Klambauer et al., 2017)."""
+    return 1.0507009873554805 * elu(input, 1.6732632423543772)
+
+
+def softsign(input: Data) -> Output:
+    """`x / (1 + abs(x))`."""
+    x = floating(input)
+    return x / (1 + np.abs(x))
+
+
+def tanhshrink(input: Data) -> Output:
+    """`x - tanh(x)`."""
+    x = floating(input)
+    return x - np.tanh(x)
+
+
+def log_sigmoid(input: Data) -> Output:
+    """`log(sigmoid(x))`, with no overflow."""
+    return -activations.softplus(-floating(input))
+
+
+logsigmoid = log_sigmoid
+
+
+def softmin(input: Data, axis: Ints | None = -1) -> Output:
+    """`softmax(-x)`."""
+    return softmax(-floating(input), axis)
+
+
+def glu(input: Data, axis: int = -1) -> Output:
+    """The first half of `axis`, times the sigmoid of the second."""
+    x = floating(input)
+    axis = normal_axis(axis, x.ndim)
+    half, odd = divmod(x.shape[axis], 2)
+    if odd:
+        raise ShapeError(f"glu cannot halve axis {axis} of {x.shape}: its length is odd.")
+    gates = activations.sigmoid(sliced(x, axis, slice(half, None)))
+    return sliced(x, axis, slice(half)) * gates
 
 
 def _normal_cdf(x: Value) -> Value:

@@ -33,7 +33,7 @@ def channels_first(x: Value) -> Value:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
-def _padding(given: object, sizes: Shape, strides: Steps, dilations: Steps) -> Padding:
+def padding_of(given: object, sizes: Shape, strides: Steps, dilations: Steps) -> Padding:
     if not isinstance(given, str):
         return tuple((each, each) for each in per_axis("padding", given, len(sizes), least=0))
     if given == "valid":
@@ -80,7 +80,7 @@ def _transposed_convolution(
         exact.append(slide._replace(after=slide.after - extra))
         if space[-1] < 1:
             trims = tuple(each.before for each in slides)
-            raise ShapeError(f"A `padding` of {trims} leaves nothing of conv_transpose2d's output.")
+            raise ShapeError(f"A `padding` of {trims} leaves nothing of a transposed convolution.")
     operands = _image(x, groups), _kernel(weight, groups)
     return _from_image(correlate_transposed(*operands, slides=tuple(exact), shape=tuple(space)))
 
@@ -113,7 +113,7 @@ def convolve(rank: int, input: Data, weight: Data, bias: Data | None, settings: 
     stride, padding, dilation, groups = settings
     strides = per_axis("stride", stride, rank, 1)
     dilations = per_axis("dilation", dilation, rank, 1)
-    slides = _slides(strides, dilations, _padding(padding, weight.shape[2:], strides, dilations))
+    slides = _slides(strides, dilations, padding_of(padding, weight.shape[2:], strides, dilations))
     return _applied(_convolution, x, weight, bias, slides=slides, groups=positive("groups", groups))
 
 
@@ -143,6 +143,56 @@ def conv1d(
     return convolve(1, input, weight, bias, (stride, padding, dilation, groups))
 
 
+def conv3d(
+    input: Data,
+    weight: Data,
+    bias: Data | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Output:
+    """As `conv2d`, with an axis of depth before the height."""
+    return convolve(3, input, weight, bias, (stride, padding, dilation, groups))
+
+
+def convolve_transposed(
+    rank: int, input: Data, weight: Data, bias: Data | None, settings: Settings, extra: Ints
+) -> Value:
+    x, weight = floating(input), floating(weight)
+    if x.ndim == rank + 1:
+        return convolve_transposed(rank, x[None], weight, bias, settings, extra)[0]
+    stride, padding, dilation, groups = settings
+    groups = positive("groups", groups)
+    if {x.ndim, weight.ndim} != {rank + 2} or x.shape[1] != len(weight) or len(weight) % groups:
+        raise ShapeError(
+            f"conv_transpose{rank}d cannot apply a weight of shape {weight.shape}, in {groups} "
+            f"group(s), to an input of shape {x.shape}."
+        )
+    strides = per_axis("stride", stride, rank, 1)
+    dilations = per_axis("dilation", dilation, rank, 1)
+    trims = tuple((each, each) for each in per_axis("padding", padding, rank, 0))
+    slides, extras = _slides(strides, dilations, trims), per_axis("output_padding", extra, rank, 0)
+    return _applied(
+        _transposed_convolution, x, weight, bias, slides=slides, extras=extras, groups=groups
+    )
+
+
+def conv_transpose1d(
+    input: Data,
+    weight: Data,
+    bias: Data | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Output:
+    """The transpose of `conv1d`. `weight` is (channels, outputs / groups, size)."""
+    settings = stride, padding, dilation, groups
+    return convolve_transposed(1, input, weight, bias, settings, output_padding)
+
+
 def conv_transpose2d(
     input: Data,
     weight: Data,
@@ -154,22 +204,5 @@ def conv_transpose2d(
     dilation: Ints = 1,
 ) -> Output:
     """The transpose of `conv2d`. `weight` is (channels, outputs / groups, h, w)."""
-    x, weight = floating(input), floating(weight)
-    if x.ndim == 3:
-        settings = stride, padding, output_padding, groups, dilation
-        return conv_transpose2d(x[None], weight, bias, *settings)[0]
-    groups = positive("groups", groups)
-    if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != len(weight) or len(weight) % groups:
-        raise ShapeError(
-            f"conv_transpose2d cannot apply a weight of shape {weight.shape}, in {groups} group(s), "
-            f"to an input of shape {x.shape}."
-        )
-    strides, dilations = per_axis("stride", stride, 2, 1), per_axis("dilation", dilation, 2, 1)
-    trims = tuple((each, each) for each in per_axis("padding", padding, 2, 0))
-    slides, extras = (
-        _slides(strides, dilations, trims),
-        per_axis("output_padding", output_padding, 2, 0),
-    )
-    return _applied(
-        _transposed_convolution, x, weight, bias, slides=slides, extras=extras, groups=groups
-    )
+    settings = stride, padding, dilation, groups
+    return convolve_transposed(2, input, weight, bias, settings, output_padding)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlplugins.core.errors import ShapeError
+from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import Shape
 
@@ -36,6 +36,38 @@ def uniform(low: float = -1.0, high: float = 1.0) -> Initialiser:
 
 def normal(mean: float = 0.0, std: float = 1.0) -> Initialiser:
     return lambda rng, shape, fans: rng.normal(mean, std, shape)
+
+
+def _within(rng: "np.random.Generator", count: int, low: float, high: float) -> Array:
+    """Up to `count` standard normal numbers between the bounds, of which `high` is further out."""
+    if math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2)) > 0.5:
+        drawn = rng.normal(size=count)
+        return drawn[(low <= drawn) & (drawn <= high)]
+    # Few normal numbers would fall there, so exponential ones are thinned (Robert, 1995).
+    rate = (low + math.hypot(low, 2)) / 2
+    drawn = low - np.log1p(rng.random(count) * math.expm1(rate * (low - high))) / rate
+    return drawn[rng.random(count) < np.exp(-0.5 * (drawn - rate) ** 2)]
+
+
+def truncated_normal(
+    mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+) -> Initialiser:
+    """Normal numbers from `a` to `b`. As in PyTorch, those are values, and not multiples of `std`."""
+    if not (0 < std < math.inf and a < b and math.isfinite(mean)):
+        raise ArgumentError(
+            "truncated_normal needs a finite `mean`, a positive `std` and `a` below `b`, not "
+            f"mean={mean}, std={std}, a={a} and b={b}."
+        )
+    scale = -std if mean - a > b - mean else std
+    low, high = sorted([(a - mean) / scale, (b - mean) / scale])
+
+    def draw(rng: "np.random.Generator", shape: Shape, fans: Fans) -> Array:
+        kept = np.empty(0)
+        while missing := math.prod(shape) - len(kept):
+            kept = np.concatenate([kept, _within(rng, missing, low, high)])
+        return np.clip(mean + scale * kept, a, b).reshape(shape)
+
+    return draw
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,20 @@ def huber_loss(
     return reduced(losses, reduction)
 
 
+def smooth_l1_loss(
+    input: Data, target: Data, *, reduction: Reduction = "mean", beta: float = 1.0
+) -> Output:
+    """`huber_loss` with `delta=beta`, divided by `beta`. At 0 it is `l1_loss`."""
+    if not isinstance(beta, Node) and not beta >= 0:
+        raise ArgumentError(f"The `beta` of smooth_l1_loss cannot be negative, as {beta} is.")
+    x, y = paired("smooth_l1_loss", input, target)
+    error = np.abs(x - y)
+    if not isinstance(beta, Node) and beta == 0:
+        return reduced(error, reduction)
+    losses = np.where(error < beta, 0.5 * np.square(x - y) / beta, error - 0.5 * beta)
+    return reduced(losses, reduction)
+
+
 def _weighted(losses: Value, weight: Data | None) -> Value:
     if weight is None:
         return losses

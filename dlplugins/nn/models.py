@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 
 from dlplugins.core.hyperparameters import Satisfies
-from dlplugins.nn import attending, parts, recurrent
+from dlplugins.nn import attending, convolutional, parts, recurrent
 from dlplugins.nn.init import Fans, Initialiser, fans_of
 from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Ints
@@ -24,11 +24,16 @@ class Models(NDArrayWeights, NDArrayLayers, FloatLayers, DoubleLayers):
     dtype: Annotated[Any, Satisfies("float32 or float64", _is_float_dtype, np.dtype)] = np.float32
 
     Dense: TypeAlias = parts.Dense
-    Conv1d: TypeAlias = parts.Conv1d
-    Conv2d: TypeAlias = parts.Conv2d
+    Conv1d: TypeAlias = convolutional.Conv1d
+    Conv2d: TypeAlias = convolutional.Conv2d
+    Conv3d: TypeAlias = convolutional.Conv3d
+    ConvTranspose1d: TypeAlias = convolutional.ConvTranspose1d
+    ConvTranspose2d: TypeAlias = convolutional.ConvTranspose2d
     Embedding: TypeAlias = parts.Embedding
     Dropout: TypeAlias = parts.Dropout
+    PReLU: TypeAlias = parts.PReLU
     BatchNorm: TypeAlias = parts.BatchNorm
+    InstanceNorm: TypeAlias = parts.InstanceNorm
     LayerNorm: TypeAlias = parts.LayerNorm
     GroupNorm: TypeAlias = parts.GroupNorm
     RNN: TypeAlias = recurrent.RNN

@@ -1,6 +1,7 @@
 """Normalisation and dropout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,17 +14,17 @@ from dlplugins.ops import draws
 from dlplugins.ops.batch_norm import batch_moments, by_batch, normalised, per_channel, rows_of
 from dlplugins.ops.bodies import enclosing_bodies, first_layer
 from dlplugins.ops.checks import guarded
-from dlplugins.ops.elementwise import cast, floating
+from dlplugins.ops.elementwise import cast, floating, stop_gradient
 from dlplugins.ops.modes import Modal, Running, moving
-from dlplugins.ops.reductions import Axes, count, total
-from dlplugins.ops.shapes import shape_of
-from dlplugins.plugins.differentiable import Data, Output
+from dlplugins.ops.reductions import Axes, axes_of, count, total
+from dlplugins.ops.shapes import positions, shape_of
+from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.plugins.randomness import draw_counters
 from dlplugins.runtime.computation import ANY_STREAM, Mode, mode_source
 
 _CANNOT_MOVE = (
-    "In training, batch_norm moves its running statistics, and cannot move arrays. Use `hp.BatchNorm` "
-    "or shared variables; or pass `training=False` to use them, or `momentum=0` to leave them."
+    "In training, {} moves its running statistics, and cannot move arrays. Use `hp.{}` "
+    "or shared variables; or pass `{}=False` to use them, or `momentum=0` to leave them."
 )
 
 
@@ -58,6 +59,38 @@ def dropout(input: Data, p: float | Value = 0.5, training: bool | None = None) -
     x = floating(input)
     dropping = dropout_operands([x], p, training)
     return _dropout(dropping[0], as_input(x), *dropping[1:]) if dropping else x
+
+
+@Modal
+def _dropout_of_channels(x: Value, p: Value, *counters: Value, training: bool) -> Value:
+    if not training:
+        return x
+    places = cast(positions(x, shape=x.shape[:2] + (1,) * (x.ndim - 2)), draws.UINT32)
+    return draws.dropped_at(places, x, p, *counters)
+
+
+def dropout2d(input: Data, p: float | Value = 0.5, training: bool | None = None) -> Output:
+    """As `dropout`, but each channel of each row of (batch, channels, ...) goes or stays whole."""
+    x = floating(input)
+    if x.ndim < 3:
+        raise ShapeError(f"dropout2d needs (batch, channels, height, width), not {x.shape}.")
+    dropping = dropout_operands([x], p, training)
+    return _dropout_of_channels(dropping[0], as_input(x), *dropping[1:]) if dropping else x
+
+
+def normalize(input: Data, p: float = 2.0, axis: Ints = 1, eps: float = 1e-12) -> Output:
+    """`x / max(norm(x), eps)`, by the `p`-norm along `axis`."""
+    x = floating(input)
+    axes = axes_of(x, axis)
+    if len(axes) == 1:
+        norm = np.linalg.norm(x, p, axes[0], keepdims=True)
+    else:  # Of two axes, NumPy would take a matrix's norm.
+        rest = [at for at in range(x.ndim) if at not in axes]
+        rows = x.transpose(*rest, *axes).reshape(
+            *(x.shape[at] for at in rest), count(x.shape, axes)
+        )
+        norm = np.expand_dims(np.linalg.norm(rows, p, -1), axes)
+    return x / np.maximum(norm, eps)
 
 
 def _average(x: Value, axes: Axes) -> Value:
@@ -163,8 +196,8 @@ def _batch_moment(x: Value, order: int) -> Value:
 _batch_moment.differentiable = False
 
 
-def _statistic(given: object, shape: Shape) -> Value:
-    value = _fitting("batch_norm", "statistics", given, shape)
+def _statistic(name: str, given: object, shape: Shape) -> Value:
+    value = _fitting(name, "statistics", given, shape)
     is_shared = hasattr(value, "set_value")
     return Running(value.source) if is_shared and isinstance(value, Node) else value
 
@@ -191,7 +224,7 @@ def batch_norm(
         )
     if running_mean is None:
         return by_batch(x, *_gain_and_bias(x, weight, bias), eps=float(eps))
-    running = [_statistic(each, x.shape[1:2]) for each in (running_mean, running_var)]
+    running = [_statistic("batch_norm", each, x.shape[1:2]) for each in (running_mean, running_var)]
     if momentum is None:
         raise ArgumentError("`momentum=None` needs a count of batches, which `hp.BatchNorm` has.")
     return by_statistics(x, (weight, bias), running, mode_source(training), momentum, eps)
@@ -217,10 +250,23 @@ def by_statistics(
     """Normalises by the batch or by the `running` mean and variance, as the mode says."""
     mode = _mode(source if rows_of(x) > 1 else np.asarray(False))
     out = _batch_norm(mode, x, *_gain_and_bias(x, *affine), *running, eps=float(eps))
+    refusal = _CANNOT_MOVE.format("batch_norm", "BatchNorm", "training")
+    return _moving(out, mode, running, partial(_batch_moment, x), momentum, refusal)
+
+
+def _moving(
+    out: Value,
+    mode: Value,
+    running: Sequence[Value],
+    moment: Callable[..., Value],
+    momentum: float | None,
+    refusal: str,
+) -> Value:
+    """`out`, whose step moves the running mean and variance to the `moment` of each `order`."""
     if (is_plain(mode) and not mode) or momentum == 0:
         return out
     if not all(type(statistic) is Running for statistic in running):
-        return guarded(out, ~mode, error=UnsupportedError, message=_CANNOT_MOVE)
+        return guarded(out, ~mode, error=UnsupportedError, message=refusal)
     if enclosing_bodies.get():
         raise UnsupportedError(
             "Running statistics cannot move inside a scan or a cond. Use layer_norm "
@@ -228,5 +274,61 @@ def by_statistics(
         )
     momentum = None if momentum is None else float(momentum)
     for order, statistic in enumerate(running, 1):
-        out = moving(out, statistic, _batch_moment(x, order=order), momentum=momentum)
+        out = moving(out, statistic, moment(order=order), momentum=momentum)
     return out
+
+
+@Modal
+def _instance_norm(x: Value, mean: Value, variance: Value, eps: float, training: bool) -> Value:
+    if training:
+        return standardize(x, axes=tuple(range(2, x.ndim)), eps=eps)
+    mean, variance = (per_channel(cast(each, x.dtype), x) for each in (mean, variance))
+    return (x - mean) * (1 / np.sqrt(variance + eps))
+
+
+def _instance_moment(x: Value, order: int) -> Value:
+    """The mean over the batch of each row's mean, or of its unbiased variance."""
+    x, space = stop_gradient(x), tuple(range(2, x.ndim))
+    moments: Value = x.mean(space) if order == 1 else x.var(space, ddof=1)
+    return moments.mean(0)  # type: ignore[no-any-return]
+
+
+def instance_norm(
+    input: Data,
+    running_mean: Data | None = None,
+    running_var: Data | None = None,
+    weight: Data | None = None,
+    bias: Data | None = None,
+    use_input_stats: bool | None = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Output:
+    """Normalises each channel of each row of (batch, channels, ...) over the rest.
+
+    Running statistics are as in `batch_norm`, with `use_input_stats` for its `training`.
+    """
+    x = floating(input)
+    if x.ndim < 3:
+        raise ShapeError(f"instance_norm needs (batch, channels) and more axes, not {x.shape}.")
+    if (running_mean is None) != (running_var is None) or (
+        running_mean is None and use_input_stats is False
+    ):
+        raise ArgumentError("instance_norm needs both running statistics, or `use_input_stats`.")
+    space = tuple(range(2, x.ndim))
+    mode = np.asarray(True) if running_mean is None else _mode(mode_source(use_input_stats))
+    if running_mean is None:
+        out = standardize(x, axes=space, eps=float(eps))
+    elif momentum is None:
+        raise ArgumentError("The `momentum` of instance_norm must be a number, not None.")
+    else:
+        given = running_mean, running_var
+        running = [_statistic("instance_norm", each, x.shape[1:2]) for each in given]
+        out = _instance_norm(mode, x, *running, eps=float(eps))
+        refusal = _CANNOT_MOVE.format("instance_norm", "InstanceNorm", "use_input_stats")
+        out = _moving(out, mode, running, partial(_instance_moment, x), momentum, refusal)
+    if count(x.shape, space) == 1:
+        message = (
+            f"instance_norm cannot find a variance in one value for each channel of {x.shape}."
+        )
+        out = guarded(out, ~mode, error=ShapeError, message=message)
+    return _affine("instance_norm", out, weight, bias, x.shape[1:2], x.ndim - 2)

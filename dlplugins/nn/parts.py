@@ -1,21 +1,21 @@
 """The small models. A weight starts as in PyTorch, unless `init` is given."""
 
 import math
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.core.fusible import fusible
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_operand
 from dlplugins.graph.op_types import Composite, LazyDeltas
 from dlplugins.graph.spec import Shape, Value
 from dlplugins.graph.state import State
 from dlplugins.nn import normalization
-from dlplugins.nn.convolution import convolve, per_axis, positive
+from dlplugins.nn.convolution import positive
 from dlplugins.nn.init import Initialiser, constant, fans_of, normal, uniform
 from dlplugins.nn.model import Model
+from dlplugins.nn.piecewise import prelu
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, stop_gradient
 from dlplugins.ops.indexing import gather
@@ -25,6 +25,7 @@ from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.plugins.weights import Weight
 from dlplugins.runtime.computation import Mode, mode_source
+from dlplugins.symbolic.shared import create_shared_variable
 
 if TYPE_CHECKING:
     from dlplugins.nn.models import Models
@@ -39,7 +40,7 @@ class _Part(Model):
         return cast(x, self.hp.dtype if like is None else like.dtype)
 
 
-class _Affine(_Part):
+class Affine(_Part):
     def _make_weights(
         self, shape: Shape, outputs: int, bias: bool, init: Initialiser | None
     ) -> None:
@@ -74,7 +75,7 @@ def _(x: Value, weight: Value, *bias: Value) -> Value:
     return out + bias[0] if bias else out
 
 
-class Dense(_Affine):
+class Dense(Affine):
     """`x @ weight + bias`, from (..., inputs) to (..., outputs). `weight` is (inputs, outputs)."""
 
     def __init__(
@@ -86,49 +87,6 @@ class Dense(_Affine):
     def forward(self, x: Data) -> Output:
         weights = (self.weight,) if self.bias is None else (self.weight, self.bias)
         return dense(x, *weights)  # type: ignore[arg-type]
-
-
-class _Convolution(_Affine):
-    rank: ClassVar[int]
-
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        kernel_size: Ints,
-        stride: Ints = 1,
-        padding: Ints | str = 0,
-        dilation: Ints = 1,
-        groups: int = 1,
-        bias: bool = True,
-        *,
-        init: Initialiser | None = None,
-    ) -> None:
-        left_over = positive("inputs", inputs) % positive("groups", groups)
-        if left_over or positive("outputs", outputs) % groups:
-            raise ArgumentError(
-                f"{inputs} inputs and {outputs} outputs do not divide into {groups} groups."
-            )
-        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
-        shape = (outputs, inputs // groups, *per_axis("kernel_size", kernel_size, self.rank, 1))
-        self._make_weights(shape, outputs, bias, init)
-
-    def forward(self, x: Data) -> Output:
-        x = cast(as_operand(x), self.weight.dtype)
-        settings = self.stride, self.padding, self.dilation, self.groups
-        return convolve(self.rank, x, self.weight, self.bias, settings)
-
-
-class Conv1d(_Convolution):
-    """From (batch, inputs, length) to (batch, outputs, length)."""
-
-    rank = 1
-
-
-class Conv2d(_Convolution):
-    """From (batch, inputs, height, width) to (batch, outputs, height, width)."""
-
-    rank = 2
 
 
 @Composite
@@ -173,6 +131,16 @@ class Dropout(_Part):
     def forward(self, x: Data) -> Output:
         is_layer = isinstance(x, Node) and x.hp is not None
         return normalization.dropout(x if is_layer else self._layer(x), self.p)
+
+
+class PReLU(_Part):
+    """See `nn.prelu`. `weight` holds the slopes, which all start at `init`."""
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.weight = self.hp.weight(positive("num_parameters", num_parameters), constant(init))
+
+    def forward(self, x: Data) -> Output:
+        return prelu(self._layer(x, self.weight), self.weight)
 
 
 class _Norm(_Part):
@@ -252,3 +220,32 @@ class BatchNorm(_Norm):
             self.batches_tracked += name == "running_mean"
             momentum = 1 / self.batches_tracked
         setattr(self, name, moved(getattr(self, name), observed, momentum))
+
+
+class InstanceNorm(_Norm):
+    """See `nn.instance_norm`. With `track_running_stats`, inference uses running statistics."""
+
+    def __init__(
+        self,
+        channels: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        self.momentum = momentum
+        self._make_weights(positive("channels", channels), eps, affine)
+        # Not `State`, which every checkpoint would have to hold, tracked or not.
+        self.running_mean, self.running_var = (
+            create_shared_variable(np.full(channels, start, self.hp.dtype))
+            if track_running_stats
+            else None
+            for start in (0, 1)
+        )
+
+    def forward(self, x: Data) -> Output:
+        x, running = self._with_channels(x), (self.running_mean, self.running_var)
+        by_input = True if self.running_mean is None else None
+        return normalization.instance_norm(
+            x, *running, self.gain, self.bias, by_input, self.momentum, self.eps
+        )

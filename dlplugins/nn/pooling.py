@@ -1,11 +1,8 @@
-"""Pooling and resizing. Inputs are (batch, channels, ...), and the batch may be left out."""
+"""Pooling. Inputs are (batch, channels, ...), and the batch may be left out."""
 
 import math
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from dlplugins.core.errors import ArgumentError, ShapeError, UnsupportedError
+from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.op import filled
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Spec, Value
@@ -93,6 +90,17 @@ def max_pool2d(
     return _pooled("max", 2, input, (kernel_size, stride, padding, dilation), ceil_mode)
 
 
+def max_pool3d(
+    input: Data,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> Output:
+    return _pooled("max", 3, input, (kernel_size, stride, padding, dilation), ceil_mode)
+
+
 def avg_pool1d(
     input: Data,
     kernel_size: Ints,
@@ -117,7 +125,19 @@ def avg_pool2d(
     return _pooled(kind, 2, input, (kernel_size, stride, padding, 1), ceil_mode)
 
 
-def _with_space(name: str, input: Data) -> Value:
+def avg_pool3d(
+    input: Data,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Output:
+    kind = "mean with padding" if count_include_pad else "mean"
+    return _pooled(kind, 3, input, (kernel_size, stride, padding, 1), ceil_mode)
+
+
+def with_space(name: str, input: Data) -> Value:
     x = floating(input)
     if x.ndim < 3:
         raise ShapeError(
@@ -128,66 +148,5 @@ def _with_space(name: str, input: Data) -> Value:
 
 def global_avg_pool(input: Data) -> Output:
     """From (batch, channels, ...) to (batch, channels)."""
-    x = _with_space("global_avg_pool", input)
+    x = with_space("global_avg_pool", input)
     return x.mean(tuple(range(2, x.ndim)))
-
-
-def _resized(x: Value, axis: int, length: int, step: float, mode: str, aligned: bool) -> Output:
-    """`step` is the distance in the input from one output to the next."""
-    old, places = x.shape[axis], np.arange(length, dtype=float)
-    if mode == "nearest":
-        # In float32, as PyTorch does: the rounding decides the places that fall on a boundary.
-        nearest = np.minimum((places.astype(np.float32) * np.float32(step)).astype(int), old - 1)
-        if length % old == 0 and np.array_equal(nearest, places // (length // old)):
-            return np.repeat(x, length // old, axis)
-        return np.take(x, nearest, axis)
-    if length == old:
-        return x
-    if aligned:
-        places = places * (old - 1) / max(length - 1, 1)
-    else:
-        places = np.maximum((places + 0.5) * step - 0.5, 0)
-    below = np.minimum(places.astype(int), old - 1)
-    share = (places - below).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
-    above = np.minimum(below + 1, old - 1)
-    return np.take(x, below, axis) * (1 - share) + np.take(x, above, axis) * share
-
-
-def interpolate(
-    input: Data,
-    size: Ints | None = None,
-    scale_factor: ArrayLike | None = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-) -> Output:
-    """Resizes to `size` or by `scale_factor`. `mode` is "nearest", "linear" or "bilinear"."""
-    x = _with_space("interpolate", input)
-    if mode not in ("nearest", "linear", "bilinear"):
-        raise UnsupportedError(f"`interpolate` does not support the mode {mode!r}.")
-    if (size is None) == (scale_factor is None) or (mode == "nearest" and align_corners):
-        raise ArgumentError(
-            'Give one of `size` and `scale_factor`, and no `align_corners` for "nearest".'
-        )
-    space = np.array(x.shape[2:])
-    if scale_factor is None:
-        lengths = per_axis("size", size, len(space), 1)
-        scales = lengths / space
-    else:
-        scales = np.asarray(scale_factor)
-        if scales.shape not in ((), (1,), space.shape) or not np.all(space * scales >= 1):
-            raise ArgumentError(
-                f"A `scale_factor` of {scale_factor!s} cannot resize {x.shape[2:]}. Give one for all "
-                "axes or for each, which leaves a length of at least 1."
-            )
-        scales = np.broadcast_to(scales, space.shape)
-        lengths = per_axis("size", np.floor(space * scales).astype(int), len(space), 1)
-    # PyTorch's kernel for small images keeps or doubles each pixel, if the size comes out so.
-    ignores_fractions = mode == "nearest" and len(lengths) == 2 and sum(lengths) <= 128
-    for axis, (length, scale) in enumerate(zip(lengths, scales, strict=True), 2):
-        if ignores_fractions and length / x.shape[axis] in (1, 2):
-            scale = length / x.shape[axis]
-        x = _resized(x, axis, length, 1 / scale, mode, bool(align_corners))
-    return x
-
-
-upsample = interpolate

@@ -1,0 +1,98 @@
+"""Pooling to a given size. Output `i` of `m` covers `i * n / m` to `(i + 1) * n / m`, rounded out."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from dlplugins.core.errors import ShapeError
+from dlplugins.graph.op_types import Composite, LazyDeltas
+from dlplugins.graph.sizes import divides
+from dlplugins.graph.spec import Value
+from dlplugins.nn.convolution import per_axis
+from dlplugins.ops.elementwise import cast, floating
+from dlplugins.ops.indexing import gather
+from dlplugins.ops.shapes import arange, moveaxis, positions
+from dlplugins.plugins.differentiable import Data, Ints, Output
+
+# None keeps the length of an axis.
+OutputSize: TypeAlias = Ints | Sequence[int | None]
+
+
+@Composite
+def _first_maximum(x: Value, axis: int) -> Value:
+    """Of values that tie, the first takes the delta."""
+    return np.max(x, axis)  # type: ignore[no-any-return]
+
+
+@_first_maximum.derivative
+def _(delta: Value, out: Value, x: Value, axis: int) -> LazyDeltas:
+    places = positions(x, shape=(x.shape[axis], *[1] * (x.ndim - axis - 1)))
+    is_first = cast(places, np.int32) == cast(np.argmax(x, axis, keepdims=True), np.int32)
+    return [np.where(is_first, np.expand_dims(delta, axis), 0)]
+
+
+@Composite
+def _adaptive_pool(x: Value, axis: int, length: int, size: int, is_max: bool) -> Value:
+    """One axis becomes `length` long. No window is longer than `size`."""
+    old = x.shape[axis]
+    if divides(length, old):
+        tiles = x.reshape(*x.shape[:axis], length, old // length, *x.shape[axis + 1 :])
+        if is_max:
+            return _first_maximum(tiles, axis=axis + 1)
+        return tiles.sum(axis + 1) / (old // length)  # type: ignore[no-any-return]
+    outputs = arange(length)
+    starts, lasts = outputs * old // length, ((outputs + 1) * old - 1) // length
+    places = starts + arange(size)[:, None]
+    taps = gather(moveaxis(x, axis, 0), np.minimum(places, lasts))
+    if is_max:  # A short window repeats its last value, which changes no maximum.
+        return moveaxis(_first_maximum(taps, axis=0), 0, axis)
+    others = (..., *[None] * (x.ndim - 1))
+    sums = np.where((places <= lasts)[others], taps, 0).sum(0)
+    return moveaxis(sums / cast(lasts - starts + 1, x.dtype)[others], 0, axis)
+
+
+def adapted(x: Value, lengths: Sequence[int], is_max: bool = False) -> Value:
+    """Pools the last axes. The very last goes first, so a tie falls to the first in C order."""
+    for axis, length in zip(range(x.ndim - 1, -1, -1), reversed(lengths), strict=False):
+        if x.shape[axis] < 1:
+            raise ShapeError(f"Adaptive pooling has nothing to pool in axis {axis} of {x.shape}.")
+        size = (x.shape[axis] + 2 * length - 2) // length
+        x = _adaptive_pool(x, axis=axis, length=length, size=size, is_max=is_max)
+    return x
+
+
+def _pooled(rank: int, input: Data, output_size: OutputSize, is_max: bool) -> Value:
+    x = floating(input)
+    if x.ndim not in (rank + 1, rank + 2):
+        raise ShapeError(
+            f"Pooling in {rank}d needs (batch, channels) and {rank} more axes, not {x.shape}."
+        )
+    given: object = output_size
+    if isinstance(given, Sequence) and len(given) == rank:
+        given = [old if n is None else n for n, old in zip(given, x.shape[-rank:], strict=True)]
+    return adapted(x, per_axis("output_size", given, rank, 1), is_max)
+
+
+def adaptive_avg_pool1d(input: Data, output_size: OutputSize) -> Output:
+    return _pooled(1, input, output_size, is_max=False)
+
+
+def adaptive_avg_pool2d(input: Data, output_size: OutputSize) -> Output:
+    return _pooled(2, input, output_size, is_max=False)
+
+
+def adaptive_avg_pool3d(input: Data, output_size: OutputSize) -> Output:
+    return _pooled(3, input, output_size, is_max=False)
+
+
+def adaptive_max_pool1d(input: Data, output_size: OutputSize) -> Output:
+    return _pooled(1, input, output_size, is_max=True)
+
+
+def adaptive_max_pool2d(input: Data, output_size: OutputSize) -> Output:
+    return _pooled(2, input, output_size, is_max=True)
+
+
+def adaptive_max_pool3d(input: Data, output_size: OutputSize) -> Output:
+    return _pooled(3, input, output_size, is_max=True)
