@@ -70,7 +70,8 @@ class Writer:
         source = leaf.source
         if isinstance(source, Cell):
             key: object = source
-            value, name = source.read(), self._paths.get(source) or getattr(leaf, "name", "state")
+            value = source.read()
+            name = self._paths.get(source) or getattr(leaf, "name", "") or "state"
         else:
             key, value, name = (source.dtype, source.shape, source.tobytes()), source, "constant"
         if key not in self._initializers:
