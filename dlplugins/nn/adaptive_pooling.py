@@ -1,5 +1,6 @@
 """Pooling to a given size. Output `i` of `m` covers `i * n / m` to `(i + 1) * n / m`, rounded out."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from dlplugins.core.errors import ShapeError
 from dlplugins.graph.op_types import Composite, LazyDeltas
-from dlplugins.graph.sizes import divides
+from dlplugins.graph.sizes import divides, hint, varies
 from dlplugins.graph.spec import Value
 from dlplugins.nn.convolution import per_axis
 from dlplugins.ops.elementwise import cast, floating
@@ -32,33 +33,68 @@ def _(delta: Value, out: Value, x: Value, axis: int) -> LazyDeltas:
     return [np.where(is_first, np.expand_dims(delta, axis), 0)]
 
 
+def _bounds(old: int, length: int) -> tuple[Value, Value]:
+    """The first and the last place of each window."""
+    outputs = arange(length)
+    return outputs * old // length, ((outputs + 1) * old - 1) // length
+
+
+def _longest(old: int, length: int) -> int:
+    """A length that no window passes."""
+    if not varies(length):
+        return (old + 2 * length - 2) // length
+    # Nothing can be divided by a size that varies, but it can be compared.
+    ratios = itertools.count(hint(old) // hint(length) + 1)
+    return 1 + next(times for times in ratios if old <= times * length)
+
+
+def _windows(x: Value, axis: int, length: int) -> tuple[Value, Value]:
+    """(taps, length, *other axes), and which of those count: a short window repeats its end."""
+    firsts, lasts = _bounds(x.shape[axis], length)
+    places = firsts + arange(_longest(x.shape[axis], length))[:, None]
+    taps = gather(moveaxis(x, axis, 0), np.minimum(places, lasts))
+    return taps, (places <= lasts)[(..., *[None] * (x.ndim - 1))]
+
+
 @Composite
-def _adaptive_pool(x: Value, axis: int, length: int, size: int, is_max: bool) -> Value:
-    """One axis becomes `length` long. No window is longer than `size`."""
+def _adaptive_sums(x: Value, axis: int, length: int) -> Value:
+    taps, counts = _windows(x, axis, length)
+    return moveaxis(np.where(counts, taps, 0).sum(0), 0, axis)
+
+
+_adaptive_sums.linear = 1
+
+
+@_adaptive_sums.derivative
+def _(delta: Value, out: Value, x: Value, axis: int, length: int) -> LazyDeltas:
+    """The windows that hold a place are its own window on the way back, so nothing is scattered."""
+    return [_adaptive_sums(delta, axis=axis, length=x.shape[axis])]
+
+
+@Composite
+def _adaptive_pool(x: Value, axis: int, length: int, is_max: bool) -> Value:
+    """One axis becomes `length` long."""
     old = x.shape[axis]
     if divides(length, old):
         tiles = x.reshape(*x.shape[:axis], length, old // length, *x.shape[axis + 1 :])
         if is_max:
             return _first_maximum(tiles, axis=axis + 1)
-        return tiles.sum(axis + 1) / (old // length)  # type: ignore[no-any-return]
-    outputs = arange(length)
-    starts, lasts = outputs * old // length, ((outputs + 1) * old - 1) // length
-    places = starts + arange(size)[:, None]
-    taps = gather(moveaxis(x, axis, 0), np.minimum(places, lasts))
-    if is_max:  # A short window repeats its last value, which changes no maximum.
-        return moveaxis(_first_maximum(taps, axis=0), 0, axis)
-    others = (..., *[None] * (x.ndim - 1))
-    sums = np.where((places <= lasts)[others], taps, 0).sum(0)
-    return moveaxis(sums / cast(lasts - starts + 1, x.dtype)[others], 0, axis)
+        return tiles.sum(axis + 1) / (old // length)
+    if is_max:
+        return moveaxis(_first_maximum(_windows(x, axis, length)[0], axis=0), 0, axis)
+    firsts, lasts = _bounds(old, length)
+    counts = cast(lasts - firsts + 1, x.dtype)[(..., *[None] * (x.ndim - axis - 1))]
+    return _adaptive_sums(x, axis=axis, length=length) / counts
 
 
 def adapted(x: Value, lengths: Sequence[int], is_max: bool = False) -> Value:
-    """Pools the last axes. The very last goes first, so a tie falls to the first in C order."""
-    for axis, length in zip(range(x.ndim - 1, -1, -1), reversed(lengths), strict=False):
+    """Pools the last axes."""
+    pairs = list(enumerate(lengths, x.ndim - len(lengths)))
+    # The last axis is the slow one. But a tie falls to the first in C order only if it goes first.
+    for axis, length in reversed(pairs) if is_max else pairs:
         if x.shape[axis] < 1:
             raise ShapeError(f"Adaptive pooling has nothing to pool in axis {axis} of {x.shape}.")
-        size = (x.shape[axis] + 2 * length - 2) // length
-        x = _adaptive_pool(x, axis=axis, length=length, size=size, is_max=is_max)
+        x = _adaptive_pool(x, axis=axis, length=length, is_max=is_max)
     return x
 
 

@@ -75,7 +75,7 @@ def _ragged_bags(
     has_end: bool,
 ) -> Value:
     (length,), width = tokens.shape, table.shape[1]
-    edges = np.concatenate([cast(offsets, INT64), filled(Spec((1,), INT64), 1) * length])
+    edges: Value = np.concatenate([cast(offsets, INT64), filled(Spec((1,), INT64), 1) * length])
     is_valid = (edges[:-1] <= edges[1:]) & (edges[:1] == 0)
     edges = guarded(edges, is_valid, error=ArgumentError, message=_BAD_OFFSETS)
     # Native code goes on after a failed check, so each index must still be safe.

@@ -24,6 +24,7 @@ def _require_groups(inputs: int, outputs: int, groups: int) -> None:
 
 class _Convolution(Affine):
     rank: ClassVar[int]
+    padding_mode = "zeros"  # For a model that was pickled without one.
 
     def __init__(
         self,

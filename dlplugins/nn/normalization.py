@@ -290,7 +290,7 @@ def _instance_moment(x: Value, order: int) -> Value:
     """The mean over the batch of each row's mean, or of its unbiased variance."""
     x, space = stop_gradient(x), tuple(range(2, x.ndim))
     moments: Value = x.mean(space) if order == 1 else x.var(space, ddof=1)
-    return moments.mean(0)  # type: ignore[no-any-return]
+    return moments.mean(0)
 
 
 def instance_norm(

@@ -6,17 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, ShapeError
-from dlplugins.graph.op import as_value
+from dlplugins.graph.op import as_value, filled
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.sizes import ceil_div, hint
-from dlplugins.graph.spec import INT64, Value
+from dlplugins.graph.spans import whole
+from dlplugins.graph.spec import INT64, Spec, Value
 from dlplugins.nn.convolution import per_axis
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.indexing import take_along_axis
-from dlplugins.ops.shapes import moveaxis, normal_axis, positions, shape_of
+from dlplugins.ops.scanning import scan
+from dlplugins.ops.shapes import moveaxis, normal_axis, positions, select, shape_of
 from dlplugins.plugins.differentiable import Data, Output
 
-_MOST_PASSES = 8
+_MOST_PASSES = 128
 _BLOCK = 32
 
 
@@ -25,20 +27,29 @@ class TopK(NamedTuple):
     indices: Output
 
 
-def _floor_of(keys: Value) -> float:
-    return -math.inf if keys.dtype.kind == "f" else int(np.iinfo(keys.dtype).min)
+def _limits(keys: Value) -> tuple[float, float]:
+    if keys.dtype.kind == "f":
+        return -math.inf, math.inf
+    return np.iinfo(keys.dtype).min, np.iinfo(keys.dtype).max
 
 
 def _by_passes(keys: Value, k: int) -> Value:
-    """Each pass finds the best that is left. Sorting would leave native code."""
+    """Each pass finds the best that ranks after the last one found. A sort would call Python."""
     places = cast(positions(keys, shape=keys.shape[-1:]), np.int32)
-    is_left, found = places >= 0, []
-    for _ in range(k):
-        best = np.where(is_left, keys, _floor_of(keys)).max(-1, keepdims=True)
-        is_best = is_left & (keys == best)
-        found.append(np.where(is_best, places, keys.shape[-1]).min(-1, keepdims=True))
-        is_left = is_left & (places != found[-1])
-    return cast(np.concatenate(found, -1), INT64)
+
+    def step(last: tuple[Value, Value], _: None) -> tuple[tuple[Value, Value], Value]:
+        is_left = (keys < last[0]) | ((keys == last[0]) & (places > last[1]))
+        best = np.where(is_left, keys, _limits(keys)[0]).max(-1, keepdims=True)
+        place = np.where(is_left & (keys == best), places, keys.shape[-1]).min(-1, keepdims=True)
+        return (best, place), place[..., 0]
+
+    shape = (*keys.shape[:-1], 1)
+    start = filled(Spec(shape, keys.dtype), _limits(keys)[1]), filled(Spec(shape, places.dtype), -1)
+    return cast(moveaxis(scan(step, start, length=k)[1], 0, -1), INT64)
+
+
+def _by_sorting(keys: Value, k: int) -> Value:
+    return np.argsort(_reversed(keys), -1, stable=True)[..., :k]
 
 
 def _reversed(keys: Value) -> Value:
@@ -49,14 +60,14 @@ def _reversed(keys: Value) -> Value:
 def _best(keys: Value, k: int) -> Value:
     *batch, length = keys.shape
     if hint(length) < 2 * _BLOCK * k or length < _BLOCK * k:
-        if 0 < k <= _MOST_PASSES:
-            return _by_passes(keys, k)
-        return np.argsort(_reversed(keys), -1, stable=True)[..., :k]
+        return (_by_passes if k <= _MOST_PASSES else _by_sorting)(keys, k)
     # The best `k` values lie in the `k` blocks that have the best maxima.
     count = ceil_div(length, _BLOCK)
-    filler = np.full_like(keys, _floor_of(keys), shape=(*batch, _BLOCK))
-    padded = np.concatenate([keys, filler], -1)[..., : count * _BLOCK]
-    blocks = padded.reshape(*batch, count, _BLOCK)
+    filler = np.full_like(keys, _limits(keys)[0], shape=(*batch, _BLOCK))
+    region = tuple(map(whole, (*batch, count * _BLOCK)))
+    blocks = select(np.concatenate([keys, filler], -1), region=region).reshape(
+        *batch, count, _BLOCK
+    )
     chosen = np.sort(_best(blocks.max(-1), k), -1)  # In order, so that the first of a tie wins.
     candidates = take_along_axis(blocks, chosen[..., None], -2).reshape(*batch, k * _BLOCK)
     within = _best(candidates, k)
@@ -64,14 +75,12 @@ def _best(keys: Value, k: int) -> Value:
 
 
 @Composite
-def _top_places(x: Value, k: int, largest: bool) -> Value:
-    keys = np.where(x != x, math.inf, x) if x.dtype.kind == "f" else x
-    keys = cast(keys, np.int8) if x.dtype.kind == "b" else keys
-    if not k:
-        return positions(x, shape=(*x.shape[:-1], 0))
-    return _best(keys if largest else _reversed(keys), k)
+def _top_places(keys: Value, k: int) -> Value:
+    """Of the `k` largest along the last axis, which holds no NaN."""
+    return _best(keys, k) if k and keys.size else filled(Spec((*keys.shape[:-1], k), INT64), 0)
 
 
+_top_places.interpreted(_by_sorting)
 _top_places.differentiable = False
 
 
@@ -86,5 +95,7 @@ def topk(input: Data, k: int, axis: int = -1, largest: bool = True, sorted: bool
     axis = normal_axis(axis, x.ndim)
     if k > x.shape[axis]:
         raise ArgumentError(f"topk cannot take {k} values from axis {axis} of {x.shape}.")
-    places = moveaxis(_top_places(moveaxis(x, axis, -1), k=k, largest=bool(largest)), -1, axis)
+    keys = moveaxis(cast(x, np.int8) if x.dtype.kind == "b" else x, axis, -1)
+    keys = np.where(keys != keys, math.inf, keys) if x.dtype.kind == "f" else keys
+    places = moveaxis(_top_places(keys if largest else _reversed(keys), k=k), -1, axis)
     return TopK(take_along_axis(x, places, axis), places)

@@ -90,7 +90,10 @@ def interpolate(
         return adapted(x, lengths)
     # PyTorch's kernel for small images keeps or doubles each pixel, if the size comes out so.
     ignores_fractions = mode == "nearest" and len(lengths) == 2 and sum(lengths) <= 128
-    for axis, (length, scale) in enumerate(zip(lengths, scales, strict=True), 2):
+    axes = list(enumerate(zip(lengths, scales, strict=True), 2))
+    if mode == "bicubic" and scales[0] > 1:
+        axes.reverse()  # The last axis is the slow one, so it goes while there are fewer rows.
+    for axis, (length, scale) in axes:
         if ignores_fractions and length / x.shape[axis] in (1, 2):
             scale = length / x.shape[axis]
         x = _resized(x, axis, length, 1 / scale, mode, bool(align_corners))

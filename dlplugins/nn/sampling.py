@@ -11,6 +11,7 @@ from dlplugins.nn.piecewise import clamped
 from dlplugins.nn.resizing import cubic_shares
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.indexing import gather
+from dlplugins.ops.ordering import contiguous
 from dlplugins.ops.shapes import positions
 from dlplugins.plugins.differentiable import Data, Output
 
@@ -64,7 +65,7 @@ def _grid_sample(x: Value, grid: Value, mode: str, padding: str, aligned: bool) 
         ]
     indices, are_in, weights = (np.stack(each, 1) for each in zip(*corners, strict=True))
     table = x.reshape(batch, channels, math.prod(space)).transpose(0, 2, 1)
-    values = gather(table, positions(x, shape=(batch, 1, 1)), indices)
+    values = gather(contiguous(table), positions(x, shape=(batch, 1, 1)), indices)
     out = (np.where(are_in[..., None], values, 0) * cast(weights, x.dtype)[..., None]).sum(1)
     return out.transpose(0, 2, 1).reshape(batch, channels, *grid.shape[1:-1])  # type: ignore[no-any-return]
 

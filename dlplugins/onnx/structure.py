@@ -234,6 +234,13 @@ def _ascending(keys: Value, axis: int) -> Value:
     return pick(top, part=1)
 
 
+@rule("top_places")
+def _top_places(node: Node, keys: Value, k: int) -> Value:
+    keys = widened(keys, modular=False)
+    spec = Bundle((Spec(node.shape, keys.dtype), node.spec))
+    return pick(operator("TopK", spec, keys, int64s([k]), axis=-1), part=1)
+
+
 def _in_order(x: Value, order: Value, axis: int) -> Value:
     return operator("GatherElements", Spec(x.shape, x.dtype), x, order, axis=axis)
 
