@@ -169,3 +169,72 @@ case(
     lambda torch, *qkv: attended(torch, *qkv, torch.tensor(MASK).tril(2), scale=0.3),
     *QKV,
 )
+
+# A family is one program, so those below are few and large.
+for name in ("hardtanh", "relu6", "hardsigmoid", "hardswish", "hardshrink", "softshrink"):
+    alike(name, WIDE + 0.05, family="more activations")
+for name in ("selu", "softsign", "logsigmoid", "tanhshrink"):
+    alike(name, WIDE, family="more activations")
+alike("celu", WIDE, alpha=0.5, family="more activations")
+alike("threshold", WIDE, threshold=1, value=-2, family="more activations")
+alike("softmin", (3, 2), axis=0, family="more activations")
+alike("glu", (4, 3), axis=0, family="more activations")
+alike("prelu", (2, 3, 2), (3,), family="more activations")
+alike("linear", (2, 1, 3), (2, 3), (2,), family="more activations")
+alike("normalize", (2, 3), family="more activations")
+alike("normalize", (2, 2, 2), p=1, axis=(0, 2), family="more activations")
+alike("instance_norm", (2, 2, 3), eps=0.1, family="more activations")
+alike("dropout2d", (1, 2, 1, 2), training=False, family="more activations")
+
+for mode in ("reflect", "replicate", "circular"):
+    alike("pad", (1, 3, 4), pad=(2, -1, 1, 2), mode=mode, family="rearranging")
+alike("pad", (2, 3), pad=(-1, 2), value=7, family="rearranging")
+alike("pixel_shuffle", (8, 1, 2), upscale_factor=2, family="rearranging")
+alike("pixel_unshuffle", (1, 2, 2, 4), downscale_factor=2, family="rearranging")
+options = {"kernel_size": 2, "dilation": (2, 1), "padding": (1, 0), "stride": (1, 2)}
+alike("unfold", (1, 2, 3, 4), family="rearranging", **options)
+case(
+    "rearranging",
+    "topk",
+    lambda x: nn.topk(x, 2, 0, largest=False).values,
+    lambda torch, x: x.topk(2, 0, largest=False).values,
+    (4, 2),
+)
+
+alike("conv3d", (1, 2, 3, 2, 3), (2, 1, 2, 2, 1), stride=(1, 1, 2), groups=2, family="volumes")
+alike("conv_transpose1d", (2, 3), (2, 1, 3), stride=2, output_padding=1, family="volumes")
+for kind in ("avg", "max"):
+    alike(f"{kind}_pool3d", (1, 3, 2, 4), kernel_size=2, ceil_mode=True, family="volumes")
+    alike(f"adaptive_{kind}_pool1d", (1, 3), output_size=7, family="adaptive")
+    alike(f"adaptive_{kind}_pool2d", (1, 2, 5, 2), output_size=(3, None), family="adaptive")
+    alike(f"adaptive_{kind}_pool3d", (1, 2, 4, 3), output_size=(1, 2, 2), family="adaptive")
+alike("interpolate", (1, 1, 5, 3), scale_factor=0.7, mode="area", family="adaptive")
+
+options = {"mode": "bicubic", "family": "sampling"}
+alike("interpolate", (1, 1, 3, 4), scale_factor=(1.5, 0.7), **options)
+alike("interpolate", (1, 1, 3, 2), size=(2, 4), align_corners=True, **options)
+options = {"align_corners": False, "family": "sampling"}
+alike("grid_sample", (2, 2, 2, 3), (2, 1, 3, 2), **options)
+alike(
+    "grid_sample", (1, 1, 3, 4), (1, 2, 2, 2), mode="bicubic", padding_mode="reflection", **options
+)
+options = {"mode": "nearest", "padding_mode": "border", "align_corners": True, "family": "sampling"}
+alike("grid_sample", (1, 1, 2, 3, 2), (1, 1, 2, 2, 3), **options)
+
+OFFSETS = np.array([0, 2, 2, 5])
+alike("embedding_bag", LABELS, (4, 2), OFFSETS, padding_idx=1)
+alike("embedding_bag", LABELS, (4, 2), OFFSETS, mode="max", include_last_offset=True)
+alike("embedding_bag", [[1, 1], [3, 1], [0, 2]], (4, 2), mode="max", padding_idx=1)
+alike("embedding_bag", [[1, 3], [3, 3]], (4, 2), mode="sum", per_sample_weights=shares(2, 2))
+
+SIGNS = np.array([1, -1, -1, 1])
+alike("smooth_l1_loss", (4,), (4,), beta=0.8, family="margins")
+alike("margin_ranking_loss", (4,), (4,), SIGNS, margin=0.5, reduction="none", family="margins")
+alike("hinge_embedding_loss", (4,), SIGNS, reduction="sum", family="margins")
+alike("soft_margin_loss", (4,), SIGNS, family="margins")
+alike("cosine_embedding_loss", (4, 2), (4, 2), SIGNS, margin=-0.5, family="margins")
+alike("triplet_margin_loss", (3, 2), (3, 2), (3, 2), swap=True, family="margins")
+alike("multi_margin_loss", (5, 4), LABELS, p=2, weight=GAINS, family="margins")
+alike("poisson_nll_loss", (4,), GAINS + 0.2, full=True, family="margins")
+alike("poisson_nll_loss", shares(4), GAINS, log_input=False, family="margins")
+alike("gaussian_nll_loss", (4, 2), (4, 2), GAINS, full=True, family="margins")

@@ -123,3 +123,12 @@ def gru(x, of_input, of_hidden, lengths):
             r, z = sigmoid(seen @ w_r + h @ u_r), sigmoid(seen @ w_z + h @ u_z)
             outputs[row, time] = h = (1 - z) * np.tanh(seen @ w_n + r * (h @ u_n)) + z * h
     return outputs, outputs[np.arange(len(x)), np.subtract(lengths, 1)][None]
+
+
+def sampled_by_tents(x, grid):
+    """Each pixel counts by how near it is, along each axis. The corners are aligned."""
+    across, down = (
+        np.maximum(1 - abs((grid[..., [at]] + 1) / 2 * (n - 1) - np.arange(n, dtype=x.dtype)), 0)
+        for at, n in enumerate(x.shape[:1:-1])
+    )
+    return np.einsum("bchw,bijh,bijw->bcij", x, down, across)

@@ -164,6 +164,53 @@ row(
     *((3, 5), (5, 2)),
     reference=lambda x, w: (np.tanh(x @ w), np.sin(x)),
 )
+row(
+    "adaptive pooling",
+    lambda x: (nn.adaptive_avg_pool1d(x, 3), nn.adaptive_max_pool1d(x, 3)),
+    (2, 5),
+    reference=lambda x: tuple(
+        np.stack([pool(x[:, a:b], 1) for a, b in [(0, 2), (1, 4), (3, 5)]], 1)
+        for pool in (np.mean, np.max)
+    ),
+)
+row(
+    "unfold and topk",
+    lambda x: (nn.unfold(x, 2), *nn.topk(x, 2)),
+    (1, 1, 2, 3),
+    reference=lambda x: (
+        formulas.windows(x, (2, 2), 1).reshape(1, 2, 4).mT,
+        np.sort(x)[..., :0:-1],
+        np.argsort(-x)[..., :2],
+    ),
+)
+row(
+    "grid_sample",
+    lambda x, grid: nn.grid_sample(x, grid, align_corners=True),
+    (1, 1, 2, 3),
+    between(-1.3, 1.3, (1, 1, 3, 2)),
+    reference=formulas.sampled_by_tents,
+)
+row(
+    "embedding_bag",
+    lambda table, tokens: (
+        nn.embedding_bag(tokens[None], table),
+        nn.embedding_bag(tokens, table, [0, 1], mode="sum"),
+    ),
+    (3, 2),
+    whole(0, 3, 4),
+    reference=lambda table, tokens: (
+        table[tokens].mean(0, keepdims=True),
+        np.add.reduceat(table[tokens], [0, 1]),
+    ),
+)
+row(
+    "instance_norm and dropout2d in inference",
+    lambda x, mean, variance: nn.dropout2d(
+        nn.instance_norm(x, mean, variance, use_input_stats=None, momentum=0)
+    ),
+    *((1, 2, 3), (2,), between(1, 2, 2)),
+    reference=lambda x, mean, variance: (x - mean[:, None]) / np.sqrt(variance[:, None] + 1e-5),
+)
 
 
 def kernel_row(*arguments, **options):

@@ -163,3 +163,14 @@ def test_a_model_may_check_its_sizes(exported):
 def test_the_keyword_is_checked(exported, axes, error, message):
     with pytest.raises(error, match=message):
         exported(lambda a, b: a @ normal(5, 3) + b, (normal(4, 5), normal(4, 3)), dynamic_axes=axes)
+
+
+def test_adaptive_pooling_padding_and_topk_take_free_axes(exported):
+    norm = PLAIN.InstanceNorm(2, track_running_stats=True)
+
+    def model(x):
+        x = nn.pad(norm(x), (1, 1), "replicate")
+        return nn.adaptive_avg_pool1d(x, 3), nn.adaptive_max_pool1d(x, 2), *nn.topk(x, 2)
+
+    file = exported(model, normal(2, 2, 7), dynamic_axes={"input": {2: "length"}})
+    file.check(normal(3, 2, 20))

@@ -40,6 +40,7 @@ def initialiser(name, arguments, their_name, **options):
 initialiser("constant", [2], "constant_", val=2)
 initialiser("uniform", [1, 6], "uniform_", a=1, b=6)
 initialiser("normal", [5, 2], "normal_", mean=5, std=2)
+initialiser("truncated_normal", [5, 2, 4, 8], "trunc_normal_", mean=5, std=2, a=4, b=8)
 initialiser("orthogonal", [2], "orthogonal_", gain=2)
 for law in ("uniform", "normal"):
     initialiser(f"glorot_{law}", [3], f"xavier_{law}_", gain=3)

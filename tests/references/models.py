@@ -76,6 +76,12 @@ small("Dense", "Linear", (4, 3), (2, 5, 4))
 small("Dense", "Linear", (4, 3, False), (2, 4))
 small("Conv1d", "Conv1d", (4, 6, 3, 2, 1, 2, 2), (2, 4, 7))
 small("Conv2d", "Conv2d", (2, 3, (2, 3), 1, 1, 1, 1, False), (2, 2, 4, 4))
+small("Conv2d", "Conv2d", (1, 2, (2, 3), 1, "same", 1, 1, True, "reflect"), (1, 1, 3, 4))
+small("Conv3d", "Conv3d", (1, 2, 2, 2, (1, 0, 0), 1, 1, False, "circular"), (1, 1, 2, 2, 3))
+small("ConvTranspose1d", "ConvTranspose1d", (4, 2, 3, 2, 1, 1, 2, True, 2), (2, 4, 3))
+small("ConvTranspose2d", "ConvTranspose2d", (2, 3, 2, 2), (1, 2, 2, 2))
+small("PReLU", "PReLU", (3,), (2, 3, 2))
+small("InstanceNorm", "InstanceNorm1d", (2, 0.1, 0.1, True), (2, 2, 3))
 small("LayerNorm", "LayerNorm", ((3, 4), 0.1), (2, 3, 4))
 small("GroupNorm", "GroupNorm", (2, 4), (2, 4, 3))
 
@@ -215,22 +221,24 @@ def their_block(torch):
 compare("TransformerBlock", "with padding and a causal mask", our_block, their_block, (2, 3, 4))
 
 
-def batch_norm(their_name, shape, momentum):
+def batch_norm(their_name, shape, momentum, **options):
     """Four steps of training, and then a prediction by the statistics that they left."""
-    batches = 2 + 3 * Numbers().normal((4, *shape))
+    name, batches = their_name[:-2], 2 + 3 * Numbers().normal((4, *shape))
 
     def ours(machine):
         hp = context(LearningRate, learning_rate=0.1, machine=machine, dtype=float)
-        model = hp.BatchNorm(3, momentum=momentum)
+        model = getattr(hp, name)(3, momentum=momentum, **options)
         losses = [np.sum(model(x) * mix(shape)).train() for x in batches]
         return {
             "losses": [np.array(losses)],
-            "statistics": [model.running_mean, model.running_var],
+            "statistics": hp.predict(
+                [hp.constant(model.running_mean), hp.constant(model.running_var)]
+            ),
             "prediction": [model(batches[-1]).predict()],
         }
 
     def theirs(torch):
-        module = getattr(torch.nn, their_name)(3, momentum=momentum).double()
+        module = getattr(torch.nn, their_name)(3, momentum=momentum, **options).double()
         optimizer, losses = torch.optim.SGD(module.parameters(), 0.1), []
         for x in torch.tensor(batches):
             loss = (module(x) * torch.tensor(mix(shape))).sum()
@@ -244,9 +252,10 @@ def batch_norm(their_name, shape, momentum):
             "prediction": [module.eval()(x).detach().numpy()],
         }
 
-    COMPARISONS.append(Comparison(f"BatchNorm {shape} {momentum}", ours, theirs, ("BatchNorm",)))
+    COMPARISONS.append(Comparison(f"{name} {shape} {momentum}", ours, theirs, (name,)))
 
 
 batch_norm("BatchNorm1d", (5, 3), 0.3)
 batch_norm("BatchNorm1d", (2, 3, 4), None)
 batch_norm("BatchNorm2d", (2, 3, 2, 4), 0.3)
+batch_norm("InstanceNorm1d", (2, 3, 4), 0.3, affine=True, track_running_stats=True)
