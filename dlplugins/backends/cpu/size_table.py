@@ -64,10 +64,6 @@ def emit_size_table(module: Module, env: ShapeEnv) -> None:
 
     slots = (code.offset(table, 8 * at) for at in range(len(env.variables)))
     value_of = evaluator([_Integer(code, code.pure(f"load i64, ptr {x}")) for x in slots], larger)
-    for at in range(
-        len(env.atoms)
-    ):  # In order, since offsets nest more deeply than Python's calls.
-        value_of(env.polynomial({(at,): 1}))
     for size, slot in module.sizes.items():
         value = value_of(size.size if isinstance(size, _Reserved) else size)
         code.do(f"store i64 {value}, ptr {code.offset(table, 8 * slot)}")
