@@ -107,9 +107,11 @@ def test_the_work_of_large_models_becomes_ptx(move):
         assert ".entry" in ptx_of(plan_of_step(loss))
 
 
-def test_a_step_that_recomputes_becomes_ptx():
-    block = recompute(context(Adam).TransformerBlock(8, 2, dropout=0.1, causal=True))
-    assert ".entry" in ptx_of(plan_of_step(block(np.ones((2, 200, 8), np.float32)).mean()))
+@pytest.mark.parametrize(("dropout", "recomputes"), [(0, False), (0.1, True)])
+def test_a_long_causal_transformer_becomes_ptx(dropout, recomputes):
+    block = context(Adam).TransformerBlock(8, 2, dropout=dropout, causal=True)
+    out = (recompute(block) if recomputes else block)(np.ones((2, 200, 8), np.float32))
+    assert ".entry" in ptx_of(plan_of_step(out.mean()))
 
 
 @pytest.fixture

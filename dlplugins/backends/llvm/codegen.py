@@ -127,9 +127,7 @@ class Position(NamedTuple):
             if expr.function == "astype" and _is_narrowed_counter(
                 counter := expr.operands[0], expr.dtype
             ):
-                return self._counted(
-                    counter, self.width if counter.varies(self.axis) else 1, expr.dtype
-                )
+                return self._counted(counter, self._width_of(counter), expr.dtype)
             operands = [self.value(operand, known) for operand in expr.operands]
             if expr.function == "astype":
                 return operands[0].astype(expr.dtype)
@@ -140,7 +138,7 @@ class Position(NamedTuple):
             return self._scalar(self.code.number(expr.size))
         if isinstance(expr, Accumulator) or expr in known:
             return known[expr]
-        width = self.width if self.width > 1 and expr.varies(self.axis) else 1
+        width = self._width_of(expr)
         if expr.is_counter:
             return self._counted(expr, width, INT64)
         if width == 1 or expr.is_contiguous(self.axis):
@@ -154,6 +152,10 @@ class Position(NamedTuple):
             one = self.code.pure(f"load {element}, ptr {self.address(expr, known, lane)}, align 1")
             vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
         return vector.astype(expr.dtype)
+
+    def _width_of(self, load: Access) -> int:
+        """A stage of single numbers may have no axis at all."""
+        return self.width if self.width > 1 and load.varies(self.axis) else 1
 
     def _scalar(self, number: Number) -> Vector:
         return Vector(self.code, self.code.pure(f"bitcast i64 {number} to <1 x i64>"), INT64, 1)
