@@ -47,6 +47,7 @@ def in_place_writes(
         if cell not in patches and (places := _assigned_rows(new, reads[cell]))
     }
     rest = {c: new for c, new in alike.items() if c not in patches and c not in assigned}
+    rest = {c: new for c, new in rest.items() if not new.spec.weak}  # `where` makes an array of it.
     whole = {cell: rest[cell] for cell in _largest(rest)} if saves_memory else {}
     if not (patches or assigned or whole):
         return InPlace({}, False)
@@ -62,7 +63,9 @@ def in_place_writes(
     passed = checks_passed(held[checked])
 
     news = update.program(*map(held.__getitem__, update.inputs))
-    found: dict[Cell, Value] = {c: np.where(passed, new, held[reads[c]]) for c, new in zip(whole, news, strict=True)}
+    found: dict[Cell, Value] = {
+        c: np.where(passed, new, held[reads[c]]) for c, new in zip(whole, news, strict=True)
+    }
     for cell, patch in patches.items():
         old, at, rows = (held[each] for each in (reads[cell], *patch))
         found[cell] = _with_rows(old, at, passed, rows, gather(old, at))

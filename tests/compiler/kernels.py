@@ -74,8 +74,7 @@ def products_by_rows():
 
 
 def cells_in_place(are_all=True):
-    """But for the last few bytes, such as counts of steps."""
-    limits = {"_MOST_SPARE_BYTES": 0 if are_all else math.inf, "_SPARE_BYTES_WHEN_OVER": 64}
+    limits = {"_MOST_SPARE_BYTES": 0 if are_all else math.inf, "_SPARE_BYTES_WHEN_OVER": 0}
     return patched(mock.patch.multiple(in_place, **limits))
 
 

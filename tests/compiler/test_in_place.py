@@ -5,6 +5,7 @@ import pytest
 
 from dlplugins import (
     BoundsError,
+    GradientAccumulation,
     NonFiniteError,
     nn,
     operation,
@@ -64,6 +65,21 @@ def runs(shared_runs):
 def test_the_bits_are_those_of_spare_buffers(plugins):
     with guard_pages(at_end=True), never_interpreted():
         assert Run(plugins).state() == Run(plugins, are_in_place=False).state()
+
+
+def test_a_python_number_in_state_stays_one():
+    hp = context(
+        LearningRate,
+        GradientAccumulation,
+        machine="native",
+        learning_rate=0.1,
+        accumulation_steps=2,
+    )
+    w = hp.NDArrayWeight(np.ones(3))
+    with cells_in_place():
+        for _ in range(4):
+            (w * w).sum().train()
+            assert type(w.window) is type(hp.step) is int
 
 
 def test_a_large_cell_has_one_buffer_and_its_snapshots_never_change():
