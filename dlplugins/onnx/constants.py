@@ -26,7 +26,17 @@ _ROUNDINGS_ALLOWED = 16
 
 
 def is_same(a: Array, b: Array) -> bool:
-    return a is b or np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+    return a is b or np.array_equal(*_unrepeated(a, b), equal_nan=a.dtype.kind == "f")
+
+
+def _unrepeated(a: Array, b: Array) -> tuple[Array, Array]:
+    """Cuts short each axis along which both are broadcast: a filled array may be vast."""
+    if a.shape != b.shape:
+        return a, b
+    region = tuple(
+        slice(None if any(pair) else 1) for pair in zip(a.strides, b.strides, strict=True)
+    )
+    return a[region], b[region]
 
 
 def _reproduces(formula: Formula, samples: Samples, known: KnownSizes, dtype: DType) -> bool:
@@ -37,7 +47,7 @@ def _reproduces(formula: Formula, samples: Samples, known: KnownSizes, dtype: DT
         if made.shape != value.shape or dtype.kind != "f":
             return is_same(made, value)
         tolerance = _ROUNDINGS_ALLOWED * float(np.finfo(dtype).eps)
-        return is_same(made, value) or np.allclose(made, value, tolerance, 0, equal_nan=True)
+        return np.allclose(*_unrepeated(made, value), tolerance, 0, equal_nan=True)
 
     return all(is_close(at, value) for at, value in samples.items())
 

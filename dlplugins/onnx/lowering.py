@@ -56,7 +56,9 @@ def lowered(
     given = [
         Node(ALIAS, (x,), (), spec) for x, spec in zip(inputs, program.input_specs, strict=False)
     ]
-    roots = _lower(program, given + leaves, origins)
+    # What a rule builds on a weight itself would be a layer, whose numbers are inputs.
+    held = [x if x.hp is None else Node(ALIAS, (x,), (), x.spec) for x in leaves]
+    roots = _lower(program, given + held, origins)
     if error := next(_refusals(flatten(roots).program), None):
         raise error
     return roots

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from dlplugins.onnx.lowering import lowered, refused
 from dlplugins.onnx.operators import ExportError, holds_array
 from dlplugins.onnx.signature import Signature, leaf_names
 from dlplugins.onnx.watching import Tape, watch
+from dlplugins.ops.attention import storing_scores
 from dlplugins.ops.bodies import placeholder, values_of
 from dlplugins.runtime.computation import Draw, Mode, Stream
 
@@ -85,7 +87,8 @@ def _called(
     """The placeholders are layers of the context of `like`, or else bare."""
     placeholders = [placeholder(each.spec_for(point), like) for each in signature.inputs]
     arguments = signature.arguments(placeholders)
-    return placeholders, lambda: within(current, _Rehearsal(), model, *arguments)
+    call = partial(within, storing_scores, True, model, *arguments)
+    return placeholders, lambda: within(current, _Rehearsal(), call)
 
 
 def trace(

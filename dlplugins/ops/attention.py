@@ -3,6 +3,7 @@
 The bodies here are its definition. `tiled_attention` has the forms that work a tile at a time.
 """
 
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -25,6 +26,9 @@ _MOST_STORED_SCORES = 192 * 192
 """For each head. Up to here, storing them is quicker."""
 _THINNEST = 31
 _INTERPRETED_TILE = 512
+
+# Set while a graph is built whose derivatives must be the same operations at every length.
+storing_scores: ContextVar[bool] = ContextVar("storing_scores", default=False)
 
 
 def _scores(q: Value, k: Value, extras: Extras, causal: bool, scale: float) -> Value:
@@ -130,7 +134,7 @@ class _Attention(Composite):
     def linearize(
         self, operands: Values, wanted: Flags, params: Named, out: Value | None
     ) -> Linearized[Delta]:
-        if is_long(*operands[:3]):
+        if is_long(*operands[:3]) and not storing_scores.get():
             return long_attention.linearize(operands, wanted, params, out)
         return super().linearize(operands, wanted, params, out)
 
