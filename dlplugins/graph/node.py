@@ -66,9 +66,11 @@ class Node:
     source: Any = None
     """Where an input's value comes from: an array, a number or a cell. A placeholder has none."""
     written_as: "tuple[Node, tuple[Node, ...]] | None" = None
-    """For a stabilised node: the form that the user wrote, and the nodes that this one skips."""
+    """For a stabilised or recomputed node: the form that the user wrote, and the nodes it skips."""
     derived_from: tuple["Node", ...] = ()
     """For a derivative: what was differentiated, even if the result no longer uses it."""
+    passed_over: tuple[tuple["Node", ...], ...] = ()
+    """For a derivative: what was skipped by each node with a `written_as` that it went through."""
     __pandas_priority__ = 5000  # Above a DataFrame's, so that `table * layer` comes here.
 
     def __init__(

@@ -211,7 +211,7 @@ def rebuilt(
             copy = copies[node] = object.__new__(type(node))
             operands = tuple(copies.get(operand, operand) for operand in node.operands)
             Node.__init__(copy, node.op, operands, node.params, node.spec, node.origin)
-            copy.derived_from = node.derived_from
+            copy.derived_from, copy.passed_over = node.derived_from, node.passed_over
     return copies
 
 

@@ -40,6 +40,7 @@ from dlplugins.nn.members import (
     is_plain_object,
     joined,
 )
+from dlplugins.transforms.recomputing import is_recomputing
 
 Paths = Iterator[tuple[str, Any]]
 _ABSENT = object()
@@ -79,6 +80,9 @@ class Reach:
         pending = deque((joined(prefix, key), part) for key, part in members.items())
         while pending:
             path, part = pending.popleft()
+            while is_recomputing(part):  # It adds nothing to a path, so checkpoints fit either way.
+                self.functions.append(part)
+                part = part.__wrapped__
             is_variable = isinstance(part, Node) and is_changing(part) and not is_weight(part)
             if (id(part) in self._seen and not is_variable) or is_inert(part):
                 continue

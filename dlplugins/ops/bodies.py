@@ -12,7 +12,7 @@ from dlplugins.core.trees import Structure, children, flatten_tree
 from dlplugins.graph.cell import Cell, within
 from dlplugins.graph.differentiation import chosen_inputs, linearize, push_forward
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import INPUT, Op, as_node, as_value, filled, input_node
+from dlplugins.graph.op import CONSTANT, INPUT, Op, as_node, as_value, filled, input_node
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import Parts, Spec, Value
 from dlplugins.ops.effects import Effects, scope
@@ -48,6 +48,14 @@ def traced_body(
     bodies = (*enclosing_bodies.get(), body)
     held = partial(with_writes_held, call, carried)
     return within(scope, effects, lambda: within(enclosing_bodies, bodies, held))
+
+
+def is_outside(start: int, node: Node) -> bool:
+    """Whether it is an operand, and no part, of a body that was begun at that birth."""
+    # A stable form that skips a node from outside stays there, where `grad` can undo it.
+    skipped = node.written_as[1] if node.written_as else ()
+    birth = min(each.birth for each in (node, *skipped))
+    return birth < start and node.op is not CONSTANT and isinstance(node.spec, Spec)
 
 
 def is_data(tree: object) -> bool:

@@ -13,16 +13,16 @@ from dlplugins.core.trees import Structure, unflatten_tree
 from dlplugins.graph.cell import current
 from dlplugins.graph.guards.accesses import Access, Variable, accesses_of, variables_of
 from dlplugins.graph.node import Node, births
-from dlplugins.graph.op import CONSTANT, as_node, as_value
+from dlplugins.graph.op import as_node, as_value
 from dlplugins.graph.op_types import (
     is_elementwise,
     promoted,
     unbundled,
 )
 from dlplugins.graph.program import flatten
-from dlplugins.graph.spec import BOOL, Spec, Value, spec_of
+from dlplugins.graph.spec import BOOL, Value, spec_of
 from dlplugins.graph.tracing import Tracing
-from dlplugins.ops.bodies import Body, T, traced_body, values_like, values_of
+from dlplugins.ops.bodies import Body, T, is_outside, traced_body, values_like, values_of
 from dlplugins.ops.branches import branch
 from dlplugins.ops.effects import Effects, scope
 from dlplugins.ops.elementwise import cast, choose
@@ -98,13 +98,7 @@ def _cond(test: object, calls: Sequence[Callable[[], object]], may_select: bool)
     if outer:
         either = _with_effects(sides, [each for each in scopes if each])
 
-    def is_outside(node: Node) -> bool:
-        # A stable form that skips a node from outside stays there, where `grad` can undo it.
-        skipped = node.written_as[1] if node.written_as else ()
-        birth = min(each.birth for each in (node, *skipped))
-        return birth < start and node.op is not CONSTANT and isinstance(node.spec, Spec)
-
-    both = flatten(sides[0] + sides[1], is_known=is_outside)
+    both = flatten(sides[0] + sides[1], is_known=partial(is_outside, start))
     if isinstance(transaction, Tracing):
         transaction.branches.append(range(start, next(births)))
     test, count = cast(test, BOOL).reshape(()), len(sides[0])

@@ -49,6 +49,10 @@ class Running(Node):
         super().__init__(INPUT, (), (), cell.layout.get())
         self.source, self.owner, self.name, self.weights = cell, owner, name, weights
 
+    def again(self) -> "Running":
+        """The leaf of another call. A step moves a statistic once for each leaf."""
+        return Running(self.source, self.owner, self.name, self.weights)
+
     def describe(self) -> str:
         return f"the statistic `{self.name}`"
 

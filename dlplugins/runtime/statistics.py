@@ -29,7 +29,9 @@ def _moves(running: Running, trained: Sequence[Trainable], only: object) -> bool
 
 
 def move(observed: Mapping[Node, Value], trained: Sequence[Trainable], only: object) -> None:
-    for node in sorted(observed, key=lambda node: node.operands[1].birth):
+    # A call has one `Running` leaf for each statistic, however many nodes repeat its observation.
+    calls = {node.operands[1]: node for node in observed}
+    for node in sorted(calls.values(), key=lambda node: node.operands[1].birth):
         running, momentum = node.operands[1], dict(node.params)["momentum"]
         if type(running) is not Running or not _moves(running, trained, only):
             continue

@@ -1,11 +1,12 @@
 """Derivatives as layers, in both modes and to any order."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from dlplugins.core.errors import DerivativeError, DTypeError, ShapeError
 from dlplugins.core.trees import Structure, flatten_tree, map_tree, unflatten_tree
-from dlplugins.graph.differentiation import Sweep, push_forward
+from dlplugins.graph.differentiation import Sweep, active_slots, push_forward
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Tangents, Values, as_input, as_node, filled
 from dlplugins.graph.op_types import bare, identity
@@ -20,8 +21,12 @@ from dlplugins.ops.bodies import (
     values_like,
     values_of,
 )
+from dlplugins.ops.modes import Running, moving
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import broadcast, moveaxis, positions
+
+# For each copy of a node, the one with the same value that the user built.
+_Twins = dict[Node, Node]
 
 
 def _nodes(tree: object, role: str) -> tuple[list[Node], Structure]:
@@ -37,23 +42,36 @@ def _nodes(tree: object, role: str) -> tuple[list[Node], Structure]:
     return leaves, structure
 
 
-def _as_written(roots: list[Node], targets: list[Node]) -> tuple[list[Node], list[Node]]:
-    """Undoes each stabilising rewrite that skipped one of `targets`."""
+def _as_written(roots: list[Node], targets: list[Node]) -> tuple[list[Node], list[Node], _Twins]:
+    """Undoes each stabilising rewrite, and each `recompute`, that skipped one of `targets`."""
+    originals: _Twins = {}
     while True:
-        wanted = set(targets)
+        wanted, nodes = set(targets), flatten(roots).nodes
+        _require_not_passed_over(nodes, wanted)
         rewrites = [
             (node, node.written_as[0])
-            for node in flatten(roots).nodes
+            for node in nodes
             if node.written_as and not wanted.isdisjoint(node.written_as[1])
         ]
         if not rewrites:
-            return roots, targets
+            return roots, targets, originals
         # The latest first: what lies above it is copied, and a copy forgets how it was written.
         stable, naive = rewrites[-1]
         if stable.hp is not None:
             naive = stable.hp.make_layer(naive.op, naive.operands, naive.params, naive.spec)
         copies = rebuilt(roots + targets, {stable: naive})
+        originals |= {copy: originals.get(node, node) for node, copy in copies.items()}
         roots, targets = ([copies.get(node, node) for node in nodes] for nodes in (roots, targets))
+
+
+def _require_not_passed_over(nodes: Iterable[Node], targets: set[Node]) -> None:
+    for skipped in {id(each): each for node in nodes for each in node.passed_over}.values():
+        for node in filter(targets.__contains__, skipped):
+            raise DerivativeError(
+                f"{node.describe() or repr(node)} lies within `recompute` or a stabilised spelling, "
+                "so a derivative that was taken through that has no use of it to follow. "
+                "Add it to the `wrt` of that first derivative."
+            )
 
 
 def _require_used(roots: Sequence[Node], targets: Iterable[Node], verb: str) -> None:
@@ -82,21 +100,25 @@ class _Problem:
                     f"Only floating-point layers have derivatives, and {node!r} is not one."
                 )
         self._like = first_layer(self.given + targets)
-        self.roots, self.targets = _as_written(self.given, targets)
+        self.roots, self.targets, self._originals = _as_written(self.given, targets)
         for body in enclosing_bodies.get():
             body.derivatives.append((self.roots, self.targets))
         self.program, self._graph, _ = flatten(self.roots)
         slot_of = {node: slot for slot, node in enumerate(self._graph)}
         self.slots = [slot_of.get(target) for target in self.targets]
+        self._sources = {slot for slot in self.slots if slot is not None}
+        passed = compress(self._graph, active_slots(self.program, self._sources))
+        self._passed_over = tuple(node.written_as[1] for node in passed if node.written_as)
         if not allow_unused and None in self.slots:
             _require_used(self.roots, self.targets, "If zero is meant, pass `allow_unused=True`.")
 
     def _existing(self, slot: int) -> Node:
-        return bare(self._graph[slot])
+        """Never a copy, so that the derivative can in turn be differentiated by any layer."""
+        node = self._graph[slot]
+        return bare(self._originals.get(node, node))
 
     def pullback(self) -> Callable[[Tangents], list[Value]]:
-        sources = {slot for slot in self.slots if slot is not None}
-        sweep = Sweep(self.program, (), sources, self._existing)
+        sweep = Sweep(self.program, (), self._sources, self._existing)
 
         def pull(deltas: Tangents) -> list[Value]:
             by_slot = sweep.backward(deltas)
@@ -117,7 +139,7 @@ class _Problem:
         def layer(value: Value) -> Node:
             node = as_node(value)
             result = maker(self._like)(identity, (node,), (), node.spec)
-            result.derived_from = (*self.given, *also)
+            result.derived_from, result.passed_over = (*self.given, *also), self._passed_over
             return result
 
         return unflatten_tree(structure, map(layer, values))
@@ -208,7 +230,7 @@ def stop_gradient(x: object) -> Any:
 def substitute(layer: object, replacements: Mapping[Any, object]) -> Any:
     """A copy of `layer`, which may be a tree, with some of its weights or layers replaced."""
     roots, structure = _nodes(layer, "What is substituted into")
-    roots, targets = _as_written(roots, _nodes(list(replacements), "What is replaced")[0])
+    roots, targets, _ = _as_written(roots, _nodes(list(replacements), "What is replaced")[0])
     _require_used(roots, targets, "There is nothing to replace.")
     swaps = {}
     for target, value in zip(targets, replacements.values(), strict=True):
@@ -219,4 +241,8 @@ def substitute(layer: object, replacements: Mapping[Any, object]) -> Any:
             new = bare(new).astype(target.dtype)
         swaps[target] = new if target.hp is None else maker(target)(identity, (new,), (), new.spec)
     copies = rebuilt(roots, swaps)
+    # The copy of a normalisation is another call of it, and so has leaves of its own.
+    leaves = (node.operands[1] for node in copies if node.op is moving and node not in swaps)
+    if again := {x: x.again() for x in leaves if type(x) is Running}:
+        copies = rebuilt(roots, swaps | again)
     return unflatten_tree(structure, [copies.get(root, root) for root in roots])

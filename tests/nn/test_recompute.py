@@ -5,10 +5,25 @@ import copy
 import numpy as np
 import pytest
 
-from dlplugins import GradientAccumulation, cond, grad, jvp, load, nn, recompute, save, scan
+from dlplugins import (
+    DerivativeError,
+    GradientAccumulation,
+    cond,
+    create_shared_variable,
+    grad,
+    hessian,
+    jvp,
+    load,
+    nn,
+    recompute,
+    save,
+    scan,
+    substitute,
+)
 from dlplugins.backends.cpu.plan import Plan
 from dlplugins.runtime.step import Step
-from tests.helpers import batch, everything
+from plugins_contrib import AdamW, WeightAverage
+from tests.helpers import batch, context, everything
 from tests.onnx.support import Exported
 from tests.sizes.support import assert_shared, assert_trees_close, descent
 
@@ -32,7 +47,13 @@ def holding_the_wrapper(hp, wrap):
     return nn.Sequential(wrap(block), hp.Dense(5, 3))
 
 
-each_model = pytest.mark.parametrize("make", [Network, holding_the_wrapper])
+def with_two_results(hp, wrap):
+    block = nn.Sequential(hp.Dense(4, 5), hp.BatchNorm(5), nn.tanh, hp.Dropout(0.3))
+    both = wrap(lambda x: (np.sin(y := block(x)), np.cos(y)))
+    return nn.Sequential(both, lambda pair: pair[0] * pair[1], hp.Dense(5, 3))
+
+
+each_model = pytest.mark.parametrize("make", [Network, holding_the_wrapper, with_two_results])
 
 
 def train(model, steps=3):
@@ -62,6 +83,120 @@ def test_running_statistics_move_once_though_it_is_nested(machine):
     norm = hp.BatchNorm(4)
     np.sin(recompute(lambda x: np.tanh(recompute(norm)(x)))(x)).sum().train()
     np.testing.assert_allclose(norm.running_mean, 0.1 * x.mean(0), rtol=1e-5)
+
+
+def test_an_inner_value_that_is_used_outside_too(machine):
+    def results(wrap):
+        model, taps = holding_the_wrapper(hp := descent(machine), unchanged), []
+        tapped = wrap(lambda x: (taps.append(model[0](x)), model[1](taps[0]))[1])
+        return (tapped(batch()[0]).sum() + np.sin(taps[0]).sum()).train(), outcome(hp, model)
+
+    assert_makes_no_difference(results)
+
+
+@pytest.mark.parametrize("used", [[0], [1], [2, 1, 0]], ids=str)
+def test_some_of_several_results(machine, used):
+    """What serves none of them is not decayed, moved or drawn, and cannot fail."""
+
+    def results(wrap):
+        hp = context(AdamW, machine=machine, dtype="float64", epsilon=0.1, weight_decay=0.5)
+        heads = (nn.Sequential(hp.Dense(5, 2), hp.BatchNorm(2), hp.Dropout(0.3)) for _ in "ab")
+        model = nn.Sequential(holding_the_wrapper(hp, unchanged)[0], *heads)
+
+        def f(x):
+            h, other = model[0](x), model[0](-x)
+            last, all_ = scan(lambda c, v: (np.sin(c + v), c), h[0], h)
+            return (
+                model[1](all_) * other[:, :2],
+                model[2](other) * h[:, :2],
+                last,
+                h[h.argmax() + 99],
+            )
+
+        made = wrap(f)(batch()[0])
+        loss = sum(np.sin(made[at]).sum() for at in used).train()
+        return loss, [w.data for w in model.weights().values()], hp.predict(f(batch()[0])[:3])
+
+    assert_makes_no_difference(results)
+
+
+def test_plugins_hear_once_of_statistics_in_shared_variables():
+    class Normalised(nn.Model):
+        def __init__(self, hp):
+            self.dense = hp.Dense(4, 2)
+            self.running = [create_shared_variable(np.ones(2)) for _ in range(2)]
+
+        def forward(self, x):
+            return nn.batch_norm(self.dense(x), *self.running)
+
+    def results(wrap):
+        hp, heard = descent("numpy", WeightAverage), []
+        hp.Statistic.update_statistic = lambda self, name, observed, _: heard.append(observed)
+        np.sin(wrap(model := Normalised(hp))(batch()[0])).sum().train()
+        assert len(heard) == 2
+        return heard, [each.get_value() for each in model.running]
+
+    assert_makes_no_difference(results)
+
+
+@pytest.mark.parametrize("wrap", [unchanged, recompute])
+def test_a_substituted_copy_is_another_call(wrap):
+    hp, (x, _) = descent("numpy"), batch()
+    norm, given = hp.BatchNorm(4), hp.constant(x)
+    out = wrap(norm)(given)
+    np.sin(out + substitute(out, {given: 2 * x})).sum().train()
+    np.testing.assert_allclose(norm.running_mean, (0.09 + 0.2) * x.mean(0), rtol=1e-5)
+
+
+def with_taps(wrap):
+    """A cost, its weight, and values from within two blocks, of which one is nested."""
+    w, taps = descent("numpy").NDArrayWeight([0.5, -1.0]), []
+
+    def block(x):
+        taps.append(x * w)
+        taps.append(share := nn.sigmoid(taps[-1]))
+        taps.append(np.log(share) * x)
+        return taps[-1]
+
+    return (wrap(block)(wrap(wrap(block))(w)) * taps[0]).sum(), w, taps
+
+
+BY_INNER_VALUES = {
+    "each": lambda cost, w, taps: [grad(cost, tap) for tap in taps],
+    "jvp": lambda cost, w, taps: jvp(cost, [w, taps[3]], [1.0, 2.0]),
+    "hessian": lambda cost, w, taps: hessian(cost, [w, taps[0], taps[3]]),
+    "substitute": lambda cost, w, taps: substitute(cost, {taps[0]: np.ones(2)}),
+}
+
+
+@pytest.mark.parametrize("use", BY_INNER_VALUES)
+def test_derivatives_by_inner_values(use):
+    def results(wrap):
+        cost, w, taps = with_taps(wrap)
+        return w.hp.predict(BY_INNER_VALUES[use](cost, w, taps))
+
+    assert_makes_no_difference(results)
+
+
+def test_a_derivative_that_was_recomputed_has_none_by_an_inner_value():
+    cost, w, taps = with_taps(recompute)
+    with pytest.raises(DerivativeError, match=r"within `recompute`.*`wrt` of that first"):
+        grad(grad(cost, w).sum(), taps[0])
+
+
+def test_checkpoints_fit_with_it_and_without():
+    paths = (holding_the_wrapper(descent("numpy"), x).weights() for x in (recompute, unchanged))
+    assert list(next(paths)) == list(next(paths))
+
+
+def test_as_a_decorator_of_forward():
+    class Decorated(Network):
+        @recompute
+        def forward(self, x):
+            return super().forward(x)
+
+    found, expected = (train(kind(descent("numpy"), unchanged)) for kind in (Decorated, Network))
+    assert_trees_close(found, expected)
 
 
 USES = {
@@ -106,18 +241,20 @@ def test_it_gives_trees_integers_and_what_it_was_given(machine):
     assert_makes_no_difference(results)
 
 
-def test_on_each_of_24_blocks_it_cuts_memory_to_a_quarter():
+@pytest.mark.parametrize("has_penalty", [False, True])
+def test_on_each_of_24_blocks_it_cuts_memory_to_a_quarter(has_penalty):
     def nbytes(wrap):
         hp = descent("numpy", dtype="float32")
         x = hp.constant(np.zeros((1024, 32), np.float32))
         for _ in range(24):
             block = nn.Sequential(hp.Dense(32, 256, False), nn.tanh, hp.Dense(256, 32, False))
-            x = x + wrap(block)(x)
+            change, penalty = wrap(lambda x, f=block: (y := f(x), (y * y).mean()))(x)
+            x = x + change + penalty if has_penalty else x + change
         step = Step(hp, (x * x).mean())
         traced = step.job.trace(step.body, step.computation.arguments).traced
         return Plan(traced.program, cells=traced.cells).memory.arena_bytes
 
-    assert nbytes(recompute) < nbytes(unchanged) / 4
+    assert nbytes(recompute) < nbytes(unchanged) / (3.5 if has_penalty else 4)
 
 
 def test_sizes_that_vary():
