@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dlplugins.graph.node import Node
 from dlplugins.graph.op_types import Elementwise
 from dlplugins.graph.program import Program
+from dlplugins.graph.spec import Spec
 from dlplugins.ops.products import matmul
 from dlplugins.training.rows import Place, bodies_of, places_in, skeleton
 
@@ -35,7 +36,8 @@ def _row_axes(program: Program, inputs: tuple[Place, ...]) -> list[Axes]:
         node, place, slots = nodes[slot], places[slot], program.instructions[slot][1]
         given = [places[each] for each in slots]
         for at, operand in enumerate(slots):
-            if given[at].is_learnt or not given[at].is_data or not nodes[operand].shape:
+            is_number = type(nodes[operand].spec) is Spec and not nodes[operand].shape
+            if given[at].is_learnt or not given[at].is_data or is_number:
                 continue
             if place.is_learnt:
                 found[operand] |= _meeting(node, at, place, given)

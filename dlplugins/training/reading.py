@@ -10,7 +10,7 @@ import numpy as np
 
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_node, input_node
-from dlplugins.graph.op_types import Composite, pick
+from dlplugins.graph.op_types import Composite, bundle, pick
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec
 from dlplugins.nn.classification import divisor_of, is_mean_over_labels
@@ -41,10 +41,11 @@ from dlplugins.training.kinds import (
     Term,
     common,
 )
-from dlplugins.training.rows import Place, body_of, places_in, powers_of_rows, skeleton, step_places
+from dlplugins.training.rows import Place, body_of, step_places
 from dlplugins.training.scaling import ADDING, LINEAR, SCALING, Scaling
+from dlplugins.transforms.recomputing import recomputed
 
-_LINEAR_NAMES = {"broadcast_to", "index", "cumsum", "guarded", "trace", "watch", "moving"}
+_LINEAR_NAMES = {"broadcast_to", "index", "cumsum", "guarded", "trace", "watch", "moving", "after"}
 _BILINEAR = {*SCALING, contract, matmul}
 _ONE = frozenset([1])
 
@@ -112,6 +113,8 @@ class Reading(Scaling):
 
     def _term(self, node: Node) -> Term | None:
         op, operands = node.op, node.operands
+        if op is pick and operands[0].op is bundle:
+            return self._added(node, [operands[0].operands[dict(node.params)["part"]]])
         if op is pick:
             return self._picked(node)
         if is_mean_over_labels(node) and operands[1].shape:
@@ -258,17 +261,7 @@ class Reading(Scaling):
         part: int = 0,
     ) -> Term:
         """An operation, such as a user's own loss, is what its body is, if that is one term."""
-        inner = skeleton(body, operands)
-        given = tuple(self._places[each] for each in operands)
-        is_users = node.op is pick or node.op.is_traced_for_shapes
-        for each, place in zip(inner, places_in(body, given), strict=True):
-            if each not in self._places:
-                self._places[each], self._within_whose[each] = (
-                    place,
-                    "user's" if is_users else "ours",
-                )
-        if node.op.is_traced_for_shapes:
-            self._powers.update((inner[at], x) for at, x in powers_of_rows(node, given).items())
+        inner = self._entered(node, body, operands)
         for each, (op, *_) in zip(inner, body.instructions, strict=True):
             if op is not INPUT:
                 self._read(each)
@@ -311,6 +304,8 @@ class Reading(Scaling):
             sides = (params["then"], params["otherwise"])
             terms = [self._within(node, side, whole.operands[1:], part) for side in sides]
             return self._as_one(node, [x for x in terms if x != PENALTY])
+        if whole.op is recomputed:
+            return self._within(node, params["body"], whole.operands, part)
         if whole.op is not scan_op:
             return WHOLE if self._places[node].examples else self._nonlinear(node)
         body, carries, sequences = params["body"], params["carries"], params["sequences"]

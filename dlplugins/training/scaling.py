@@ -11,10 +11,11 @@ import numpy as np
 
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, Op, written_number
-from dlplugins.graph.op_types import identity
+from dlplugins.graph.op_types import bundle, identity, pick
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import FLOAT64, Spec
 from dlplugins.ops import elementwise, shapes
+from dlplugins.ops.ordering import after
 from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
 from dlplugins.training.alignment import alignment_of
@@ -43,7 +44,8 @@ from dlplugins.training.kinds import (
     Reduction,
     Term,
 )
-from dlplugins.training.rows import Place, places_in, skeleton
+from dlplugins.training.rows import Place, places_in, powers_of_rows, skeleton
+from dlplugins.transforms.recomputing import recomputed
 
 ADDING = {elementwise.add, elementwise.subtract}
 PASSING: set[Op] = {elementwise.negative, elementwise.astype, identity, shapes.reshape}
@@ -93,6 +95,28 @@ class Scaling:
         fault = Fault(self._slot, complaint, unless, is_firm)
         self._faults[node] = (*self._faults.get(node, ()), fault)
         return WHOLE
+
+    def _entered(self, node: Node, body: Program, operands: Sequence[Node]) -> list[Node]:
+        """A node for each instruction of the body that gives `node`."""
+        inner = skeleton(body, operands)
+        given = tuple(self._places[each] for each in operands)
+        whose: Within = "user's" if node.op is pick or node.op.is_traced_for_shapes else "ours"
+        for each, place in zip(inner, places_in(body, given), strict=True):
+            if each not in self._places:
+                self._places[each], self._within_whose[each] = place, whose
+        if node.op.is_traced_for_shapes:
+            self._powers.update((inner[at], x) for at, x in powers_of_rows(node, given).items())
+        return inner
+
+    def _behind(self, node: Node) -> Node | None:
+        """Where `recompute` has hidden how a value was made, another node with that value."""
+        if node.op is not pick:
+            return node.operands[0] if node.op is after else None
+        (whole,), part = node.operands, int(dict(node.params)["part"])
+        if whole.op is not recomputed:
+            return whole.operands[part] if whole.op is bundle else None
+        body: Program = dict(whole.params)["body"]
+        return self._entered(node, body, whole.operands)[body.outputs[part]]
 
     def _is_written_as(self, leaf: Node, number: int) -> bool:
         if leaf.op is not INPUT:
@@ -160,6 +184,8 @@ class Scaling:
             node, power = pending.pop()
             if node.op in PASSING:
                 pending.append((node.operands[0], power))
+            elif (hidden := self._behind(node)) is not None:
+                pending.append((hidden, power))
             elif node.op in SCALING:
                 for at, each in enumerate(node.operands):
                     own = -power if at and node.op is elementwise.divide else power
@@ -296,6 +322,8 @@ class Scaling:
             if growth is None:
                 self._faults[node] = (*self._faults.get(node, ()), Fault(slot, UNCLEAR_NUMBER))
             return FIXED.times(growth or FIXED, power)
+        if (hidden := self._behind(factor)) is not None:
+            return self._growth(node, hidden, power, scaled)
         if op in SCALING:
             powers = power, -power if op is elementwise.divide else power
             left, right = factor.operands

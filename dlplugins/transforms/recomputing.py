@@ -18,6 +18,7 @@ from dlplugins.graph.spec import Bundle, Named, Parts, Value
 from dlplugins.ops.bodies import in_context, is_outside, maker
 from dlplugins.ops.modes import moving
 from dlplugins.ops.ordering import after, behind_barrier
+from dlplugins.runtime.computation import Draw
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -93,7 +94,7 @@ def _recomputing(roots: Sequence[Node], is_given: Callable[[Node], bool]) -> dic
     def stand_in(root: Node) -> Node:
         value = made[root]
         if len(pieces) > 1:  # Draws are numbered in the order that a walk of the graph meets them.
-            given = cones[root].inputs
+            given = [x for x in cones[root].inputs if x.operands or x.source is Draw]
             value = as_node(pick(bundle(*given, value), part=len(given)))
         result = maker(root)(identity, (value,), (), root.spec)
         skipped = (x for node in inner[root] if node.written_as for x in node.written_as[1])

@@ -1,6 +1,7 @@
 """`recompute` changes the memory that a step needs, and nothing else."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -272,6 +273,34 @@ def test_fit(make, steps):
         hp = descent("numpy", GradientAccumulation, accumulation_steps=steps)
         batches = [batch(seed, rows) for seed, rows in enumerate([6, 6, 6, 3])]
         hp.Trainer(model := make(hp, wrap), nn.cross_entropy).fit(batches, 2, progress=False)
+        return outcome(hp, model)
+
+    assert_makes_no_difference(results)
+
+
+LOSSES = {
+    "mean": lambda wrap, f, y: wrap(lambda: nn.cross_entropy(f(), y))(),
+    "sum": lambda wrap, f, y: wrap(lambda: nn.cross_entropy(f(), y, reduction="sum"))(),
+    "a mean and a sum": lambda wrap, f, y: sum(
+        wrap(lambda: ((z := f()).mean(), np.sin(z).sum()))()
+    ),
+    "rows over a count": lambda wrap, f, y: wrap(lambda: np.sin(f()) / len(y))().sum(),
+    "a sum and a tally": lambda wrap, f, y: np.divide(*wrap(lambda: tallied(f(), y))()),
+}
+
+
+def tallied(z, y):
+    mask = z.hp.constant(y > 0)
+    return (np.sin(z[:, 0]) * mask).sum(), mask.sum()
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_accumulation_weighs_a_loss_that_is_made_within_it(loss):
+    def results(wrap):
+        hp = descent("numpy", GradientAccumulation, accumulation_steps=2)
+        model = holding_the_wrapper(hp, unchanged)
+        for x, y in (batch(0, 7), batch(1, 4)):
+            LOSSES[loss](wrap, partial(model, x), y).train()
         return outcome(hp, model)
 
     assert_makes_no_difference(results)
