@@ -26,6 +26,7 @@ from dlplugins.compiler.loop_ir import (
     MemorySpace,
     Stage,
     Store,
+    Write,
     dense_strides,
 )
 from dlplugins.compiler.loop_transforms import even_size
@@ -34,7 +35,7 @@ from dlplugins.graph.sizes import hint, varies
 
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
 _FIRST_LEVEL_BYTES, _LAST_LEVEL_BYTES = 32 * 1024, 12 << 20
-_TRANSPOSE_COST = 0.7
+_TRANSPOSE_COST, _SCATTER_COST = 0.7, 4
 _STREAMING_COST = 0.3  # Of a weight that comes from memory.
 _MOST_RAGGED_ROWS = 8  # Each needs a general register for its address.
 
@@ -145,10 +146,17 @@ def _broadcast_choices(
             cycles, rows, vectors = _tile_for(varying, (rows_axis, axis), lanes, target)
             cost = cycles * stage.depth * stage.outputs
             cost += stores_cost(stage, axis, lanes)
+            if any(_is_scattered(each, axis) for each in stage.targets(Write.SET)):
+                cost += _SCATTER_COST * stage.outputs
             if not factor.is_contiguous(axis):
                 each = _TRANSPOSE_COST / (8 if is_invariant(factor.buffer) else 1)
                 cost += each * footprint(factor, stage.extents)
             yield _Choice(cost, rows_axis, axis, rows, vectors * lanes, wide)
+
+
+def _is_scattered(target: Access, axis: int) -> bool:
+    """Whether each lane would miss the cache."""
+    return not target.is_contiguous(axis) and hint(target.buffer.nbytes) > _LAST_LEVEL_BYTES
 
 
 def _folding_choices(varying: Stage, lanes: int, target: Target) -> Iterator[_Choice]:
