@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import Value
+from dlplugins.graph.op import Flags, Linearized, Values, as_value
+from dlplugins.graph.op_types import Composite, Rule
+from dlplugins.graph.spec import Named, Value
 from dlplugins.nn.convolution import positive
 from dlplugins.ops import activations, special
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.ops.ordering import stored
 from dlplugins.ops.reductions import axes_of
 from dlplugins.ops.shapes import arange, normal_axis, positions, sliced
 from dlplugins.plugins.differentiable import Data, Ints, Output
+
+_CUBIC, _STEEPNESS = 0.044715, 2 * math.sqrt(2 / math.pi)
 
 
 def relu(input: Data) -> Output:
@@ -139,20 +144,53 @@ def _normal_cdf(x: Value) -> Value:
     return 0.5 + 0.5 * special.erf(x * math.sqrt(0.5))
 
 
-@Composite
+class _Activation(Composite):
+    """Its slope is found with its value, so that a step keeps that alone, and not several arrays."""
+
+    def __init__(self, function: Rule, slope: Rule) -> None:
+        super().__init__(function)
+        self._slope = slope
+        self.derivative(lambda delta, out, x: [chain(delta, slope(x))])
+
+    def linearize(
+        self, operands: Values, wanted: Flags, params: Named, out: Value | None
+    ) -> Linearized[Any]:
+        out, slope = self(*operands) if out is None else out, stored(self._slope(*operands))
+        return out, lambda delta: [chain(delta, slope)]
+
+
+def _gelu_slope(x: Value) -> Value:
+    return _normal_cdf(x) + x * np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+
+
+@partial(_Activation, slope=_gelu_slope)
 def _gelu(x: Value) -> Value:
     return chain(_normal_cdf(x), x)
 
 
-@_gelu.derivative
-def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
-    return [chain(delta, _normal_cdf(x) + x * np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))]
+def _gated_slope(x: Value, logit: Value, rate: Value | float) -> Value:
+    """Of `x * sigmoid(logit)`, where `rate` is the slope of `logit`."""
+    gate = activations.sigmoid(logit)
+    return gate + chain(gate * (1 - gate), x * rate)
 
 
-@Composite
-def _gelu_tanh(x: Value) -> Value:
+def _tanh_logit(x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u).
-    return x * activations.sigmoid(x * (1 + 0.044715 * x * x) * (2 * math.sqrt(2 / math.pi)))
+    return x * (1 + _CUBIC * x * x) * _STEEPNESS
+
+
+def _gelu_tanh_slope(x: Value) -> Value:
+    return _gated_slope(x, _tanh_logit(x), (1 + 3 * _CUBIC * x * x) * _STEEPNESS)
+
+
+@partial(_Activation, slope=_gelu_tanh_slope)
+def _gelu_tanh(x: Value) -> Value:
+    return x * activations.sigmoid(_tanh_logit(x))
+
+
+@partial(_Activation, slope=lambda x: _gated_slope(x, x, 1.0))
+def _silu(x: Value) -> Value:
+    return x * activations.sigmoid(x)
 
 
 def gelu(input: Data, approximate: str = "none") -> Output:
@@ -164,8 +202,7 @@ def gelu(input: Data, approximate: str = "none") -> Output:
 
 def silu(input: Data) -> Output:
     """`x * sigmoid(x)`."""
-    x = floating(input)
-    return x * activations.sigmoid(x)
+    return _silu(floating(input))
 
 
 def mish(input: Data) -> Output:

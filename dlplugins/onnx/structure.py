@@ -168,7 +168,7 @@ def _interleave(node: Node, *parts: Node, strides: Shape) -> Value:
     return interleave.evaluate(*parts, strides=strides)  # type: ignore[return-value]
 
 
-rule("after", "contiguous")(lambda node, x, *_: x)
+rule("after", "contiguous", "stored")(lambda node, x, *_: x)
 rule("barrier")(lambda node, *values: bundle(*values))
 
 

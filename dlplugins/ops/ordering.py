@@ -18,6 +18,9 @@ after = passing("after", lambda x, *_: x)
 # Its operand in C order, by a copy that fuses with nothing, and so can transpose in registers.
 contiguous = passing("contiguous", np.asarray)
 
+# Its operand, computed here, and not later with whatever uses it.
+stored = passing("stored", lambda x: x)
+
 # Whether every check before the barrier that gave its operand has passed. The interpreter would
 # have raised.
 checks_passed = Primitive("checks_passed", lambda _: np.array(True), lambda _: Spec((), BOOL))

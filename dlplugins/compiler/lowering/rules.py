@@ -320,6 +320,7 @@ RULES: dict[Op, Callable[..., Result]] = {
     ordering.barrier: barrier,
     ordering.checks_passed: checks_passed,
     ordering.contiguous: contiguous,
+    ordering.stored: lambda build, spec, x: build.computed(x),
     checks.guarded: guarded,
     bundle: lambda _, spec, *parts: parts,
     shapes.positions: lambda _, spec, anchor, shape: counted(shape),
