@@ -93,7 +93,11 @@ class WeightAverage(Trainers):
 
     def _averages(self, model: nn.Model) -> Iterator[tuple[object, Value]]:
         for weight in model.weights().values():
-            if isinstance(weight, self.Weight) and weight.averaged_share:
+            if (
+                isinstance(weight, self.Weight)
+                and not weight.is_without(WeightAverage)
+                and weight.averaged_share
+            ):
                 yield weight, weight.average
         for part in (model, *model.models().values()):
             if isinstance(part, self.BatchNorm) and part.averaged_batches:

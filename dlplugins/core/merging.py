@@ -109,6 +109,9 @@ class NestedClasses:
         self.names = list(dict.fromkeys(self._name_of.values()))
         self.pieces = {name: self._collect(name) for name in self.names}
 
+    def plugin_of(self, piece: type) -> type | None:
+        return self._plugin_of.get(piece)
+
     def ancestors(self, name: str) -> list[str]:
         """The nested names that any plugin's class of this name extends, nearest first."""
         found = [name]

@@ -74,6 +74,11 @@ class State:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether a function gives its start, which may then depend on when it is made."""
+        return callable(self._initial)
+
     def cell(self, owner: object) -> Cell:
         """Made at first use, from values as they were before the current step."""
         cell: Cell | None = vars(owner).get(self.name)

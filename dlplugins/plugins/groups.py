@@ -1,12 +1,53 @@
-"""Which hyperparameters a group of weights can have values of its own for."""
+"""What a group of weights can have of its own: values of hyperparameters, and plugins to skip."""
 
 import inspect
+from collections.abc import Iterable
 from types import FunctionType
 
 from dlplugins.core.context import Context
+from dlplugins.core.errors import CompositionError, suggestion
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.guards.accesses import names_in, nested_code, variables_of
 from dlplugins.graph.guards.packages import TRUST, Trust
+from dlplugins.plugins.skipping import pieces_named
+
+Plugins = type | str | Iterable[type | str]
+
+
+def pieces_of(hp: Context, names: tuple[str, ...]) -> frozenset[type]:
+    """Those that pass a weight by, if its group is `without` the plugins of these names."""
+    return pieces_named(names, vars(type(hp))["_listed"], hp.nested_classes)
+
+
+def names_to_skip(hp: Context, given: Plugins) -> tuple[str, ...]:
+    """Names, which a checkpoint can hold. It refuses a plugin that would go on acting."""
+    each = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return tuple(sorted({_name_to_skip(hp, plugin) for plugin in each}))
+
+
+def _name_to_skip(hp: Context, given: object) -> str:
+    name = given.__name__ if isinstance(given, type) else given
+    if not isinstance(name, str):
+        raise CompositionError(f"`without` takes plugins, or their names, and not {given!r}.")
+    found = [plugin for plugin in hp.plugins if plugin.__name__ == name]
+    if not found or given not in (name, *found):
+        hint = "" if found else suggestion(name, [plugin.__name__ for plugin in hp.plugins])
+        raise CompositionError(f"`without` names {name}, which is no plugin of this context.{hint}")
+    if len(found) > 1:
+        raise CompositionError(f"`without` cannot tell two plugins named {name} apart. Rename one.")
+    (plugin,) = found
+    if is_builtin(plugin) or not pieces_of(hp, (name,)):
+        raise CompositionError(
+            f"{name} belongs to the whole context: it has no piece that updates one weight, "
+            "so a group cannot be `without` it."
+        )
+    for method in {"deltas", "update"} & vars(plugin).keys():
+        if "is_without" not in _names_reached(hp, [vars(plugin)[method]]):
+            raise CompositionError(
+                f"{name}.{method} acts on all of a step's weights, and never asks "
+                f"`weight.is_without({name})`, so a group cannot be `without` it."
+            )
+    return name
 
 
 def names_in_updates(hp: Context) -> set[str]:
@@ -18,6 +59,10 @@ def names_in_updates(hp: Context) -> set[str]:
         if {"Weight", "Optimizer"} & {name, *nested.ancestors(name)}
         for piece in pieces
     ]
+    return _names_reached(hp, pending)
+
+
+def _names_reached(hp: Context, pending: list[object]) -> set[str]:
     names: set[str] = set()
     seen: dict[int, object] = {}
     while pending:

@@ -13,6 +13,7 @@ from dlplugins.graph.spec import Value
 from dlplugins.graph.state import declared_states
 from dlplugins.ops.bodies import Body, enclosing_bodies
 from dlplugins.plugins.runtime import guard_attribute
+from dlplugins.plugins.skipping import gates, start_states
 
 if TYPE_CHECKING:
     from dlplugins.plugins.weights import Weights
@@ -37,15 +38,28 @@ class BaseOptimizer:
     weight: Any
     """Of the merged class, whose `State` no type checker can know."""
     original_delta: Value
+    _running: type | None = None
 
-    def __init__(self, weight: object, original_delta: Value) -> None:
-        bodies = enclosing_bodies.get()
-        vars(self).update(weight=weight, original_delta=original_delta, _bodies=bodies)
+    def __init__(self, weight: Any, original_delta: Value) -> None:
+        vars(self).update(weight=weight, original_delta=original_delta)
+        vars(self).update(_bodies=enclosing_bodies.get(), skipped_pieces=weight.skipped_pieces)
 
     @fusible
     def delta(self) -> Value:
         """What is subtracted from the weight. Each plugin refines `super().delta()`."""
         return _own_copy(self.original_delta)
+
+    def stage_input(self) -> Value:
+        """In `delta`: the delta as the earlier stages left it.
+
+        Unlike `super().delta()`, it does not run the pieces of this stage that are listed earlier.
+        """
+        if self._running is None:
+            raise CompositionError("`stage_input()` is for an optimizer's `delta` to call.")
+        refining = (piece for piece in reversed(type(self).__mro__) if "delta" in vars(piece))
+        first = next(piece for piece in refining if _rank(piece) == _rank(self._running))
+        found: Value = super(first, self).delta()  # type: ignore[arg-type]
+        return found
 
     @staticmethod
     def _arrange(pieces: Sequence[type]) -> list[type]:
@@ -57,9 +71,10 @@ class BaseOptimizer:
                     f"{piece.__qualname__} declares State, but an optimizer is made anew for each "
                     "update. Declare it in the plugin's `class Weight`."
                 )
-        for piece in sorted(pieces, key=_rank, reverse=True):
+        pieces = sorted(pieces, key=_rank, reverse=True)
+        for piece in pieces:
             runs_once = "delta" in vars(piece) and not is_builtin(piece)
-            arranged += [_once(piece), piece] if runs_once else [piece]
+            arranged += [*gates(piece, pieces), *([_once(piece)] if runs_once else []), piece]
         return arranged
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -93,7 +108,9 @@ def _once(piece: type) -> type:
     """A class to put just outside `piece`, so that asking twice advances its state once."""
 
     class Once:
+        weight: object
         _bodies: tuple[Body, ...]
+        _running: type | None
 
         @fusible
         def delta(self) -> Value:
@@ -101,7 +118,12 @@ def _once(piece: type) -> type:
             if piece not in results or not _is_in_scope(results[piece][0], here):
                 if any(body.side is None for body in here[len(self._bodies) :]):
                     raise TracingError(_BEFORE.format("a scan"))
-                result = super().delta()  # type: ignore[misc]
+                start_states(self.weight, piece)
+                outer, vars(self)["_running"] = self._running, piece
+                try:
+                    result = super().delta()  # type: ignore[misc]
+                finally:
+                    vars(self)["_running"] = outer
                 if result is None:
                     raise CompositionError(
                         f"{piece.__qualname__}.delta returned None, not a delta."

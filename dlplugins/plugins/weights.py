@@ -19,14 +19,15 @@ from dlplugins.graph.display import weight_html
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
-from dlplugins.graph.state import declared_states, standing_in, storable
+from dlplugins.graph.state import standing_in, storable
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Data, Layer, Unknown
-from dlplugins.plugins.groups import names_in_updates
+from dlplugins.plugins.groups import Plugins, names_in_updates, names_to_skip, pieces_of
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
+from dlplugins.plugins.skipping import gates, start_states, update_pieces
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
 from dlplugins.runtime.computation import active
 from dlplugins.runtime.finiteness import require_finite_writes
@@ -57,9 +58,7 @@ class _WholeUpdate:
         if run is None or run.step is None:
             step_with(self.hp, None, {self: delta}, lambda deltas: self.backward(deltas[self]))
             return
-        if self._states is None:
-            # All of them, before the first update, so that none starts from an updated weight.
-            vars(self)["_states"] = [state.cell(self) for state in declared_states(type(self))]
+        start_states(self)
         delta = fitted_delta(self, delta)
         inner = super().backward  # type: ignore[misc]
         token = overrides.set((self.hp, dict(self._overrides.get())))
@@ -74,7 +73,8 @@ class _WholeUpdate:
     def _update_or_undo(self: Any, update: Callable[[Value], None], delta: Value) -> None:
         def checked() -> None:
             update(delta)
-            require_finite_writes((*self._states, self.source), f" of {self.describe()}")
+            states = [x for x in vars(self).values() if type(x) is Cell and x is not self.source]
+            require_finite_writes((*states, self.source), f" of {self.describe()}")
 
         try:
             # Unless a plugin may swallow the error, undoing the whole step undoes this too.
@@ -89,7 +89,6 @@ class Weights(Training):
 
         hp: "Weights"
         scalar_dtype: ClassVar[DType | None] = None
-        _states: list[Cell] | None = None
 
         def __init__(self, data: Data, *, name: str | None = None, trainable: bool = True) -> None:
             refuse_if_traced("make a weight")
@@ -176,8 +175,23 @@ class Weights(Training):
 
         @property
         def group_settings(self) -> dict[str, Any]:
-            """The hyperparameters that `hp.group` has overridden for it."""
+            """The hyperparameters that `hp.group` has overridden for it, and any `without`."""
             return {name: knob.read() for name, knob in self._overrides.get()}
+
+        @property
+        def skipped_pieces(self) -> frozenset[type]:
+            for name, knob in self._overrides.get():
+                if name == "without":
+                    return pieces_of(self.hp, knob.read())  # type: ignore[arg-type]
+            return frozenset()
+
+        def is_without(self, plugin: type) -> bool:
+            """Whether `hp.group` has that plugin pass it by, or its context lacks the plugin."""
+            if plugin not in self.hp.plugins:
+                return True
+            own = update_pieces(plugin, self.hp.nested_classes)
+            is_named = plugin.__name__ in self.group_settings.get("without", ())
+            return is_named or not own.isdisjoint(self.skipped_pieces)
 
         def join_group(self, checked: Mapping[str, object]) -> None:
             """For `hp.group`."""
@@ -207,7 +221,7 @@ class Weights(Training):
 
         @staticmethod
         def _arrange(pieces: Sequence[type]) -> list[type]:
-            return [_WholeUpdate, *pieces]
+            return [_WholeUpdate, *(x for piece in pieces for x in (*gates(piece, pieces), piece))]
 
         def __repr__(self) -> str:
             return f"<{type(self).__name__} {self._name.value} {self.spec}>"
@@ -255,8 +269,13 @@ class Weights(Training):
     def _per_weight_cache(self) -> set[str]:
         return names_in_updates(self)
 
-    def group(self, weights_or_model: object, /, **values: object) -> None:
-        """Overrides hyperparameters while these weights are updated. Call it again to change them."""
+    def group(
+        self, weights_or_model: object, /, *, without: Plugins | None = None, **values: object
+    ) -> None:
+        """Overrides hyperparameters while these weights are updated. Call it again to change them.
+
+        The pieces of the plugins in `without` pass these weights by.
+        """
         declared = self.hyperparameters
         for name in values:
             if name not in declared:
@@ -271,6 +290,8 @@ class Weights(Training):
                     "while a weight is updated, so a group's value would be ignored."
                 )
         checked = {name: declared[name].checked(value) for name, value in values.items()}
+        if without is not None:
+            checked["without"] = names_to_skip(self, without)
         weights = weights_in(weights_or_model)
         for weight in weights:
             if weight.hp is not self:

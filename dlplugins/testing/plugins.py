@@ -21,6 +21,7 @@ from dlplugins.core.origins import warn
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.guards.accesses import names_in
 from dlplugins.graph.spec import Value
+from dlplugins.graph.state import declared_states
 from dlplugins.testing.attributes import PluginCode
 from dlplugins.testing.skipping import SKIPS_AFTER, Skipper
 from dlplugins.training.checkpoints import gather
@@ -150,6 +151,11 @@ class _Run:
         trainer = self.hp.Trainer(self._model, nn.cross_entropy, metrics=[nn.accuracy])
         data = Dataset(x, y, batch_size=8, shuffle=True)
         trainer.fit(data, epochs, Dataset(x[:8], y[:8]), path, progress=False)
+        # A trace starts the `State` of a branch that the interpreter never enters.
+        for weight in self._model.weights().values():
+            for state in declared_states(type(weight)):
+                if not state.is_computed:
+                    state.cell(weight)
         return gather(self._model, [self.hp])[0]
 
 
@@ -181,6 +187,7 @@ def _require_super(hp: Builtins, reached: set[tuple[type, str]]) -> None:
             for owner in filterfalse(is_builtin, merged.__mro__):
                 method = inspect.unwrap(vars(owner).get(name, len))
                 used = {*names_in(method.__code__)} if inspect.isfunction(method) else {"super"}
+                used |= {"super"} if "stage_input" in used else set()
                 # A helper may pass the call on, but one made by a class's name skips plugins.
                 if "super" not in used and (name in used or not is_reached):
                     title = f"{owner.__qualname__.rpartition('<locals>.')[2]}.{name}"
