@@ -3,10 +3,11 @@
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spec import Shape, Value, spec_of
-from dlplugins.ops.convolution import Slide, Slides, Steps, correlate, correlate_transposed
+from dlplugins.ops.convolution import Slide, Slides, Steps, correlate, correlate_transposed, patches
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
+from dlplugins.runtime.linear_maps import AS_ROWS
 
 Padding = tuple[tuple[int, int], ...]
 # The stride, the padding, the dilation and the groups.
@@ -67,6 +68,19 @@ def _convolution(x: Value, weight: Value, slides: Slides, groups: int) -> Value:
             f"to an input of shape {x.shape}, which has {x.shape[1]} channels."
         )
     return _from_image(correlate(_image(x, groups), _kernel(weight, groups), slides=slides))
+
+
+def _as_rows(
+    x: Value, delta: Value, weight: Value, slides: Slides, groups: int
+) -> tuple[Value, Value] | None:
+    if groups > 1:
+        return None
+    windows = patches(channels_last(x), weight.shape[2:], slides)
+    outputs = len(weight)
+    return windows.reshape(-1, weight.size // outputs), channels_last(delta).reshape(-1, outputs)
+
+
+AS_ROWS[_convolution] = _as_rows
 
 
 @Composite

@@ -25,6 +25,7 @@ from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.plugins.weights import Weight
 from dlplugins.runtime.computation import Mode, mode_source
+from dlplugins.runtime.linear_maps import AS_ROWS, rows_of_product
 from dlplugins.symbolic.shared import create_shared_variable
 
 if TYPE_CHECKING:
@@ -73,6 +74,9 @@ def _(x: Value, weight: Value, *bias: Value) -> Value:
     x = cast(x, weight.dtype)
     out = x @ weight if x.ndim == 2 else matmul(x, weight)
     return out + bias[0] if bias else out
+
+
+AS_ROWS[dense] = rows_of_product
 
 
 class Dense(Affine):

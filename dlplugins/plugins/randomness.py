@@ -30,7 +30,7 @@ def draw_counters(stream: Stream) -> list[Node]:
 class Random(PartOfContext):
     """`hp.random`. Parameters may be layers, and derivatives flow into them.
 
-    In an optimizer's update, a draw is an array in place of a layer.
+    In a plugin's `deltas`, and in an update, a draw is an array in place of a layer.
     """
 
     def __init__(self, hp: Operators) -> None:
@@ -51,7 +51,7 @@ class Random(PartOfContext):
         if broadcast_shape("A draw", [given, shape]) != shape:
             raise ShapeError(f"Parameters of shape {given} do not fit a draw of shape {shape}.")
         run = active.get()
-        if run is not None and run.has_deltas:
+        if run is not None and run.draws_at_once:
             cell = self.stream.cell(None)
             cell.write(cell.read() + 1)
             return op(cell.read(), shape=shape, dtype=dtype)

@@ -1,15 +1,18 @@
 """`train` and `predict`, and the two methods by which plugins change a whole step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.fusible import fusible
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current, within
 from dlplugins.graph.node import Node, is_weight
-from dlplugins.graph.op import INPUT
+from dlplugins.graph.op import INPUT, input_node
 from dlplugins.graph.spec import BOOL, Operand, Spec, Value
 from dlplugins.graph.state import State
 from dlplugins.plugins.differentiable import Layer
@@ -17,11 +20,13 @@ from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLit
 from dlplugins.plugins.randomness import Random
 from dlplugins.plugins.tapes import Tapes
 from dlplugins.runtime.computation import Run, active, mode_source
-from dlplugins.runtime.evaluation import evaluate
+from dlplugins.runtime.evaluation import evaluate, values_within
 from dlplugins.runtime.instances import as_layers
+from dlplugins.runtime.linear_maps import LinearMap
 from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.runtime.step import NO_AUX, Step, find_deltas
 from dlplugins.runtime.updates import fitted_delta, run_fusible, step_with, unfused_backward
+from dlplugins.transforms.derivatives import jvp, vjp
 
 T = TypeVar("T")
 
@@ -84,6 +89,32 @@ class Training(Tapes):
         """Returns `(value, {weight: delta})`, and changes nothing. Override it to take two passes."""
         return find_deltas(self, as_layers(self, loss), weights)
 
+    @contextmanager
+    def linear_maps(self) -> Iterator[list[LinearMap]]:
+        """In `deltas`: a list that `super().deltas`, within the block, fills from its own pass.
+
+        It has each use of a trained weight by `Dense`, `x @ weight` or a convolution of one group.
+        """
+        run = _run_of_step("linear_maps")
+        before, found = run.linear_maps, list[LinearMap]()
+        run.linear_maps = *before, found
+        try:
+            yield found
+        finally:
+            run.linear_maps = before
+
+    def hessian_product(self, loss: object, vectors: Mapping[Any, Value]) -> dict[Any, Value]:
+        """In `deltas`: the Hessian of `loss` by these weights, times a vector with a part for each."""
+        run, weights = _run_of_step("hessian_product"), list(vectors)
+        if not weights:
+            return {}
+        bound = {input_node(w.spec): fitted_delta(w, vectors[w], "The vector for") for w in weights}
+        roots = flatten_tree(as_layers(self, loss))[0]
+        slopes = vjp(roots, weights, [1.0] * len(roots), allow_unused=True)
+        products = jvp(slopes, weights, list(bound), allow_unused=True)
+        found = values_within(products, replace(run, bound=run.bound | bound), is_repeat=True)
+        return dict(zip(weights, found, strict=True))
+
     @fusible
     def update(self, deltas: Deltas) -> None:
         """Gives each weight its delta. Override it to act on a whole step's deltas at once."""
@@ -122,6 +153,13 @@ class Training(Tapes):
         super().write_hyperparameter(name, value)
         if name == "seed" and "random" in vars(self):
             self.random.stream.restart(value)
+
+
+def _run_of_step(method: str) -> Run:
+    run = active.get()
+    if run is None or run.step is None:
+        raise UnsupportedError(f"`hp.{method}` is for a plugin's `deltas` to call, within a step.")
+    return run
 
 
 def _each_backward(deltas: Deltas) -> None:

@@ -1,7 +1,7 @@
 """Layers made ready to run: their program, and where each of its inputs comes from."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -18,11 +18,13 @@ from dlplugins.graph.locking import UNOWNED, Domain
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Value
+from dlplugins.graph.tracing import Tracing
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
 from dlplugins.runtime.families import standing_in
 from dlplugins.runtime.job import Job
+from dlplugins.runtime.linear_maps import LinearMap
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Values
 
@@ -108,10 +110,20 @@ class Run:
     """Those that the run has drawn from, and must move on when it ends."""
     observed: dict[Node, Value] = field(default_factory=dict)
     """The statistics of the step's first forward pass, by the node that observed each."""
-    has_deltas: bool = False
-    """Whether the step has come to its update, where a draw is made on the spot."""
+    draws_at_once: bool = False
+    """Whether a draw is a value, as in a plugin's part of a step, and not a layer."""
+    linear_maps: tuple[list[LinearMap], ...] = ()
+    """Lists that each pass fills."""
     is_updating: bool = False
     """Whether a fusible update is under way, which needs no job for its parts."""
+
+    @contextmanager
+    def drawing(self, *, at_once: bool) -> Iterator[None]:
+        before, self.draws_at_once = self.draws_at_once, at_once
+        try:
+            yield
+        finally:
+            self.draws_at_once = before
 
     def move_streams(self) -> None:
         for stream in self.streams:
@@ -197,7 +209,12 @@ class Computation:
             return keys[live] if keys else live.cell(stepping).read()
 
         given = iter(arguments)
-        return [on_host(next(given)) if live is None else read(live) for live in self.live]
+        values = [on_host(next(given)) if live is None else read(live) for live in self.live]
+        if isinstance(trace := current.get(), Tracing) and trace.writes:
+            # What traced code read of a cell stays as it was then, whatever was written since.
+            pairs = zip(self.inputs, self.live, values, strict=True)
+            return [leaf if trace.reads.get(live) is leaf else x for leaf, live, x in pairs]  # type: ignore[arg-type]
+        return values
 
 
 def _own_value(leaf: Node, bound: dict[Node, Any], lazily: bool) -> Any:

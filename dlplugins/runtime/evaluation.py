@@ -17,6 +17,7 @@ from dlplugins.graph.waiting import holding
 from dlplugins.ops.bodies import enclosing_bodies
 from dlplugins.runtime.computation import Computation, Run, active
 from dlplugins.runtime.diagnosis import locate
+from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.job import interpret
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Values
@@ -94,6 +95,8 @@ class Prediction:
         count = len(results) - len(self._written)
         for cell, value in zip(self._written, results[count:], strict=True):
             cell.write(storable(value, "a shared variable"))
+        if weights := [cell for cell in self._written if cell.owner]:
+            require_finite_writes(weights, in_step=False)
         return results[:count]
 
     @property
@@ -148,12 +151,15 @@ def _run_forward(computation: Computation, inputs: Values) -> list[Value]:
         raise
 
 
-def values_within(roots: Sequence[Node], step: Run) -> list[Value]:
-    """Evaluates layers as part of a step that is under way."""
+def values_within(roots: Sequence[Node], step: Run, is_repeat: bool = False) -> list[Value]:
+    """Evaluates layers as part of a step that is under way. A repeat fires no traces."""
     computation = Computation(roots)
     step.streams.update(computation.streams)
     inputs = computation.input_values(computation.argument_values(step.bound), True, True)
-    return _run_forward(computation, inputs)
+    with step.drawing(at_once=False):
+        return (
+            computation.quiet_program()(*inputs) if is_repeat else _run_forward(computation, inputs)
+        )
 
 
 def example_of(node: Node, known: Examples, training: bool, stepping: bool) -> Value:

@@ -15,7 +15,9 @@ from dlplugins.ops.checks import is_plainly_finite
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 
 
-def require_finite_writes(cells: Iterable[Cell] | None = None, owner: str = "") -> None:
+def require_finite_writes(
+    cells: Iterable[Cell] | None = None, owner: str = "", in_step: bool = True
+) -> None:
     """Checks what the step has written so far. An entry that was not finite may stay so."""
     transaction = current.get()
     assert transaction is not None
@@ -37,9 +39,10 @@ def require_finite_writes(cells: Iterable[Cell] | None = None, owner: str = "") 
             if not np.all(_is_acceptable(value, old)):
                 weight = cell.owner and cell.owner()
                 subject = weight.describe() if isinstance(weight, Node) else cell.label + owner
+                ending = f", though the loss and its deltas were finite. {UNCHANGED}"
                 raise NonFiniteError(
                     f"The update would put {kind_of_fault(value)} in {subject}, which is "
-                    f"{spec_of(value).dtype}, though the loss and its deltas were finite. {UNCHANGED}"
+                    f"{spec_of(value).dtype}{ending if in_step else '. No `add_update` took effect.'}"
                 )
 
 

@@ -15,6 +15,7 @@ from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation, Run
 from dlplugins.runtime.diagnosis import locate
 from dlplugins.runtime.job import Job
+from dlplugins.runtime.linear_maps import linear_map, linear_slots
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Trainable
 from dlplugins.runtime.shipped import traces_users_code
@@ -24,18 +25,29 @@ class Gradient:
     """The first `losses` roots of the computation are seeded with ones. The rest are only computed."""
 
     def __init__(
-        self, hp: Evaluator, computation: Computation, losses: int, weights: Iterable[Trainable]
+        self,
+        hp: Evaluator,
+        computation: Computation,
+        losses: int,
+        weights: Iterable[Trainable],
+        finds_maps: bool = False,
     ) -> None:
         self._hp, self._computation, self._losses = hp, computation, losses
         self._job: Job | None = None
         chosen = set(weights)
         self._wanted = tuple([leaf in chosen for leaf in computation.inputs])
         self._weights: list[Trainable] = list(compress(computation.inputs, self._wanted))  # type: ignore[arg-type]
+        program = computation.program
+        self._maps = (
+            linear_slots(program, chosen_inputs(program, self._wanted)) if finds_maps else []
+        )
 
     def job(self, is_passing: bool = False) -> Job:
-        purpose, computation = ("deltas", self._losses, self._wanted), self._computation
+        purpose = ("deltas", self._losses, self._wanted, *self._maps)
+        computation = self._computation
         usage = Usage(computation.program, trains=True)
-        self._job = computation.job(self._hp, purpose, usage, is_passing=is_passing)
+        may_vary = not self._maps  # Their slots are those of its own program.
+        self._job = computation.job(self._hp, purpose, usage, (), may_vary, is_passing)
         return self._job
 
     def find(
@@ -57,18 +69,26 @@ class Gradient:
         rest = iter(results[len(computation.roots) :])
         for node, _ in computation.observations:
             run.observed.setdefault(node, next(rest))
+        applied = [(computation.nodes[at], next(rest)) for at in self._maps]
+        maps = [linear_map(node, x, next(rest)) for node, x in applied]
+        for wanted in run.linear_maps:
+            wanted[:] = filter(None, maps)
         deltas = zip(self._weights, rest, strict=True)
         return results[: len(computation.roots)], {w: d for w, d in deltas if d is not None}
 
     def body(self, arguments: Sequence[Value]) -> list[Any]:
-        """The value of each root, each statistic observed, and each weight's delta or None."""
+        """The values of the roots, the statistics and the linear maps' inputs. Then the delta, or
+        None, of each of those maps and of each weight.
+        """
         computation, executor = self._computation, self._hp.executor
         program = computation.running_program
         inputs = computation.input_values(arguments, training=True, stepping=True)
-        sources = chosen_inputs(program, self._wanted)
+        sources = [*self._maps, *chosen_inputs(program, self._wanted)]
         shown = [*program.outputs, *(slot for _, slot in computation.observations)]
+        shown += [program.instructions[at][1][0] for at in self._maps]
         if (
             self._job
+            and not self._maps
             and not is_tracing()
             and executor.policy.should_run_op_by_op(self._job.usage, self._job.interpreted_runs)
         ):
@@ -77,7 +97,7 @@ class Gradient:
                 return results
         try:
             with computation.inspected_by(self._hp):
-                sweep = Sweep(program, inputs, sources)
+                sweep = Sweep(program, inputs, set(sources))
         except BoundsError as error:
             locate(error, computation, inputs)
             raise

@@ -220,7 +220,8 @@ class Step:
         run = Run(True, dict(zip(self.computation.arguments, arguments, strict=True)), step=self)
         self.aux_values, self._has_deltas = None, False
         with assigned(active, run):
-            values, by_loss = self._gradients()
+            with run.drawing(at_once=True):
+                values, by_loss = self._gradients()
             aux = values_within(self.aux, run) if self.aux_values is None else self.aux_values
             self.aux_values = None
             if is_tracing() and self._updates_are_shipped():
@@ -291,9 +292,10 @@ def find_deltas(
     else:
         roots, structure = flatten_tree(loss)
         computation = Computation([*roots, *(step.aux if step else [])])
-    gradient = Gradient(hp, computation, len(roots), weights)
+    gradient = Gradient(hp, computation, len(roots), weights, bool(run.linear_maps))
     is_passing = bool(step and step.job and step.job.is_passing)
-    values, deltas = gradient.find(run, step is not None and step.is_hot, is_passing)
+    with run.drawing(at_once=False):
+        values, deltas = gradient.find(run, step is not None and step.is_hot, is_passing)
     if run.step is None:
         Run(True, step=gradient, streams=computation.streams).move_streams()
     if step is not None and step.aux_values is None:

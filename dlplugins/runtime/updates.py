@@ -124,7 +124,7 @@ def finish(
             hp.hooks.hook.after_deltas(step=hp.step, deltas=own)
     run = active.get()
     assert run is not None
-    run.has_deltas = True
+    run.draws_at_once = True
     update(deltas)
     for hp in contexts:
         hp.step += 1
@@ -166,7 +166,7 @@ def update_outside_a_step(contexts: Iterable[Updater], update: Callable[[], None
     """Runs what changes weights as a step would: whole or not at all, and leaving all finite."""
 
     def act() -> None:
-        run = Run(training=True, step=update, has_deltas=True)
+        run = Run(training=True, step=update, draws_at_once=True)
         with assigned(active, run), np.errstate(all="ignore"):
             update()
             require_finite_writes()

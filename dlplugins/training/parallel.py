@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from itertools import chain, compress
 from typing import Any, TypeVar
 
+from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.hooks import hookimpl
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current
@@ -153,6 +154,21 @@ class DataParallel(Trainers):
         values, reached = zip(*ranks().gather("taking a step", report), strict=True)
         agreement.require_same_layout([list(compress(layouts[0], each)) for each in reached])
         return mean_value(values, shares), mean_deltas(own, shares[self.rank])
+
+    def linear_maps(self) -> Any:
+        self._refuse_if_shared("linear_maps")
+        return super().linear_maps()
+
+    def hessian_product(self, loss: object, vectors: Any) -> Any:
+        self._refuse_if_shared("hessian_product")
+        return super().hessian_product(loss, vectors)
+
+    def _refuse_if_shared(self, method: str) -> None:
+        if self.ranks > 1:
+            raise UnsupportedError(
+                f"Under DataParallel, `hp.{method}` would see only this process's rows, and the "
+                "weights would drift apart. Use one process, or an optimizer that needs only deltas."
+            )
 
     def size_over_ranks(self, size: Operand) -> Any:
         if self.ranks == 1 or self.has_whole_batch:
