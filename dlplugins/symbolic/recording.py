@@ -54,7 +54,9 @@ class Recording(Tracing):
             self.frame = None
 
     def write(self, cell: Cell, value: Value) -> None:
-        self.refuse("assign to a weight, `State` or a variable; `add_update` changes a variable")
+        self.refuse(
+            "assign to a weight, `State` or a variable; `add_update` changes one at the end"
+        )
 
     def refuse(self, action: str) -> None:
         raise TracingError(

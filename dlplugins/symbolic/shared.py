@@ -10,7 +10,7 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, DTypeError, ShapeError, TracingError
 from dlplugins.core.origins import is_ours
 from dlplugins.graph.cell import Cell, current, refuse_if_traced
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import INPUT, as_node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import storable
@@ -39,7 +39,7 @@ class SharedVariable(Node):
     def set_value(self, value: object) -> None:
         """Keeps the shape and dtype. Floats are rounded to fit; nothing else may be lost."""
         given = storable(value, self.describe())
-        self._require_shape(spec_of(given))
+        _require_shape(self, spec_of(given))
         is_float = self.dtype.kind == "f"
         is_castable = is_float or np.all(np.isfinite(given))
         stored = np.asarray(given).astype(self.dtype) if is_castable else None
@@ -49,23 +49,6 @@ class SharedVariable(Node):
 
     def describe(self) -> str:
         return f"the shared variable `{self.name}`"
-
-    def _require_shape(self, spec: Spec) -> None:
-        if spec.shape != self.shape:
-            raise ShapeError(f"The shape of {self.describe()} is {self.shape}, not {spec.shape}.")
-
-    def fitted(self, value: Node) -> Value:
-        self._require_shape(value.spec)
-        if value.spec.weak:
-            is_exact = np.result_type(value.dtype.type(0).item(), self.dtype) == self.dtype
-        else:
-            is_exact = np.can_cast(value.dtype, self.dtype, "safe")
-        if not is_exact:
-            raise DTypeError(
-                f"Updating {self.describe()}, which is {self.dtype}, with {value.dtype} would lose "
-                f"precision. Create it as {value.dtype}, or cast with `.astype`."
-            )
-        return cast(value, self.dtype)
 
     def _refuse_in_place(self, other: object) -> NoReturn:
         raise TracingError(
@@ -77,6 +60,25 @@ class SharedVariable(Node):
 
     def __repr__(self) -> str:
         return f"<SharedVariable {self.name} {self.spec}>"
+
+
+def _require_shape(held: Node, spec: Spec) -> None:
+    if spec.shape != held.shape:
+        raise ShapeError(f"The shape of {held.describe()} is {held.shape}, not {spec.shape}.")
+
+
+def _fitted(held: Node, value: Node) -> Value:
+    _require_shape(held, value.spec)
+    if value.spec.weak:
+        is_exact = np.result_type(value.dtype.type(0).item(), held.dtype) == held.dtype
+    else:
+        is_exact = np.can_cast(value.dtype, held.dtype, "safe")
+    if not is_exact:
+        raise DTypeError(
+            f"Updating {held.describe()}, which is {held.dtype}, with {value.dtype} would lose "
+            f"precision. Create it as {value.dtype}, or cast with `.astype`."
+        )
+    return cast(value, held.dtype)
 
 
 def create_shared_variable(initial_value: Any, name: str | None = None) -> SharedVariable:
@@ -111,10 +113,13 @@ def current_scope(function: str) -> effects.Effects:
     return scope
 
 
-def add_update(variable: SharedVariable, value: object) -> None:
-    """Gives `variable` this value when the call ends. Until then, it keeps its old one."""
-    if not isinstance(variable, SharedVariable):
-        raise ArgumentError(
-            f"`add_update` takes a shared variable, not {variable!r}. A weight is updated by `.train()`."
-        )
-    current_scope("add_update").update(variable, as_node(variable.fitted(as_node(value))))
+def add_update(variable: Node, value: object) -> None:
+    """Gives a shared variable or a weight this value when the call ends, after any `train()` in it.
+
+    Until then, it keeps its old one.
+    """
+    if not (
+        isinstance(variable, SharedVariable) or (isinstance(variable, Node) and is_weight(variable))
+    ):
+        raise ArgumentError(f"`add_update` takes a shared variable or a weight, not {variable!r}.")
+    current_scope("add_update").update(variable, as_node(_fitted(variable, as_node(value))))
