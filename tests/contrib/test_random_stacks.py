@@ -14,6 +14,9 @@ from tests.helpers import context
 
 SEEDS = range(int(os.environ.get("DLPLUGINS_STACKS", 4)))
 OPTIMIZERS = ["LearningRate", "Momentum", "Adam", "AdamW", "AdaMax", "RMSProp", "Adagrad", "Lion"]
+BY_WINDOW = ["Muon", "Shampoo", "SOAP", "ScheduleFree"]
+BY_BATCH = ["Sophia", "KFAC", "LBFGS"]
+"""They refuse windows of several batches."""
 OTHERS = {
     "ClipByGlobalNorm": {"clip_norm": 0.3},
     "ClipByValue": {"clip_value": 0.05},
@@ -46,13 +49,17 @@ class Tagger(nn.Model):
 class Case:
     """`by_batch` allows what looks at a batch as a whole, and so differs for a larger one."""
 
-    def __init__(self, seed, by_batch):
+    def __init__(self, seed, by_batch, optimizer=None):
         self.rng = rng = random.Random(seed)
         others = rng.sample([*OTHERS, *["SharpnessAware"] * by_batch], rng.randint(2, 6))
-        self.names = [rng.choice(OPTIMIZERS), "GradientAccumulation", *others]
+        self.names = [optimizer or rng.choice(OPTIMIZERS), "GradientAccumulation", *others]
         rng.shuffle(self.names)
         self.names.sort(key=lambda name: name != "LearningRate")  # Others extend it.
-        self.loss = rng.choice(LOSSES[: 2 if "SharpnessAware" in others else 3])
+        if optimizer == "LBFGS":
+            self.names = [name for name in self.names if name not in ("L1", "L2")]
+        overrides_deltas = "SharpnessAware" in others or optimizer == "ScheduleFree"
+        self.loss = rng.choice(LOSSES[: 2 if overrides_deltas else 3])
+        self.optimizer = optimizer
         self.grouped, self.frozen = (rng.choice(["first", "head", None]) for _ in range(2))
         self.is_norm_frozen = not by_batch or rng.random() < 0.3
         self.window = rng.randint(2, 3)
@@ -67,6 +74,8 @@ class Case:
 
     def model(self, machine, window=None, seed=0):
         options = {"learning_rate": 0.05, "accumulation_steps": window or self.window, "seed": seed}
+        if self.optimizer in BY_BATCH:
+            options["accumulation_steps"] = 1
         for name in self.names:
             options |= OTHERS.get(name, {})
         plugins = [getattr(contrib, name) for name in self.names]
@@ -75,6 +84,8 @@ class Case:
         model.norm.trainable = not self.is_norm_frozen
         if self.grouped:
             hp.group(getattr(model, self.grouped), learning_rate=0.02)
+        if self.optimizer:
+            hp.group(model.head.bias, without=[self.optimizer])
         if self.frozen:
             getattr(model, self.frozen).trainable = False
         return model
@@ -87,9 +98,15 @@ class Case:
         return np.stack([model(x).predict(), trainer.predict(x)])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_accumulating_equals_the_large_batch(machine, seed):
-    case = Case(seed, by_batch=False)
+def cases(named):
+    """Each named optimizer gets a quarter as many stacks as the others share."""
+    own = [(f"{name} {seed}", name) for name in named for seed in SEEDS[::4]]
+    return [(seed, None) for seed in SEEDS] + own
+
+
+@pytest.mark.parametrize(("seed", "optimizer"), cases(BY_WINDOW))
+def test_accumulating_equals_the_large_batch(machine, seed, optimizer):
+    case = Case(seed, by_batch=False, optimizer=optimizer)
     cuts = itertools.pairwise(range(0, len(case.batches) + 1, case.window))
     large = [map(np.concatenate, zip(*case.batches[a:b], strict=True)) for a, b in cuts]
     expected = case.trained(case.model("numpy", window=1), large)
@@ -98,9 +115,9 @@ def test_accumulating_equals_the_large_batch(machine, seed):
     assert not np.allclose(found, case.trained(case.model("numpy"), []))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_resuming_and_copying_equal_going_on(machine, seed, tmp_path):
-    case = Case(f"resumed {seed}", by_batch=True)
+@pytest.mark.parametrize(("seed", "optimizer"), cases(BY_WINDOW + BY_BATCH))
+def test_resuming_and_copying_equal_going_on(machine, seed, optimizer, tmp_path):
+    case = Case(f"resumed {seed}", by_batch=True, optimizer=optimizer)
     model, cut = case.model(machine), case.rng.randint(1, len(case.batches) - 1)
     case.trained(model, case.batches[:cut])
     save(tmp_path / "m", model)

@@ -1,0 +1,79 @@
+"""Muon (Jordan et al., 2024), which orthogonalises the momentum of each matrix."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from dlplugins import Count, Fraction, Models, NonNegative, Positive, State, Value, Weights, fusible
+from plugins_contrib.learning_rate import LearningRate
+from plugins_contrib.weight_decay import WeightDecay
+
+_DEFAULT_DECAY = 0.1
+
+
+class Muon(LearningRate, WeightDecay):
+    """As `torch.optim.Muon`, but in the weight's own precision. For a matrix with gradient `g`:
+
+    m = muon_momentum * m + (1 - muon_momentum) * g
+    x = muon_momentum * m + (1 - muon_momentum) * g if muon_nesterov else m
+    x = x / max(norm(x), muon_epsilon)
+    x = a * x + (b * x @ x.T + c * (x @ x.T) @ (x @ x.T)) @ x, muon_steps times
+    direction = x * sqrt(max(1, outputs / inputs)) + weight_decay * weight
+
+    With `muon_scaling="match_rms_adamw"`, the factor is `0.2 * sqrt(max(outputs, inputs))`. A matrix
+    is taken as (inputs, outputs), like `Dense.weight`; an `Embedding`'s is as in PyTorch. Any other
+    weight, such as a bias or a convolution's kernel, is left to the optimizer listed before Muon.
+    Unless `weight_decay` is given, it is 0.1 for Muon's matrices, and that optimizer's own for the rest.
+    """
+
+    learning_rate: NonNegative = 1e-3
+    weight_decay: NonNegative | None = None  # type: ignore[assignment]
+    muon_momentum: Fraction = 0.95
+    muon_nesterov: bool = True
+    muon_steps: Count = 5
+    muon_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    muon_epsilon: Positive = 1e-7
+    muon_scaling: Literal["original", "match_rms_adamw"] = "original"
+
+    class Weight(Weights.Weight):
+        muon_buffer = State()
+        is_table = False
+
+    class Embedding(Models.Embedding):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords)
+            vars(self.weight)["is_table"] = True
+
+    class Optimizer(WeightDecay.Optimizer):
+        hp: "Muon"
+
+        @fusible
+        def delta(self) -> Value:
+            weight, hp = self.weight, self.hp
+            if weight.ndim != 2 or not weight.size:
+                return super().delta()
+            gradient, kept = self.stage_input(), hp.muon_momentum
+            weight.muon_buffer = m = kept * weight.muon_buffer + (1 - kept) * gradient
+            x = self._orthogonalised(kept * m + (1 - kept) * gradient if hp.muon_nesterov else m)
+            inputs, outputs = weight.shape[::-1] if weight.is_table else weight.shape
+            if hp.muon_scaling == "original":
+                direction: Value = x * max(1, outputs / inputs) ** 0.5
+            else:
+                direction = x * (0.2 * max(outputs, inputs) ** 0.5)
+            return direction if self.is_decay_decoupled() else direction + self.decay()
+
+        def decay_rate(self) -> float:
+            is_default = self.hp.weight_decay is None and self.weight.ndim == 2
+            return _DEFAULT_DECAY if is_default else super().decay_rate()
+
+        def _orthogonalised(self, x: Value) -> Value:
+            a, b, c = self.hp.muon_coefficients
+            # In float64, where the squares of a large gradient do not overflow.
+            norm = np.sqrt(np.sum(np.square(x.astype(float))))
+            x = x * (1 / np.maximum(norm, self.hp.muon_epsilon)).astype(x.dtype)
+            is_tall = x.shape[0] > x.shape[1]
+            for _ in range(self.hp.muon_steps):
+                gram = x.T @ x if is_tall else x @ x.T
+                change = b * gram + c * (gram @ gram)
+                x = a * x + (x @ change if is_tall else change @ x)
+            return x
