@@ -1,6 +1,8 @@
 import runpy
 from pathlib import Path
 
+from tests.hub import require_hub
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -20,6 +22,11 @@ def test_the_physics_informed_network_matches_the_exact_solution():
 
 def test_the_cnn_reaches_96_percent():
     assert run("mnist_cnn", epochs=6) >= 0.96
+
+
+def test_a_pretrained_resnet_learns_digits_in_one_short_epoch():
+    require_hub()
+    assert run("fine_tune", epochs=1, digits=1500) > 0.8
 
 
 def test_the_sequence_model_learns_to_reverse():
