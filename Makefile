@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4
 
-.PHONY: demo test test-peers soak graphs-0 graphs-1 sanitize bench
+.PHONY: demo test test-peers test-hub soak graphs-0 graphs-1 sanitize bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -20,6 +20,11 @@ test: $(VENV)/.test
 # Each test that runs PyTorch has "torch" in its name.
 test-peers: $(VENV)/.peers
 	$(BIN)/python -m pytest -p tests.references.no_skips -k torch -m "not cuda"
+
+# With the notebook that `make test` leaves out. Here an unreachable hub is a failure.
+test-hub: $(VENV)/.test
+	DLPLUGINS_HUB=1 $(BIN)/python -m pytest -p tests.references.no_skips tests/test_docs.py \
+		tests/test_examples.py tests/test_notebooks.py -k "fine_tuning or pretrained or README"
 
 soak: $(VENV)/.test
 	DLPLUGINS_SOAK=1 DLPLUGINS_KILLS=200 $(PYTEST) --dist worksteal tests/robustness \

@@ -11,6 +11,12 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# Outputs say nothing of this machine's speed, nor of what it had yet to download.
+QUIET = {
+    "TQDM_BAR_FORMAT": "{l_bar}{bar:20}| {n_fmt}/{total_fmt}{postfix}",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+}
 
 
 def executed(path):
@@ -20,7 +26,7 @@ def executed(path):
     # What C libraries write is about this machine, such as its font settings. Python's is kept.
     client.extra_arguments = ["--IPKernelApp.capture_fd_output=False"]
     with TemporaryDirectory() as folder:
-        settings = {"IPYTHONDIR": folder, "PYTHONPATH": str(ROOT)}
+        settings = {"IPYTHONDIR": folder, "PYTHONPATH": str(ROOT), **QUIET}
         inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
         client.execute(cwd=folder, env=inherited | settings)
     notebook.metadata.language_info = {"name": "python", "pygments_lexer": "ipython3"}

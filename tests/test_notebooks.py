@@ -1,6 +1,7 @@
 """The notebooks run cleanly, and are committed with outputs that suit any reader."""
 
 import json
+import os
 import re
 import runpy
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook
+
+from tests.hub import needs_hub
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "run_notebooks.py"))
 each_notebook = pytest.mark.parametrize("path", SCRIPT["NOTEBOOKS"], ids=lambda path: path.stem)
@@ -42,6 +45,8 @@ def kinds_of_output(notebook):
 
 @each_notebook
 def test_it_runs_cleanly_and_shows_what_was_committed(path):
+    if needs_hub(path.read_text(encoding="utf-8")) and not os.environ.get("DLPLUGINS_HUB"):
+        pytest.skip("It downloads models and trains for a minute. `make test-hub` runs it.")
     fresh = SCRIPT["executed"](path)
     assert complaints(fresh) == []
     assert kinds_of_output(fresh) == kinds_of_output(nbformat.read(path, as_version=4))
