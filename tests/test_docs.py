@@ -13,6 +13,7 @@ import pytest
 import dlplugins
 from dlplugins import Builtins, DLPluginsError
 from dlplugins.core.context import Context
+from tests.hub import needs_hub, require_hub
 from tests.robustness.support import output_of
 
 ROOT = Path(__file__).parents[1]
@@ -50,6 +51,8 @@ def links(page):
 def run_examples(page):
     namespace = {"__name__": "__main__"}
     for block in blocks(page, "python"):
+        if needs_hub(block[2]):
+            require_hub()  # The blocks before it have run by now.
         padding = "\n" * block.string.count("\n", 0, block.start(2))  # Errors give the page's line.
         exec(compile(padding + block[2], str(page), "exec"), namespace)
     return namespace
