@@ -87,6 +87,8 @@ from dlplugins.transforms.derivatives import (
     substitute,
     vjp,
 )
+from dlplugins.transforms.looping import while_loop
+from dlplugins.transforms.mapping import vmap
 from dlplugins.transforms.recomputing import recompute
 
 __all__ = [
@@ -192,5 +194,7 @@ __all__ = [
     "trace",
     "trace_print",
     "vjp",
+    "vmap",
     "watch",
+    "while_loop",
 ]

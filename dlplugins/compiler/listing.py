@@ -42,7 +42,7 @@ def _describe_kernel(kernel: Kernel) -> str:
 
 def describe_loop(loop: Loop[Item]) -> str:
     if loop.guard and loop.guard.dtype == BOOL:
-        return "branch"
+        return "while loop" if loop.is_while else "branch"
     return f"loop of {'up to ' * bool(loop.guard)}{loop.length} steps"
 
 

@@ -404,9 +404,11 @@ class Loop(Generic[Item]):
     guard: Buffer | None = None
     parallel: bool = False
     """Whether its turns may run at once, on several threads."""
+    is_while: bool = False
+    """Whether it runs until its guard is false or a check fails. `length` is then only a guess."""
 
     def with_body(self, body: list[_Other]) -> "Loop[_Other]":
-        return Loop(self.length, self.slices, body, self.guard, self.parallel)
+        return Loop(self.length, self.slices, body, self.guard, self.parallel, self.is_while)
 
     def written(self) -> list[Buffer]:
         return []

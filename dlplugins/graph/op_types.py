@@ -165,6 +165,9 @@ def promoted(*specs: Spec) -> DType:
 class Composite(Op):
     """One node whose body is other operations, so that no machine needs code for it."""
 
+    restates_derivative = False
+    """Whether its rule is only a quicker way to its body's derivative."""
+
     def __init__(self, function: Rule, name: str | None = None, listed: bool = True) -> None:
         super().__init__(name or function.__name__.lstrip("_"), listed)
         self._function = self._on_arrays = function
@@ -179,6 +182,12 @@ class Composite(Op):
         """
         self._rule = rule
         return rule
+
+    @property
+    def has_own_derivative(self) -> bool:
+        """Whether differentiating its body would give another."""
+        is_overridden = type(self).linearize is not Composite.linearize
+        return not self.restates_derivative and (self._rule is not None or is_overridden)
 
     def interpreted(self, function: Rule) -> Rule:
         """Sets a quicker way than the body to compute the result from arrays."""

@@ -269,7 +269,7 @@ def _moving(
         return guarded(out, ~mode, error=UnsupportedError, message=refusal)
     if enclosing_bodies.get():
         raise UnsupportedError(
-            "Running statistics cannot move inside a scan or a cond. Use layer_norm "
+            "Running statistics cannot move inside a loop, a cond or a vmap. Use layer_norm "
             "there, or hold the model with `training = False`."
         )
     momentum = None if momentum is None else float(momentum)

@@ -57,6 +57,9 @@ def dense(x: Value, weight: Value, *bias: Value) -> Value:
     return out + bias[0] if bias else out
 
 
+dense.restates_derivative = True
+
+
 @dense.derivative
 def _(delta: Value, out: Value, x: Value, weight: Value, *bias: Value) -> LazyDeltas:
     """The body's own rule, written out, since the interpreter is several times quicker so."""

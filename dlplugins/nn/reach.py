@@ -40,7 +40,7 @@ from dlplugins.nn.members import (
     is_plain_object,
     joined,
 )
-from dlplugins.transforms.recomputing import is_recomputing
+from dlplugins.transforms.wrappers import is_wrapper
 
 Paths = Iterator[tuple[str, Any]]
 _ABSENT = object()
@@ -80,7 +80,7 @@ class Reach:
         pending = deque((joined(prefix, key), part) for key, part in members.items())
         while pending:
             path, part = pending.popleft()
-            while is_recomputing(part):  # It adds nothing to a path, so checkpoints fit either way.
+            while is_wrapper(part):  # It adds nothing to a path, so checkpoints fit either way.
                 self.functions.append(part)
                 part = part.__wrapped__
             is_variable = isinstance(part, Node) and is_changing(part) and not is_weight(part)

@@ -178,7 +178,7 @@ def _reason(op: Op, params: dict[str, object]) -> str:
         )
     if op.name == "instance":
         return f"`{params['name']}` has a `DeepLearning` instance that is not `@fusible`"
-    if isinstance(op, Hosted):
+    if isinstance(op, Hosted) and "body" not in params:
         return "it is opaque, and so runs in Python" if params else "it calls LAPACK"
     return "no operator does its work"
 

@@ -54,7 +54,7 @@ def _random_key(*counters: Value, word: int) -> Value:
 
 
 def _bits_at(places: Value, key: Value) -> Value:
-    return keyed_bits(np.atleast_1d(places), np.atleast_1d(key)).reshape(np.shape(places))
+    return keyed_bits(np.asarray(places)[..., None], np.asarray(key)[..., None])[..., 0]
 
 
 # Each `word` gives another.

@@ -61,7 +61,7 @@ class _Scan(Op):
         """One scan, in which each tangent travels beside its value."""
         params = without_traces(params)
         body, carries, sequences = params["body"], params["carries"], params["sequences"]
-        step = Pushed(body, _varying_inputs(body, [each is not None for each in tangents], carries))
+        step = Pushed(body, varying_inputs(body, [each is not None for each in tangents], carries))
         pairs = list(zip(step.inputs, operands, step.seeds, tangents, strict=True))
         groups = [
             {node: value for node, value, _, _ in section}
@@ -90,7 +90,7 @@ def _sections(items: Sequence[T], *lengths: int) -> list[list[T]]:
     return [list(items[start:end]) for start, end in pairwise([0, *accumulate(lengths), None])]
 
 
-def _varying_inputs(body: Program, wanted: Sequence[bool], carries: int) -> list[bool]:
+def varying_inputs(body: Program, wanted: Sequence[bool], carries: int) -> list[bool]:
     """A carry varies from the start if any step can make it vary."""
     varying = list(wanted)
     while True:
@@ -103,7 +103,7 @@ def _varying_inputs(body: Program, wanted: Sequence[bool], carries: int) -> list
 
 def _linearize_scan(operands: Values, wanted: Flags, params: dict[str, Any]) -> Linearized[Parts]:
     body, carries, sequences = params["body"], params["carries"], params["sequences"]
-    varying = _varying_inputs(body, wanted, carries)
+    varying = varying_inputs(body, wanted, carries)
     step = Pulled(body, varying)
     inputs, results, seeds, input_deltas = step.inputs, step.results, step.seeds, step.deltas
 

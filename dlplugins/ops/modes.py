@@ -15,6 +15,8 @@ from dlplugins.ops.elementwise import cast
 class Modal(Composite):
     """Its first operand is the mode. Its function takes the rest, and a plain `training` keyword."""
 
+    restates_derivative = True
+
     def __init__(self, function: Rule) -> None:
         name = function.__name__.lstrip("_")
         self._in_mode = in_mode = Composite(function, f"{name} in one mode")

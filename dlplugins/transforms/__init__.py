@@ -1,1 +1,1 @@
-"""Functions from layers to layers: derivatives and substitution."""
+"""Functions from layers to layers: derivatives, substitution, batching and loops."""

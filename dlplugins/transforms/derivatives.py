@@ -11,7 +11,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import Tangents, Values, as_input, as_node, filled
 from dlplugins.graph.op_types import bare, identity
 from dlplugins.graph.program import flatten, rebuilt
-from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.spec import Value, parts_of, spec_of
 from dlplugins.ops import elementwise
 from dlplugins.ops.bodies import (
     enclosing_bodies,
@@ -24,6 +24,10 @@ from dlplugins.ops.bodies import (
 from dlplugins.ops.modes import Running, moving
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import broadcast, moveaxis, positions
+from dlplugins.transforms.mapping import vmap
+
+_MOST_AT_ONCE = 1 << 22
+"""In elements of one value of a batch of passes."""
 
 # For each copy of a node, the one with the same value that the user built.
 _Twins = dict[Node, Node]
@@ -182,30 +186,44 @@ def grad(cost: object, wrt: object, *, allow_unused: bool = False) -> Any:
     return problem.layers(problem.structure, problem.pullback()([filled(problem.given[0].spec, 1)]))
 
 
-def _for_each_unit(starts: list[Node], at: int, linear: Callable[[Tangents], Values]) -> Values:
-    """Applies `linear` to each array like `starts[at]` that holds a single 1, and stacks them."""
+def _for_each_unit(
+    starts: list[Node], at: int, linear: Callable[[Tangents], Values], widest: int
+) -> Values:
+    """Applies `linear` to each array like `starts[at]` that holds a single 1, and stacks them.
+
+    It takes as many at once as memory allows, where the largest value has `widest` elements.
+    """
     like = starts[at]
     place = positions(bare(like), shape=like.shape)
 
-    def turn(_: None, one: Value) -> tuple[None, tuple[Value, ...]]:
+    def along(one: Value) -> tuple[Value, ...]:
         unit = (place == one).astype(like.dtype)
-        return None, tuple(linear([unit if each == at else None for each in range(len(starts))]))
+        return tuple(linear([unit if each == at else None for each in range(len(starts))]))
 
-    return [x.reshape(like.shape + x.shape[1:]) for x in scan(turn, None, place.ravel())[1]]
+    rounds = -(-like.size * widest // _MOST_AT_ONCE)
+    if rounds <= 1:
+        stacks = vmap(along)(place.ravel())
+    else:
+        together = -(-like.size // rounds)
+        ones = positions(bare(like), shape=(-(-like.size // together), together))
+        _, found = scan(lambda _, some: (None, vmap(along)(some)), None, ones)
+        stacks = [x.reshape(ones.size, *x.shape[2:])[: like.size] for x in found]
+    return [x.reshape(like.shape + x.shape[1:]) for x in stacks]
 
 
 def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str = "reverse") -> Any:
     """Each output's derivative by each input, shaped `out.shape + wrt.shape`.
 
     It has the structure of `wrt`, within that of `out`. "reverse" mode takes a pass for each
-    element of `out`, and "forward" one for each element of `wrt`.
+    element of `out`, and "forward" one for each element of `wrt`. Those run as batches.
     """
     if mode not in ("forward", "reverse"):
         raise DerivativeError(f'`mode` must be "forward" or "reverse", not {mode!r}.')
     problem = _Problem(out, wrt, allow_unused)
     starts = problem.roots if mode == "reverse" else problem.targets
     linear = problem.pullback() if mode == "reverse" else problem.push
-    blocks = [_for_each_unit(starts, at, linear) for at in range(len(starts))]
+    widest = max(part.size for *_, spec in problem.program.instructions for part in parts_of(spec))
+    blocks = [_for_each_unit(starts, at, linear, widest) for at in range(len(starts))]
     if mode == "forward":
         columns = list(zip(blocks, [x.ndim for x in starts], strict=True))
         blocks = [

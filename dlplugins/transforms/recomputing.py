@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
-from types import FunctionType
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -71,14 +70,6 @@ def recompute(f: Callable[P, R]) -> Callable[P, R]:
         return result
 
     return call
-
-
-_WRAPPER = recompute(print).__code__
-
-
-def is_recomputing(thing: object) -> bool:
-    """Whether `recompute` made it, or it is a copy of such a function."""
-    return isinstance(thing, FunctionType) and thing.__code__ is _WRAPPER
 
 
 def _recomputing(roots: Sequence[Node], is_given: Callable[[Node], bool]) -> dict[Node, Node]:

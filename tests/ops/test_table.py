@@ -28,6 +28,9 @@ each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 TESTED_ELSEWHERE = {"normal", "uniform", "check", "checks_passed", "dense", "trace", "watch"}
 TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
+# See tests/transforms.
+TESTED_ELSEWHERE |= {"vmap", "vmap of a custom derivative", "poll", "repeat"}
+TESTED_ELSEWHERE |= {"while_loop", "while_loop in Python"}
 # Only code whose sizes vary has these: see tests/sizes.
 TESTED_ELSEWHERE |= {"size", "traced operation", "traced operation with a rule"}
 

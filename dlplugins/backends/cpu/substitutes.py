@@ -3,7 +3,14 @@
 from dlplugins.compiler.simplify import Substitutes
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Shape, Spec
-from dlplugins.ops import attention, cached_attention, convolution, tiled_attention, winograd
+from dlplugins.ops import (
+    attention,
+    cached_attention,
+    convolution,
+    repeats,
+    tiled_attention,
+    winograd,
+)
 from dlplugins.ops.convolution import Slides
 
 
@@ -30,6 +37,7 @@ SUBSTITUTES: Substitutes = {
     attention.attend: lambda *_, **__: tiled_attention.forward,
     attention.attend_backward: lambda *_, **__: tiled_attention.backward,
     cached_attention.cached_attention: _cached_attention,
+    repeats.while_op: lambda *_, **__: repeats.interruptible,
     convolution.correlate: _correlate,
     convolution.correlate_kernel: _correlate_kernel,
 }

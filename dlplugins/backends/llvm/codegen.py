@@ -20,6 +20,7 @@ from dlplugins.backends.llvm.memory import (
 )
 from dlplugins.backends.llvm.vectors import Vector, element_type
 from dlplugins.compiler.loop_ir import (
+    STATUS,
     Access,
     Accumulator,
     Apply,
@@ -43,6 +44,16 @@ Writer = Callable[[Vector, str], None]
 @contextmanager
 def turns(code: Function, loop: Loop[Item], pointer_to: Callable[[Buffer], str]) -> Iterator[str]:
     """Runs its block at each turn of a loop that its guard allows. Yields the counter."""
+    if loop.is_while and (guard := loop.guard):
+
+        def goes_on() -> str:
+            status = code.effect(f"load i64, ptr {pointer_to(STATUS)}")
+            is_sound = code.effect(f"icmp eq i64 {status}, 0")
+            return code.effect(f"and i1 {is_true(code, pointer_to(guard))}, {is_sound}")
+
+        with code.repeated(goes_on):
+            yield "0"
+        return
     is_taken, count = "true", cast(Number, loop.length)
     if loop.guard and loop.guard.dtype == BOOL:
         is_taken = is_true(code, pointer_to(loop.guard))

@@ -1,4 +1,4 @@
-"""The lowering of operations that hold programs: branches, scans and loops over blocks."""
+"""The lowering of operations that hold programs: branches and loops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,13 +11,14 @@ from dlplugins.graph.op import Op
 from dlplugins.graph.program import Program
 from dlplugins.graph.spans import span
 from dlplugins.graph.spec import INT64, Bundle, Shape, Spec
-from dlplugins.ops import blocks, branches, indexing, loops, shapes
+from dlplugins.ops import blocks, branches, indexing, loops, repeats, shapes
 
 if TYPE_CHECKING:
     from dlplugins.compiler.lowering.program import Lowering
 
 Results = tuple[Lazy, ...]
 _Loop = ir.Loop[ir.Statement]
+_USUAL_TURNS = 16
 
 
 def cond(build: "Lowering", spec: Bundle, test: Lazy, *given: Lazy, **sides: Program) -> Results:
@@ -124,6 +125,18 @@ def scan(
     return (*held.left, *stacks)
 
 
+def repeat(build: "Lowering", spec: Bundle, *given: Lazy, body: Program) -> Results:
+    loop: _Loop = ir.Loop(_USUAL_TURNS, is_while=True)
+    held = _Carries(build, loop)
+    for start, part in zip(given, spec.parts, strict=False):
+        held.add_copied(start, part)
+    loop.guard = access_of(held.read[0]).buffer
+    inputs = [*held.read, *map(build.computed, given[len(spec.parts) :])]
+    held.emit(build.nested(body, inputs, held.written))
+    loop.body.append(ir.Barrier([loop.guard]))  # The loop reads it again after each turn.
+    return tuple(held.left)
+
+
 def _inputs(
     build: Builder, loop: _Loop, grid: Shape, given: Sequence[Lazy], blocked: int
 ) -> list[Lazy]:
@@ -161,6 +174,7 @@ def fold_blocks(
 RULES: dict[Op, Callable[..., Results]] = {
     branches.cond_op: cond,
     loops.scan_op: scan,
+    repeats.repeat_op: repeat,
     blocks.map_op: map_blocks,
     blocks.fold_op: fold_blocks,
 }
