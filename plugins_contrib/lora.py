@@ -81,7 +81,10 @@ class LoRA(Models):
 
         def _hold_adapter(self, is_adapted: bool) -> None:
             if not is_adapted:
-                self.lora_down = self.lora_up = None
+                if (
+                    self.lora_up is not None and not self.lora_up.data.any()
+                ):  # It has learnt nothing.
+                    self.lora_down = self.lora_up = None
             elif self.lora_down is None or self.lora_up is None:
                 (inputs, outputs), rank = self.weight.shape, self.hp.lora_rank
                 self.lora_down = self.hp.weight((inputs, rank), nn.init.lecun_uniform())
@@ -118,18 +121,21 @@ class LoRA(Models):
     def merge(self, model: nn.Model) -> None:
         """Merges every adapter in a model, or none if one cannot be."""
         adapted = {x: x.lora_up for x in _dense_parts(model).values() if x.lora_up is not None}
-        for dense, up in adapted.items():
-            if up.data.any():
-                self._require_same_outputs(dense, _merged(dense, up))
+        changing = {dense: up for dense, up in adapted.items() if up.data.any()}
+        users = nn.Model.other_users(changing, "weight")
+        for dense, up in changing.items():
+            self._require_same_outputs(dense, _merged(dense, up), users.get(dense))
         for dense, up in adapted.items():
             for weight, data in _merged(dense, up).items():
                 weight.data = data
             for weight in dense.weights().values():
                 weight.restart()
 
-    def _require_same_outputs(self, dense: "LoRA.Dense", merged: dict[Weight, np.ndarray]) -> None:
+    def _require_same_outputs(
+        self, dense: "LoRA.Dense", merged: dict[Weight, np.ndarray], use: str | None
+    ) -> None:
         refusal = f"Cannot merge the adapter into `{dense.weight.name}`"
-        if use := dense.other_user("weight"):
+        if use:
             raise UnsupportedError(
                 f"{refusal}: `{use}` uses that weight without the adapter, and would change "
                 "too. Leave it unmerged, or give that use a weight of its own."

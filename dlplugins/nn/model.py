@@ -1,7 +1,7 @@
 """Models: plain objects whose weights are found through their attributes."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
@@ -18,7 +18,7 @@ from dlplugins.graph.guards.packages import is_users
 from dlplugins.graph.node import Node, births
 from dlplugins.nn.copying import copy_model
 from dlplugins.nn.ownership import Search
-from dlplugins.nn.sharing import other_user
+from dlplugins.nn.sharing import other_users
 from dlplugins.nn.strays import Call, Seen, audit_step, nodes_in, note_strays
 from dlplugins.plugins.differentiable import Output
 from dlplugins.plugins.training import auditor
@@ -125,7 +125,12 @@ class Model(StaysInContext):
 
     def other_user(self, attribute: str) -> str | None:
         """Names a member of any model that may use this one's weight other than by calling this one."""
-        return other_user(self, attribute)
+        return other_users([self], attribute).get(self)
+
+    @staticmethod
+    def other_users(models: Collection["Model"], attribute: str) -> dict["Model", str]:
+        """The `other_user` of each that has one, in about the time that one takes."""
+        return other_users(models, attribute)
 
     def __deepcopy__(self, memo: Memo) -> Self:
         copy = super().__deepcopy__

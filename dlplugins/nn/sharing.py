@@ -1,7 +1,7 @@
 """Finds the models that use another model's weight directly, and not by calling that model."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from dlplugins.nn.members import is_model
@@ -11,29 +11,31 @@ if TYPE_CHECKING:
     from dlplugins.nn.model import Model
 
 
-def other_user(holder: "Model", name: str) -> str | None:
+def other_users(holders: Collection["Model"], name: str) -> dict["Model", str]:
     """A weight does not know who holds it, and a loaded model was never called, so all are read."""
-    if not any(_users(holder, name)):
-        return None
+    if not any(_users(holders, name)):
+        return {}
     gc.collect()  # A model that was dropped may linger in a cycle.
-    return next(_users(holder, name), None)
+    return dict(reversed(list(_users(holders, name))))
 
 
 def live_models() -> list["Model"]:
     return [each for each in gc.get_objects() if is_model(each)]
 
 
-def _users(holder: "Model", name: str) -> Iterator[str]:
-    weight, own = getattr(holder, name), set(map(id, holder.weights().values()))
-    for model in [each for each in live_models() if each is not holder]:
+def _users(holders: Collection["Model"], name: str) -> Iterator[tuple["Model", str]]:
+    held = [(x, id(getattr(x, name)), set(map(id, x.weights().values()))) for x in holders]
+    for model in live_models():
+        if not (others := [each for each in held if each[0] is not model]):
+            continue
         for title in [*(key for key in vars(model) if not key.startswith("_model_")), "forward"]:
             search = Search(model if title == "forward" else None, enters_models=False)
             members = {} if title == "forward" else {title: vars(model)[title]}
             found = {id(part) for _, part in search.everything(members)}
-            # What holds all of the holder's weights is its output, or its `weights()`.
-            is_used = id(weight) in found and (search.functions or not own <= found)
-            may_be_used = not search.loose_names.isdisjoint([name, "weights"]) and (
-                id(holder) in found or any(part is holder for part in model.models().values())
-            )
-            if is_used or may_be_used:
-                yield f"{type(model).__name__}.{title}"
+            is_loose = not search.loose_names.isdisjoint([name, "weights"])
+            reached = found | set(map(id, model.models().values())) if is_loose else ()
+            for holder, weight, own in others:
+                # What holds all of the holder's weights is its output, or its `weights()`.
+                is_used = weight in found and (search.functions or not own <= found)
+                if is_used or id(holder) in reached:
+                    yield holder, f"{type(model).__name__}.{title}"
