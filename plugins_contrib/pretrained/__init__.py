@@ -6,7 +6,7 @@ from typing import Any
 
 from dlplugins import ArgumentError, Models, open_tensors
 from plugins_contrib.pretrained.families import recipe_for
-from plugins_contrib.pretrained.folders import Folder
+from plugins_contrib.pretrained.folders import CONFIG, GENERATION_CONFIG, Folder
 from plugins_contrib.pretrained.model import HEADS, Head, Request
 from plugins_contrib.pretrained.tensors import load_into
 
@@ -39,7 +39,8 @@ class Pretrained(Models):
 
 
 def _files(config: Mapping[str, object], folder: Folder) -> dict[str, Mapping[str, Any]]:
-    found = {"config.json": config, "generation_config.json": folder.generation_config()}
+    widened = {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
+    found = {CONFIG: {**config, **widened}, GENERATION_CONFIG: folder.generation_config()}
     return {name: content for name, content in found.items() if content}
 
 

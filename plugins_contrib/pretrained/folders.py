@@ -9,6 +9,7 @@ from dlplugins import ArgumentError, CheckpointError, import_extra
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_POINTER = b"version https://git-lfs"
 
 
 class Folder:
@@ -32,7 +33,7 @@ class Folder:
         return _read_json(path)
 
     def weights(self) -> Path:
-        if path := self._file(WEIGHTS):
+        if path := self._weights(WEIGHTS):
             return path
         if (path := self._file(INDEX)) is None:
             raise self._lacks(
@@ -41,16 +42,20 @@ class Folder:
             )
         shards = _read_json(path).get("weight_map")
         for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
-            if (
-                shard.endswith(".safetensors")
-                and shard == Path(shard).name
-                and not self._file(shard)
-            ):
+            is_plain = shard.endswith(".safetensors") and shard == Path(shard).name
+            if is_plain and not self._weights(shard):
                 raise self._lacks(f"{shard}, which its index names.")
         return path
 
     def generation_config(self) -> dict[str, Any]:
         return _read_json(path) if (path := self._file(GENERATION_CONFIG)) else {}
+
+    def _weights(self, name: str) -> Path | None:
+        if path := self._file(name):
+            with path.open("rb") as file:
+                if file.read(len(_POINTER)) == _POINTER:
+                    raise CheckpointError(f"{path} only points to its data. Run `git lfs pull`.")
+        return path
 
     def _file(self, name: str) -> Path | None:
         if self._is_local:

@@ -67,7 +67,7 @@ class Decoder:
     """A cache for each block, and the compiled code that fills them."""
 
     def __init__(self, model: "TextModel", batch: int, capacity: int) -> None:
-        self.batch, self.capacity, design = batch, capacity, model.design
+        self.serves, self.capacity, design = (batch, len(model.blocks)), capacity, model.design
         shape = batch, design.key_heads, capacity, design.head_width
         empty = np.zeros(shape, model.tokens.weight.dtype)
         caches = [[create_shared_variable(empty) for _ in "kv"] for _ in model.blocks]
@@ -100,7 +100,7 @@ class Decoders:
     def take(self, model: "TextModel", batch: int, length: int) -> Decoder:
         try:
             decoder = self._idle.pop()
-            if decoder.batch == batch and decoder.capacity >= length + _CHUNK:
+            if decoder.serves == (batch, len(model.blocks)) and decoder.capacity >= length + _CHUNK:
                 return decoder
             del decoder
         except IndexError:
@@ -115,10 +115,8 @@ def _capacity(model: "TextModel", batch: int, length: int) -> int:
     """Enough for any usual length if memory allows, and otherwise for the next power of two."""
     design, room = model.design, _USUAL_LENGTH
     per_token = 2 * batch * design.depth * design.key_heads * design.head_width
-    while (
-        room > _CAPACITY_STEP
-        and room * per_token * model.tokens.weight.dtype.itemsize > _USUAL_BYTES
-    ):
+    affordable = _USUAL_BYTES // (per_token * model.tokens.weight.dtype.itemsize)
+    while room > max(affordable, _CAPACITY_STEP):
         room //= 2
     room = min(max(room, 1 << (length - 1).bit_length()), model.lexicon.longest)
     return -(-(room + _CHUNK) // _CAPACITY_STEP) * _CAPACITY_STEP
@@ -133,7 +131,7 @@ def _prompts(model: "TextModel", ids: Any, mask: Any, new: Any) -> tuple[np.ndar
         )
     if not (hasattr(new, "__index__") and new >= 0):
         raise ArgumentError(f"`max_new_tokens` must be an integer, 0 or more, not {new!r}.")
-    if ids.shape[1] + new > model.lexicon.longest:
+    if ids.shape[1] + int(new) > model.lexicon.longest:
         raise ShapeError(
             f"The text would be too long: {ids.shape[1]} tokens and {new} new ones, where this "
             f"model has positions for {model.lexicon.longest}. Lower `max_new_tokens`."
@@ -155,7 +153,7 @@ def continued(
     (batch, length), stops = prompts.shape, _listed(stop_tokens)
     if not (new and batch):
         return prompts.astype(np.int64)
-    decoder = decoders.take(model, batch, length + new)
+    decoder = decoders.take(model, batch, length + int(new))
     tokens = np.zeros((batch, decoder.capacity), np.int64)
     seen = np.ones(tokens.shape, bool)
     tokens[:, :length], seen[:, :length] = prompts, real
@@ -171,8 +169,10 @@ def continued(
         advance(at, count)
         at += count
     has_ended = np.zeros(batch, bool)
-    filler = pad if type(pad) is int and pad >= 0 else next(iter(stops), 0)
-    for at in range(length, length + new):
+    filler = next(
+        int(x) for x in (pad, *stops, 0) if x is not None and x in range(model.lexicon.tokens)
+    )
+    for at in range(length, length + int(new)):
         tokens[:, at] = np.where(has_ended, filler, sampling.choose(advance(at - 1, 1)))
         if (has_ended := has_ended | (tokens[:, at, None] == stops).any(axis=1)).all():
             break
@@ -181,7 +181,7 @@ def continued(
 
 
 def _listed(tokens: Any) -> np.ndarray:
-    listed = np.array([] if tokens is None else [tokens] if np.isscalar(tokens) else list(tokens))
+    listed = np.array([] if tokens is None else list(tokens) if np.iterable(tokens) else [tokens])
     if listed.size and (listed.dtype.kind not in "iu" or listed.ndim != 1):
         raise ArgumentError(f"`stop_tokens` are the ids of tokens, and not {tokens!r}.")
     return listed.astype(np.int64)

@@ -8,12 +8,15 @@ from dlplugins import ArgumentError, DTypeError, ShapeError
 
 
 def _array(given: Any, name: str) -> Any:
-    if hasattr(given, "__array_function__"):  # An array or a layer.
+    if hasattr(given, "__array_function__") and given.dtype != object:  # An array or a layer.
         return given
     if hasattr(given, "keys") and "input_ids" in given:
         raise ArgumentError('Pass `encoded["input_ids"]` and `encoded["attention_mask"]` apart.')
+    if any(hasattr(x, "type_ids") for x in (given[:1] if isinstance(given, list) else [given])):
+        raise DTypeError("Pass a list of each encoding's `.ids`, and one of its `.attention_mask`.")
     try:
-        return np.asarray(given)
+        array = np.asarray(given)
+        return np.array(array.tolist()) if array.dtype == object else array
     except ValueError:
         raise ShapeError(
             f"The rows of `{name}` differ in length. Pad them and pass a mask, or use "
@@ -22,7 +25,10 @@ def _array(given: Any, name: str) -> Any:
 
 
 def as_tokens(given: Any, name: str, like: Any = None) -> Any:
+    """`like` is the ids, if these are a mask or types for them."""
     tokens = _array(given, name)
+    if 0 not in tokens.shape and tokens.dtype.kind not in ("iu" if like is None else "iub"):
+        raise DTypeError(f"`{name}` must be integers, as a tokenizer gives, not {tokens.dtype}.")
     if tokens.ndim != 2 or not tokens.shape[1]:
         raise ShapeError(
             f"`{name}` must be (batch, length), with a token at least, not {tokens.shape}."
@@ -31,8 +37,6 @@ def as_tokens(given: Any, name: str, like: Any = None) -> Any:
         raise ShapeError(
             f"`{name}` must have the shape of `ids`, {like.shape}, not {tokens.shape}."
         )
-    if tokens.dtype.kind not in "iub":
-        raise DTypeError(f"`{name}` must be integers, as a tokenizer gives, not {tokens.dtype}.")
     return tokens
 
 

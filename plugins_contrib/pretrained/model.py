@@ -11,7 +11,7 @@ import numpy as np
 
 from dlplugins import Models, nn, save_tensors
 from plugins_contrib.pretrained.folders import CONFIG, WEIGHTS
-from plugins_contrib.pretrained.tensors import Layout, tensors_of
+from plugins_contrib.pretrained.tensors import Layout, Shapes, shapes_of, tensors_of
 
 Head = Literal["none", "sequence", "token", "masked-word", "next-word", "image"]
 HEADS: tuple[Head, ...] = get_args(Head)
@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     config: Mapping[str, Any]
     """As it will be saved."""
     is_head_new: bool
+    """Whether the file's head, if any, is left out."""
 
 
 def blank(rng: object, shape: tuple[int, ...], fans: object) -> np.ndarray:
@@ -41,6 +42,7 @@ def blank(rng: object, shape: tuple[int, ...], fans: object) -> np.ndarray:
 @dataclass
 class _Origin:
     layout: Layout
+    shapes: Shapes
     spare: Mapping[str, np.ndarray]
     files: Mapping[str, Mapping[str, Any]]
 
@@ -53,7 +55,7 @@ class PretrainedModel(nn.Model):
         files: Mapping[str, Mapping[str, Any]],
     ) -> None:
         """Keeps what `save_pretrained` needs besides the weights."""
-        self._origin = _Origin(layout, spare, files)
+        self._origin = _Origin(layout, shapes_of(self, layout), spare, files)
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -62,11 +64,14 @@ class PretrainedModel(nn.Model):
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Writes a folder that its library loads. Adapters are merged in the file, and not here."""
-        tensors = tensors_of(self, self._origin.layout, self._origin.spare)
-        texts = {name: json.dumps(x, indent=2) + "\n" for name, x in self._origin.files.items()}
+        origin = self._origin
+        tensors = tensors_of(self, origin.layout, origin.shapes, origin.spare)
+        texts = {name: json.dumps(x, indent=2) + "\n" for name, x in origin.files.items()}
         path = Path(folder).expanduser()
         path.mkdir(parents=True, exist_ok=True)
+        for name in (WEIGHTS, *texts):
+            if (path / name).is_symlink():  # It may lead into the hub's cache.
+                (path / name).unlink()
         save_tensors(path / WEIGHTS, tensors, {"format": "pt"})
         for name, text in texts.items():
-            (path / name).unlink(missing_ok=True)  # It may be a link into the hub's cache.
             (path / name).write_text(text)

@@ -31,7 +31,7 @@ class Settings:
     """A setting that is absent or null has its default. One with no default is required."""
 
     def __init__(self, values: Mapping[str, Any], dropout: float | None = None) -> None:
-        self.values, self._dropout = values, dropout
+        self.values, self.given_dropout = values, dropout
 
     def get(self, name: str, default: Any = None) -> Any:
         return default if self.values.get(name) is None else self.values[name]
@@ -62,7 +62,7 @@ class Settings:
         return token if type(token) is int and token >= 0 else None
 
     def dropout(self, name: str, default: float) -> float:
-        return self.number(name, default) if self._dropout is None else self._dropout
+        return self.number(name, default) if self.given_dropout is None else self.given_dropout
 
     def activation(self, name: str, default: str) -> str:
         return self.choice(name, ACTIVATIONS, default)

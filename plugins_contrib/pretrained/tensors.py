@@ -18,6 +18,8 @@ _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
 _DERIVED = ("*.position_ids", "*.token_type_ids", "*.inv_freq", "*.num_batches_tracked")
 _MOST_LISTED = 4
 
+Shapes = Mapping[str, tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -32,6 +34,8 @@ class Layout:
     """It starts the names outside the head. A file without a head lacks it."""
     tied: Mapping[str, str] = field(default_factory=dict)
     """Other names for a tensor."""
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    """For a tensor, the one that serves if it is missing."""
     spare: tuple[str, ...] = ()
     """Patterns for weights that this head does not use. They are written back as they came."""
     derived: tuple[str, ...] = ()
@@ -55,12 +59,9 @@ class _Piece(NamedTuple):
         return tuple(getattr(self.owner, self.attribute).shape[:: -1 if self.is_transposed else 1])
 
     def read(self) -> np.ndarray:
-        held, merged = (
-            getattr(self.owner, self.attribute),
-            getattr(self.owner, "merged_weight", None),
-        )
-        if merged and self.attribute == "weight":
-            array: np.ndarray = merged()
+        held = getattr(self.owner, self.attribute)
+        if self.attribute == "weight" and hasattr(self.owner, "merged_weight"):
+            array: np.ndarray = self.owner.merged_weight()
         else:
             array = held.data if isinstance(held, Weight) else held
         return array.T if self.is_transposed else array
@@ -104,6 +105,10 @@ def _joined_shape(pieces: list[_Piece]) -> tuple[int, ...]:
     return (*shape[:axis], sum(piece.shape[axis] for piece in pieces), *shape[axis + 1 :])
 
 
+def shapes_of(model: nn.Model, layout: Layout) -> Shapes:
+    return {name: _joined_shape(own) for name, own in _pieces(model, layout).items()}
+
+
 def _body_roots(layout: Layout) -> set[str]:
     """The first words of the names outside the head, after the prefix."""
     names = (name for path, name in layout.names.items() if not path.startswith("head"))
@@ -116,14 +121,14 @@ def _in_full_names(tensors: Mapping[str, LazyTensor], layout: Layout) -> dict[st
         module, dot, leaf = given.rpartition(".")
         name = layout.prefix * (given.partition(".")[0] in roots) + module + dot
         name += _OLD_LEAVES.get(leaf, leaf)
-        if (name := layout.tied.get(name, name)) in found and not np.array_equal(
-            found[name], tensor
-        ):
+        name = layout.tied.get(name, name)
+        if name in found and not np.array_equal(found[name], tensor):
             raise CheckpointError(
                 f"The file has two tensors for `{name}`, and they differ. If they are not meant to "
                 "be tied, set `tie_word_embeddings` to false in config.json."
             )
         found[name] = tensor
+    found = {name: found[x] for name, x in layout.stand_ins.items() if x in found} | found
     return {x: each for x, each in found.items() if not _matches(x, _DERIVED + layout.derived)}
 
 
@@ -152,29 +157,33 @@ def load_into(
             if is_lacking or first.path.startswith("head.output."):
                 new[id(first.owner)] = pieces.pop(name)[0].owner
     if missing := [name for name in pieces if name not in tensors]:
+        is_head = all(pieces[name][0].path.startswith("head.") for name in missing)
         raise CheckpointError(
-            f"Tensors that config.json calls for are missing: {_listed(missing)}."
+            f"Tensors that the model calls for are missing: {_listed(missing)}."
+            + " Pass `classes=` for a new head." * is_head
         )
-    left = [name for name in tensors if name not in pieces]
+    body = layout.prefix or tuple(_body_roots(layout))
+    left = [x for x in tensors if x not in pieces and (x.startswith(body) or not is_head_new)]
     spare = {name: np.array(tensors[name]) for name in left if _matches(name, layout.spare)}
-    body = tuple(layout.prefix + root for root in _body_roots(layout))
-    unused = [x for x in left if x not in spare and (x.startswith(body) or not is_head_new)]
-    if unused:
+    if unused := [name for name in left if name not in spare]:
+        is_head = not any(name.startswith(body) for name in unused)
         raise CheckpointError(
             f"The file has tensors that are unused by the model of config.json: {_listed(unused)}."
+            + ' If they are a head, leave it out by `head="none"` or `classes=`.' * is_head
         )
     for name, own in pieces.items():
         _require_fit(name, tensors[name], own)
         ends = np.cumsum([piece.shape[piece.axis] for piece in own])
-        for piece, array in zip(
-            own, np.split(np.asarray(tensors[name]), ends[:-1], own[0].axis), strict=True
-        ):
+        arrays = np.split(np.asarray(tensors[name]), ends[:-1], own[0].axis)
+        for piece, array in zip(own, arrays, strict=True):
             piece.write(array)
     return list(new.values()), spare
 
 
-def tensors_of(model: nn.Model, layout: Layout, spare: Mapping[str, Any]) -> dict[str, Any]:
-    """What its family's file holds."""
+def tensors_of(
+    model: nn.Model, layout: Layout, shapes: Shapes, spare: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What its family's file holds. `shapes` are those that its config stands for."""
 
     def read(pieces: list[_Piece]) -> np.ndarray:
         return np.concatenate([piece.read() for piece in pieces], pieces[0].axis)
@@ -189,6 +198,11 @@ def tensors_of(model: nn.Model, layout: Layout, spare: Mapping[str, Any]) -> dic
         raise UnsupportedError(
             f"This family's files have no place for {_listed(strays)}, so another library would "
             "compute something else. Use `save`."
+        )
+    if changed := sorted(dict(shapes.items() ^ shapes_of(model, layout).items())):
+        raise UnsupportedError(
+            f"The model no longer fits its config.json, in {_listed(changed)}. Use `save`, or get "
+            "a new head by `classes=`."
         )
     for name, own in pieces.items():
         dtype = getattr(own[0].owner, own[0].attribute).dtype

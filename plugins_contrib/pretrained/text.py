@@ -60,7 +60,7 @@ class TextModel(PretrainedModel):
         ids = as_tokens(ids, "ids")
         mask = as_mask(mask, ids)
         x = self.encode(ids, mask, token_types)
-        return self.logits(self._summary(x, ids, mask) if self.kind == "sequence" else x)
+        return self.logits(self._pooled(x, ids, mask) if self.kind == "sequence" else x)
 
     def encode(self, ids: Any, mask: Any = None, token_types: Any = None) -> Any:
         """The last hidden states, of shape (batch, length, width), whatever the head."""
@@ -107,7 +107,7 @@ class TextModel(PretrainedModel):
             return self.head(x, self.tokens)
         return x if self.head is None else self.head(x)
 
-    def _summary(self, x: Any, ids: Any, mask: Any) -> Any:
+    def _pooled(self, x: Any, ids: Any, mask: Any) -> Any:
         """The state of a token that has seen all the others."""
         if not self.design.causal:
             return x[:, 0]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,7 @@ class ResNetDesign:
     strides_early: bool = False
     """Whether a bottleneck strides in its first convolution, and not in its second."""
     pools_shortcuts: bool = False
+    head_dropout: float = 0.0
 
 
 class Unit(nn.Model):
@@ -139,7 +141,8 @@ class ResNet(ImageModel):
         self.design, self.always_pools = design, always_pools
         sizes, kernel = (design.channels, *design.stem), 7 if len(design.stem) == 1 else 3
         self.stem = [
-            Unit(hp, *sizes[at : at + 2], kernel, 1 if at else 2) for at in range(len(design.stem))
+            Unit(hp, inputs, outputs, kernel, 1 if at else 2)
+            for at, (inputs, outputs) in enumerate(pairwise(sizes))
         ]
         inputs = design.stem[-1], *design.widths
         self.stages = [
@@ -149,7 +152,8 @@ class ResNet(ImageModel):
             ]
             for stage, depth in enumerate(design.depths)
         ]
-        self.head = Classifier(hp, design.widths[-1], classes) if classes else None
+        width, p = design.widths[-1], design.head_dropout
+        self.head = Classifier(hp, width, classes, dropout=p) if classes else None
 
     def encode(self, images: Any) -> Any:
         x = as_images(images, self.design.channels)

@@ -78,15 +78,14 @@ def _layout(prefix: str, blocks: Names, head: Names, is_tied: bool) -> Layout:
     weight, bias = (f"{head['head.output']}.{leaf}" for leaf in ("weight", "bias"))
     if is_tied:
         return replace(layout, tied={weight: f"{names['tokens']}.weight", bias: head["head.bias"]})
-    return replace(
-        layout, names=names | {"head.bias": bias}, spare=(*layout.spare, head["head.bias"])
-    )
+    shared = head["head.bias"]  # Newer files have one for the output layer too, and use that.
+    names, spare = names | {"head.bias": bias}, (*layout.spare, shared)
+    return replace(layout, names=names, spare=spare, stand_ins={bias: shared})
 
 
 def _plan(prefix: str, names: dict[Head, Names], settings: Settings, task: Task) -> Plan:
-    settings.require(
-        position_embedding_type="absolute", is_decoder=False, add_cross_attention=False
-    )
+    settings.require(position_embedding_type="absolute", add_cross_attention=False)
+    settings.require(is_decoder=False, is_causal=False)
     is_roberta, dropout = prefix == "roberta.", settings.dropout("hidden_dropout_prob", 0.1)
     design = Design(
         **even_heads(settings.count("hidden_size", 768), settings.count("num_attention_heads", 12)),
@@ -107,10 +106,8 @@ def _plan(prefix: str, names: dict[Head, Names], settings: Settings, task: Task)
         pad=settings.token("pad_token_id", int(is_roberta)),
         counts_from_pad=is_roberta,
     )
-    is_tied, p = (
-        settings.flag("tie_word_embeddings", True),
-        settings.dropout("classifier_dropout", dropout),
-    )
+    is_tied = settings.flag("tie_word_embeddings", True)
+    p = settings.dropout("classifier_dropout", dropout)
     classify = partial(Classifier, width=design.width, classes=task.classes, dropout=p)
     activation = "gelu" if is_roberta else design.activation
     heads: dict[Head, Callable[..., nn.Model]] = {
@@ -141,10 +138,8 @@ def _distilled_plan(settings: Settings, task: Task) -> Plan:
         positions=settings.count("max_position_embeddings", 512),
         pad=settings.token("pad_token_id", 0),
     )
-    is_tied, p = (
-        settings.flag("tie_word_embeddings", True),
-        settings.dropout("seq_classif_dropout", 0.2),
-    )
+    is_tied = settings.flag("tie_word_embeddings", True)
+    p = settings.dropout("seq_classif_dropout", 0.2)
     classify = partial(Classifier, width=design.width, classes=task.classes)
     heads: dict[Head, Callable[..., nn.Model]] = {
         "sequence": partial(classify, activation="relu", dropout=p),

@@ -68,12 +68,14 @@ def decoder(
     design: Design, lexicon: Lexicon, settings: Settings, task: Task, is_tied: bool
 ) -> Callable[..., TextModel]:
     """Causal models of all families have the same heads."""
+    settings.require(is_causal=True)
     classify = partial(Classifier, width=design.width, classes=task.classes)
     p = settings.dropout("classifier_dropout", settings.number("hidden_dropout", 0.1))
+    has_bias = settings.flag("token_classification_bias", True)
     heads: dict[Head, Callable[..., nn.Model]] = {
         "next-word": lambda hp: Vocabulary(hp, design, lexicon.tokens, is_tied),
         "sequence": partial(classify, bias=False),
-        "token": partial(classify, dropout=p),
+        "token": partial(classify, dropout=p, bias=has_bias),
     }
     return partial(TextModel, design, lexicon, task.head, heads.get(task.head))
 

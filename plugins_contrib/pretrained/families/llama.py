@@ -29,6 +29,7 @@ _HEADS: dict[Head, Names] = {
     "sequence": {"head.output": "score"},
     "token": {"head.output": "score"},
 }
+_ROPES = "default", "dynamic", "linear", "llama3"
 
 
 def _frequencies(settings: Settings, width: int) -> tuple[float, ...]:
@@ -36,26 +37,26 @@ def _frequencies(settings: Settings, width: int) -> tuple[float, ...]:
     rope = settings.within("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
     for each in (settings, rope):
         each.require(partial_rotary_factor=1.0, rope_interleaved=False)
-    kind = rope.choice("rope_type", ("default", "linear", "llama3"), rope.get("type", "default"))
+    kind = rope.choice("rope_type", _ROPES, rope.get("type", "default"))
     base = rope.number("rope_theta", settings.number("rope_theta", 10000.0))
     exponents = np.arange(0, width, 2, dtype=np.float32) / width
     plain = 1 / (base ** exponents.astype(float)).astype(np.float32)
-    if kind == "default":
+    if kind in ("default", "dynamic"):  # They differ only past the last position.
         return tuple(plain.tolist())
+    if not (factor := rope.number("factor")):
+        raise CheckpointError("In config.json, the `factor` of rotary positions is 0.")
     kept = np.zeros_like(plain)
     if kind == "llama3":  # Only the pairs that turn few times in the original length are slowed.
         turns = rope.count("original_max_position_embeddings") * plain / (2 * np.pi)
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         kept = np.clip((turns - low) / (high - low), 0, 1)
-    return tuple((plain * (kept + (1 - kept) / rope.number("factor"))).tolist())
+    return tuple((plain * (kept + (1 - kept) / factor)).tolist())
 
 
 def _plan(settings: Settings, task: Task) -> Plan:
     width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-    head_width, bias = (
-        settings.count("head_dim", width // heads),
-        settings.flag("attention_bias", False),
-    )
+    head_width = settings.count("head_dim", width // heads)
+    bias = settings.flag("attention_bias", False)
     if heads % (key_heads := settings.count("num_key_value_heads", heads)):
         raise CheckpointError(f"In config.json, {heads} heads share {key_heads} heads of keys.")
     design = Design(

@@ -30,6 +30,7 @@ def _plan(settings: Settings, task: Task) -> Plan:
         activation=settings.choice("hidden_act", ["relu"], "relu"),
         first_stride=1 + settings.flag("downsample_in_first_stage", False),
         strides_early=settings.flag("downsample_in_bottleneck", False),
+        head_dropout=settings.given_dropout or 0.0,
     )
     layout = Layout(under("", "resnet.", _BODY) | dict(_HEADS[task.head]), "resnet.")
     return lambda hp: ResNet(hp, design, task.classes), layout

@@ -1,6 +1,8 @@
 """timm's ResNets and ViTs. Their config has only a name, which stands for the whole design."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from dlplugins import ArgumentError, UnsupportedError
 from plugins_contrib.pretrained.families.family import Plan, under
@@ -55,43 +57,51 @@ _VIT_NAMES = {
     "head.output": "head",
     **under("blocks.{}.", "blocks.{}.", _VIT_BLOCK),
 }
-_OF_CLASSES = ("label_names", "label_descriptions")
+_OF_CLASSES = "label_names", "label_descriptions", "label_offset", "labels", "id2label", "label2id"
+_ARGUMENTS = "in_chans", "img_size", "num_classes", "global_pool"
 
 
 def recipe_for(settings: Settings, request: Request) -> Recipe:
     if request.head not in (None, "image", "none") or (request.head == "none" and request.classes):
         raise ArgumentError(f"An image model has no {request.head!r} head with classes.")
-    settings.require(model_args={})
-    name, config = str(settings.get("architecture")), dict(settings.values)
+    name, config = str(settings.get("architecture")).partition(".")[0], dict(settings.values)
     # Older configs have at their top what newer ones nest.
     nested = settings.within("pretrained_cfg") if "pretrained_cfg" in config else settings
-    channels = nested.counts("input_size", [3])[0]
+    arguments = settings.within("model_args")
+    arguments.require(**{x: None for x in arguments.values if x not in _ARGUMENTS})
+    channels, *size = nested.counts("input_size", [3])
+    channels = arguments.count("in_chans", channels)
     classes = int(settings.number("num_classes", nested.number("num_classes", 1000)))
     if is_head_new := request.classes is not None or request.head == "none":
         classes = request.classes or 0
-        config = {x: y for x, y in config.items() if x not in _OF_CLASSES} | {
-            "num_classes": classes
-        }
+        config = _with_classes(config, classes)
         if nested is not settings:  # timm discards a head whose size differs from the nested one.
-            kept = {
-                x: y for x, y in nested.values.items() if x not in (*_OF_CLASSES, "label_offset")
-            }
-            config["pretrained_cfg"] = kept | {"num_classes": classes}
+            config["pretrained_cfg"] = _with_classes(nested.values, classes)
+        if "num_classes" in arguments.values:
+            config["model_args"] = _with_classes(arguments.values, classes)
+    dropout = request.dropout or 0.0
     if match := _RESNET.fullmatch(name):
-        settings.require(global_pool="avg")
-        plan = _resnet(match, channels, classes)
+        pool, plan = "avg", _resnet(match, channels, classes, dropout)
     elif match := _VIT.fullmatch(name):
-        settings.require(global_pool="token")
-        plan = _vit(match, channels, classes)
+        is_fixed = len(size) == 2 and nested.flag("fixed_input_size", False)
+        sides = Settings({"img_size": arguments.get("img_size", size if is_fixed else None)})
+        shape = channels, sides.pair("img_size", int(match["side"]))
+        pool, plan = "token", _vit(match, *shape, classes, dropout)
     else:
         raise UnsupportedError(
             f"timm's {name!r} is of a family that is not implemented. These are: ResNets, with "
             "their c, d, s, t, wide and ResNeXt forms, and plain ViTs and DeiTs."
         )
+    for each in (settings, arguments):
+        each.require(global_pool=pool)
     return Recipe(*plan, config, is_head_new)
 
 
-def _resnet(name: re.Match[str], channels: int, classes: int) -> Plan:
+def _with_classes(config: Mapping[str, Any], classes: int) -> dict[str, Any]:
+    return {x: y for x, y in config.items() if x not in _OF_CLASSES} | {"num_classes": classes}
+
+
+def _resnet(name: re.Match[str], channels: int, classes: int, dropout: float) -> Plan:
     groups, scales = int(name["groups"] or 1), (1, 2, 4, 8)
     inner = groups * int(name["group_width"] or 64) * int(name["widening"] or 1)
     is_basic = name["depth"] in _WITHOUT_BOTTLENECKS
@@ -103,6 +113,7 @@ def _resnet(name: re.Match[str], channels: int, classes: int) -> Plan:
         inner=None if is_basic else tuple(inner * scale for scale in scales),
         groups=groups,
         pools_shortcuts=name["stem"] in ("d", "t"),
+        head_dropout=dropout,
     )
     stem = ["conv1.0", "conv1.1", "conv1.3", "conv1.4", "conv1.6"] if name["stem"] else ["conv1"]
     paths = (f"stem.{unit}.{part}" for unit in range(len(design.stem)) for part in ("conv", "norm"))
@@ -117,14 +128,12 @@ def _resnet(name: re.Match[str], channels: int, classes: int) -> Plan:
     return lambda hp: ResNet(hp, design, classes, always_pools=True), Layout(names)
 
 
-def _vit(name: re.Match[str], channels: int, classes: int) -> Plan:
-    (depth, width, heads), side, patch = (
-        _VIT_SIZES[name["size"]],
-        int(name["side"]),
-        int(name["patch"]),
-    )
-    design = Design(
-        **even_heads(width, heads), depth=depth, hidden=4 * width, activation="gelu", eps=1e-6
-    )
-    shapes = channels, (side, side), (patch, patch), classes
+def _vit(
+    name: re.Match[str], channels: int, size: tuple[int, int], classes: int, dropout: float
+) -> Plan:
+    (depth, width, heads), patch = _VIT_SIZES[name["size"]], int(name["patch"])
+    sizes: dict[str, Any] = even_heads(width, heads)
+    sizes |= {"output_dropout": dropout, "feed_dropout": dropout}
+    design = Design(**sizes, depth=depth, hidden=4 * width, activation="gelu", eps=1e-6)
+    shapes = channels, size, (patch, patch), classes
     return lambda hp: VisionTransformer(hp, design, *shapes, always_pools=True), Layout(_VIT_NAMES)

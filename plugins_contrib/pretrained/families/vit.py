@@ -46,7 +46,7 @@ def _plan(settings: Settings, task: Task) -> Plan:
     names = under("", "vit.", _BODY) | dict(_HEADS[task.head])
     return (
         lambda hp: VisionTransformer(hp, design, channels, size, patch, task.classes),
-        Layout(names, "vit.", spare=("vit.pooler.*",)),
+        Layout(names, "vit.", spare=("vit.pooler.*", "vit.embeddings.mask_token")),
     )
 
 
