@@ -63,6 +63,13 @@ def test_a_step_becomes_ptx_for_the_newest_architecture_that_fits(capability, ar
     assert not re.search(r"\.approx|\.ftz|atom\.", ptx), "results must be exact, and repeat"
 
 
+def test_attention_to_a_cache_becomes_ptx():
+    hp = context(Adam)
+    q, cache = (hp.NDArrayWeight(np.ones((2, *x, 8), np.float32)) for x in ((4, 3), (2, 128)))
+    out = nn.attention(hp.RMSNorm(8)(q), cache, cache, causal=True, key_count=np.array(70))
+    assert ptx_of(plan_of_step(out.sum()))
+
+
 @pytest.mark.parametrize(("sizes", "launches"), [((1, 20, 4), 1), ((32, 64, 128, 10), 3)])
 def test_a_small_step_takes_few_launches(sizes, launches):
     assert plan_of_step(perceptron_loss(*sizes)).actions == launches

@@ -108,6 +108,21 @@ def attention(q, k, v, mask=True):
     return shares / np.where(totals > 0, totals, 1) @ v
 
 
+def cached_attention(q, k, v, count, mask=True, causal=False):
+    """Each head of keys serves a run of the queries' heads."""
+    k, v = (x.repeat(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    queries, keys = q.shape[-2], k.shape[-2]
+    seen = np.tri(queries, keys, count - queries, bool) if causal else np.arange(keys) < count
+    return attention(q, k, v, mask & seen)
+
+
+def rotary(x, positions, frequencies):
+    """Su et al., 2021, with the two halves as the real and imaginary parts."""
+    real, imaginary = np.split(x, 2, -1)
+    turned = (real + 1j * imaginary) * np.exp(1j * positions[..., None] * np.array(frequencies))
+    return np.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
+
+
 def self_attention(x, query, key, value, output, heads):
     parts = (np.split(x @ projection, heads, -1) for projection in (query, key, value))
     return np.concatenate([attention(*qkv) for qkv in zip(*parts, strict=True)], -1) @ output

@@ -153,6 +153,24 @@ row(
     reference=lambda q, k, v: formulas.attention(q, k.repeat(2, 1), v.repeat(2, 1)),
 )
 row(
+    "attention to a cache",
+    lambda q, k, v, count: nn.attention(q, k, v, key_count=count),
+    *((1, 3, 2), (1, 5, 2), (1, 5, 3), whole(2, 5, ())),
+    reference=formulas.cached_attention,
+)
+row(
+    "rotary",
+    lambda x: nn.rotary(x, base=100),
+    (2, 3, 4),
+    reference=lambda x: formulas.rotary(x, np.arange(3), [1, 0.1]),
+)
+row(
+    "rotary at given positions",
+    lambda x, at: nn.rotary(x, at, frequencies=[0.5, 0.25, 0]),
+    *((2, 2, 3, 6), whole(0, 9, (2, 1, 3))),
+    reference=lambda x, at: formulas.rotary(x, at, [0.5, 0.25, 0]),
+)
+row(
     "attention's dropout in inference",
     lambda *qkv: nn.attention(*qkv, dropout_p=0.5),
     *((3, 2), (4, 2), (4, 2)),
@@ -176,6 +194,12 @@ kernel_row(
     lambda q, k, v, mask: nn.attention(q, k, v, mask, causal=True),
     *((193, 3), (201, 3), (201, 2), flags((1, 201))),
     reference=lambda q, k, v, mask: formulas.attention(q, k, v, mask & np.tri(193, 201, 8, bool)),
+)
+kernel_row(
+    "attention to a cache in tiles",
+    lambda q, k, v, count, mask: nn.attention(q, k, v, mask, causal=True, key_count=count),
+    *((1, 4, 3, 2), (1, 2, 128, 2), (1, 2, 128, 3), whole(66, 99, ()), flags((1, 1, 1, 128))),
+    reference=lambda *operands: formulas.cached_attention(*operands, causal=True),
 )
 for name, *shapes in [
     ("many tiles", (2, 67, 15, 19), (65, 67, 3, 3)),

@@ -77,6 +77,7 @@ small("Dense", "Linear", (4, 3, False), (2, 4))
 small("Conv1d", "Conv1d", (4, 6, 3, 2, 1, 2, 2), (2, 4, 7))
 small("Conv2d", "Conv2d", (2, 3, (2, 3), 1, 1, 1, 1, False), (2, 2, 4, 4))
 small("LayerNorm", "LayerNorm", ((3, 4), 0.1), (2, 3, 4))
+small("RMSNorm", "RMSNorm", ((3, 4), 0.1), (2, 3, 4))
 small("GroupNorm", "GroupNorm", (2, 4), (2, 4, 3))
 
 

@@ -20,6 +20,9 @@ SUBJECTS = {subject for each in COMPARISONS for subject in each.subjects}
 # These say where a step runs, watch it or end a fit. None has a formula for an update.
 WITHOUT_A_FORMULA = {"Cuda", "DataParallel", "EarlyStopping"}
 WITHOUT_A_FORMULA |= {"Dumping", "LivePlot", "NanWatch", "TensorBoard"}
+WITHOUT_A_FORMULA |= {
+    "Pretrained"
+}  # tests/contrib/pretrained compares its models with their peers.
 
 
 def test_every_function_has_a_reference():
