@@ -47,6 +47,7 @@ def in_place_writes(
         if cell not in patches and (places := _assigned_rows(new, reads[cell]))
     }
     rest = {c: new for c, new in alike.items() if c not in patches and c not in assigned}
+    rest = {c: new for c, new in rest.items() if not new.spec.weak}  # `where` makes an array of it.
     whole = {cell: rest[cell] for cell in _largest(rest)} if saves_memory else {}
     if not (patches or assigned or whole):
         return InPlace({}, False)

@@ -334,10 +334,19 @@ def evaluator(values: Sequence[N], maximum: Callable[[Any, Any], Any] = larger) 
     atoms: dict[int, Any] = {}
 
     def atom(env: ShapeEnv, at: int) -> Any:
-        if at not in atoms:
-            kind, left, right = env.atoms[at]
-            combine = maximum if kind == "larger" else operator.floordiv
-            atoms[at] = values[left] if kind == "variable" else combine(value(left), value(right))
+        waiting = [at]  # Offsets in an arena nest more deeply than Python's calls can.
+        while at not in atoms:
+            kind, left, right = env.atoms[waiting[-1]]
+            terms = (
+                each for side in (left, right) if isinstance(side, Size) for each in side.terms
+            )
+            if unknown := [x for each in terms for x in each if x not in atoms]:
+                waiting.append(unknown[0])
+            elif kind == "variable":
+                atoms[waiting.pop()] = values[left]
+            else:
+                combine = maximum if kind == "larger" else operator.floordiv
+                atoms[waiting.pop()] = combine(value(left), value(right))
         return atoms[at]
 
     def value(size: int) -> Any:

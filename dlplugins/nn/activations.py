@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dlplugins.core.errors import ArgumentError
-from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import Value
+from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.graph.node import Node
+from dlplugins.graph.op import Flags, Linearized, Values, as_value
+from dlplugins.graph.op_types import Composite, Rule
+from dlplugins.graph.spec import Named, Value
 from dlplugins.nn.convolution import positive
 from dlplugins.ops import activations, special
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.ops.ordering import stored
 from dlplugins.ops.reductions import axes_of
-from dlplugins.ops.shapes import arange, positions
+from dlplugins.ops.shapes import arange, normal_axis, positions, sliced
 from dlplugins.plugins.differentiable import Data, Ints, Output
+
+_CUBIC, _STEEPNESS = 0.044715, 2 * math.sqrt(2 / math.pi)
 
 
 def relu(input: Data) -> Output:
@@ -85,24 +91,106 @@ def elu(input: Data, alpha: float = 1.0) -> Output:
     return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x)))
 
 
+def celu(input: Data, alpha: float = 1.0) -> Output:
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
+    if not isinstance(alpha, Node) and alpha == 0:
+        raise ArgumentError("The `alpha` of celu cannot be 0.")
+    x = floating(input)
+    return np.where(x > 0, x, alpha * np.expm1(np.where(x > 0, 0, x) / alpha))
+
+
+def selu(input: Data) -> Output:
+    """An `elu`, scaled to keep a mean of 0 and a variance of 1 (Klambauer et al., 2017)."""
+    return 1.0507009873554805 * elu(input, 1.6732632423543772)
+
+
+def softsign(input: Data) -> Output:
+    """`x / (1 + abs(x))`."""
+    x = floating(input)
+    return x / (1 + np.abs(x))
+
+
+def tanhshrink(input: Data) -> Output:
+    """`x - tanh(x)`."""
+    x = floating(input)
+    return x - np.tanh(x)
+
+
+def log_sigmoid(input: Data) -> Output:
+    """`log(sigmoid(x))`, with no overflow."""
+    return -activations.softplus(-floating(input))
+
+
+logsigmoid = log_sigmoid
+
+
+def softmin(input: Data, axis: Ints | None = -1) -> Output:
+    """`softmax(-x)`."""
+    return softmax(-floating(input), axis)
+
+
+def glu(input: Data, axis: int = -1) -> Output:
+    """The first half of `axis`, times the sigmoid of the second."""
+    x = floating(input)
+    axis = normal_axis(axis, x.ndim)
+    half, odd = divmod(x.shape[axis], 2)
+    if odd:
+        raise ShapeError(f"glu cannot halve axis {axis} of {x.shape}: its length is odd.")
+    gates = activations.sigmoid(sliced(x, axis, slice(half, None)))
+    return sliced(x, axis, slice(half)) * gates
+
+
 def _normal_cdf(x: Value) -> Value:
     return 0.5 + 0.5 * special.erf(x * math.sqrt(0.5))
 
 
-@Composite
+class _Activation(Composite):
+    """Its slope is found with its value, so that a step keeps that alone, and not several arrays."""
+
+    def __init__(self, function: Rule, slope: Rule) -> None:
+        super().__init__(function)
+        self._slope = slope
+        self.derivative(lambda delta, out, x: [chain(delta, slope(x))])
+
+    def linearize(
+        self, operands: Values, wanted: Flags, params: Named, out: Value | None
+    ) -> Linearized[Any]:
+        out, slope = self(*operands) if out is None else out, stored(self._slope(*operands))
+        return out, lambda delta: [chain(delta, slope)]
+
+
+def _gelu_slope(x: Value) -> Value:
+    return _normal_cdf(x) + x * np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+
+
+@partial(_Activation, slope=_gelu_slope)
 def _gelu(x: Value) -> Value:
     return chain(_normal_cdf(x), x)
 
 
-@_gelu.derivative
-def _(delta: Value, out: Value, x: Value) -> Sequence[Value]:
-    return [chain(delta, _normal_cdf(x) + x * np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))]
+def _gated_slope(x: Value, logit: Value, rate: Value | float) -> Value:
+    """Of `x * sigmoid(logit)`, where `rate` is the slope of `logit`."""
+    gate = activations.sigmoid(logit)
+    return gate + chain(gate * (1 - gate), x * rate)
 
 
-@Composite
-def _gelu_tanh(x: Value) -> Value:
+def _tanh_logit(x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u).
-    return x * activations.sigmoid(x * (1 + 0.044715 * x * x) * (2 * math.sqrt(2 / math.pi)))
+    return x * (1 + _CUBIC * x * x) * _STEEPNESS
+
+
+def _gelu_tanh_slope(x: Value) -> Value:
+    return _gated_slope(x, _tanh_logit(x), (1 + 3 * _CUBIC * x * x) * _STEEPNESS)
+
+
+@partial(_Activation, slope=_gelu_tanh_slope)
+def _gelu_tanh(x: Value) -> Value:
+    return x * activations.sigmoid(_tanh_logit(x))
+
+
+@partial(_Activation, slope=lambda x: _gated_slope(x, x, 1.0))
+def _silu(x: Value) -> Value:
+    return x * activations.sigmoid(x)
 
 
 def gelu(input: Data, approximate: str = "none") -> Output:
@@ -114,8 +202,7 @@ def gelu(input: Data, approximate: str = "none") -> Output:
 
 def silu(input: Data) -> Output:
     """`x * sigmoid(x)`."""
-    x = floating(input)
-    return x * activations.sigmoid(x)
+    return _silu(floating(input))
 
 
 def mish(input: Data) -> Output:

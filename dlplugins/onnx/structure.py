@@ -168,7 +168,7 @@ def _interleave(node: Node, *parts: Node, strides: Shape) -> Value:
     return interleave.evaluate(*parts, strides=strides)  # type: ignore[return-value]
 
 
-rule("after", "contiguous")(lambda node, x, *_: x)
+rule("after", "contiguous", "stored")(lambda node, x, *_: x)
 rule("barrier")(lambda node, *values: bundle(*values))
 
 
@@ -232,6 +232,13 @@ def _ascending(keys: Value, axis: int) -> Value:
     spec = Bundle((Spec(keys.shape, keys.dtype), Spec(keys.shape, INT64)))
     top = operator("TopK", spec, keys, int64s([keys.shape[axis]]), axis=axis, largest=0)
     return pick(top, part=1)
+
+
+@rule("top_places")
+def _top_places(node: Node, keys: Value, k: int) -> Value:
+    keys = widened(keys, modular=False)
+    spec = Bundle((Spec(node.shape, keys.dtype), node.spec))
+    return pick(operator("TopK", spec, keys, int64s([k]), axis=-1), part=1)
 
 
 def _in_order(x: Value, order: Value, axis: int) -> Value:
