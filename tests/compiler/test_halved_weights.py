@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dlplugins import load, nn, save, symbolic
-from dlplugins.runtime import native_call
+from dlplugins.runtime import native_call, steady
 from dlplugins.runtime.steady import SteadyCells
 from plugins_contrib import LearningRate
 from tests.compiler.guards import guard_pages
@@ -73,6 +73,13 @@ def test_convolutions_are_right(image, kernel, stride, halved):
     out = nn.conv2d(x, hp.NDArrayWeight(w), None, stride, 1)
     assert_near(natively(hp, out), formulas.conv2d(x.astype(float), w, stride, 1))
     assert halved == [1]
+
+
+@pytest.mark.parametrize("rows", [1, 37])
+def test_the_copy_is_what_a_product_reads(rows, monkeypatch):
+    monkeypatch.setattr(steady, "_is_widened", lambda array: True)
+    hp, x = context(), normal(rows, 263)
+    assert_near(natively(hp, x @ hp.NDArrayWeight(normal(263, 257))), x @ short(263, 257))
 
 
 def test_a_weight_that_is_changed_before_its_product_is_not_rounded():
