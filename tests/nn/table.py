@@ -24,6 +24,7 @@ def row(name, function, *operands, reference, **options):
 
 row("relu", nn.relu, (3, 5), reference=lambda x: np.maximum(x, 0))
 row("sigmoid", nn.sigmoid, (3, 5), reference=formulas.sigmoid)
+row("silu", nn.silu, (3, 5), reference=lambda x: x * formulas.sigmoid(x))
 row("softplus", nn.softplus, (3, 5), reference=lambda x: np.log1p(np.exp(x)))
 row("erf", nn.erf, (3, 5), reference=formulas.erf)
 row("softmax", lambda x: nn.softmax(x, 0), (3, 5), reference=lambda x: softmax(x, 0))
