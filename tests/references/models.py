@@ -83,6 +83,7 @@ small("ConvTranspose2d", "ConvTranspose2d", (2, 3, 2, 2), (1, 2, 2, 2))
 small("PReLU", "PReLU", (3,), (2, 3, 2))
 small("InstanceNorm", "InstanceNorm1d", (2, 0.1, 0.1, True), (2, 2, 3))
 small("LayerNorm", "LayerNorm", ((3, 4), 0.1), (2, 3, 4))
+small("RMSNorm", "RMSNorm", ((3, 4), 0.1), (2, 3, 4))
 small("GroupNorm", "GroupNorm", (2, 4), (2, 4, 3))
 
 
