@@ -24,12 +24,13 @@ class LBFGS(LearningRate, WeightDecay):
     The search takes up to `lbfgs_evaluations` more passes, and steers them from Python. It minimises
     the loss plus `weight_decay / 2 * sum(weight**2)`, and refuses `L1` and `L2`, which it could not
     see. The step that it finds is the delta, so clipping limits that, and `learning_rate` scales it.
-    Each `y` is measured within one batch.
+    Each `y` is measured within one batch. A search ends early once it could gain only `lbfgs_tolerance`.
     """
 
     learning_rate: NonNegative = 1.0
     lbfgs_history: Count = 20
     lbfgs_evaluations: Count = 25
+    lbfgs_tolerance: NonNegative = 1e-9
 
     def deltas(self, loss: object, weights: Any) -> tuple[object, dict[Any, Value]]:
         refuse_accumulation(self, LBFGS, "evaluates the loss along a line")
@@ -46,10 +47,10 @@ class LBFGS(LearningRate, WeightDecay):
         def measured(step: float, value: object, found: Mapping[Any, Value]) -> Trial:
             point = np.where(decays == 0, 0, origin + step * direction)
             gradient = _joined({weight: found[weight] for weight in own}) + decays * point
-            total = _total(value) + float(decays @ np.square(point)) / 2
+            total = _total(value) + _dot(decays, np.square(point)) / 2
             is_finite = math.isfinite(total) and np.isfinite(gradient).all()
             return Trial(
-                step, total if is_finite else math.inf, float(gradient @ direction), gradient
+                step, total if is_finite else math.inf, _dot(gradient, direction), gradient
             )
 
         def attempt(step: float) -> Trial:
@@ -65,9 +66,11 @@ class LBFGS(LearningRate, WeightDecay):
         if start.value == math.inf:  # The step's own check can name the source.
             return value, deltas
         direction, first = _direction(own, start.gradient)
-        best = start = start._replace(slope=float(start.gradient @ direction))
+        best = start = start._replace(slope=_dot(start.gradient, direction))
         if start.slope < 0:
-            best = strong_wolfe(attempt, start, first, self.lbfgs_evaluations)
+            rounding = abs(start.value) * min(float(np.finfo(w.dtype).eps) for w in own)
+            resolution = max(rounding, self.lbfgs_tolerance)
+            best = strong_wolfe(attempt, start, first, self.lbfgs_evaluations, resolution)
         for weight, data in origins.items():
             weight.data = data
         _remember(own, best.step * direction, best.gradient - start.gradient)
@@ -109,6 +112,11 @@ def _total(value: Any) -> float:
     return 0.0 if value is None else float(np.sum(value, dtype=float))
 
 
+def _dot(a: Value, b: Value) -> float:
+    """Without BLAS, whose threads would compete with those of the native passes."""
+    return float(np.einsum("i,i", a, b))
+
+
 def _joined(parts: Mapping[Any, Value]) -> Value:
     return np.concatenate([np.ravel(part) for part in parts.values()], dtype=float)
 
@@ -132,27 +140,28 @@ def _pairs(weight: Any) -> Value:
 def _direction(weights: list[Any], gradient: Value) -> tuple[Value, float]:
     """`-h @ gradient`, by the two-loop recursion, and the step to try first."""
     history = np.concatenate(list(map(_pairs, weights)), axis=2, dtype=float)
-    pairs = [(s, y, curvature) for s, y in history if (curvature := s @ y) > 0]
+    pairs = [(s, y, curvature) for s, y in history if (curvature := _dot(s, y)) > 0]
     if not pairs:
         return -gradient, 1 / max(1, float(np.sum(np.abs(gradient))))
     direction, shares = -gradient, []
     for s, y, curvature in pairs:
-        shares.append(s @ direction / curvature)
+        shares.append(_dot(s, direction) / curvature)
         direction -= shares[-1] * y
     _, y, curvature = pairs[0]
-    direction *= curvature / (y @ y)
+    direction *= curvature / _dot(y, y)
     for (s, y, curvature), share in zip(pairs[::-1], shares[::-1], strict=True):
-        direction += (share - y @ direction / curvature) * s
+        direction += (share - _dot(y, direction) / curvature) * s
     return direction, 1.0
 
 
 def _remember(weights: list[Any], s: Value, y: Value) -> None:
     """After a search that found nothing, it starts again from the gradient."""
     steps, changes = _parted(s, weights), _parted(y, weights)
+    has_moved, is_curved = s.any(), _dot(s, y) > 0
     for weight in weights:
         pairs = _pairs(weight)
-        if not s.any():
+        if not has_moved:
             weight.lbfgs_pairs = np.zeros_like(pairs)
-        elif s @ y > 0:
+        elif is_curved:
             newest = np.stack([steps[weight], changes[weight]]).reshape(1, 2, -1)
             weight.lbfgs_pairs = np.concatenate([newest, pairs[:-1]], dtype=pairs.dtype)

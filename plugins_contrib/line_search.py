@@ -28,8 +28,13 @@ def _between(a: Trial, b: Trial, low: float, high: float) -> float:
     return (low + high) / 2
 
 
-def strong_wolfe(attempt: Callable[[float], Trial], start: Trial, step: float, most: int) -> Trial:
-    """If `most` attempts find none, the best that lowers the value enough, which may be `start`."""
+def strong_wolfe(
+    attempt: Callable[[float], Trial], start: Trial, step: float, most: int, resolution: float
+) -> Trial:
+    """If `most` attempts find none, the best that lowers the value enough, which may be `start`.
+
+    It also stops once all that is left to gain is `resolution`.
+    """
     best, beyond = start, None
     for _ in range(most):
         trial, last = attempt(step), best
@@ -46,7 +51,6 @@ def strong_wolfe(attempt: Callable[[float], Trial], start: Trial, step: float, m
         else:
             low, high = sorted((best.step, beyond.step))
             step = _between(best, beyond, low + 0.1 * (high - low), high - 0.1 * (high - low))
-            # What is left to gain is lost in the rounding of the value.
-            if (high - low) * -start.slope <= math.ulp(start.value):
+            if (high - low) * -start.slope <= resolution:
                 break
     return best

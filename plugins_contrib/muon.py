@@ -9,6 +9,8 @@ from plugins_contrib.learning_rate import LearningRate
 from plugins_contrib.weight_decay import WeightDecay
 
 _DEFAULT_DECAY = 0.1
+_LONGEST_RUN = 3
+"""Each step multiplies the rounding error of `x.T @ x` by up to 12, until that is taken anew."""
 
 
 class Muon(LearningRate, WeightDecay):
@@ -24,6 +26,7 @@ class Muon(LearningRate, WeightDecay):
     is taken as (inputs, outputs), like `Dense.weight`; an `Embedding`'s is as in PyTorch. Any other
     weight, such as a bias or a convolution's kernel, is left to the optimizer listed before Muon.
     Unless `weight_decay` is given, it is 0.1 for Muon's matrices, and that optimizer's own for the rest.
+    The default rate is PyTorch's, and slow on small networks: try 0.02.
     """
 
     learning_rate: NonNegative = 1e-3
@@ -66,14 +69,22 @@ class Muon(LearningRate, WeightDecay):
             is_default = self.hp.weight_decay is None and self.weight.ndim == 2
             return _DEFAULT_DECAY if is_default else super().decay_rate()
 
-        def _orthogonalised(self, x: Value) -> Value:
+        def _orthogonalised(self, x: Any) -> Any:
             a, b, c = self.hp.muon_coefficients
             # In float64, where the squares of a large gradient do not overflow.
             norm = np.sqrt(np.sum(np.square(x.astype(float))))
             x = x * (1 / np.maximum(norm, self.hp.muon_epsilon)).astype(x.dtype)
-            is_tall = x.shape[0] > x.shape[1]
-            for _ in range(self.hp.muon_steps):
+            is_tall, steps = x.shape[0] > x.shape[1], self.hp.muon_steps
+            # On a long matrix it is cheaper to gather a few steps into one small factor.
+            run = _LONGEST_RUN if max(x.shape) > 1.5 * min(x.shape) else 1
+            for done in range(0, steps, run):
                 gram = x.T @ x if is_tall else x @ x.T
-                change = b * gram + c * (gram @ gram)
-                x = a * x + (x @ change if is_tall else change @ x)
+                # A step's factor is `a * I + change`, and the run's is `scale * I + whole`.
+                scale, whole = a, (change := b * gram + c * (gram @ gram))
+                for _ in range(1, min(run, steps - done)):
+                    half = a * gram + change @ gram
+                    gram = a * half + half @ change
+                    change = b * gram + c * (gram @ gram)
+                    scale, whole = scale * a, a * whole + scale * change + whole @ change
+                x = scale * x + (x @ whole if is_tall else whole @ x)
             return x

@@ -68,6 +68,6 @@ def test_the_search_recovers_from_any_first_step(first):
     def attempt(t):
         return Trial(t, math.hypot(1, t - 2), (t - 2) / math.hypot(1, t - 2), None)
 
-    found = strong_wolfe(attempt, start := attempt(0), first, 25)
+    found = strong_wolfe(attempt, start := attempt(0), first, 25, 0.0)
     assert found.value < start.value
     assert abs(found.slope) <= -0.9 * start.slope
