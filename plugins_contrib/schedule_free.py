@@ -37,7 +37,8 @@ class ScheduleFree(AdamW):
             weight.data = weight.gradient_point()
         found = super().deltas(loss, weights)
         for weight, average in averages.items():
-            weight.data = average
+            # Before its first update `y` is `x`, which DataParallel may just have made alike.
+            weight.data = np.where(weight.squared_rates > 0, average, weight.data)
         return found
 
     class BatchNorm(Models.BatchNorm):
