@@ -1,6 +1,6 @@
 """Deep learning from plugins: plain NumPy in, one native training step out."""
 
-from dlplugins import nn
+from dlplugins import nn, special
 from dlplugins.builtins import Builtins
 from dlplugins.core.discovery import available_plugins
 from dlplugins.core.errors import (
@@ -179,6 +179,7 @@ __all__ = [
     "save",
     "save_tensors",
     "scan",
+    "special",
     "stop_gradient",
     "substitute",
     "symbolic",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dlplugins.core.errors import DLPluginsError, UnsupportedError
+from dlplugins.graph.scipy_names import scipy_implementation
 from dlplugins.graph.spec import Arguments, Named
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -23,7 +24,7 @@ def implements(*functions: object) -> Callable[[F], F]:
 
 
 def dispatch(function: Callable[..., object], arguments: Arguments, keywords: Named) -> Any:
-    implementation = IMPLEMENTATIONS.get(function)
+    implementation = IMPLEMENTATIONS.get(function) or scipy_implementation(function)
     if implementation is None:
         raise UnsupportedError(
             f"`{function.__name__}` is not supported on layers. Write it with functions that "

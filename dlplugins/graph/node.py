@@ -11,6 +11,7 @@ from dlplugins.core.errors import TracingError, UnsupportedError
 from dlplugins.core.origins import Origin, current_origin, describe_origin
 from dlplugins.graph.cell import Cell, current
 from dlplugins.graph.dispatch import IMPLEMENTATIONS, dispatch
+from dlplugins.graph.scipy_names import scipy_advice
 from dlplugins.graph.spec import PYTHON_NUMBERS, Arguments, DType, Named, Shape, Spec
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class Node:
 
     @property
     def at(self) -> Any:
-        """`x.at[index].set(v)` or `.add(v)`: a changed copy."""
+        """`x.at[index].set(v)`, `.add(v)`, `.max(v)` or `.min(v)`: a changed copy."""
         return dispatch(operator.setitem, (self,), {})
 
     @property
@@ -240,6 +241,7 @@ class Node:
             f"A traced value cannot become {target}, since it is not known yet. Use NumPy's "
             "functions on it (`np.sqrt`, not `math.sqrt`). A compiled function takes a plain number "
             "through `fixed_args`, and a plugin's method gets real values without `@fusible`."
+            + scipy_advice()
         )
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from dlplugins.core.copying import StaysInContext
 from dlplugins.core.errors import ShapeError, UnsupportedError
 from dlplugins.graph.node import Node
+from dlplugins.graph.scipy_names import scipy_advice
 from dlplugins.runtime.evaluation import evaluate
 from dlplugins.runtime.step import NO_AUX
 
@@ -78,7 +79,7 @@ class Layer(_Operable[Unknown], StaysInContext):
         ) * (target in ("an array", "an index"))
         raise UnsupportedError(
             f"A layer cannot become {target}: that would cut its gradient. "
-            f"For its value now, call `.predict()`.{hint}"
+            f"For its value now, call `.predict()`.{scipy_advice() or hint}"
         )
 
 
