@@ -103,6 +103,21 @@ def _broadcast_arrays(*arrays: object) -> tuple[Value, ...]:
     return tuple(broadcast(each, shape=shape) for each in values)
 
 
+@implements(np.meshgrid)
+def _meshgrid(
+    *xi: object, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[Value, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ArgumentError(f'meshgrid\'s `indexing` is "xy" or "ij", not {indexing!r}.')
+    axes = list(range(len(xi)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    lines = [
+        _at_least(1, x).reshape([-1 if each == axis else 1 for each in range(len(xi))])
+        for x, axis in zip(xi, axes, strict=True)
+    ]
+    return tuple(lines) if sparse else _broadcast_arrays(*lines)
+
+
 def _counts(given: object, what: str) -> tuple[int, ...]:
     counts = integers(given, what)
     if any(count < 0 for count in counts):

@@ -146,7 +146,7 @@ def test_a_nan_delta_under_a_finite_value_changes_nothing(hp):
 @pytest.mark.parametrize(
     ("call", "named"),
     [
-        (np.median, "median"),
+        (np.unique, "unique"),
         (lambda x: np.sum(x, where=True), "where"),
         (lambda x: x.max(initial=0), "initial"),
         (lambda x: np.std(x, where=True), "where"),
