@@ -1,4 +1,4 @@
-"""`x.at[index].set(v)` and `.add(v)`: assignment that makes a changed copy."""
+"""`x.at[index].set(v)`, `.add`, `.max` and `.min`: assignment that makes a changed copy."""
 
 import operator
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from dlplugins.graph.spans import whole
 from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.indexing import Pattern, index, parsed, scatter, scatter_set
+from dlplugins.ops.row_extremes import row_extremes
 from dlplugins.ops.shapes import broadcast, positions, reshape, shape_of
 
 
@@ -50,6 +51,16 @@ def _with_added(x: Value, values: Value, *indices: Value, **key: Any) -> Value:
     return reshape(rows + scatter(values, places, shape=rows.shape), shape=x.shape)
 
 
+@Composite
+def _with_extreme(x: Value, values: Value, *indices: Value, greatest: bool, **key: Any) -> Value:
+    rows, places, values = by_rows(x, values, *indices, **key)
+    if not values.size:
+        return x
+    is_distinct = all(spec_of(each).size == 1 for each in indices)
+    found = row_extremes(rows, values, places, greatest=greatest, is_distinct=is_distinct)
+    return reshape(found, shape=x.shape)
+
+
 ASSIGNMENTS = (_with_set, _with_added)
 
 
@@ -57,9 +68,15 @@ class _Selection(NamedTuple):
     x: Node
     key: object
 
-    def _changed(self, op: Composite, values: object) -> Value:
+    def _changed(self, op: Composite, values: object, **own: object) -> Value:
         indices, params = parsed(self.x.shape, self.key)
-        return op(self.x, cast(as_value(values), self.x.dtype), *indices, **params)
+        return op(self.x, cast(as_value(values), self.x.dtype), *indices, **own, **params)
+
+    def _combined(self, verb: str, op: Composite, values: object, **own: object) -> Value:
+        dtype = promoted(self.x.spec, spec_of(as_value(values)))
+        if not np.can_cast(dtype, self.x.dtype, "same_kind"):
+            raise DTypeError(f"Cannot {verb} {dtype} values into a layer of {self.x.dtype}.")
+        return self._changed(op, values, **own)
 
     def set(self, values: object) -> Value:
         """As `x[key] = values`: where the key repeats an element, the last value wins."""
@@ -67,10 +84,15 @@ class _Selection(NamedTuple):
 
     def add(self, values: object) -> Value:
         """As `np.add.at(x, key, values)`: where the key repeats an element, the values add up."""
-        dtype = promoted(self.x.spec, spec_of(as_value(values)))
-        if not np.can_cast(dtype, self.x.dtype, "same_kind"):
-            raise DTypeError(f"Cannot add {dtype} values into a layer of {self.x.dtype}.")
-        return self._changed(_with_added, values)
+        return self._combined("add", _with_added, values)
+
+    def max(self, values: object) -> Value:
+        """As `np.maximum.at(x, key, values)`."""
+        return self._combined("merge", _with_extreme, values, greatest=True)
+
+    def min(self, values: object) -> Value:
+        """As `np.minimum.at(x, key, values)`."""
+        return self._combined("merge", _with_extreme, values, greatest=False)
 
 
 @implements(operator.setitem)
