@@ -6,16 +6,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dlplugins.core.copying import PartOfContext
-from dlplugins.core.errors import ArgumentError, ShapeError
+from dlplugins.core.errors import ArgumentError, DTypeError, ShapeError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Op, as_value, input_node
 from dlplugins.graph.op_types import broadcast_shape
-from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Spec, Value, spec_of
-from dlplugins.ops import draws
+from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, UINT64, DType, Shape, Spec, Value, spec_of
+from dlplugins.ops import discrete_draws, draws
 from dlplugins.ops.bodies import enclosing_steps
+from dlplugins.ops.checks import guarded
 from dlplugins.ops.elementwise import cast
-from dlplugins.ops.shapes import integers, shape_of
+from dlplugins.ops.indexing import getitem
+from dlplugins.ops.shapes import integers, normal_axis, shape_of
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.plugins.operators import Operators
 from dlplugins.runtime.computation import Draw, Stream, active
@@ -40,16 +42,13 @@ class Random(PartOfContext):
     def _draw(
         self, op: Op, shape: Ints | None, dtype: DTypeLike | None, *parameters: Value
     ) -> Value:
-        given = broadcast_shape("A draw", list(map(shape_of, parameters)))
-        shape = given if shape is None else integers(shape, "A shape")
+        """Of real numbers."""
         dtype = np.dtype(getattr(self._hp, "dtype", FLOAT32) if dtype is None else dtype)
-        fits = min(shape, default=0) >= 0 and math.prod(shape) <= draws.MOST_DRAWN
-        if dtype not in (FLOAT32, FLOAT64) or not fits:
-            raise ArgumentError(
-                f"A draw is float32 or float64, of at most 2**32 numbers, not {Spec(shape, dtype)}."
-            )
-        if broadcast_shape("A draw", [given, shape]) != shape:
-            raise ShapeError(f"Parameters of shape {given} do not fit a draw of shape {shape}.")
+        if dtype not in (FLOAT32, FLOAT64):
+            raise ArgumentError(f"A draw is float32 or float64, not {dtype}.")
+        return self._drawn(op, _fitting(shape, *map(shape_of, parameters)), dtype)
+
+    def _drawn(self, op: Op, shape: Shape, dtype: DType) -> Value:
         run = active.get()
         if run is not None and run.has_deltas:
             cell = self.stream.cell(None)
@@ -86,6 +85,67 @@ class Random(PartOfContext):
         if not isinstance(p, Node) and not np.all((p >= 0) & (p <= 1)):
             raise ArgumentError(f"A probability must be from 0 to 1, not {p}.")
         return self._draw(draws.uniform, shape, FLOAT32, p) < p
+
+    def integers(
+        self,
+        shape: Ints | None,
+        low: Data,
+        high: Data | None = None,
+        dtype: DTypeLike = np.int64,
+    ) -> Output:
+        """In [low, high), or with no `high` in [0, low)."""
+        low, high = map(as_value, (0, low) if high is None else (low, high))
+        dtype, kinds = np.dtype(dtype), {spec_of(each).dtype.kind for each in (low, high)}
+        if not kinds | {dtype.kind} <= set("iu"):
+            raise DTypeError("`integers` needs an integer `dtype`, and bounds that fit in 64 bits.")
+        limits = np.iinfo(dtype.name)
+        is_valid = (low < high) & (low >= limits.min) & (high - 1 <= limits.max)
+        message = f"`integers(shape, low, high)` needs `low < high`, within the range of {dtype}."
+        shape = _fitting(shape, shape_of(low), shape_of(high))
+        upper, lower = (self._drawn(discrete_draws.random_bits, shape, UINT64) for _ in range(2))
+        drawn = discrete_draws.integer_between(upper, lower, low, high, dtype=dtype)
+        if isinstance(is_valid, Node):
+            return guarded(drawn, is_valid, error=ArgumentError, message=message)
+        if not np.all(is_valid):
+            raise ArgumentError(message)
+        return drawn
+
+    def categorical(
+        self, shape: Ints | None = None, p: Data | None = None, *, logits: Data | None = None
+    ) -> Output:
+        """Places along the last axis of `p`, which need not sum to 1, or of `logits`."""
+        if (p is None) == (logits is None):
+            raise ArgumentError("Write `categorical(p=...)` or `categorical(logits=...)`.")
+        weights = as_value(logits if p is None else p)
+        given = shape_of(weights)
+        if not given or not given[-1]:
+            raise ShapeError(
+                f"`categorical` needs a last axis of categories, not the shape {given}."
+            )
+        unit = self._drawn(draws.uniform, _fitting(shape, given[:-1]), FLOAT64)
+        return discrete_draws.category_at(unit, weights, are_logits=p is None)
+
+    def permutation(self, x: Data, axis: int = 0) -> Output:
+        """`x` shuffled along an axis. An integer stands for `np.arange(x)`."""
+        values = as_value(x)
+        given = shape_of(values)
+        if not given:
+            return self._drawn(discrete_draws.permutation, _fitting(integers(x, "A length")), INT64)
+        axis = normal_axis(axis, len(given))
+        return getitem(values, (*[slice(None)] * axis, self.permutation(given[axis])))
+
+
+def _fitting(asked: Ints | None, *parameters: Shape) -> Shape:
+    """The shape of a draw, which is that of its parameters unless one is asked for."""
+    given = broadcast_shape("A draw", parameters)
+    shape = given if asked is None else integers(asked, "A shape")
+    if min(shape, default=0) < 0 or math.prod(shape) > draws.MOST_DRAWN:
+        raise ArgumentError(
+            f"A draw is of at most 2**32 numbers, and cannot have the shape {shape}."
+        )
+    if broadcast_shape("A draw", [given, shape]) != shape:
+        raise ShapeError(f"Parameters of shape {given} do not fit a draw of shape {shape}.")
+    return shape
 
 
 def _real(bound: Data) -> Value:
