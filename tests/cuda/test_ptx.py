@@ -10,12 +10,22 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from dlplugins import Builtins, Cuda, DeviceError, Factory, MissingExtraError, nn, recompute
+from dlplugins import (
+    Builtins,
+    Cuda,
+    DeviceError,
+    Factory,
+    MissingExtraError,
+    nn,
+    recompute,
+    special,
+)
 from dlplugins.backends.cuda import gpu
 from dlplugins.backends.cuda.plan import Plan
 from dlplugins.backends.cuda.products import Gemm
 from dlplugins.backends.cuda.ptx import to_ptx
 from dlplugins.backends.cuda.target import Target
+from dlplugins.compiler.loop_ir import Callback
 from dlplugins.graph.op import as_node
 from dlplugins.graph.program import flatten
 from dlplugins.ops.checks import check
@@ -66,6 +76,16 @@ def test_a_step_becomes_ptx_for_the_newest_architecture_that_fits(capability, ar
 @pytest.mark.parametrize(("sizes", "launches"), [((1, 20, 4), 1), ((32, 64, 128, 10), 3)])
 def test_a_small_step_takes_few_launches(sizes, launches):
     assert plan_of_step(perceptron_loss(*sizes)).actions == launches
+
+
+def test_special_functions_and_discrete_draws_stay_on_the_gpu():
+    hp = context(Adam)
+    w = hp.NDArrayWeight(np.linspace(0.1, 0.9, 64, dtype=np.float32))
+    terms = special.betaln(w, 2) + special.log_ndtr(w) + special.erfinv(w) + special.i1e(w)
+    picks = hp.random.integers(9, 64), hp.random.categorical(9, w), hp.random.permutation(64)
+    plan = plan_of_step(sum(terms[each].sum() for each in picks))
+    assert not any(isinstance(each, Callback) for each in plan.statements)
+    ptx_of(plan)
 
 
 def test_only_large_products_go_to_cublas():

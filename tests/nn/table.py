@@ -7,7 +7,8 @@ from tests.helpers import context
 from tests.nn import formulas
 from tests.nn.formulas import softmax
 from tests.ops import table
-from tests.ops.table import ROWS, between, flags, whole
+from tests.ops.more_rows import ROWS
+from tests.ops.table import between, flags, whole
 
 __all__ = ["KERNEL_ROWS", "NN_ROWS", "ROWS"]
 

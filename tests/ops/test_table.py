@@ -28,6 +28,7 @@ each_row = pytest.mark.parametrize("row", ROWS, ids=[row.name for row in ROWS])
 TESTED_ELSEWHERE = {"normal", "uniform", "check", "checks_passed", "dense", "trace", "watch"}
 TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
+TESTED_ELSEWHERE |= {"random_bits", "integer_between", "category_at", "permutation"}
 # Only code whose sizes vary has these: see tests/sizes.
 TESTED_ELSEWHERE |= {"size", "traced operation", "traced operation with a rule"}
 
@@ -128,7 +129,8 @@ def test_every_operation_and_function_has_a_row(monkeypatch):
             return super().__getitem__(function)
 
         def get(self, function):
-            return self[function]
+            called.add(function)
+            return super().get(function)
 
     called, reached, hp = set(), set(), Factory(Builtins).new()
     monkeypatch.setattr(dispatch, "IMPLEMENTATIONS", Watched(dispatch.IMPLEMENTATIONS))
