@@ -3,7 +3,7 @@
 import numpy as np
 from listings import Listing, code, paragraph
 
-from dlplugins import nn
+from dlplugins import nn, special
 from dlplugins.graph.dispatch import IMPLEMENTATIONS
 
 
@@ -19,6 +19,8 @@ def blocks():
         "NumPy's ufuncs": ufuncs,
         "Other NumPy functions": names_in(np) - ufuncs,
         "np.linalg": names_in(np.linalg),
+        "np.lib.stride_tricks": names_in(np.lib.stride_tricks),
+        "dlplugins.special": special.__all__,
         "dlplugins.nn": {name for name in nn.__all__ if name.islower() and name != "init"},
     }
     for title, names in groups.items():
