@@ -1,8 +1,10 @@
 """Trained models from the Hugging Face Hub, or from a folder that Transformers or timm wrote."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any
+
+import numpy as np
 
 from dlplugins import ArgumentError, Models, open_tensors
 from plugins_contrib.pretrained.families import recipe_for
@@ -22,20 +24,32 @@ class Pretrained(Models):
         name: str | PathLike[str],
         *,
         revision: str | None = None,
-        classes: int | None = None,
+        classes: int | Iterable[str] | None = None,
         head: Head | None = None,
         dropout: float | None = None,
     ) -> Any:
         """The model in a folder, or with that name on the hub. `classes` gives it a new head."""
-        request = _checked(classes, head, dropout)
+        names = (
+            list(map(str, classes)) if isinstance(classes, Iterable) and np.ndim(classes) else None
+        )
+        request = _checked(classes if names is None else len(names), head, dropout)
         folder = Folder(name, revision)
         recipe = recipe_for(folder.config(), request)
         with open_tensors(folder.weights()) as tensors:
             model = recipe.build(self)
             new, spare = load_into(model, tensors, recipe.layout, is_head_new=recipe.is_head_new)
-        model.remember(recipe.layout, spare, _files(recipe.config, folder))
+        model.remember(recipe.layout, spare, _files(_named(recipe.config, names), folder), folder)
         self.adapt(model, new)
         return model
+
+
+def _named(config: Mapping[str, object], names: list[str] | None) -> Mapping[str, object]:
+    if names is None:
+        return config
+    if "id2label" not in config:
+        return {**config, "label_names": names}
+    numbers = {name: number for number, name in enumerate(names)}
+    return {**config, "id2label": {str(n): x for n, x in enumerate(names)}, "label2id": numbers}
 
 
 def _files(config: Mapping[str, object], folder: Folder) -> dict[str, Mapping[str, Any]]:
@@ -47,7 +61,7 @@ def _files(config: Mapping[str, object], folder: Folder) -> dict[str, Mapping[st
 def _checked(classes: Any, head: Head | None, dropout: float | None) -> Request:
     is_count = hasattr(classes, "__index__") and not isinstance(classes, bool)
     if classes is not None and not (is_count and classes > 0):
-        raise ArgumentError(f"`classes` is how many there are, at least 1, and not {classes!r}.")
+        raise ArgumentError(f"`classes` is a list of names or a count from 1, not {classes!r}.")
     if head is not None and head not in HEADS:
         raise ArgumentError(f"`head` is one of {', '.join(map(repr, HEADS))}, and not {head!r}.")
     if dropout is not None and not 0 <= dropout <= 1:

@@ -1,6 +1,8 @@
 """Finds a model's files, on this machine or on the hub."""
 
 import json
+import shutil
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,10 @@ from dlplugins import ArgumentError, CheckpointError, import_extra
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_OF_INPUTS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "preprocessor_config.json"),
+)
 _POINTER = b"version https://git-lfs"
 
 
@@ -16,7 +22,11 @@ class Folder:
     """From the hub, each file is fetched when it is needed, and all are of one commit."""
 
     def __init__(self, name: str | PathLike[str], revision: str | None) -> None:
-        self.name, self.path, self._revision = str(name), Path(name).expanduser(), revision
+        self.name, self.path, self._revision = (
+            str(name),
+            Path(name).expanduser().absolute(),
+            revision,
+        )
         self._is_local = bool(self.name) and self.path.is_dir()
         if self._is_local and revision is not None:
             raise ArgumentError(f"{self.name} is a folder, which has no `revision`.")
@@ -49,6 +59,14 @@ class Folder:
 
     def generation_config(self) -> dict[str, Any]:
         return _read_json(path) if (path := self._file(GENERATION_CONFIG)) else {}
+
+    def copy_preprocessing(self, target: Path) -> None:
+        """The files of its tokenizer or image processor, unless the target has its own."""
+        if not any((target / name).exists() for name in _OF_INPUTS):
+            for name in _OF_INPUTS:
+                with suppress(CheckpointError):  # The model is whole without them.
+                    if path := self._file(name):
+                        shutil.copyfile(path, target / name)
 
     def _weights(self, name: str) -> Path | None:
         if path := self._file(name):

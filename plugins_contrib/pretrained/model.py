@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 
 from dlplugins import Models, nn, save_tensors
-from plugins_contrib.pretrained.folders import CONFIG, WEIGHTS
+from plugins_contrib.pretrained.folders import CONFIG, WEIGHTS, Folder
 from plugins_contrib.pretrained.tensors import Layout, Shapes, shapes_of, tensors_of
 
 Head = Literal["none", "sequence", "token", "masked-word", "next-word", "image"]
@@ -45,6 +45,7 @@ class _Origin:
     shapes: Shapes
     spare: Mapping[str, np.ndarray]
     files: Mapping[str, Mapping[str, Any]]
+    folder: Folder
 
 
 class PretrainedModel(nn.Model):
@@ -53,9 +54,10 @@ class PretrainedModel(nn.Model):
         layout: Layout,
         spare: Mapping[str, np.ndarray],
         files: Mapping[str, Mapping[str, Any]],
+        folder: Folder,
     ) -> None:
         """Keeps what `save_pretrained` needs besides the weights."""
-        self._origin = _Origin(layout, shapes_of(self, layout), spare, files)
+        self._origin = _Origin(layout, shapes_of(self, layout), spare, files, folder)
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -75,3 +77,4 @@ class PretrainedModel(nn.Model):
         save_tensors(path / WEIGHTS, tensors, {"format": "pt"})
         for name, text in texts.items():
             (path / name).write_text(text)
+        origin.folder.copy_preprocessing(path)

@@ -74,11 +74,13 @@ class TextModel(PretrainedModel):
             token_types = as_tokens(token_types, "token_types", like=ids)
             if self.token_types is None:
                 raise ArgumentError("This model takes no `token_types`.")
-        positions = None if self.positions is None else np.arange(length)
+        mask, positions = as_mask(mask, ids), None if self.positions is None else np.arange(length)
         if lexicon.counts_from_pad:
             is_real = ids != lexicon.pad
             positions = np.cumsum(is_real, axis=1) * is_real + lexicon.pad
-        return self.hidden_states(ids, as_mask(mask, ids), positions, token_types)
+        elif positions is not None and mask is not None:  # Padding on the left moves nothing.
+            positions = np.maximum(positions - np.argmax(mask, axis=1)[:, None], 0)
+        return self.hidden_states(ids, mask, positions, token_types)
 
     def hidden_states(
         self,
@@ -110,7 +112,7 @@ class TextModel(PretrainedModel):
     def _pooled(self, x: Any, ids: Any, mask: Any) -> Any:
         """The state of a token that has seen all the others."""
         if not self.design.causal:
-            return x[:, 0]
+            return x[:, 0] if mask is None else x[np.arange(len(ids)), np.argmax(mask, axis=1)]
         places = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         places = places if mask is None else places * mask
         places = places if self.lexicon.pad is None else places * (ids != self.lexicon.pad)
