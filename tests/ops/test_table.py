@@ -29,6 +29,9 @@ TESTED_ELSEWHERE = {"normal", "uniform", "check", "checks_passed", "dense", "tra
 TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
 TESTED_ELSEWHERE |= {"random_bits", "integer_between", "category_at", "permutation"}
+# See tests/transforms.
+TESTED_ELSEWHERE |= {"vmap", "vmap of a custom derivative", "poll", "repeat"}
+TESTED_ELSEWHERE |= {"while_loop", "while_loop in Python"}
 # Only code whose sizes vary has these: see tests/sizes.
 TESTED_ELSEWHERE |= {"size", "traced operation", "traced operation with a rule"}
 
