@@ -71,7 +71,5 @@ def _corrcoef(
     x: object, y: object = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
 ) -> Value:
     covariance = _cov(x, y, rowvar, dtype=dtype)
-    if not covariance.ndim:
-        return np.divide(covariance, covariance)
-    spread = np.sqrt(np.diagonal(covariance))
-    return np.clip(covariance / spread[:, None] / spread, -1, 1)
+    spread = np.sqrt(np.diagonal(np.atleast_2d(covariance)))
+    return np.clip(covariance / spread[:, None] / spread, -1, 1).reshape(covariance.shape)

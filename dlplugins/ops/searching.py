@@ -18,9 +18,12 @@ _LONGEST_COUNTED = 32
 
 def _comes_before(entry: Value, value: Value, side: str) -> Value:
     """In the order of `np.sort`, where NaN is last."""
+    found: Value
     if side == "left":
-        return np.less(entry, value) | (np.isnan(value) & (entry == entry))
-    return np.less_equal(entry, value) | np.isnan(value)
+        found = (entry < value) | (np.isnan(value) & (entry == entry))
+    else:
+        found = (entry <= value) | np.isnan(value)
+    return found
 
 
 @Composite

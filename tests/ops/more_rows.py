@@ -114,7 +114,11 @@ row(
     whole(1, 4, 5),
     between(1, 2, 5),
 )
-row("corrcoef", lambda x: (np.corrcoef(x), np.corrcoef(x[0], x[1], dtype=x.dtype)), (3, 5))
+row(
+    "corrcoef",
+    lambda x: (np.corrcoef(x), np.corrcoef(x[0]), np.corrcoef(x[0], x[1], dtype=x.dtype)),
+    (3, 5),
+)
 for mode in ("valid", "same", "full"):
     row(
         f"convolve {mode}",
