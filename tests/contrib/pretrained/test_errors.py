@@ -132,7 +132,7 @@ def test_without_a_network_only_the_cache_serves(monkeypatch, tmp_path):
     ("options", "message"),
     [
         ({"classes": 0}, "classes"),
-        ({"classes": ["good", "bad"]}, "classes"),
+        ({"classes": "three"}, "classes"),
         ({"head": "answer"}, "head"),
         ({"head": "image"}, "no 'image' head"),
         ({"head": "none", "classes": 2}, "no `classes`"),
