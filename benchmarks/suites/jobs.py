@@ -40,12 +40,13 @@ def run_rounds(job: Task, rounds: int, names: Collection[str]) -> Comparison:
     """Each run has a new process, which ends before the next begins. Each round has a new cache."""
     comparison = Comparison(job)
     for _ in range(rounds):
-        with TemporaryDirectory() as cache:
+        with TemporaryDirectory() as ours, TemporaryDirectory() as jaxs:
+            caches = {"DLPLUGINS_CACHE_DIR": ours, "JAX_COMPILATION_CACHE_DIR": jaxs}
             for name in job.contenders:
                 if name not in names or name in comparison.errors:
                     continue
                 print(f"{job.name}: starting {name}", file=sys.stderr)
-                worker = Worker({} if name in MACHINES else {"DLPLUGINS_CACHE_DIR": cache})
+                worker = Worker({} if name in MACHINES else caches)
                 with closing(worker), comparison.dropping_on_failure(name):
                     opening = worker.start(job, name)
                     result = comparison.results.setdefault(name, Result(opening))
@@ -108,13 +109,17 @@ def fraction(text: str) -> float:
     return float(text)
 
 
+def add_scale(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--scale", type=fraction, default=1, help="take this share of the steps, for a smoke test"
+    )
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     add_cases(parser, JOBS)
     add_rounds(parser, 1)
     add_contenders(parser, CONTENDERS | MACHINES)
-    parser.add_argument(
-        "--scale", type=fraction, default=1, help="take this share of the steps, for a smoke test"
-    )
+    add_scale(parser)
     parser.add_argument(
         "--generated", type=positive, default=0, metavar="N", help="add N jobs of random sizes"
     )

@@ -1,0 +1,1 @@
+"""dlplugins on the research jobs, one to a module."""

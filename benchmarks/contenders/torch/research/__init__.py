@@ -1,0 +1,1 @@
+"""Eager PyTorch on the research jobs, one to a module."""
