@@ -122,7 +122,7 @@ class Ode(ResearchJob):
     hidden: int = 64
     end: float = 4.0
     accuracy: float = 1e-5
-    most_tries: int = 24
+    most_tries: int = 16
 
     # Each row gives a stage's state from the slopes so far. The last is the step's result.
     stages = (
@@ -263,31 +263,29 @@ class GaussianProcess(ResearchJob):
 RESEARCH_JOBS: dict[str, ResearchJob] = {
     job.name: job
     for job in (
-        PerExample(name="per_example", classes=10, batch_size=64, steps=100),
-        Ensemble(name="ensemble", widths=(30, 64, 64), classes=3, batch_size=64, steps=1500),
-        Maml(name="maml", batch_size=25, steps=3000),
-        Ode(name="ode", batch_size=64, steps=1000),
-        Hmc(name="hmc", batch_size=1000, steps=2000),
+        PerExample(name="per_example", classes=10, batch_size=64, steps=200),
+        Ensemble(name="ensemble", widths=(30, 64, 64), classes=3, batch_size=64, steps=2500),
+        Maml(name="maml", batch_size=25, steps=3500),
+        Ode(name="ode", batch_size=64, steps=2000),
+        Hmc(name="hmc", batch_size=1000, steps=5000),
         Muon(
             name="muon",
             widths=(128, 256, 256),
             classes=10,
             batch_size=128,
-            steps=300,
+            steps=600,
             learning_rate=0.02,
-            # `torch.optim.Muon` iterates in bfloat16.
-            tolerance=5e-3,
         ),
         Shampoo(
             name="shampoo",
             widths=(128, 256, 256),
             classes=10,
             batch_size=128,
-            steps=500,
+            steps=600,
             # Past the second time that the roots are taken.
             checked_steps=13,
         ),
-        Fourier(name="fourier", batch_size=16, steps=300, lead=1),
+        Fourier(name="fourier", batch_size=16, steps=450, lead=1),
         GaussianProcess(
             name="gaussian_process", batch_size=500, steps=200, learning_rate=0.02, lead=1
         ),

@@ -1,5 +1,7 @@
 """An adaptive neural ODE, by a bounded scan whose spare turns are skipped."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
@@ -14,6 +16,8 @@ class Jitted(Training):
         def field(state: jax.Array) -> jax.Array:
             return dense(layers[1], jnp.tanh(dense(layers[0], state)))
 
+        # Otherwise a skipped turn would still fill its share of what the backward pass needs.
+        @partial(jax.checkpoint, prevent_cse=False)
         def attempt(carry: Tree) -> Tree:
             state, slope, left, size = carry
             size = jax.lax.stop_gradient(jnp.minimum(size, left))
@@ -27,8 +31,6 @@ class Jitted(Training):
                 size * jnp.clip(0.9 * (error + 1e-10) ** -0.2, 0.2, 5),
             )
 
-        # Otherwise a skipped turn would still fill its share of what the backward pass needs.
-        @jax.checkpoint
         def turn(carry: Tree, _: None) -> tuple[Tree, None]:
             return jax.lax.cond(carry[2] > 0, attempt, lambda same: same, carry), None
 
