@@ -15,6 +15,7 @@ from benchmarks.tasks import kernels, large_configurations
 from benchmarks.tasks.configurations import draw_configuration
 from benchmarks.tasks.generated_jobs import draw_job
 from benchmarks.tasks.jobs import JOBS
+from benchmarks.tasks.research import RESEARCH_JOBS
 from benchmarks.tasks.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
@@ -29,6 +30,17 @@ TINY_JOBS = {
     "resnet": {"side": 16, "width": 4, "stages": 2, "blocks_per_stage": 1, "classes": 3},
     "depthwise": {"side": 8, "width": 4, "expansion": 2, "stages": 2, "classes": 3},
     "unet": {"side": 4, "width": 2, "poolings": 1, "classes": 3},
+}
+TINY_RESEARCH = {
+    "per_example": {"side": 4, "channels": (2, 2), "hidden": 4, "classes": 3},
+    "ensemble": {"widths": (4,), "members": 2},
+    "maml": {"hidden": 4, "shots": 2, "inner_steps": 1},
+    "ode": {"features": 2, "hidden": 3, "accuracy": 1e-3},
+    "hmc": {"features": 2, "leaps": 2},
+    "muon": {"widths": (4,), "classes": 3},
+    "shampoo": {"widths": (4,), "classes": 3},
+    "fourier": {"points": 8, "width": 2, "modes": 2, "layers": 1},
+    "gaussian_process": {},
 }
 TRAINEES = [
     *((WORKLOADS["mlp_small"], ours) for ours in (COMPILED, PLAIN, FIT)),
@@ -82,6 +94,17 @@ def test_a_jobs_model_learns_one_batch(name):
     contender = job.load(FIRST_RUN)(job, weights)
     first, second, third = (contender.train([batch]) for _ in range(3))
     assert first > second > third
+
+
+@pytest.mark.parametrize("name", RESEARCH_JOBS)
+def test_a_research_job_moves_at_each_step(name):
+    job = replace(RESEARCH_JOBS[name], batch_size=4, steps=1, **TINY_RESEARCH[name])
+    ((weights, (batch,)),) = job.draw_runs()
+    contender = job.load(FIRST_RUN)(job, weights)
+    first, second, third = (contender.train([batch]) for _ in range(3))
+    assert np.isfinite([first, second, third]).all()
+    # A sampler's energy need not fall.
+    assert first != second != third if name == "hmc" else first > second > third
 
 
 @pytest.mark.parametrize(
