@@ -10,6 +10,7 @@ from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import FLOAT64, DType, Value
 from dlplugins.ops.checks import guarded
 from dlplugins.ops.elementwise import as_dtype, cast
+from dlplugins.ops.shapes import reshape
 
 
 def _variables(given: object, rowvar: bool, dtype: DType) -> Value:
@@ -72,4 +73,4 @@ def _corrcoef(
 ) -> Value:
     covariance = _cov(x, y, rowvar, dtype=dtype)
     spread = np.sqrt(np.diagonal(np.atleast_2d(covariance)))
-    return np.clip(covariance / spread[:, None] / spread, -1, 1).reshape(covariance.shape)
+    return reshape(np.clip(covariance / spread[:, None] / spread, -1, 1), shape=covariance.shape)
