@@ -95,6 +95,16 @@ def _layout(argument: object) -> object:
     return _LAYOUT(argument)
 
 
+def _flat_layout(arguments: Sequence[object]) -> tuple[Sequence[object], tuple[object, ...] | None]:
+    """The leaves and their layout, where the arguments are not all arrays."""
+    with suppress(AttributeError):
+        return arguments, tuple(map(_layout, arguments))
+    with suppress(AttributeError):
+        leaves, structure = flatten_tree(arguments, is_data)
+        return leaves, (structure, *map(_layout, leaves))
+    return arguments, None
+
+
 class CompiledFunction:
     """Takes arrays and gives arrays. The body runs once for each signature."""
 
@@ -149,17 +159,17 @@ class CompiledFunction:
 
     def __call__(self, *arguments: Any, **keywords: object) -> Any:
         layout: tuple[object, ...] | None = None
+        flat: Sequence[Any] = arguments
         if not keywords and current.get() is None:
             try:
                 layout = tuple(map(_LAYOUT, arguments))
             except AttributeError:
-                with suppress(AttributeError):
-                    layout = tuple(map(_layout, arguments))
+                flat, layout = _flat_layout(arguments)
             try:
                 direct = self._direct.get(layout)
             except TypeError:
                 layout = direct = None
-            if direct is not None and (result := direct(arguments)) is not _STALE:
+            if direct is not None and (result := direct(flat)) is not _STALE:
                 return result
         given = dict(self.__signature__.bind(*arguments, **keywords).arguments)
         if is_tracing():
@@ -167,11 +177,11 @@ class CompiledFunction:
         variant, values = holding(self._tracing, self._prepare, given)
         result = variant.replay.run(values)
         # Arguments that were used just as they came can skip all of that next time.
-        is_whole = variant.is_guarded and layout is not None and len(values) == len(arguments)
-        if is_whole and all(map(_is_as_given, values, arguments)):
+        is_whole = variant.is_guarded and layout is not None and len(values) == len(flat)
+        if is_whole and all(map(_is_as_given, values, flat)):
             if len(self._direct) >= _MOST_SIGNATURES:
                 self._direct.clear()
-            direct = variant.direct(any(map(is_on_gpu, arguments)))
+            direct = variant.direct(any(map(is_on_gpu, flat)))
             if variant.holds():  # Asked last, so that no change falls before the guards are made.
                 self._direct[layout] = direct
         return result

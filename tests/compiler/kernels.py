@@ -15,7 +15,7 @@ from dlplugins.compiler.lowering import rules
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.graph.program import flatten
 from dlplugins.ops import attention, convolution, tiled_attention, winograd
-from dlplugins.runtime import native_call
+from dlplugins.runtime import native_call, steady
 
 TILED = [tiled_attention.forward, tiled_attention.backward]
 WITH_CHOICES = [*TILED, winograd.correlate, winograd.correlate_kernel]
@@ -79,7 +79,7 @@ def cells_in_place(are_all=True):
 
 
 def weights_prepared():
-    return patched(mock.patch.object(native_call, "_FEWEST_STEADY_BYTES", 0))
+    return patched(mock.patch.object(steady, "_FEWEST_BYTES", 0))
 
 
 def large_layouts():
