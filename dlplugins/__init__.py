@@ -42,6 +42,7 @@ from dlplugins.graph.drawing import draw, to_dot
 from dlplugins.graph.spec import Value
 from dlplugins.graph.state import State
 from dlplugins.nn.models import Models
+from dlplugins.ops.assignment import at
 from dlplugins.ops.conditionals import cond, only_if
 from dlplugins.ops.custom import operation
 from dlplugins.ops.linalg import LinAlgError
@@ -156,6 +157,7 @@ __all__ = [
     "Weight",
     "Weights",
     "add_update",
+    "at",
     "attempt",
     "available_plugins",
     "cond",

@@ -7,7 +7,6 @@ import numpy as np
 
 from dlplugins.core.errors import DTypeError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spans import whole
@@ -65,7 +64,7 @@ ASSIGNMENTS = (_with_set, _with_added)
 
 
 class _Selection(NamedTuple):
-    x: Node
+    x: Value
     key: object
 
     def _changed(self, op: Composite, values: object, **own: object) -> Value:
@@ -73,7 +72,7 @@ class _Selection(NamedTuple):
         return op(self.x, cast(as_value(values), self.x.dtype), *indices, **own, **params)
 
     def _combined(self, verb: str, op: Composite, values: object, **own: object) -> Value:
-        dtype = promoted(self.x.spec, spec_of(as_value(values)))
+        dtype = promoted(spec_of(self.x), spec_of(as_value(values)))
         if not np.can_cast(dtype, self.x.dtype, "same_kind"):
             raise DTypeError(f"Cannot {verb} {dtype} values into a layer of {self.x.dtype}.")
         return self._changed(op, values, **own)
@@ -97,8 +96,13 @@ class _Selection(NamedTuple):
 
 @implements(operator.setitem)
 class _Indexer:
-    def __init__(self, x: Node) -> None:
+    def __init__(self, x: Value) -> None:
         self._x = x
 
     def __getitem__(self, key: object) -> _Selection:
         return _Selection(self._x, key)
+
+
+def at(x: object) -> Any:
+    """`x.at`, for code that is given an array at some runs and a node at others, as an optimizer is."""
+    return _Indexer(as_value(x))

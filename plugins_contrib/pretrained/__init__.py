@@ -29,9 +29,7 @@ class Pretrained(Models):
         dropout: float | None = None,
     ) -> Any:
         """The model in a folder, or with that name on the hub. `classes` gives it a new head."""
-        names = (
-            list(map(str, classes)) if isinstance(classes, Iterable) and np.ndim(classes) else None
-        )
+        names = _names_in(classes)
         request = _checked(classes if names is None else len(names), head, dropout)
         folder = Folder(name, revision)
         recipe = recipe_for(folder.config(), request)
@@ -41,6 +39,10 @@ class Pretrained(Models):
         model.remember(recipe.layout, spare, _files(_named(recipe.config, names), folder), folder)
         self.adapt(model, new)
         return model
+
+
+def _names_in(classes: Any) -> list[str] | None:
+    return list(map(str, classes)) if np.ndim(classes) else None
 
 
 def _named(config: Mapping[str, object], names: list[str] | None) -> Mapping[str, object]:

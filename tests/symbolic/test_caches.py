@@ -8,6 +8,7 @@ from dlplugins import (
     NonFiniteError,
     State,
     add_update,
+    at,
     create_shared_variable,
     fusible,
     operation,
@@ -109,7 +110,7 @@ class Recent(LearningRate):
         @fusible
         def delta(self):
             weight, delta = self.weight, super().delta()
-            weight.ring[weight.turn] = delta
+            weight.ring = at(weight.ring)[weight.turn].set(delta)
             weight.turn = weight.turn + 1
             return delta
 
