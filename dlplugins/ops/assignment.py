@@ -8,7 +8,7 @@ import numpy as np
 from dlplugins.core.errors import DTypeError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op import as_value
-from dlplugins.graph.op_types import Composite, promoted
+from dlplugins.graph.op_types import Composite, identity, promoted
 from dlplugins.graph.spans import whole
 from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.elementwise import cast
@@ -61,6 +61,15 @@ def _with_extreme(x: Value, values: Value, *indices: Value, greatest: bool, **ke
 
 
 ASSIGNMENTS = (_with_set, _with_added)
+
+
+def rows_set(new: Node, old: Node | None) -> list[Node]:
+    """The values that were assigned to `old` to make `new`, if that is all that was done."""
+    found = []
+    while new.op in (_with_set, identity):
+        found += new.operands[1:2]
+        new = new.operands[0]
+    return found if new is old else []
 
 
 class _Selection(NamedTuple):

@@ -11,6 +11,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_node
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.graph.tracing import Tracing
+from dlplugins.ops.assignment import rows_set
 from dlplugins.ops.checks import is_plainly_finite
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 
@@ -31,7 +32,10 @@ def require_finite_writes(cells: Iterable[Cell] | None = None, owner: str = "") 
             # Where this fails wrongly the interpreter takes over, and decides.
             is_strict = is_plainly_finite(cell.stored()) or value.shape != cell.layout.value.shape
             before = None if is_strict else transaction.before(cell)
-            transaction.conditions.append(as_node(_is_acceptable(value, before)))
+            checked = rows_set(value, transaction.reads.get(cell)) if is_strict else None
+            transaction.conditions += [
+                as_node(_is_acceptable(x, before)) for x in checked or [value]
+            ]
         elif not is_plainly_finite(value := on_host(value)):
             old = cell.stored() if np.shape(value) == cell.layout.value.shape else None
             if not np.all(_is_acceptable(value, old)):
