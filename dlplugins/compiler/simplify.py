@@ -4,12 +4,14 @@ An algebraic rewrite of one operation is a function in `_REWRITES`.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from dlplugins.compiler import complex_values
+from dlplugins.compiler.pruning import pruned
 from dlplugins.compiler.rearranging import rearranged
 from dlplugins.core.errors import DLPluginsError
 from dlplugins.graph.node import Node, Params
@@ -41,6 +43,7 @@ from dlplugins.ops.checks import check
 from dlplugins.ops.indexing import scatter, scatter_add
 from dlplugins.ops.modes import moving
 from dlplugins.ops.ordering import checks_passed
+from dlplugins.ops.products import contract
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
@@ -49,12 +52,19 @@ _ANCHOR = constant_node(0)
 
 Substitutes = Mapping[Op, Callable[..., Composite | None]]
 """From a composite's specs and parameters, each gives one that suits the backend better, if any."""
+_Rewrites = Mapping[Op, Callable[..., Value | None]]
 
 
 def simplify(program: Program, substitutes: Substitutes | None = None) -> Program:
+    """A complex input or output becomes a real one, with a last axis for its two parts."""
     inputs = [input_node(spec) for spec in program.input_specs]
+    first = _Simplifier(substitutes or {}, _REWRITES, complex_values.KEPT_WHOLE)
     with np.errstate(all="ignore"):
-        outputs = _Simplifier(substitutes or {}).inline(program, inputs)
+        outputs = first.inline(program, inputs)
+        if any(map(complex_values.is_involved, [*inputs, *first.made.values()])):
+            program = complex_values.on_pairs(pruned(outputs, inputs), inputs)
+            inputs = [input_node(spec) for spec in program.input_specs]
+            outputs = _Simplifier(substitutes or {}, _REWRITES_OF_PARTS).inline(program, inputs)
     return rearranged(outputs, inputs)
 
 
@@ -66,9 +76,10 @@ def _repeated_number(node: Node) -> np.number | np.bool | None:
 
 
 class _Simplifier:
-    def __init__(self, substitutes: Substitutes) -> None:
-        self._substitutes = substitutes
-        self._made: dict[tuple[Op, tuple[int, ...], Params], Node] = {}
+    def __init__(self, substitutes: Substitutes, rewrites: _Rewrites, kept: Container[Op] = ()) -> None:
+        """The composites in `kept` are not inlined."""
+        self._substitutes, self._rewrites, self._kept = substitutes, rewrites, kept
+        self.made: dict[tuple[Op, tuple[int, ...], Params], Node] = {}
 
     def inline(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
         nodes = program.walk(inputs, lambda _, at, given: self._node(at[0], tuple(given), *at[2:]))
@@ -76,13 +87,13 @@ class _Simplifier:
 
     def _node(self, op: Op, operands: tuple[Node, ...], params: Params, spec: Spec) -> Node:
         key = (op, tuple(map(id, operands)), params)
-        if key not in self._made:
-            self._made[key] = self._simplified(Node(op, operands, params, spec))
-        return self._made[key]
+        if key not in self.made:
+            self.made[key] = self._simplified(Node(op, operands, params, spec))
+        return self.made[key]
 
     def _simplified(self, node: Node) -> Node:
         op, operands = node.op, node.operands
-        if isinstance(op, Composite):
+        if isinstance(op, Composite) and op not in self._kept:
             specs = tuple(operand.spec for operand in operands)
             better_op = op in self._substitutes and self._substitutes[op](
                 *specs, **dict(node.params)
@@ -99,7 +110,7 @@ class _Simplifier:
         if op is shapes.positions and operands[0].op is not CONSTANT:
             anchor = self._node(CONSTANT, (), _ANCHOR.params, _ANCHOR.spec)
             return self._node(op, (anchor,), node.params, node.spec)
-        rewrite = _REWRITES.get(op)
+        rewrite = self._rewrites.get(op)
         better: Value | None = _folded(node)
         if better is None and rewrite:
             better = rewrite(node, *operands)
@@ -209,6 +220,14 @@ def _power_by_products(node: Node, base: Node, exponent: Node) -> Value | None:
     return reduce(operator.mul, [base] * int(number)) if is_unrolled else None
 
 
+def _is_zeros(node: Node) -> bool:
+    return bool(node.shape) and _repeated_number(node) == 0
+
+
+def _sum_of_parts(node: Node, left: Node, right: Node) -> Value | None:
+    return left if _is_zeros(right) else right if _is_zeros(left) else _added_in_place(node, left, right)
+
+
 # Each of these gives way to its first operand, where that has the node's spec.
 _IDLE: list[Op] = [identity, moving, shapes.reshape, shapes.broadcast]
 _IDLE += [elementwise.stop_gradient, elementwise.astype]
@@ -219,4 +238,11 @@ _REWRITES: dict[Op, Callable[..., Value | None]] = {
     elementwise.where: _known_side,
     elementwise.multiply: _without_unit,
     elementwise.power: _power_by_products,
+    **complex_values.REWRITES,
+}
+# A part that a complex value or its delta lacks is an array of zeros, on which no work is done.
+_REWRITES_OF_PARTS: _Rewrites = _REWRITES | {
+    elementwise.add: _sum_of_parts,
+    elementwise.subtract: lambda node, left, right: left if _is_zeros(right) else None,
+    contract: lambda node, a, b: as_node(filled(node.spec, 0)) if _is_zeros(a) or _is_zeros(b) else None,
 }

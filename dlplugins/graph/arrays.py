@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from dlplugins.core.errors import DLPluginsError, DTypeError, ShapeError
-from dlplugins.graph.spec import PYTHON_NUMBERS, DType, HugeInteger, Shape, Spec, Value
+from dlplugins.graph.spec import PYTHON_NUMBERS, DType, HugeInteger, Shape, Spec, Value, is_numeric
 
 Array = np.ndarray
 T = TypeVar("T")
@@ -18,7 +18,7 @@ CACHE_LINE = 64
 _PAGE = 4096
 _DLPACK_CUDA = 2
 _ROWS_IN_CACHE = 4096
-_REAL = (int, float, np.integer, np.floating, np.bool_)
+_NUMBERS = (int, float, complex, np.integer, np.inexact, np.bool_)
 _allocations = itertools.count()
 
 
@@ -59,7 +59,7 @@ def on_host(value: Value) -> Value:
 
 
 def snapshot(data: object) -> Array:
-    """A private copy of users' data: a Python number, or a C-ordered array of real numbers."""
+    """A private copy of users' data: a Python number, or a C-ordered array of numbers."""
     if type(data) is np.ndarray and data.dtype in COMMON_DTYPES:
         return data.copy()
     if type(data) in PYTHON_NUMBERS:
@@ -76,15 +76,19 @@ def snapshot(data: object) -> Array:
         raise ShapeError(f"The data is not rectangular: {error}") from None
     except (TypeError, RuntimeError, BufferError) as error:
         raise DTypeError(f"NumPy cannot read this {type(data).__name__}: {error}") from None
-    if array.dtype.kind not in "fiub":
+    if not is_numeric(array.dtype):
         array = _numbers_from(array, type(data).__name__)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _exportable(data: Any) -> Any:
-    """PyTorch hands over no tensor that requires a gradient, nor floats that NumPy lacks."""
+    """PyTorch hands over no tensor that requires a gradient, a lazy conjugate, or floats that
+    NumPy lacks.
+    """
     if not hasattr(data, "requires_grad") or not hasattr(data, "detach"):
         return data
+    if str(data.dtype).startswith("torch.complex"):
+        return data.detach().resolve_conj()
     is_exotic = str(data.dtype).startswith(("torch.bfloat16", "torch.float8"))
     return data.detach().float() if is_exotic else data.detach()
 
@@ -130,7 +134,7 @@ def _numbers_in(column: Any, name: object) -> Array:
         row = column.isna().argmax()
         raise DTypeError(f"Expected real numbers, but the {holder} has no value in row {row}.")
     array = np.asarray(column)
-    return array if array.dtype.kind in "fiub" else _numbers_from(array, holder)
+    return array if is_numeric(array.dtype) else _numbers_from(array, holder)
 
 
 def _numbers_from(array: Array, holder: str) -> Array:
@@ -140,12 +144,17 @@ def _numbers_from(array: Array, holder: str) -> Array:
         kind = "text" if array.dtype.kind in "UST" else array.dtype.name
         place = f", in a {holder}." if array.ndim else ""
         raise DTypeError(f"Expected real numbers, but got {kind}{place}")
-    if not all(issubclass(kind, _REAL) for kind in set(map(type, array.flat))):
-        at, item = next(pair for pair in np.ndenumerate(array) if not isinstance(pair[1], _REAL))
+    if not all(issubclass(kind, _NUMBERS) for kind in set(map(type, array.flat))):
+        at, item = next(pair for pair in np.ndenumerate(array) if not isinstance(pair[1], _NUMBERS))
         fault = f"the {holder} holds {item!r} at {list(at)}" if at else f"got {item!r}"
         raise DTypeError(f"Expected real numbers, but {fault}.")
     numbers = np.array(array.tolist()).reshape(array.shape)
-    return numbers if numbers.dtype.kind != "O" else numbers.astype(np.float64)
+    return numbers if numbers.dtype.kind != "O" else _widest(numbers)
+
+
+def _widest(numbers: Array) -> Array:
+    has_complex = any(isinstance(each, complex | np.complexfloating) for each in numbers.flat)
+    return numbers.astype(np.complex128 if has_complex else np.float64)
 
 
 def copy_out(value: object) -> Array:

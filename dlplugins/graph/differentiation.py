@@ -42,7 +42,7 @@ _Dual = tuple[Node, Any]
 
 
 def carries_delta(spec: Spec | Bundle) -> bool:
-    return isinstance(spec, Bundle) or spec.dtype.kind == "f"
+    return isinstance(spec, Bundle) or spec.dtype.kind in "fc"
 
 
 def chosen_inputs(program: Program, wanted: Sequence[T | None]) -> dict[int, T]:
@@ -214,4 +214,6 @@ def conform(delta: Delta, spec: Spec) -> Value:
             # Our sum, even on arrays: NumPy's own drifts along a long first axis.
             delta = OPERATIONS["sum"](delta, axes=axes, keepdims=False)
         delta = delta.reshape(spec.shape)
-    return delta if delta.dtype == spec.dtype else delta.astype(spec.dtype)
+    if delta.dtype == spec.dtype:
+        return delta
+    return (delta if spec.dtype.kind == "c" else delta.real).astype(spec.dtype)

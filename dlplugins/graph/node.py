@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -113,8 +113,14 @@ class Node:
         return self.swapaxes(-1, -2)
 
     @property
-    def real(self) -> Self:
-        return self
+    def real(self: Builds[Built]) -> Built:
+        made: Built = dispatch(np.real, (self,), {})
+        return made
+
+    @property
+    def imag(self: Builds[Built]) -> Built:
+        made: Built = dispatch(np.imag, (self,), {})
+        return made
 
     @property
     def at(self) -> Any:
@@ -201,7 +207,8 @@ class Node:
     prod, cumsum, cumprod = _method(np.prod), _method(np.cumsum), _method(np.cumprod)
     argsort, round, repeat = _method(np.argsort), _method(np.round), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
-    squeeze, swapaxes, conj = _method(np.squeeze), _method(np.swapaxes), _method(np.conjugate)
+    squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
+    conj, conjugate = _method(np.conjugate), _method(np.conjugate)
 
     def sort(self, *arguments: object, **keywords: object) -> NoReturn:
         raise UnsupportedError("A layer cannot be sorted in place. Write `np.sort(layer)`.")

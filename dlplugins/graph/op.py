@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from dlplugins.core.errors import DLPluginsError, UnsupportedError
+from dlplugins.core.errors import DLPluginsError, DTypeError, UnsupportedError
 from dlplugins.core.origins import current_origin
 from dlplugins.graph.arrays import COMMON_DTYPES, input_snapshot, is_on_gpu, snapshot
 from dlplugins.graph.dispatch import implements
@@ -22,6 +22,8 @@ from dlplugins.graph.spec import (
     Shape,
     Spec,
     Value,
+    is_complex,
+    is_numeric,
     spec_of,
 )
 
@@ -41,6 +43,10 @@ Linearized = tuple[Value, Callable[[D], Deltas]]
 OPERATIONS: dict[str, "Op"] = {}
 
 
+class NeedsPartsError(Exception):
+    """An operation was given complex values, so the node is to be made of its `on_parts`."""
+
+
 class Op:
     """An operation. Called on arrays it computes; called on nodes it builds a node."""
 
@@ -53,12 +59,14 @@ class Op:
     """Whether its body or its rule is the user's Python, which must see plain extents."""
     linear = 0
     """In how many of its first operands it is linear, each on its own. Forward mode reapplies it."""
+    takes_complex = False
+    """Whether it is right for complex values as it is, since it only hands them on."""
+    on_parts: Callable[[tuple[Node, ...], Params], tuple["Op", Params]] | None = None
+    """Gives the composite that stands for it on complex values. With neither, it refuses them."""
 
     def __init__(self, name: str, listed: bool = True) -> None:
         self.name = name
-        self._cached_infer: Callable[..., Spec] = lru_cache(maxsize=1024)(
-            lambda specs, params: self.infer(*specs, **dict(params))
-        )
+        self._cached_infer: Callable[..., Spec] = lru_cache(maxsize=1024)(self._inferred)
         if listed:
             OPERATIONS[name] = self
 
@@ -91,7 +99,35 @@ class Op:
         if any(node.hp is not None for node in nodes):  # A list held layers.
             return self(*nodes, **params)
         items = tuple(params.items())
-        return Node(self, nodes, items, self.result(nodes, items))
+        try:
+            return Node(self, nodes, items, self.result(nodes, items))
+        except NeedsPartsError:
+            pass
+        return Node(*self.for_complex(nodes, items))
+
+    def for_complex(
+        self, operands: tuple[Node, ...], params: Params
+    ) -> tuple["Op", tuple[Node, ...], Params, Spec]:
+        """What to make the node of, after a `NeedsPartsError`."""
+        assert self.on_parts
+        op, params = self.on_parts(operands, params)
+        return op, operands, params, op.result(operands, params)
+
+    def _inferred(self, specs: tuple[Spec, ...], params: Params) -> Spec:
+        """Its results are kept, so real nodes pay nothing for the search for complex ones."""
+        given = [x for _, x in params]
+        if any(map(is_complex, specs)) or any(getattr(x, "kind", "") == "c" for x in given):
+            if self.on_parts:
+                raise NeedsPartsError
+            # A body has been traced, so whatever in it refuses complex values has done so.
+            has_body = self.is_traced_for_shapes or any(hasattr(x, "instructions") for x in given)
+            if not (self.takes_complex or self.is_users or has_body):
+                raise DTypeError(
+                    f"`{self.name}` is not defined on complex numbers. "
+                    "Give it `.real`, `.imag` or `abs(...)` of them."
+                )
+        spec: Spec = self.infer(*specs, **dict(params))
+        return spec
 
     def result(self, operands: tuple[Node, ...], params: Params) -> Spec:
         """The spec of the result. A mistake raises here, as the node is made."""
@@ -228,7 +264,7 @@ def as_value(data: object) -> Value:
         return data
     if isinstance(data, (list, tuple)) and holds_node(data):
         return np.stack([as_value(item) for item in data])
-    if type(data) is np.ndarray and data.dtype.kind in "fiub" and data.dtype.isnative:
+    if type(data) is np.ndarray and is_numeric(data.dtype) and data.dtype.isnative:
         return data
     return SIZE(size=data) if type(data) is Size else snapshot(data)
 

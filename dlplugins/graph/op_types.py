@@ -243,6 +243,8 @@ class _Pick(Primitive):
 class Bundler(Op):
     """Its results are its operands."""
 
+    takes_complex = True
+
     def infer(self, *specs: Spec, **params: object) -> Bundle:
         return Bundle(specs)
 
@@ -260,7 +262,9 @@ class Bundler(Op):
 
 def passing(name: str, evaluate: Rule) -> Primitive:
     """An operation whose result is its first operand."""
-    return Primitive(name, evaluate, lambda x, *_, **kw: x, [lambda d, *_, **kw: d], linear=1)
+    op = Primitive(name, evaluate, lambda x, *_, **kw: x, [lambda d, *_, **kw: d], linear=1)
+    op.takes_complex = True
+    return op
 
 
 bundle = Bundler("bundle")

@@ -27,6 +27,8 @@ INT64: DType = np.dtype(np.int64)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 
 
 class Spec(NamedTuple):
@@ -67,6 +69,25 @@ def parts_of(spec: Spec | Bundle) -> tuple[Spec, ...]:
     return spec.parts if isinstance(spec, Bundle) else (spec,)
 
 
+def is_complex(spec: Spec | Bundle) -> bool:
+    return isinstance(spec, Spec) and spec.dtype.kind == "c"
+
+
+def real_dtype(dtype: DType) -> DType:
+    """That of each part, if it is complex."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
+def paired(spec: Spec) -> Spec:
+    """A complex value as it lies in memory: real, with a last axis for its two parts."""
+    return Spec((*spec.shape, 2), real_dtype(spec.dtype)) if is_complex(spec) else spec
+
+
+def is_numeric(dtype: DType) -> bool:
+    """Whether a node can have it."""
+    return dtype.kind in "fiub" or dtype.char in "FD"
+
+
 class HugeInteger(float):
     """A Python integer beyond 64 bits. Only floating-point work can use it, so it is held so."""
 
@@ -97,6 +118,7 @@ PYTHON_NUMBERS: dict[type, Spec] = {
     bool: Spec((), BOOL, weak=True),
     int: Spec((), INT64, weak=True),
     float: Spec((), FLOAT64, weak=True),
+    complex: Spec((), COMPLEX128, weak=True),
     HugeInteger: HUGE_INTEGER,
 }
 

@@ -89,7 +89,11 @@ class State:
     def reset(self, owner: object) -> None:
         self.cell(owner).write(self._stored(self._start(owner)))
 
-    def _start(self, owner: object) -> object:
+    def _start(self, owner: Any) -> object:
+        is_weights = isinstance(owner, Node) and hasattr(type(owner), "starting")
+        return owner.starting(self._initial_for, owner) if is_weights else self._initial_for(owner)
+
+    def _initial_for(self, owner: object) -> object:
         if callable(self._initial):
             return self._initial(owner)
         if self._initial is not None:

@@ -94,6 +94,7 @@ from dlplugins.nn.projection import linear
 from dlplugins.nn.ranking import topk
 from dlplugins.nn.resizing import interpolate, upsample
 from dlplugins.nn.rotating import rotary
+from dlplugins.nn.spectrograms import istft, stft
 from dlplugins.nn.sampling import grid_sample
 
 __all__ = [
@@ -183,6 +184,8 @@ __all__ = [
     "softsign",
     "sparsemax",
     "tanh",
+    "stft",
+    "istft",
     "tanhshrink",
     "threshold",
     "topk",

@@ -84,7 +84,7 @@ def _at(container: Any, key: object) -> object:
 def buffers_in(path: str, place: Buffer) -> Iterator[tuple[str, Buffer]]:
     value = place.holder[place.key]
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        yield from [(path, place)] * (value.dtype.kind in "fiub")
+        yield from [(path, place)] * (value.dtype.kind in "fiubc")
     elif (type(value) in (list, dict) or isinstance(value, tuple)) and not is_inert(value):
         for key in children(value) or ():
             yield from buffers_in(f"{path}.{key}", _item(place, key))

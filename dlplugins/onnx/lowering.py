@@ -25,14 +25,19 @@ from dlplugins.onnx.operators import (
 )
 from dlplugins.ops import draws
 from dlplugins.ops.branches import cond_op
-from dlplugins.ops.elementwise import astype
+from dlplugins.ops.elementwise import astype, cast
+from dlplugins.ops.complex_parts import imag, joined, real
 from dlplugins.ops.loops import scan_op
-from dlplugins.ops.shapes import positions, reshape
+from dlplugins.ops.shapes import broadcast, positions, reshape
 
 # Its operand under another spec, for the same values and shape. ONNX needs no node.
 ALIAS = Op("alias", listed=False)
 # What cannot be exported. That is an error only if an output turns out to need it.
 _REFUSED = Op("refused", listed=False)
+_NO_COMPLEX = (
+    "ONNX cannot compute with complex tensors, so inputs, outputs, weights and carries must be "
+    "real. Join their parts within the model, as in `re + 1j * im`"
+)
 
 
 def refused(name: str, reason: str, spec: Spec, origin: Origin | None) -> Node:
@@ -124,12 +129,27 @@ def _folds(node: Node) -> bool:
     return is_simple and all(each.dtype == BOOL for each in node.operands)
 
 
+def _parts_of(z: Node) -> Sequence[Value]:
+    """Those of a complex value that is made within the model, or is a constant."""
+    while z.op is ALIAS:
+        z = z.operands[0]
+    if holds_array(z):
+        return [as_node(np.asarray(part)) for part in (z.source.real, z.source.imag)]
+    return z.operands if z.op is _REFUSED else ()
+
+
 def _lowered(node: Node) -> Node:
     op, operands, params = node.op, node.operands, dict(node.params)
     if op is pick and operands[0].op is bundle:
         return operands[0].operands[int(params["part"])]
     if isinstance(op, Operator) or op in (pick, bundle, ALIAS, SIZES, _REFUSED):
         return node
+    if op in (real, imag) and (parts := _parts_of(operands[0])):
+        part = broadcast(cast(parts[op is imag], node.dtype), shape=node.shape)
+        return lowered_since(node.birth, part, node.origin)
+    if op is joined:
+        refusal = refused(op.name, _NO_COMPLEX, node.spec, node.origin)
+        return Node(_REFUSED, operands, refusal.params, node.spec)
     if op is SIZE:
         one = operator("Squeeze", node.spec, int64s([params["size"]]), int64s([0]))
         return lowered_since(node.birth, one)
@@ -176,6 +196,8 @@ def _reason(op: Op, params: dict[str, object]) -> str:
             "it is a random draw that inference uses, as dropout is in a model held with "
             "`training = True`. Pass the noise as an input, or draw only if `hp.training`"
         )
+    if op in (real, imag):
+        return _NO_COMPLEX
     if op.name == "instance":
         return f"`{params['name']}` has a `DeepLearning` instance that is not `@fusible`"
     if isinstance(op, Hosted):

@@ -257,6 +257,6 @@ def _full_like(
 
 
 implements(np.zeros_like, np.empty_like)(
-    lambda a, dtype=None, *, shape=None: _full_like(a, 0, dtype, shape=shape)
+    lambda a, dtype=None, *, shape=None: _full_like(a, as_node(0), dtype, shape=shape)
 )
 implements(np.ones_like)(lambda a, dtype=None, *, shape=None: _full_like(a, 1, dtype, shape=shape))

@@ -1,5 +1,6 @@
 """Checks on values. Native code only notes that one failed, and the interpreter then says why."""
 
+import cmath
 import math
 from collections.abc import Callable
 
@@ -67,7 +68,7 @@ guarded = passing("guarded", _guarded)
 def is_plainly_finite(value: Value) -> bool:
     """The quickest test there is. False settles nothing: the squares may overflow."""
     if type(value) is np.ndarray:
-        return math.isfinite(np.vdot(value, value))
+        return cmath.isfinite(np.vdot(value, value))
     return isinstance(value, np.floating) and math.isfinite(value)
 
 

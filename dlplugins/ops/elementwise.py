@@ -21,6 +21,7 @@ from dlplugins.graph.spec import (
     Operand,
     Spec,
     Value,
+    is_numeric,
     spec_of,
 )
 
@@ -140,7 +141,19 @@ def _astype(x: Operand, dtype: np.dtype) -> Value:
         return np.asarray(x, dtype)
     if type(x) is HugeInteger:
         astype.infer(HUGE_INTEGER, dtype=dtype)  # Refuses an integer dtype.
-    return np.asarray(x).astype(dtype, copy=False)
+    array = np.asarray(x)
+    if array.dtype.kind == "c":
+        require_both_parts(dtype)
+    return array.astype(dtype, copy=False)
+
+
+def require_both_parts(dtype: np.dtype) -> None:
+    """Refuses a cast of complex numbers that would drop their imaginary parts."""
+    if dtype.kind not in "cb":
+        raise DTypeError(
+            f"Expected real numbers, but got complex ones, which {dtype} cannot hold. "
+            "Take `.real`, `.imag` or `abs(...)` of them."
+        )
 
 
 astype: Elementwise = Elementwise(
@@ -171,8 +184,8 @@ def cast(x: Operand, /, dtype: DTypeLike, *, copy: bool = True) -> Value:
     if type(x) is np.ndarray and x.dtype is dtype:
         return x
     dtype = np.dtype(dtype).newbyteorder("=")
-    if dtype.kind not in "fiub":
-        raise DTypeError(f"Layers hold real numbers, not {dtype}.")
+    if not is_numeric(dtype):
+        raise DTypeError(f"Layers hold real numbers, complex64 or complex128, not {dtype}.")
     if isinstance(x, Node) and x.spec.dtype == dtype and not x.spec.weak:
         return x
     return astype(x, dtype=dtype)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from dlplugins.core.errors import ShapeError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op_types import Composite, LazyDeltas, Primitive, Rule
-from dlplugins.graph.spec import BOOL, FLOAT64, DType, Shape, Spec, Value, spec_of
+from dlplugins.graph.spec import BOOL, COMPLEX128, FLOAT64, DType, Shape, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast, where
 from dlplugins.ops.shapes import broadcast, normal_axes, reshape, shape_of
 
@@ -40,12 +40,14 @@ class Reduction(Primitive):
             return dtype
         if dtype.kind == "f":
             return FLOAT64
+        if dtype.kind == "c":
+            return COMPLEX128
         return np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
 
     def _reduce(self, x: Value, axes: Axes, keepdims: bool) -> Value:
         x = np.asarray(x)
         out: Value = self.combine.reduce(x, axes, self.accumulator(x.dtype), keepdims=keepdims)
-        return out.astype(x.dtype, copy=False) if x.dtype.kind == "f" else out
+        return out.astype(x.dtype, copy=False) if x.dtype.kind in "fc" else out
 
     def _infer(self, x: Spec, axes: Axes, keepdims: bool) -> Spec:
         if self.combine.identity is None and any(x.shape[axis] == 0 for axis in axes):

@@ -37,7 +37,7 @@ _BLOCK, _ENOUGH_LANES = 32, 16384
 def _summable(a: Value, dtype: DTypeLike | None) -> Value:
     """In the dtype that NumPy gives sums and products."""
     if dtype is None:
-        dtype = a.dtype if a.dtype.kind == "f" else total.accumulator(a.dtype)
+        dtype = a.dtype if a.dtype.kind in "fc" else total.accumulator(a.dtype)
     return cast(a, dtype)
 
 

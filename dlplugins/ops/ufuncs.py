@@ -103,7 +103,7 @@ def _numeric(x: Value) -> Value:
 
 
 _truth = partial(as_dtype, dtype=BOOL)
-implements(np.positive, np.copy, np.conjugate, np.real)(lambda a: a)
+implements(np.positive, np.copy)(lambda a: a)
 implements(np.square)(lambda x, /: raised(_numeric(x), 2))
 implements(np.fabs)(lambda x, /: abs(_inexact(x)))
 implements(np.isnan)(lambda x, /: x != x)
@@ -146,7 +146,7 @@ def _sinc(x: Value) -> Value:
 
 @implements(np.round, np.around)
 def _round(a: Value, decimals: int = 0) -> Value:
-    if a.dtype.kind != "f" and decimals >= 0:
+    if a.dtype.kind not in "fc" and decimals >= 0:
         return a
     scale = 10.0 ** abs(decimals)
     rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale

@@ -29,7 +29,7 @@ class Layers(Training):
         def __init__(self, differentiable: object) -> None:
             """A layer for anything that has a `DeepLearning` instance."""
             hp, dtype = self.hp, self.scalar_dtype
-            is_literal = isinstance(differentiable, float | int | list | tuple)
+            is_literal = isinstance(differentiable, float | int | complex | list | tuple)
             if (is_literal or is_array(differentiable)) and not hp.has_own_instance(differentiable):
                 inner = as_input(differentiable)
             else:
@@ -37,7 +37,11 @@ class Layers(Training):
                 if not isinstance(inner, Node):
                     inner = as_input(inner)
             dtype = inner.dtype if dtype is None else dtype
-            Node.__init__(self, astype, (inner,), (("dtype", dtype),), Spec(inner.shape, dtype))
+            params = (("dtype", dtype),)
+            if inner.dtype.kind == "c":
+                Node.__init__(self, *astype.for_complex((inner,), params))
+            else:
+                Node.__init__(self, astype, (inner,), params, Spec(inner.shape, dtype))
             self.origin = current_origin()
             if self.scalar_dtype is not None and self.shape:
                 raise ShapeError(f"A {type(self).__name__} is a scalar, not of shape {self.shape}.")

@@ -25,12 +25,12 @@ class FloatLiterals(Tapes):
 
 
 class DoubleLiterals(Tapes):
-    @instance(float, int, np.float64, np.integer, np.bool_)
+    @instance(float, int, complex, np.float64, np.integer, np.bool_)
     class DoubleDeepLearning(Literal):
         Data = Delta = float
 
 
 class NDArrayLiterals(Tapes):
-    @instance(np.ndarray)
+    @instance(np.ndarray, np.complexfloating)
     class NDArrayDeepLearning(Literal):
         Data = Delta = np.ndarray

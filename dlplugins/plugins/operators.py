@@ -3,7 +3,7 @@
 import numpy as np
 
 from dlplugins.graph.node import Node, Params
-from dlplugins.graph.op import Op, as_input
+from dlplugins.graph.op import NeedsPartsError, Op, as_input
 from dlplugins.graph.spec import Spec
 from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.runtime import Runtime
@@ -16,7 +16,11 @@ class Operators(Runtime):
         """Builds the layer for one operation. Override it to see or change what users write."""
         nodes = tuple([each if isinstance(each, Node) else as_input(each) for each in operands])
         items = tuple(params.items())
-        return self.make_layer(op, nodes, items, op.result(nodes, items))
+        try:
+            return self.make_layer(op, nodes, items, op.result(nodes, items))
+        except NeedsPartsError:
+            pass
+        return self.make_layer(*op.for_complex(nodes, items))
 
     def make_layer(self, op: Op, operands: tuple[Node, ...], params: Params, spec: Spec) -> Layer:
         """A layer of the kind that suits `spec`."""

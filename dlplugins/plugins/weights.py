@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
@@ -14,24 +14,28 @@ from dlplugins.core.fusible import fusible
 from dlplugins.core.hyperparameters import unknown_hyperparameter
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import copy_out, read_only
-from dlplugins.graph.cell import Cell, Setting, atomically, current, is_tracing, refuse_if_traced
+from dlplugins.graph.cell import Cell, Setting, atomically, current, is_tracing, refuse_if_traced, within
 from dlplugins.graph.display import weight_html
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
-from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Value, spec_of
+from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Shape, Spec, Value, spec_of
 from dlplugins.graph.state import declared_states, standing_in, storable
 from dlplugins.graph.waiting import holding
-from dlplugins.ops.elementwise import cast
+from dlplugins.ops.complex_parts import as_pairs, real_view
+from dlplugins.ops.elementwise import cast, require_both_parts
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Data, Layer, Unknown
 from dlplugins.plugins.groups import names_in_updates
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
 from dlplugins.plugins.training import DoubleTraining, FloatTraining, NDArrayTraining, Training
+from dlplugins.runtime import pairs
 from dlplugins.runtime.computation import active
 from dlplugins.runtime.finiteness import require_finite_writes
 from dlplugins.runtime.protocols import Trainable
 from dlplugins.runtime.updates import fitted_delta, step_with, weights_in
+
+T = TypeVar("T")
 
 _serial_numbers = itertools.count(1)
 
@@ -71,6 +75,9 @@ class _WholeUpdate:
         finally:
             overrides.reset(token)
 
+    def restart(self: Any) -> None:
+        self.starting(super().restart)  # type: ignore[misc]
+
     def _update_or_undo(self: Any, update: Callable[[Value], None], delta: Value) -> None:
         def checked() -> None:
             update(delta)
@@ -98,8 +105,10 @@ class Weights(Training):
                 raise ShapeError(
                     f"A {type(self).__name__} is a scalar, not of shape {array.shape}."
                 )
-            dtype = array.dtype if array.dtype.kind == "f" else FLOAT64
+            dtype = array.dtype if array.dtype.kind in "fc" else FLOAT64
             dtype = dtype if self.scalar_dtype is None else self.scalar_dtype
+            if array.dtype.kind == "c":
+                require_both_parts(dtype)
             array = array.astype(dtype, copy=False)
             Node.__init__(self, INPUT, (), (), spec_of(array))
             domain = self.hp.executor.domain
@@ -123,24 +132,57 @@ class Weights(Training):
                 self.source.owner = weakref.ref(self, self.hp.executor.cache.collected.append)
 
         @property
+        def _shown(self) -> Spec:
+            return pairs.shown_spec(self.spec) if self.spec.dtype.kind == "c" else self.spec
+
+        @property
+        def shape(self) -> Shape:
+            return self._shown.shape
+
+        @property
+        def dtype(self) -> DType:
+            return self._shown.dtype
+
+        @property
+        def ndim(self) -> int:
+            return len(self._shown.shape)
+
+        @property
+        def size(self) -> int:
+            return self._shown.size
+
+        def starting(self, start: Callable[..., T], *arguments: object) -> T:
+            """Calls a plugin's code that gives this weight's `State` its first value."""
+            if self.spec.dtype.kind != "c":
+                return start(*arguments)
+            return within(pairs.starting, True, start, *arguments)
+
+        @property
         def data(self) -> Any:
-            """A read-only snapshot. Assigning checks the shape, and keeps the dtype."""
+            """A read-only snapshot. Assigning checks the shape, and keeps the dtype.
+
+            Within a step, a complex one is real, with a last axis for its two parts.
+            """
             transaction = current.get()
             if transaction is not None and transaction.defers:
                 advice = "use the weight itself, which stays live"
                 transaction.refuse(f"read `{self.name}.data`; {advice}")
-            return read_only(self.source.copy_out())
+            value = self.source.copy_out()
+            is_paired = self.spec.dtype.kind == "c" and pairs.is_data_paired()
+            return read_only(as_pairs(value) if is_paired else value)
 
         @data.setter
         def data(self, data: Data) -> None:
             value = storable(data, "a weight's `data`")
+            if self.spec.dtype.kind == "c":
+                value = pairs.unpaired(value, self.spec)
             if shape_of(value) != self.spec.shape:
                 raise ShapeError(
                     f"`{self.name}` has the shape {self.shape}, not {shape_of(value)}."
                 )
-            if type(value) is not np.ndarray or value.dtype != self.dtype:
+            if type(value) is not np.ndarray or value.dtype != self.spec.dtype:
                 with np.errstate(over="ignore"):
-                    value = cast(value, self.dtype)
+                    value = cast(value, self.spec.dtype)
             self.source.write(value)
 
         @property
@@ -194,7 +236,7 @@ class Weights(Training):
             if self.dtype == np.float16:  # Its squares, and the usual epsilons, would vanish.
                 delta = cast(delta, FLOAT32)
             change = getattr(self.hp, self.optimizer_name)(self, delta).delta()
-            self.data = self.source.read() - fitted_delta(self, change, "The optimizer's delta for")
+            self.data = real_view(self.source.read()) - fitted_delta(self, change, "The optimizer's delta for")
 
         def restart(self) -> None:
             """Says that `data` no longer follows from training, as after loading weights alone.

@@ -12,6 +12,7 @@ from dlplugins.graph.op import as_node
 from dlplugins.graph.spec import Value, spec_of
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.checks import is_plainly_finite
+from dlplugins.ops.complex_parts import real_view
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 
 
@@ -25,13 +26,13 @@ def require_finite_writes(cells: Iterable[Cell] | None = None, owner: str = "") 
         if value is None or value is cell.buffers[1] or transaction.checked.get(cell) is value:
             continue
         transaction.checked[cell] = value
-        if spec_of(value).dtype.kind != "f":
+        if spec_of(value).dtype.kind not in "fc":
             continue
         if isinstance(transaction, Tracing) and isinstance(value, Node):
             # Where this fails wrongly the interpreter takes over, and decides.
             is_strict = is_plainly_finite(cell.stored()) or value.shape != cell.layout.value.shape
-            before = None if is_strict else transaction.before(cell)
-            transaction.conditions.append(as_node(_is_acceptable(value, before)))
+            before = None if is_strict else real_view(transaction.before(cell))
+            transaction.conditions.append(as_node(_is_acceptable(real_view(value), before)))
         elif not is_plainly_finite(value := on_host(value)):
             old = cell.stored() if np.shape(value) == cell.layout.value.shape else None
             if not np.all(_is_acceptable(value, old)):

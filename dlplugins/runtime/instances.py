@@ -60,7 +60,7 @@ def _as_layers(hp: HasInstances, thing: object) -> object:
     instance = hp.instance_for(thing)
     if not hp.has_own_instance(thing):
         node = as_input(thing)
-        return node if node.dtype.kind == "f" else node.astype(float)
+        return node if node.dtype.kind in "fc" else node.astype(float)
     return (_traced if is_fusible(instance.forward) else _called_back)(hp, thing)
 
 

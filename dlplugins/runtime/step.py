@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from toolz import concat, merge_with
 
-from dlplugins.core.errors import ArgumentError, NonFiniteError, UnsupportedError
+from dlplugins.core.errors import ArgumentError, DTypeError, NonFiniteError, UnsupportedError
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import flatten_tree, unflatten_tree
 from dlplugins.graph.cell import assigned, current, is_tracing
@@ -20,6 +20,7 @@ from dlplugins.graph.locking import Domains, clock, exclusively
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import as_input, sum_of
 from dlplugins.graph.spec import Value
+from dlplugins.ops.complex_parts import real_view
 from dlplugins.ops.modes import Running
 from dlplugins.runtime import diagnosis, policy, statistics, updates
 from dlplugins.runtime.computation import Computation, Run, active
@@ -77,6 +78,8 @@ class Step:
 
     def _prepare(self) -> None:
         if not all(root.dtype.kind == "f" for root in self.roots):
+            if any(root.dtype.kind == "c" for root in self.roots):
+                raise DTypeError("A loss must be real, not complex. Train `.real` or `abs(...)` of it.")
             rule = "Only floating-point layers have derivatives to train by"
             raise UnsupportedError(f"{rule}, not {', '.join(str(x.dtype) for x in self.roots)}.")
         only = None if self.only is None else set(updates.weights_in(self.only))
@@ -296,6 +299,8 @@ def find_deltas(
     values, deltas = gradient.find(run, step is not None and step.is_hot, is_passing)
     if run.step is None:
         Run(True, step=gradient, streams=computation.streams).move_streams()
+    else:
+        deltas = {weight: real_view(delta) for weight, delta in deltas.items()}
     if step is not None and step.aux_values is None:
         step.aux_values = values[len(roots) :]
     return unflatten_tree(structure, values), deltas

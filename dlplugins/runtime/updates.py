@@ -16,9 +16,10 @@ from dlplugins.graph.arrays import copy_out, read_only
 from dlplugins.graph.cell import assigned, atomically, is_tracing
 from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node, is_weight
-from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.spec import Spec, Value, paired, spec_of
 from dlplugins.graph.state import storable
 from dlplugins.ops.checks import is_plainly_finite, require
+from dlplugins.ops.complex_parts import as_pairs
 from dlplugins.ops.elementwise import cast
 from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
@@ -59,9 +60,16 @@ def fitted(given: object, spec: Spec, what: str) -> Value:
 
 
 def fitted_delta(weight: Trainable, delta: object, what: str = "The delta of") -> Value:
-    if type(delta) is np.ndarray and (delta.shape, delta.dtype) == weight.spec[:2]:
+    """For a complex weight, it is made pairs of reals."""
+    spec = weight.spec
+    if spec.dtype.kind == "c":
+        value = storable(delta, f"{what} `{weight.name}`".lower())
+        is_whole = np.iscomplexobj(value) or np.shape(value) == spec.shape
+        delta = as_pairs(fitted(value, spec, f"{what} `{weight.name}`")) if is_whole else value
+        spec = paired(spec)
+    if type(delta) is np.ndarray and (delta.shape, delta.dtype) == spec[:2]:
         return delta
-    return fitted(delta, weight.spec, f"{what} `{weight.name}`")
+    return fitted(delta, spec, f"{what} `{weight.name}`")
 
 
 def unfused_updates(hp: Updater) -> list[str]:

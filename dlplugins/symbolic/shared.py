@@ -14,6 +14,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import storable
+from dlplugins.ops.elementwise import require_both_parts
 from dlplugins.ops import effects
 from dlplugins.ops.elementwise import cast
 from dlplugins.symbolic.recording import Recording
@@ -40,7 +41,9 @@ class SharedVariable(Node):
         """Keeps the shape and dtype. Floats are rounded to fit; nothing else may be lost."""
         given = storable(value, self.describe())
         self._require_shape(spec_of(given))
-        is_float = self.dtype.kind == "f"
+        if np.iscomplexobj(given):
+            require_both_parts(self.dtype)
+        is_float = self.dtype.kind in "fc"
         is_castable = is_float or np.all(np.isfinite(given))
         stored = np.asarray(given).astype(self.dtype) if is_castable else None
         if stored is None or (not is_float and np.any(stored != given)):

@@ -40,10 +40,11 @@ def check_gradients(
     """
     hp = Factory(Builtins).new(machine=machine, dtype=np.float64, seed=seed)
     given = [np.asarray(snapshot(array)) for array in arrays]
-    operands = [hp.NDArrayWeight(x.astype(float)) if x.dtype.kind == "f" else x for x in given]
+    widest = {"f": np.float64, "c": np.complex128}
+    operands = [hp.NDArrayWeight(x.astype(widest[k])) if (k := x.dtype.kind) in widest else x for x in given]
     weights = [operand for operand in operands if isinstance(operand, hp.Weight)]
     leaves, _ = flatten_tree(fn(*operands))
-    outputs = [x for x in leaves if isinstance(x, Node) and x.dtype.kind == "f"]
+    outputs = [x for x in leaves if isinstance(x, Node) and x.dtype.kind in widest]
     if not outputs:
         raise GradientMismatchError("The function gave no floating-point layer to differentiate.")
     _Checker(hp, weights, modes, rtol, atol, np.random.default_rng(seed)).check(outputs, order, "")
@@ -68,8 +69,12 @@ class _Checker(NamedTuple):
             weight.data = data
         return values
 
+    def _random_like(self, layer: Node) -> Array:
+        drawn = self.rng.normal(size=layer.shape)
+        return drawn + 1j * self.rng.normal(size=layer.shape) if layer.dtype.kind == "c" else drawn
+
     def check(self, outputs: Layers, order: int, inner: str) -> None:
-        direction = [self.rng.normal(size=weight.shape) for weight in self.weights]
+        direction = list(map(self._random_like, self.weights))
         samples = [self._predict(outputs, direction, count * _STEP) for count in (-2, -1, 1, 2)]
         slopes = list(map(lambda a, b, c, d: (8 * (c - b) - (d - a)) / (12 * _STEP), *samples))
         for mode in self.modes:
@@ -78,7 +83,7 @@ class _Checker(NamedTuple):
                 derivatives = jvp(outputs, self.weights, direction, allow_unused=True)
                 pairs = list(zip(self._predict(derivatives), slopes, strict=True))
             else:
-                deltas = [self.rng.normal(size=output.shape) for output in outputs]
+                deltas = list(map(self._random_like, outputs))
                 derivatives = vjp(outputs, self.weights, deltas, allow_unused=True)
                 pairs = [(_dot(self._predict(derivatives), direction), _dot(deltas, slopes))]
             for found, expected in pairs:
@@ -92,4 +97,4 @@ class _Checker(NamedTuple):
 
 
 def _dot(left: Sequence[Array], right: Sequence[Array]) -> Array:
-    return np.asarray(sum(np.vdot(a, b) for a, b in zip(left, right, strict=True)))
+    return np.asarray(sum(np.vdot(a, b).real for a, b in zip(left, right, strict=True)))

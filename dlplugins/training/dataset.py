@@ -80,7 +80,7 @@ def _odd_row(given: Any, title: str) -> str | None:
 
 def as_array(given: object) -> Array:
     """Arrays are used where they lie. Anything else is converted."""
-    is_usable = isinstance(given, np.ndarray) and given.dtype.kind in "fiub"
+    is_usable = isinstance(given, np.ndarray) and given.dtype.kind in "fiubc"
     return np.asarray(given if is_usable else snapshot(given))
 
 
@@ -96,7 +96,7 @@ def _checked(given: Any, title: str) -> Array | Ragged:
         raise DataError(_fault(given, title) or f"Cannot use {title}. {error}") from None
     if not array.ndim:
         raise DataError(f"Cannot use {title}: it has no rows.")
-    for start, piece in _pieces(array) if array.dtype.kind == "f" else ():
+    for start, piece in _pieces(array) if array.dtype.kind in "fc" else ():
         if np.isnan(piece).any():
             row, *within = np.argwhere(np.isnan(piece))[0].tolist()
             place = _place(given, title, [start + row, *within])

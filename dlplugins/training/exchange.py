@@ -59,7 +59,7 @@ def _lazy(name: object, tensor: object, verb: str) -> LazyTensor:
         raise ArgumentError(f"A tensor's name is text, and not {name!r}.")
     if isinstance(tensor, LazyTensor):
         return tensor
-    if type(tensor) is np.ndarray and tensor.dtype.kind in "fiub" and tensor.dtype.isnative:
+    if type(tensor) is np.ndarray and tensor.dtype.kind in "fiubc" and tensor.dtype.isnative:
         return LazyTensor(tensor.shape, tensor.dtype, tensor.view)
     try:
         array = np.asarray(snapshot(tensor))

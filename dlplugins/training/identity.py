@@ -101,7 +101,7 @@ def _as_compared(value: Any) -> Any:
         parts = {k: _as_compared(x) for k, x in (children(value) or {}).items() if type(k) is int}
         return {key: part for key, part in parts.items() if part is not None} or None
     is_array = type(value) is np.ndarray or isinstance(value, np.generic)
-    is_numbers = value.dtype.kind in "fiub" if is_array else isinstance(value, int | float)
+    is_numbers = value.dtype.kind in "fiubc" if is_array else isinstance(value, int | float)
     return value if is_numbers else None
 
 

@@ -37,7 +37,7 @@ def joined(parts: Sequence[Any], rows: Sequence[int], ragged: Join = _refuse) ->
             arrays = list(map(np.asarray, parts))
         except ValueError:  # Each row has a length of its own.
             return list(chain(*parts))
-        is_numbers = all(array.dtype.kind in "fiub" for array in arrays)
+        is_numbers = all(array.dtype.kind in "fiubc" for array in arrays)
         return _joined_arrays(arrays, rows, ragged) if is_numbers else list(chain(*parts))
     if (keys := children(first)) is not None:
         branches = [children(part) or {} for part in parts]

@@ -31,7 +31,7 @@ KEPT_BY_LOAD = "_kept_by_load"
 
 def _arrays_in(value: object, depth: int = 0) -> list[Any]:
     if isinstance(value, np.ndarray | np.generic):
-        return [np.asarray(value)] * (value.dtype.kind in "fiub")
+        return [np.asarray(value)] * (value.dtype.kind in "fiubc")
     if not isinstance(value, list | tuple | dict) or depth > _DEEPEST or is_inert(value):
         return []
     parts = children(value) or {}

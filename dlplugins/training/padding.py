@@ -204,7 +204,7 @@ def _joined(rows: Sequence[Any], title: str) -> Array:
 
 
 def _numbers(row: object, place: str) -> Array:
-    if type(row) is np.ndarray and row.dtype.kind in "fiub":
+    if type(row) is np.ndarray and row.dtype.kind in "fiubc":
         return row
     try:
         return snapshot(row)

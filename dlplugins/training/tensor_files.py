@@ -30,8 +30,11 @@ _DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),
     **{f"{kind.upper()}{8 * n}": np.dtype(f"<{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
     **{f"F{8 * n}": np.dtype(f"<f{n}") for n in (2, 4, 8)},
+    "C64": np.dtype("<c8"),
 }
 _CODES = {dtype.name: code for code, dtype in _DTYPES.items()}
+_PAIRED = "dlplugins_complex128"
+"""The format lacks that dtype. This entry of the metadata names the float64 pairs that stand for it."""
 _LOOKALIKES = {
     b"PK\x03\x04": " If `torch.save` wrote it, pass what `torch.load` gives, and not the path.",
     b"version h": " It is a Git LFS pointer: fetch the file itself with `git lfs pull`.",
@@ -49,9 +52,11 @@ def write_tensors(
     The header comes last, so `metadata` may change meanwhile, so long as its length does not.
     """
     entries = _entries(tensors)
+    paired = sorted(name for name, tensor in tensors.items() if tensor.dtype.name == "complex128")
+    marks = {_PAIRED: json.dumps(paired)} if paired else {}
 
     def header() -> bytes:
-        own = {METADATA: found} if (found := metadata()) else {}
+        own = {METADATA: found} if (found := metadata() | marks) else {}
         content = json.dumps(own | entries, separators=(",", ":")).encode()
         content += b" " * (-len(content) % _LENGTH_BYTES)
         return len(content).to_bytes(_LENGTH_BYTES, "little") + content
@@ -62,7 +67,7 @@ def write_tensors(
             "Keep them in arrays."
         )
     for name in sorted(tensors):
-        array = np.asarray(tensors[name]).astype(_DTYPES[entries[name]["dtype"]], copy=False)
+        array = np.asarray(tensors[name]).astype(tensors[name].dtype.newbyteorder("<"), copy=False)
         file.seek(start + entries[name]["data_offsets"][0])
         file.write(bytes_of(array))
         note(array)
@@ -75,10 +80,12 @@ def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """The widest dtypes come first, so that every tensor is aligned."""
     entries, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda x: (-x[1].dtype.itemsize, x[0])):
-        if (code := _CODES.get(tensor.dtype.name)) is None:
+        is_paired = tensor.dtype.name == "complex128"
+        if (code := "F64" if is_paired else _CODES.get(tensor.dtype.name)) is None:
             raise CheckpointError(f"A checkpoint cannot hold `{name}`, of dtype {tensor.dtype}.")
         start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
+        shape = (*tensor.shape, 2) if is_paired else tensor.shape
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
     return entries
 
 
@@ -136,6 +143,7 @@ def _read_header(
         raise reader.cut_short()
     entries = json.loads(reader.text(_LENGTH_BYTES, length))
     metadata = {key: str(value) for key, value in (entries.pop(METADATA, None) or {}).items()}
+    paired = set(json.loads(metadata.pop(_PAIRED, "[]")))
     check(metadata)
     tensors, start, end = {}, _LENGTH_BYTES + length, 0
     for name, entry in sorted(entries.items(), key=lambda each: each[1]["data_offsets"]):
@@ -147,6 +155,8 @@ def _read_header(
                 f"`{name}` has the dtype {entry['dtype']}, which NumPy lacks. "
                 "Convert the file to float32."
             )
+        if name in paired and (entry["dtype"], shape[-1:]) == ("F64", (2,)):
+            shape, dtype = shape[:-1], np.dtype("<c16")
         span = [end, end + math.prod(shape) * dtype.itemsize]
         if entry["data_offsets"] != span or any(type(n) is not int or n < 0 for n in shape):
             raise ValueError

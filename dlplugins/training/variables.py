@@ -51,7 +51,7 @@ def _encoded(value: Any, path: str, tensors: Tensors) -> Any:
         kind, array = "constant", interpreted([value], training=False)[0]
     elif (
         type(value) is np.ndarray or isinstance(value, np.generic)
-    ) and value.dtype.kind in "fiub":
+    ) and value.dtype.kind in "fiubc":
         kind, array = "scalar" if isinstance(value, np.generic) else "array", np.asarray(value)
     else:
         raise _NotDataError

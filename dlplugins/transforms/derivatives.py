@@ -95,7 +95,7 @@ class _Problem:
         self.given, self.out_structure = _nodes(out, "What is differentiated")
         targets, self.structure = _nodes(wrt, "`wrt`")
         for node in self.given + targets:
-            if node.dtype.kind != "f":
+            if node.dtype.kind not in "fc":
                 raise DTypeError(
                     f"Only floating-point layers have derivatives, and {node!r} is not one."
                 )
@@ -179,6 +179,8 @@ def grad(cost: object, wrt: object, *, allow_unused: bool = False) -> Any:
         raise ShapeError(
             f"`grad` needs a scalar, not {cost!r}. Take its `.sum()`, or use `vjp` or `jacobian`."
         )
+    if problem.given[0].dtype.kind == "c":
+        raise DTypeError("`grad` needs a real scalar, not a complex one. Take `.real`, or use `vjp`.")
     return problem.layers(problem.structure, problem.pullback()([filled(problem.given[0].spec, 1)]))
 
 

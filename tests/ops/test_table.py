@@ -30,6 +30,11 @@ TESTED_ELSEWHERE |= {"instance", "instance.backward", "fused_instance"}
 TESTED_ELSEWHERE |= {"choose", "moving", "batch_moment"}
 # Only code whose sizes vary has these: see tests/sizes.
 TESTED_ELSEWHERE |= {"size", "traced operation", "traced operation with a rule"}
+# See test_complex.py and test_fft.py.
+TESTED_ELSEWHERE |= {name for name in OPERATIONS if name.startswith("complex")}
+TESTED_ELSEWHERE |= {"real", "imag", "as_pairs", "from_pairs", "fft", "dft"}
+OF_COMPLEX = {np.imag, np.angle, np.iscomplex, np.isreal, np.iscomplexobj, np.isrealobj}
+OF_COMPLEX |= {getattr(np.fft, name) for name in np.fft.__all__}
 
 
 def operands(row, dtype):
@@ -140,5 +145,5 @@ def test_every_operation_and_function_has_a_row(monkeypatch):
         reached.update(operations_in(simplify(flatten(outputs + derivatives).program, SUBSTITUTES)))
     assert set(OPERATIONS) - reached - TESTED_ELSEWHERE == set()
     assert {
-        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - {np.ufunc, Size}
+        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - OF_COMPLEX - {np.ufunc, Size}
     } == set()

@@ -8,6 +8,7 @@ from dlplugins.backends.cuda.plan import Plan
 from dlplugins.compiler.loop_ir import STATUS, Buffer
 from dlplugins.compiler.memory_plan import padded
 from dlplugins.graph.arrays import Array
+from dlplugins.graph.spec import Spec
 
 
 class _Fetch(NamedTuple):
@@ -17,6 +18,11 @@ class _Fetch(NamedTuple):
     """Where the host puts an argument that is not on the GPU."""
     staging_address: int
     itemsize: int
+
+
+def _viewed(flat: Array, spec: Spec) -> Array:
+    """The buffer of a complex value holds its parts."""
+    return flat.view(spec.dtype).reshape(spec.shape)
 
 
 class Workspace:
@@ -29,11 +35,11 @@ class Workspace:
         self.status, self._table = pinned[STATUS].data, pinned[transfers.table].data
         self._fetches = []
         for slot, (at, origin) in enumerate(zip(transfers.fetched, transfers.origins, strict=True)):
-            staging = pinned[origin].reshape(plan.argument_specs[at].shape)
-            self._fetches.append(_Fetch(slot, at, staging, staging.ctypes.data, staging.itemsize))
+            staging, itemsize = _viewed(pinned[origin], plan.argument_specs[at]), origin.dtype.itemsize
+            self._fetches.append(_Fetch(slot, at, staging, staging.ctypes.data, itemsize))
         first = len(plan.argument_specs)
         self._posted = [
-            (first + at, pinned[buffer].reshape(plan.result_specs[at].shape))
+            (first + at, _viewed(pinned[buffer], plan.result_specs[at]))
             for at, buffer in transfers.posted.items()
         ]
         self._uploaded = list(transfers.uploaded.items())
@@ -56,7 +62,7 @@ class Workspace:
         for at, buffer in self._uploaded:
             address, given = gpu.borrowed(arrays[at])
             if address is None:
-                gpu.upload(addresses[buffer], given, given.shape, buffer.dtype)
+                gpu.upload(addresses[buffer], given, given.shape, self._plan.argument_specs[at].dtype)
             else:
                 gpu.copy(addresses[buffer], address, buffer.nbytes)
         return borrowed
