@@ -200,7 +200,7 @@ def _reason(op: Op, params: dict[str, object]) -> str:
         return _NO_COMPLEX
     if op.name == "instance":
         return f"`{params['name']}` has a `DeepLearning` instance that is not `@fusible`"
-    if isinstance(op, Hosted):
+    if isinstance(op, Hosted) and "body" not in params:
         return "it is opaque, and so runs in Python" if params else "it calls LAPACK"
     return "no operator does its work"
 
