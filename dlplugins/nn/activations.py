@@ -16,7 +16,8 @@ from dlplugins.graph.spec import Named, Value
 from dlplugins.nn.convolution import positive
 from dlplugins.ops import activations, special
 from dlplugins.ops.checks import bounded
-from dlplugins.ops.elementwise import cast, chain, floating
+from dlplugins.graph.node import Node
+from dlplugins.ops.elementwise import require_real, cast, chain, floating
 from dlplugins.ops.ordering import stored
 from dlplugins.ops.reductions import axes_of
 from dlplugins.ops.shapes import arange, normal_axis, positions, sliced
@@ -27,7 +28,7 @@ _CUBIC, _STEEPNESS = 0.044715, 2 * math.sqrt(2 / math.pi)
 
 def relu(input: Data) -> Output:
     """`max(x, 0)`, with slope 0 at 0."""
-    return activations.relu(as_value(input))
+    return activations.relu(input if isinstance(input, Node) else require_real(as_value(input)))
 
 
 def sigmoid(input: Data) -> Output:

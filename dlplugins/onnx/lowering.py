@@ -10,7 +10,7 @@ from dlplugins.graph.op import CONSTANT, INPUT, SIZE, Op, as_node, filled, input
 from dlplugins.graph.op_types import Composite, Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.sizes import NeedsValueError, hint, varies
-from dlplugins.graph.spec import BOOL, INT64, Bundle, Spec, Value
+from dlplugins.graph.spec import BOOL, INT64, Bundle, Spec, Value, is_complex
 from dlplugins.onnx import arithmetic, networks, structure  # noqa: F401  They register the rules.
 from dlplugins.onnx.axes import Axis
 from dlplugins.onnx.operators import (
@@ -58,6 +58,8 @@ def lowered(
     program: Program, inputs: list[Node], leaves: list[Node], origins: Sequence[Origin | None]
 ) -> list[Node]:
     """A whole model's outputs. The file's `inputs` take on the specs that the program has."""
+    if any(map(is_complex, [*(x.spec for x in inputs), *program.output_specs])):
+        raise ExportError(f"A complex input or output cannot be exported: {_NO_COMPLEX}.")
     given = [
         Node(ALIAS, (x,), (), spec) for x, spec in zip(inputs, program.input_specs, strict=False)
     ]

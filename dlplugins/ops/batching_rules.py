@@ -18,6 +18,7 @@ from dlplugins.ops import (
     shapes,
     statistics,
 )
+from dlplugins.ops.dft import Transform, dft
 from dlplugins.ops.batching import Batched, Rows, Site, batched, rule
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.modes import moving
@@ -171,3 +172,9 @@ def _convolution(site: Site, left: Rows, right: Rows, **params: object) -> Value
     shape, axis = site.spec.shape, back % len(site.spec.shape)
     out = site.op(folded(left), folded(right), **params)
     return moveaxis(reshape(out, shape=(*shape[:axis], site.size, *shape[axis:])), axis, 0)
+
+
+@rule(dft)
+def _dft(site: Site, *parts: Rows, transform: Transform) -> Value:
+    shifted = transform._replace(axis=transform.axis + 1)
+    return dft(*(part.stacked(site.size) for part in parts), transform=shifted)

@@ -1,5 +1,6 @@
 """NumPy's functions of complex values that conjugate them or take them apart."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import wraps
@@ -10,10 +11,9 @@ import numpy as np
 from dlplugins.core.errors import DTypeError
 from dlplugins.graph.dispatch import IMPLEMENTATIONS, implements
 from dlplugins.graph.op import as_value
-from dlplugins.graph.spec import Result, Value, is_complex, spec_of
+from dlplugins.graph.spec import Value, is_complex, spec_of
 from dlplugins.ops import einsum, linalg, ufuncs  # noqa: F401  They register what is extended here.
 from dlplugins.ops.complex_parts import Complex, imag, joined, on_complex, real
-from dlplugins.ops.elementwise import cast
 from dlplugins.ops.statistics import root
 
 Function = Callable[..., Any]
@@ -52,8 +52,12 @@ def _extends(*functions: object) -> Callable[[Function], None]:
 
 
 def _either(on_real: Function, on_complex: Function) -> Function:
+    first = next(iter(inspect.signature(on_real).parameters))
+
     @wraps(on_real)
     def either(*arguments: object, **keywords: object) -> object:
+        if not arguments and first in keywords:
+            arguments = (keywords.pop(first),)
         if arguments and _is_complex(arguments[0]):
             return on_complex(on_real, as_value(arguments[0]), *arguments[1:], **keywords)
         return on_real(*arguments, **keywords)
@@ -84,15 +88,6 @@ def _each_part(on_real: Function, x: Value, *arguments: object, **keywords: obje
 @_extends(np.isinf)
 def _isinf(on_real: Function, x: Value) -> Any:
     return on_real(real(x)) | on_real(imag(x))
-
-
-@_extends(np.average)
-def _average(
-    on_real: Function, a: Value, axis: object = None, weights: object = None, returned: bool = False, **keywords: bool
-) -> Result:
-    (re, total), (im, _) = (on_real(x, axis, weights, True, **keywords) for x in Complex.of(a).both)
-    average = joined(re, im)
-    return (average, cast(total, average.dtype)) if returned else average
 
 
 @_extends(np.linalg.norm)

@@ -5,7 +5,6 @@ small matrices. One whose length has a large prime factor is a convolution, as b
 """
 
 import math
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +15,12 @@ from dlplugins.ops.complex_parts import Complex
 from dlplugins.ops.products import contract, letters
 from dlplugins.ops.shapes import along, embed, sliced
 
-_RADIX = int(os.environ.get("RADIX", 32))
+_RADIX = 24
 """About the longest axis that a step of a split transforms."""
 _LARGEST_PRIME = 256
-_MOST_TERMS = int(os.environ.get("TERMS", 48))
+_MOST_TERMS = 48
 """Where one product takes about so many terms for each element, splitting it gains nothing."""
 _LARGEST_MATRIX = 1 << 18
-_WAY = os.environ.get("WAY", "four")
 
 
 class Sums(NamedTuple):
@@ -68,14 +66,6 @@ def _product(x: Complex, sums: Sums, place: int | None = None) -> Complex:
     own, place = letters(x.re.ndim), axis if place is None else place
     others = own.replace(own[axis], "")
     result = others[:place] + "k" + others[place:]
-    c, s = matrix.both
-    if x.im is not None and _WAY != "four":
-        stacked = np.stack(x.parts)
-        ms = [np.stack([c, -s]), np.stack([s, c])][:wanted]
-        if _WAY == "two":
-            return Complex(*(contract(stacked, m, labels=("p" + own, "p" + own[axis] + "k", result)) for m in ms))
-        out = contract(stacked, np.stack(ms, 2), labels=("p" + own, "p" + own[axis] + "qk", "q" + result))
-        return Complex(*(out[at] for at in range(wanted)))
 
     def product(a: Value, b: Value) -> Value:
         return contract(a, b, labels=(own, own[axis] + "k", result))

@@ -22,6 +22,7 @@ from dlplugins.graph.spec import (
     Spec,
     Value,
     is_numeric,
+    real_dtype,
     spec_of,
 )
 
@@ -154,6 +155,12 @@ def require_both_parts(dtype: np.dtype) -> None:
             f"Expected real numbers, but got complex ones, which {dtype} cannot hold. "
             "Take `.real`, `.imag` or `abs(...)` of them."
         )
+
+
+def require_real(x: Value) -> Value:
+    if (dtype := spec_of(x).dtype).kind == "c":
+        require_both_parts(real_dtype(dtype))
+    return x
 
 
 astype: Elementwise = Elementwise(

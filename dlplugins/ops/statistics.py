@@ -226,7 +226,7 @@ def _average(
         if not axes or shape != tuple(a.shape[each] for each in axes):
             raise ShapeError(f"average cannot weight {a.shape} by {shape} on axis {axis}.")
         weights = moveaxis(weights[(..., *[None] * (a.ndim - len(axes)))], range(len(axes)), axes)
-    dtype = promoted(spec_of(floating(a)), spec_of(weights))
+    dtype = promoted(spec_of(a if a.dtype.kind == "c" else floating(a)), spec_of(weights))
     weights = cast(weights, dtype)
     scale = total.over(weights, axis, keepdims=keepdims)
     average = total.over(cast(a, dtype) * weights, axis, keepdims=keepdims) / scale

@@ -96,7 +96,7 @@ class Variable(Tensor):
                     "A variable cannot start from another variable. Give it an array."
                 )
         start = np.asarray(snapshot(initial_value), dtype)
-        self.initial_value = start if start.dtype.kind == "f" else start.astype(np.float64)
+        self.initial_value = start if start.dtype.kind in "fc" else start.astype(np.float64)
         self.shared = SharedVariable(self.initial_value, name)
         self.trainable = trainable
         super().__init__(lambda: self.shared, name=self.shared.name)

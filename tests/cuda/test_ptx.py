@@ -134,3 +134,10 @@ def test_a_gpu_that_is_too_old_is_named(unopened, monkeypatch):
     monkeypatch.setattr(gpu, "import_extra", lambda *_: types.SimpleNamespace(cuda=cuda))
     with pytest.raises(DeviceError, match=r"Tesla P100 has compute capability 6\.0"):
         Factory(Builtins, Cuda).new()
+
+
+def test_a_step_with_complex_weights_and_data_becomes_ptx():
+    w = context(Adam).NDArrayWeight(np.ones(5, np.complex64))
+    spectrum = np.fft.fft(np.ones((4, 128), np.complex64) * w[0])
+    plan = plan_of_step(np.sum(np.fft.irfft(spectrum[:, :5] * w, 128) ** 2))
+    assert ptx_of(plan) and not plan.calls_python

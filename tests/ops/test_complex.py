@@ -13,6 +13,8 @@ from dlplugins import (
     recompute,
     scan,
     vjp,
+    vmap,
+    while_loop,
 )
 from dlplugins.backends.cpu.plan import Plan
 from dlplugins.graph.program import flatten
@@ -89,6 +91,14 @@ def test_derivatives_match_finite_differences_to_second_order(function):
     check_gradients(function, *operands())
 
 
+@each_group
+def test_vmap_is_a_loop(function):
+    hp, (z, w, x) = context(machine="numpy"), operands()
+    found = vmap(function, (0, None, 0))(*map(hp.constant, ([z, w], w, [x, -x])))
+    rows = zip(function(z, w, x), function(w, w, -x), strict=True)
+    assert_alike(hp.predict(found), list(map(np.stack, rows)), 1e-13)
+
+
 def test_smooth_functions_have_derivatives_on_the_axes():
     names = "sqrt log log1p reciprocal tanh arcsin arccos arctan arcsinh arctanh".split()
     points = np.array([0.5, 0.5j, -0.5j, 0.1, 0.25 + 0.25j])
@@ -160,7 +170,8 @@ def test_loops_branches_and_users_operations_hand_them_on():
     def smooth(z, w, x):
         last, stacked = scan(lambda h, row: (h * row + w[0], h.conj()), w[1], z)
         sides = [cond(t, lambda: last * 1j, lambda: x[0]) for t in (x[0, 0] > 0, x[0, 0] < 0)]
-        return [stacked, *sides, squared(z), recompute(np.exp)(w)]
+        halved = while_loop(lambda h: abs(h) > 0.1, lambda h: h / 2j, z[0, 0], max_steps=9)
+        return [stacked, halved, *sides, squared(z), recompute(np.exp)(w)]
 
     check_gradients(smooth, *operands())
     hp = context()

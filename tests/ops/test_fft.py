@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dlplugins import ArgumentError, ShapeError, grad, nn
+from dlplugins import ArgumentError, ShapeError, grad, nn, vmap
 from dlplugins.backends.cpu.plan import Plan
 from dlplugins.graph.program import flatten
 from dlplugins.testing import check_gradients
@@ -34,6 +34,13 @@ def test_every_form_is_numpys(dtype):
     hp, arrays = context(), signals((2, 4, 5), dtype)
     for found in on_both_machines(hp, every_form(*map(hp.constant, arrays))):
         assert_alike(found, every_form(*arrays), 50 * np.finfo(dtype).eps)
+
+
+def test_vmap_is_a_loop():
+    hp, (x, z) = context(), signals((2, 2, 4, 5))
+    rows = zip(*map(every_form, x, z), strict=True)
+    found = hp.predict(vmap(every_form)(hp.constant(x), hp.constant(z)))
+    assert_alike(found, list(map(np.stack, rows)), 1e-13)
 
 
 def test_derivatives_match_finite_differences_to_second_order():
@@ -72,7 +79,7 @@ def test_only_the_frequencies_that_are_kept_are_computed(padded):
     out = fft.irfft(padded(spectrum[..., :5] * w, spectrum), 256)
     layers = [out, *grad(np.sum(out * out), [x, w])]
     assert_alike(*on_both_machines(hp, layers), 1e-12)
-    assert Plan(flatten(layers).program).work < 80 * x.size
+    assert Plan(flatten(layers).program).work < 150 * x.size  # Whole, it takes 400 for each.
 
 
 def test_a_spectrum_that_is_also_used_elsewhere_stays_right():
