@@ -19,6 +19,7 @@ def blocks():
         "NumPy's ufuncs": ufuncs,
         "Other NumPy functions": names_in(np) - ufuncs,
         "np.linalg": names_in(np.linalg),
+        "np.fft": names_in(np.fft),
         "dlplugins.nn": {name for name in nn.__all__ if name.islower() and name != "init"},
     }
     for title, names in groups.items():

@@ -59,7 +59,7 @@ class EventLog:
     def add_histograms(self, step: int, arrays: Mapping[str, object]) -> None:
         event = self._events.Event(step=step)
         for tag, array in arrays.items():
-            values = np.asarray(array, np.float64)
+            values = np.asarray([array.real, array.imag] if np.iscomplexobj(array) else array, np.float64)
             values = values[np.isfinite(values)]
             if values.size:
                 event.summary.value.add(tag=tag, histo=_histogram(values))

@@ -4,12 +4,14 @@ A spectral layer keeps a few low frequencies, and pads them again with zeros. It
 then thin matrix products. Both facts are boxes that start at the origin, each held as a shape.
 """
 
+from itertools import accumulate
+
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import CONSTANT, as_node
 from dlplugins.graph.op_types import Elementwise, pick
 from dlplugins.graph.program import as_built
 from dlplugins.graph.sizes import varies
-from dlplugins.graph.spans import length_of, whole
+from dlplugins.graph.spans import whole
 from dlplugins.graph.spec import Shape, Value, parts_of
 from dlplugins.ops import elementwise, shapes
 from dlplugins.ops.dft import Transform, dft
@@ -57,7 +59,9 @@ def _transform(node: Node) -> Transform:
 
 
 def _ends(region: shapes.Region, shape: Shape) -> Shape:
-    ends = (x[-1] + 1 if type(x) is range and x and x.step > 0 else n for x, n in zip(region, shape, strict=True))
+    """The box that holds a region."""
+    pairs = zip(region, shape, strict=True)
+    ends = (max(x[0], x[-1]) + 1 if type(x) is range and x else n for x, n in pairs)
     return _around([tuple(ends)], shape)
 
 
@@ -79,15 +83,16 @@ def _filled(node: Node, boxes: list[Shape]) -> Shape:
     if op is elementwise.astype:
         return boxes[0]
     if op is shapes.concatenate and not varies(shape[axis := params["axis"]]):
-        starts = [sum(x.shape[axis] for x in node.operands[:at]) for at in range(len(boxes))]
-        ends = [_with(x, axis, start + x[axis]) for x, start in zip(boxes, starts, strict=True) if 0 not in x]
+        starts = accumulate((each.shape[axis] for each in node.operands), initial=0)
+        pairs = zip(boxes, starts, strict=False)
+        ends = [_with(box, axis, start + box[axis]) for box, start in pairs if 0 not in box]
         return _around(ends, shape) if ends else shape
     return shape
 
 
 def _is_shrinkable(node: Node) -> bool:
     is_transformed = node.op is dft or (node.op is pick and node.operands[0].op is dft)
-    return is_transformed or isinstance(node.op, Elementwise)
+    return is_transformed or (isinstance(node.op, Elementwise) and not node.op.takes_complex)
 
 
 def _read(node: Node, used: Shape, filled: _Boxes) -> list[Shape]:
@@ -107,9 +112,12 @@ def _read(node: Node, used: Shape, filled: _Boxes) -> list[Shape]:
 def _cut(node: Node, box: Shape) -> Value:
     if _shape(node) == box:
         return node
-    if node.op is shapes.embed and _around([box, _ends(region := dict(node.params)["region"], node.shape)], node.shape) == box:
-        is_full = tuple(map(length_of, region)) == box and all(x.step == 1 for x in region)
-        return node.operands[0] if is_full else shapes.embed(*node.operands, shape=box, region=region)
+    if node.op is shapes.embed:
+        region = dict(node.params)["region"]
+        if region == tuple(map(whole, box)):
+            return node.operands[0]
+        if _around([box, _ends(region, node.shape)], node.shape) == box:
+            return shapes.embed(*node.operands, shape=box, region=region)
     return shapes.select(node, region=tuple(map(whole, box)))
 
 

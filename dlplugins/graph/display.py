@@ -23,7 +23,8 @@ def weight_html(weight: Any) -> str:
 
 
 def _statistics(value: object) -> list[str]:
-    array = np.asarray(value, float)
+    array = np.asarray(value)
+    array = np.asarray(np.abs(array) if array.dtype.kind == "c" else array, float)
     if array.size < 2:
         return ["", *(f"{each:.4g}" for each in array.flat)]
     with np.errstate(all="ignore"):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 
 from dlplugins.core.hyperparameters import Satisfies
+from dlplugins.graph.spec import COMPLEX64
 from dlplugins.nn import attending, convolutional, parts, recurrent
 from dlplugins.nn.init import Fans, Initialiser, fans_of
 from dlplugins.nn.model import Model
@@ -49,7 +50,8 @@ class Models(NDArrayWeights, NDArrayLayers, FloatLayers, DoubleLayers):
         """A weight of `hp.dtype`, drawn from `hp`'s seed by one of `nn.init`, or one like them."""
         shape = integers(shape, "A shape")
         drawn = initialiser(self.rng, shape, fans or fans_of(shape))
-        return self.NDArrayWeight(np.asarray(drawn, self.dtype))
+        dtype = np.promote_types(self.dtype, COMPLEX64) if np.iscomplexobj(drawn) else self.dtype
+        return self.NDArrayWeight(np.asarray(drawn, dtype))
 
     def adapt(self, model: Model, new: Iterable[Model] = ()) -> None:
         """Lets plugins such as `LoRA` prepare a trained model for more training. They override it.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dlplugins.core.errors import DTypeError
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Dual, Tangents, Values, filled
 from dlplugins.graph.op_types import Composite, Elementwise, Rule, promoted
@@ -19,6 +20,7 @@ from dlplugins.graph.spec import (
     Spec,
     Value,
     is_complex,
+    is_numeric,
     real_dtype,
     spec_of,
 )
@@ -47,6 +49,8 @@ def _part(function: Rule, rule: Rule) -> Elementwise:
 
 def _joined_dtypes(re: Spec, im: Spec) -> list[DType]:
     dtype = np.promote_types(promoted(re, im), COMPLEX64)
+    if not is_numeric(dtype):
+        raise DTypeError(f"Complex layers are complex64 or complex128, not {dtype}.")
     return [real_dtype(dtype), real_dtype(dtype), dtype]
 
 

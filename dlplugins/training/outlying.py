@@ -31,7 +31,8 @@ KEPT_BY_LOAD = "_kept_by_load"
 
 def _arrays_in(value: object, depth: int = 0) -> list[Any]:
     if isinstance(value, np.ndarray | np.generic):
-        return [np.asarray(value)] * (value.dtype.kind in "fiubc")
+        parts = (value.real, value.imag) if value.dtype.kind == "c" else (value,)
+        return [np.asarray(part) for part in parts if part.dtype.kind in "fiub"]
     if not isinstance(value, list | tuple | dict) or depth > _DEEPEST or is_inert(value):
         return []
     parts = children(value) or {}

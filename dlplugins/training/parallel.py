@@ -175,7 +175,7 @@ class DataParallel(Trainers):
             return
         layouts = ranks().gather("sharing new weights", lambda: agreement.layout_of(new))
         agreement.require_same_layout(layouts)
-        starts = self.on_leader(lambda: [weight.data for weight in new])
+        starts = self.on_leader(lambda: [weight.source.copy_out() for weight in new])
         with assigned(current, None):  # It stands even if this step fails.
             for weight, start in zip(new, starts, strict=True):
                 weight.source.write(start)

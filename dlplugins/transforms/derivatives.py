@@ -11,7 +11,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import Tangents, Values, as_input, as_node, filled
 from dlplugins.graph.op_types import bare, identity
 from dlplugins.graph.program import flatten, rebuilt
-from dlplugins.graph.spec import Value, parts_of, spec_of
+from dlplugins.graph.spec import Value, is_complex, parts_of, spec_of
 from dlplugins.ops import elementwise
 from dlplugins.ops.bodies import (
     enclosing_bodies,
@@ -213,6 +213,17 @@ def _for_each_unit(
     return [x.reshape(like.shape + x.shape[1:]) for x in stacks]
 
 
+def _mode_for(problem: _Problem, asked: str) -> str:
+    """Each pass starts from a real unit, so it must start on a side that has no imaginary part."""
+    out, wrt = (any(is_complex(x.spec) for x in xs) for xs in (problem.roots, problem.targets))
+    if out and wrt:
+        raise DTypeError(
+            "No one complex matrix is the Jacobian of complex values by complex values. "
+            "Take those of `.real` and `.imag`."
+        )
+    return "forward" if out else "reverse" if wrt else asked
+
+
 def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str = "reverse") -> Any:
     """Each output's derivative by each input, shaped `out.shape + wrt.shape`.
 
@@ -222,6 +233,7 @@ def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str 
     if mode not in ("forward", "reverse"):
         raise DerivativeError(f'`mode` must be "forward" or "reverse", not {mode!r}.')
     problem = _Problem(out, wrt, allow_unused)
+    mode = _mode_for(problem, mode)
     starts = problem.roots if mode == "reverse" else problem.targets
     linear = problem.pullback() if mode == "reverse" else problem.push
     widest = max(part.size for *_, spec in problem.program.instructions for part in parts_of(spec))

@@ -7,6 +7,7 @@ from dlplugins import (
     DTypeError,
     cond,
     grad,
+    jacobian,
     jvp,
     nn,
     operation,
@@ -157,6 +158,16 @@ def test_a_gradient_can_be_taken_by_a_complex_layer():
     assert grad(abs(z) ** 2, z).predict() == pytest.approx(6 + 8j)
     assert jvp(z * z, z, 1j).predict() == pytest.approx(2j * (3 + 4j))
     assert vjp(z * z, z, 1j).predict() == pytest.approx(2j * (3 - 4j))
+
+
+def test_a_jacobian_has_both_parts_of_its_complex_side():
+    hp = context(dtype=np.float64)
+    x, z = hp.NDArrayWeight([1.0, 2.0]), hp.weight(2, lambda *_: np.array([1j, 3]))
+    for mode in ("forward", "reverse"):
+        assert jacobian(x * z, x, mode=mode).predict().tolist() == [[1j, 0], [0, 3]]
+        assert jacobian((x * z).imag, z, mode=mode).predict().tolist() == [[1j, 0], [0, 2j]]
+    with pytest.raises(DTypeError, match="Jacobian"):
+        jacobian(x * z, z)
 
 
 def test_loops_branches_and_users_operations_hand_them_on():

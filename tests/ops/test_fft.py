@@ -1,11 +1,16 @@
 """`np.fft` and `nn.stft`: values, derivatives, and what the compiler makes of them."""
 
+import os
+
 import numpy as np
 import pytest
 
 from dlplugins import ArgumentError, ShapeError, grad, nn, vmap
 from dlplugins.backends.cpu.plan import Plan
+from dlplugins.compiler.simplify import simplify
+from dlplugins.graph.cell import Cell
 from dlplugins.graph.program import flatten
+from dlplugins.ops.complex_parts import real_view
 from dlplugins.testing import check_gradients
 from tests.helpers import context, natively
 from tests.ops.test_complex import assert_alike, on_both_machines
@@ -90,6 +95,40 @@ def test_a_spectrum_that_is_also_used_elsewhere_stays_right():
     layers = [fft.irfft2(corners), other[:1, :, 1:4:2], (other * x[0, 0])[..., 5], other[:, 3::-1, 0]]
     layers.append(grad(sum(np.sum(abs(layer) ** 2) for layer in layers), x))
     assert_alike(*on_both_machines(hp, layers), 1e-11)
+
+
+def random_step(rng, a):
+    axis, n = int(rng.integers(3)), int(rng.integers(1, 9))
+    ends = [int(rng.integers(1, extent + 1)) for extent in a.shape]
+    kinds = rng.choice(5, 3, p=[0.4, 0.3, 0.1, 0.1, 0.1])
+    key = tuple(np.s_[:, :end, end - 1 :, end - 1 :: -1, :end:2][at] for end, at in zip(ends, kinds, strict=True))
+    steps = [
+        lambda: fft.fft(a, n, axis),
+        lambda: fft.irfft(a, n, axis),
+        lambda: fft.rfft2(a.real),
+        lambda: a[key],
+        lambda: np.pad(a, rng.integers(0, [2, 3], (3, 2))),
+        lambda: np.zeros_like(a).at[key].set(a[key]),
+        lambda: np.concatenate([[a, np.zeros_like(a)][at] for at in rng.integers(0, 2, 2)], axis),
+        lambda: a * a[:1, :, :1] + np.sin(a.real),
+    ]
+    return steps[rng.integers(len(steps))]()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DLPLUGINS_GRAPHS", "20"))))
+def test_pruning_changes_no_value_of_a_random_graph(seed):
+    rng, hp = np.random.default_rng(seed), context()
+    weights = list(map(hp.NDArrayWeight, signals(rng.integers(1, 6, 3))))
+    made = list(weights)
+    for _ in range(7):
+        made.append(random_step(rng, made[-1 if rng.random() < 0.8 else rng.integers(len(made))]))
+    layers = [made[-1], made[rng.integers(len(made))][:1]]
+    layers += grad(sum(np.sum(abs(x + 1.25) ** 2) for x in layers), weights, allow_unused=True)
+    program, _, inputs = flatten(layers)
+    given = [x.source.read() if type(x.source) is Cell else x.source for x in inputs]
+    found = simplify(program)(*map(real_view, given))
+    for one, other in zip(found, map(real_view, program(*given)), strict=True):
+        np.testing.assert_allclose(one, other, 0, 1e-9 * (1 + abs(other).max()), strict=True)
 
 
 def test_batches_and_lengths_may_vary():

@@ -93,6 +93,7 @@ def test_the_step_is_one_native_call_and_can_write_in_place(monkeypatch):
             (model.loss() * np.nan).train()
     np.testing.assert_allclose(models[0].w.data, models[1].w.data, 1e-12)
     assert "update: fused into the step" in explain(models[1].loss())
+    assert "complex128" in models[1].w._repr_html_()
 
 
 @pytest.mark.parametrize("machine", ["numpy", "native"])
