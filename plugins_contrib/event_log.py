@@ -59,7 +59,9 @@ class EventLog:
     def add_histograms(self, step: int, arrays: Mapping[str, object]) -> None:
         event = self._events.Event(step=step)
         for tag, array in arrays.items():
-            values = np.asarray([array.real, array.imag] if np.iscomplexobj(array) else array, np.float64)
+            given = np.asarray(array)
+            parts = [given.real, given.imag] if np.iscomplexobj(given) else given
+            values = np.asarray(parts, np.float64)
             values = values[np.isfinite(values)]
             if values.size:
                 event.summary.value.add(tag=tag, histo=_histogram(values))

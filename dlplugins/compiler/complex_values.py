@@ -80,7 +80,7 @@ def _on_pairs(node: Node, *operands: Node) -> Value:
     if isinstance(op, Hosted) and any(map(is_involved, (node, *node.operands))):
         op = _hosted_on_pairs(op, [each.spec for each in node.operands])
     new = Bundle(tuple(map(paired, spec.parts))) if isinstance(spec, Bundle) else paired(spec)
-    return Node(op, operands, node.params, new)  # type: ignore[arg-type]
+    return Node(op, operands, node.params, new)
 
 
 def _hosted_on_pairs(op: Hosted, specs: list[Spec]) -> Hosted:

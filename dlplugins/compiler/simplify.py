@@ -76,7 +76,9 @@ def _repeated_number(node: Node) -> np.number | np.bool | None:
 
 
 class _Simplifier:
-    def __init__(self, substitutes: Substitutes, rewrites: _Rewrites, kept: Container[Op] = ()) -> None:
+    def __init__(
+        self, substitutes: Substitutes, rewrites: _Rewrites, kept: Container[Op] = ()
+    ) -> None:
         """The composites in `kept` are not inlined."""
         self._substitutes, self._rewrites, self._kept = substitutes, rewrites, kept
         self.made: dict[tuple[Op, tuple[int, ...], Params], Node] = {}
@@ -225,7 +227,13 @@ def _is_zeros(node: Node) -> bool:
 
 
 def _sum_of_parts(node: Node, left: Node, right: Node) -> Value | None:
-    return left if _is_zeros(right) else right if _is_zeros(left) else _added_in_place(node, left, right)
+    return (
+        left
+        if _is_zeros(right)
+        else right
+        if _is_zeros(left)
+        else _added_in_place(node, left, right)
+    )
 
 
 # Each of these gives way to its first operand, where that has the node's spec.
@@ -244,5 +252,7 @@ _REWRITES: dict[Op, Callable[..., Value | None]] = {
 _REWRITES_OF_PARTS: _Rewrites = _REWRITES | {
     elementwise.add: _sum_of_parts,
     elementwise.subtract: lambda node, left, right: left if _is_zeros(right) else None,
-    contract: lambda node, a, b: as_node(filled(node.spec, 0)) if _is_zeros(a) or _is_zeros(b) else None,
+    contract: lambda node, a, b: (
+        as_node(filled(node.spec, 0)) if _is_zeros(a) or _is_zeros(b) else None
+    ),
 }

@@ -94,8 +94,8 @@ from dlplugins.nn.projection import linear
 from dlplugins.nn.ranking import topk
 from dlplugins.nn.resizing import interpolate, upsample
 from dlplugins.nn.rotating import rotary
-from dlplugins.nn.spectrograms import istft, stft
 from dlplugins.nn.sampling import grid_sample
+from dlplugins.nn.spectrograms import istft, stft
 
 __all__ = [
     "Model",
@@ -144,6 +144,7 @@ __all__ = [
     "init",
     "instance_norm",
     "interpolate",
+    "istft",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -183,9 +184,8 @@ __all__ = [
     "softshrink",
     "softsign",
     "sparsemax",
-    "tanh",
     "stft",
-    "istft",
+    "tanh",
     "tanhshrink",
     "threshold",
     "topk",

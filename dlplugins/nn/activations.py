@@ -16,8 +16,7 @@ from dlplugins.graph.spec import Named, Value
 from dlplugins.nn.convolution import positive
 from dlplugins.ops import activations, special
 from dlplugins.ops.checks import bounded
-from dlplugins.graph.node import Node
-from dlplugins.ops.elementwise import require_real, cast, chain, floating
+from dlplugins.ops.elementwise import cast, chain, floating, require_real
 from dlplugins.ops.ordering import stored
 from dlplugins.ops.reductions import axes_of
 from dlplugins.ops.shapes import arange, normal_axis, positions, sliced

@@ -56,7 +56,9 @@ def _frames(x: Value, size: int, hop: int) -> Value:
     count, overlaps = (x.shape[-1] - size) // hop + 1, -(-size // hop)
     if overlaps > _MOST_OVERLAPS:
         return np.take(x, _places(count, size, hop), -1)
-    hops = _fitted(x, (count + overlaps - 1) * hop).reshape(*x.shape[:-1], count + overlaps - 1, hop)
+    hops = _fitted(x, (count + overlaps - 1) * hop).reshape(
+        *x.shape[:-1], count + overlaps - 1, hop
+    )
     pieces = [hops[..., at : at + count, : size - at * hop] for at in range(overlaps)]
     return np.concatenate(pieces, -1)
 
@@ -135,6 +137,8 @@ def istft(
     start = n_fft // 2 * center
     kept = slice(start, signal.shape[-1] - start if length is None else start + length)
     message = "The windows of istft leave a gap. Shorten `hop_length`, or widen the window."
-    is_covered = abs(envelope[kept]) > 1e-11
-    out = signal[..., kept] / guarded(envelope[kept], is_covered, error=ArgumentError, message=message)
+    is_covered = np.abs(envelope[kept]) > 1e-11
+    out = signal[..., kept] / guarded(
+        envelope[kept], is_covered, error=ArgumentError, message=message
+    )
     return out if length is None else _fitted(out, length)

@@ -25,8 +25,8 @@ from dlplugins.onnx.operators import (
 )
 from dlplugins.ops import draws
 from dlplugins.ops.branches import cond_op
-from dlplugins.ops.elementwise import astype, cast
 from dlplugins.ops.complex_parts import imag, joined, real
+from dlplugins.ops.elementwise import astype, cast
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.shapes import broadcast, positions, reshape
 

@@ -18,8 +18,8 @@ from dlplugins.ops import (
     shapes,
     statistics,
 )
-from dlplugins.ops.dft import Transform, dft
 from dlplugins.ops.batching import Batched, Rows, Site, batched, rule
+from dlplugins.ops.dft import Transform, dft
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.modes import moving
 from dlplugins.ops.products import Labels, contract

@@ -32,7 +32,7 @@ def divide(a: Complex, b: Complex) -> Complex:
     if b.im is None:
         return a.map(lambda part: part / b.re)
     # Scaled first, so that the squares neither overflow nor vanish.
-    scale = stop_gradient(np.maximum(abs(b.re), abs(b.im)))
+    scale = stop_gradient(np.maximum(np.abs(b.re), np.abs(b.im)))
     x, y = b.re / scale, b.im / scale
     return (a * Complex(x, -y)).map(np.divide, (x * x + y * y) * scale)
 
@@ -65,7 +65,7 @@ def log(z: Complex) -> Complex:
 
 def log1p(z: Complex) -> Complex:
     x, y = z.both
-    far, is_near = log(Complex(1 + x, y)), np.maximum(abs(x), abs(y)) < 0.25
+    far, is_near = log(Complex(1 + x, y)), np.maximum(np.abs(x), np.abs(y)) < 0.25
     return Complex(np.where(is_near, np.log1p(x * (2 + x) + y * y) / 2, far.re), far.im)
 
 

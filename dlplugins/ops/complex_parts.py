@@ -16,7 +16,6 @@ from dlplugins.graph.spec import (
     PYTHON_NUMBERS,
     DType,
     Named,
-    Operand,
     Spec,
     Value,
     is_complex,
@@ -128,7 +127,7 @@ class Complex:
     def whole(self) -> Value:
         return joined(*self.both)
 
-    def map(self, function: Rule, *others: Operand, **params: object) -> "Complex":
+    def map(self, function: Rule, *others: object, **params: object) -> "Complex":
         """Applies a function that is linear in its first operand."""
         return Complex(*(function(part, *others, **params) for part in self.parts))
 

@@ -6,47 +6,51 @@ is built.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT, OPERATIONS, Op, constant_value
-from dlplugins.graph.op_types import Composite, Elementwise, Rule, promoted
+from dlplugins.graph.op_types import Elementwise, Rule, promoted
 from dlplugins.graph.spec import BOOL, DType, Shape, Value, spec_of
 from dlplugins.ops import (
-    arranging,  # noqa: F401  These two are found by name.
+    arranging,
     assignment,
+    einsum,
     elementwise,
     indexing,
     reductions,
     shapes,
     statistics,
-    ufuncs,  # noqa: F401
+    ufuncs,
 )
 from dlplugins.ops.complex_formulas import FORMULAS, whole_power
 from dlplugins.ops.complex_parts import Complex, joined, on_complex
-from dlplugins.ops.einsum import einsum
-from dlplugins.ops.products import contract, matmul
+from dlplugins.ops.products import contract
 
+_FOUND_BY_NAME = (arranging, assignment, einsum, ufuncs)
+"""Their operations must have been made before this table."""
 _LARGEST_WHOLE_POWER = 100
 """NumPy multiplies up to here too."""
 
 
-def _rule(op: Op, body: Rule, is_numpy_enough: bool = True) -> Composite:
+def _rule(op: Op, body: Rule, is_numpy_enough: bool = True) -> None:
     """If NumPy is enough, the interpreter hands it the complex arrays whole."""
     stand_in = on_complex(body, f"complex_{op.name}")
     if is_numpy_enough:
-        stand_in.interpreted(op.evaluate)
+        stand_in.interpreted(cast(Rule, op.evaluate))
     op.on_parts = lambda operands, params: (stand_in, params)
-    return stand_in
 
 
 def _promoted_parts(*operands: Value) -> list[Complex]:
     """In their common precision. Python numbers among themselves stay so."""
     specs = list(map(spec_of, operands))
     if all(spec.weak for spec in specs):
-        return [Complex.of(x) if s.dtype.kind == "c" else Complex(x * 1.0) for x, s in zip(operands, specs, strict=True)]
+        return [
+            Complex.of(x) if s.dtype.kind == "c" else Complex(x * 1.0)
+            for x, s in zip(operands, specs, strict=True)
+        ]
     return [Complex.of(x).astype(promoted(*specs)) for x in operands]
 
 
@@ -119,11 +123,10 @@ for _sum in (reductions.total, reductions.mean, statistics.cumsum):
     _rule(_sum, partial(_each_part, _sum, 1), is_numpy_enough=False)
 _rule(OPERATIONS["with_set"], partial(_assigned, OPERATIONS["with_set"]))
 
-# Their bodies are right as they are, and they have no derivative rule that assumes real values.
-for _op in (matmul, einsum, indexing.index, statistics.prod, statistics.cumprod):
-    _op.takes_complex = True
-for _op in (*assignment.ASSIGNMENTS, OPERATIONS["last_diagonal"], shapes.positions):
-    _op.takes_complex = True
+# These have bodies that are right as they are, and no derivative rule that assumes real values.
+for _name in ("matmul", "einsum", "index", "prod", "cumprod", "with_added", "last_diagonal"):
+    OPERATIONS[_name].takes_complex = True
+shapes.positions.takes_complex = True
 
 
 @on_complex

@@ -53,6 +53,7 @@ def dft(*parts: Value, transform: Transform) -> Value:
 def _(*parts: Value, transform: Transform) -> Result:
     axis, period, count, sign, scale, wanted, doubles = transform
     x = parts[0] if len(parts) == 1 else joined(*parts)
+    out: np.ndarray
     if doubles < 0:
         out = np.fft.irfft(x if sign > 0 else x.conj(), period, axis, "forward")
     elif len(parts) == 1 and count <= period // 2 + 1:

@@ -53,7 +53,9 @@ def fft(x: Value, kind: str, axis: int, period: int | None, norm: str) -> Value:
     return out.re if kind in _TO_REAL else out.whole()
 
 
-def _one_axis(kind: str, a: object, n: Any = None, axis: int = -1, norm: str | None = None) -> Value:
+def _one_axis(
+    kind: str, a: object, n: Any = None, axis: int = -1, norm: str | None = None
+) -> Value:
     if norm not in (None, "backward", "ortho", "forward"):
         raise ArgumentError(f'`norm` must be "backward", "ortho" or "forward", not {norm!r}.')
     x, period = as_value(a), None if n is None else int(*integers(n, "`n`"))
@@ -61,7 +63,9 @@ def _one_axis(kind: str, a: object, n: Any = None, axis: int = -1, norm: str | N
     return fft(x, kind=kind, axis=axis, period=period, norm=norm or "backward")
 
 
-def _many_axes(kind: str, a: object, s: Any = None, axes: Any = None, norm: str | None = None) -> Value:
+def _many_axes(
+    kind: str, a: object, s: Any = None, axes: Any = None, norm: str | None = None
+) -> Value:
     """`kind` is for the last of the axes. The others are complex."""
     x = as_value(a)
     lengths = None if s is None else integers(s, "`s`")
@@ -72,13 +76,18 @@ def _many_axes(kind: str, a: object, s: Any = None, axes: Any = None, norm: str 
         raise ShapeError(f"`s` has {len(lengths)} lengths for {len(axes)} axes.")
     pairs = zip(lengths or [None] * len(axes), axes, strict=True)
     kinds = [*[kind.replace("r", "")] * (len(axes) - 1), kind]
-    steps = [(k, x.shape[axis] if n == -1 else n, axis) for k, (n, axis) in zip(kinds, pairs, strict=False)]
+    steps = [
+        (k, x.shape[axis] if n == -1 else n, axis)
+        for k, (n, axis) in zip(kinds, pairs, strict=False)
+    ]
     for each, n, axis in steps if kind in _TO_REAL else reversed(steps):
         x = _one_axis(each, x, n, axis, norm)
     return x
 
 
-def _two_axes(kind: str, a: object, s: Any = None, axes: Any = (-2, -1), norm: str | None = None) -> Value:
+def _two_axes(
+    kind: str, a: object, s: Any = None, axes: Any = (-2, -1), norm: str | None = None
+) -> Value:
     return _many_axes(kind, a, s, axes, norm)
 
 

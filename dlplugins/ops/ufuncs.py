@@ -16,7 +16,16 @@ from dlplugins.graph.op_types import Composite, Elementwise, LazyDeltas, operand
 from dlplugins.graph.spec import BOOL, HUGE_INTEGER, DType, Value, is_python_integer, spec_of
 from dlplugins.ops.activations import sigmoid
 from dlplugins.ops.checks import guarded
-from dlplugins.ops.elementwise import absolute, as_dtype, cast, chain, raised, require_real, ufunc, unchanged
+from dlplugins.ops.elementwise import (
+    absolute,
+    as_dtype,
+    cast,
+    chain,
+    raised,
+    require_real,
+    ufunc,
+    unchanged,
+)
 
 _LN2, _LN10 = math.log(2), math.log(10)
 

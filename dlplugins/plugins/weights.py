@@ -14,7 +14,15 @@ from dlplugins.core.fusible import fusible
 from dlplugins.core.hyperparameters import unknown_hyperparameter
 from dlplugins.core.merging import is_builtin
 from dlplugins.graph.arrays import copy_out, read_only
-from dlplugins.graph.cell import Cell, Setting, atomically, current, is_tracing, refuse_if_traced, within
+from dlplugins.graph.cell import (
+    Cell,
+    Setting,
+    atomically,
+    current,
+    is_tracing,
+    refuse_if_traced,
+    within,
+)
 from dlplugins.graph.display import weight_html
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
@@ -236,7 +244,9 @@ class Weights(Training):
             if self.dtype == np.float16:  # Its squares, and the usual epsilons, would vanish.
                 delta = cast(delta, FLOAT32)
             change = getattr(self.hp, self.optimizer_name)(self, delta).delta()
-            self.data = real_view(self.source.read()) - fitted_delta(self, change, "The optimizer's delta for")
+            self.data = real_view(self.source.read()) - fitted_delta(
+                self, change, "The optimizer's delta for"
+            )
 
         def restart(self) -> None:
             """Says that `data` no longer follows from training, as after loading weights alone.

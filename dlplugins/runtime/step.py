@@ -79,7 +79,9 @@ class Step:
     def _prepare(self) -> None:
         if not all(root.dtype.kind == "f" for root in self.roots):
             if any(root.dtype.kind == "c" for root in self.roots):
-                raise DTypeError("A loss must be real, not complex. Train `.real` or `abs(...)` of it.")
+                raise DTypeError(
+                    "A loss must be real, not complex. Train `.real` or `abs(...)` of it."
+                )
             rule = "Only floating-point layers have derivatives to train by"
             raise UnsupportedError(f"{rule}, not {', '.join(str(x.dtype) for x in self.roots)}.")
         only = None if self.only is None else set(updates.weights_in(self.only))

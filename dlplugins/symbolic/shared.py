@@ -14,9 +14,8 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, as_node
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import storable
-from dlplugins.ops.elementwise import require_both_parts
 from dlplugins.ops import effects
-from dlplugins.ops.elementwise import cast
+from dlplugins.ops.elementwise import cast, require_both_parts
 from dlplugins.symbolic.recording import Recording
 
 _serial_numbers = itertools.count(1)

@@ -41,7 +41,9 @@ def check_gradients(
     hp = Factory(Builtins).new(machine=machine, dtype=np.float64, seed=seed)
     given = [np.asarray(snapshot(array)) for array in arrays]
     widest = {"f": np.float64, "c": np.complex128}
-    operands = [hp.NDArrayWeight(x.astype(widest[k])) if (k := x.dtype.kind) in widest else x for x in given]
+    operands = [
+        hp.NDArrayWeight(x.astype(widest[k])) if (k := x.dtype.kind) in widest else x for x in given
+    ]
     weights = [operand for operand in operands if isinstance(operand, hp.Weight)]
     leaves, _ = flatten_tree(fn(*operands))
     outputs = [x for x in leaves if isinstance(x, Node) and x.dtype.kind in widest]
@@ -69,7 +71,7 @@ class _Checker(NamedTuple):
             weight.data = data
         return values
 
-    def _random_like(self, layer: Node) -> Array:
+    def _random_like(self, layer: Value) -> Array:
         drawn = self.rng.normal(size=layer.shape)
         return drawn + 1j * self.rng.normal(size=layer.shape) if layer.dtype.kind == "c" else drawn
 

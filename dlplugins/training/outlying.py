@@ -31,8 +31,8 @@ KEPT_BY_LOAD = "_kept_by_load"
 
 def _arrays_in(value: object, depth: int = 0) -> list[Any]:
     if isinstance(value, np.ndarray | np.generic):
-        parts = (value.real, value.imag) if value.dtype.kind == "c" else (value,)
-        return [np.asarray(part) for part in parts if part.dtype.kind in "fiub"]
+        reals = (value.real, value.imag) if value.dtype.kind == "c" else (value,)
+        return [np.asarray(part) for part in reals if part.dtype.kind in "fiub"]
     if not isinstance(value, list | tuple | dict) or depth > _DEEPEST or is_inert(value):
         return []
     parts = children(value) or {}

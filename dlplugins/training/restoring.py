@@ -254,7 +254,9 @@ def _converted(name: str, tensor: Tensor, dtype: DType) -> Array:
         raise CheckpointError(f"`{name}` is complex there, but {dtype} here. Nothing was loaded.")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype, order="C")
-    lost = np.isfinite(array) != np.isfinite(converted) if dtype.kind in "fc" else array != converted
+    lost = (
+        np.isfinite(array) != np.isfinite(converted) if dtype.kind in "fc" else array != converted
+    )
     if np.any(lost):
         raise CheckpointError(f"`{name}` does not fit in {dtype}. Nothing was loaded.")
     return converted

@@ -184,7 +184,9 @@ def grad(cost: object, wrt: object, *, allow_unused: bool = False) -> Any:
             f"`grad` needs a scalar, not {cost!r}. Take its `.sum()`, or use `vjp` or `jacobian`."
         )
     if problem.given[0].dtype.kind == "c":
-        raise DTypeError("`grad` needs a real scalar, not a complex one. Take `.real`, or use `vjp`.")
+        raise DTypeError(
+            "`grad` needs a real scalar, not a complex one. Take `.real`, or use `vjp`."
+        )
     return problem.layers(problem.structure, problem.pullback()([filled(problem.given[0].spec, 1)]))
 
 

@@ -19,6 +19,11 @@ def test_a_spectral_model_with_real_borders_is_exported(exported):
 
 def test_complex_borders_are_refused_by_name(exported, hp):
     w = hp.NDArrayWeight(np.ones(200, np.complex64))
-    for function, x in [(np.fft.fft, X), (lambda x: abs(x * w), X), (abs, X * 1j), (lambda z: z, X * 1j)]:
+    for function, x in [
+        (np.fft.fft, X),
+        (lambda x: abs(x * w), X),
+        (abs, X * 1j),
+        (lambda z: z, X * 1j),
+    ]:
         with pytest.raises(ExportError, match="complex"):
             exported(function, (x,))

@@ -13,6 +13,7 @@ from dlplugins import (
     operation,
     recompute,
     scan,
+    symbolic,
     vjp,
     vmap,
     while_loop,
@@ -101,7 +102,18 @@ def test_vmap_is_a_loop(function):
 
 
 def test_smooth_functions_have_derivatives_on_the_axes():
-    names = "sqrt log log1p reciprocal tanh arcsin arccos arctan arcsinh arctanh".split()
+    names = [
+        "sqrt",
+        "log",
+        "log1p",
+        "reciprocal",
+        "tanh",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "arcsinh",
+        "arctanh",
+    ]
     points = np.array([0.5, 0.5j, -0.5j, 0.1, 0.25 + 0.25j])
     check_gradients(lambda z: [getattr(np, name)(z) for name in names], points)
 
@@ -113,7 +125,17 @@ def test_branch_cuts_extremes_and_tests_are_numpys():
     odd = np.array([0, 1j, 2.5, complex(np.inf, 0), complex(1, np.nan)])
 
     def function(cuts, far, odd):
-        names = "sqrt log angle arcsin arccos arctan arcsinh arccosh arctanh".split()
+        names = [
+            "sqrt",
+            "log",
+            "angle",
+            "arcsin",
+            "arccos",
+            "arctan",
+            "arcsinh",
+            "arccosh",
+            "arctanh",
+        ]
         tests = np.isfinite, np.isnan, np.isinf, np.isreal, np.iscomplex, np.any, np.round
         return [
             *(getattr(np, name)(cuts) for name in names),
@@ -158,6 +180,16 @@ def test_a_gradient_can_be_taken_by_a_complex_layer():
     assert grad(abs(z) ** 2, z).predict() == pytest.approx(6 + 8j)
     assert jvp(z * z, z, 1j).predict() == pytest.approx(2j * (3 + 4j))
     assert vjp(z * z, z, 1j).predict() == pytest.approx(2j * (3 - 4j))
+
+
+@pytest.mark.parametrize("machine", ["numpy", "native"])
+def test_python_numbers_in_a_compiled_function_take_the_precision_that_they_meet(machine):
+    def function(x, z, t):
+        return [x * (z * t - 1), x * (1j * t) ** 2, x * z.real, np.sqrt(z), x + np.exp(z) / z]
+
+    one, x = context(machine=machine).FloatWeight(1), np.ones(2, np.float32)
+    compiled = symbolic(lambda x, z, t: function(x * one, z, t)).compile()
+    assert_alike(compiled(x, 1 + 2j, 3), function(x, 1 + 2j, 3), 1e-6)
 
 
 def test_a_jacobian_has_both_parts_of_its_complex_side():

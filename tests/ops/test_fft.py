@@ -26,7 +26,13 @@ def signals(shape, dtype=np.float64):
 def every_form(x, z):
     return [
         *(fft.fft(x), fft.fft(z, 3, 0), fft.ifft(z, 7, norm="ortho"), fft.ifft(x, axis=1)),
-        *(fft.rfft(x), fft.rfft(x, 8, 1, "forward"), fft.irfft(z), fft.irfft(z, 5), fft.irfft(x, 12)),
+        *(
+            fft.rfft(x),
+            fft.rfft(x, 8, 1, "forward"),
+            fft.irfft(z),
+            fft.irfft(z, 5),
+            fft.irfft(x, 12),
+        ),
         *(fft.hfft(z), fft.hfft(z, 7, norm="forward"), fft.ihfft(x), fft.ihfft(x, 6, 0, "ortho")),
         *(fft.fft2(z), fft.ifft2(z, (2, 6)), fft.rfft2(x, axes=(2, 0)), fft.irfft2(z, (3, 7))),
         *(fft.fftn(x), fft.ifftn(z, (-1, 3), (0, 1)), fft.rfftn(x, norm="ortho"), fft.irfftn(z)),
@@ -65,7 +71,9 @@ def test_each_algorithm_is_accurate_to_rounding(length, dtype):
     assert not Plan(flatten(layers).program).callbacks
     exact = forms(*(x.astype(np.promote_types(x.dtype, float)) for x in arrays))
     for found, expected in zip(natively(hp, layers), exact, strict=True):
-        assert np.linalg.norm(found - expected) <= 4 * np.finfo(dtype).eps * np.linalg.norm(expected)
+        assert np.linalg.norm(found - expected) <= 4 * np.finfo(dtype).eps * np.linalg.norm(
+            expected
+        )
 
 
 @pytest.mark.parametrize(
@@ -91,8 +99,15 @@ def test_a_spectrum_that_is_also_used_elsewhere_stays_right():
     hp = context()
     x = hp.NDArrayWeight(signals((2, 6, 8))[0])
     one, other = fft.rfft2(x), fft.fft(x * x)
-    corners = np.zeros_like(one).at[:, :2, :3].set(one[:, :2, :3]).at[:, -2:, :3].set(one[:, -2:, :3])
-    layers = [fft.irfft2(corners), other[:1, :, 1:4:2], (other * x[0, 0])[..., 5], other[:, 3::-1, 0]]
+    corners = (
+        np.zeros_like(one).at[:, :2, :3].set(one[:, :2, :3]).at[:, -2:, :3].set(one[:, -2:, :3])
+    )
+    layers = [
+        fft.irfft2(corners),
+        other[:1, :, 1:4:2],
+        (other * x[0, 0])[..., 5],
+        other[:, 3::-1, 0],
+    ]
     layers.append(grad(sum(np.sum(abs(layer) ** 2) for layer in layers), x))
     assert_alike(*on_both_machines(hp, layers), 1e-11)
 
@@ -101,7 +116,10 @@ def random_step(rng, a):
     axis, n = int(rng.integers(3)), int(rng.integers(1, 9))
     ends = [int(rng.integers(1, extent + 1)) for extent in a.shape]
     kinds = rng.choice(5, 3, p=[0.4, 0.3, 0.1, 0.1, 0.1])
-    key = tuple(np.s_[:, :end, end - 1 :, end - 1 :: -1, :end:2][at] for end, at in zip(ends, kinds, strict=True))
+    key = tuple(
+        np.s_[:, :end, end - 1 :, end - 1 :: -1, :end:2][at]
+        for end, at in zip(ends, kinds, strict=True)
+    )
     steps = [
         lambda: fft.fft(a, n, axis),
         lambda: fft.irfft(a, n, axis),

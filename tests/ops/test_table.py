@@ -148,5 +148,6 @@ def test_every_operation_and_function_has_a_row(monkeypatch):
         reached.update(operations_in(simplify(flatten(outputs + derivatives).program, SUBSTITUTES)))
     assert set(OPERATIONS) - reached - TESTED_ELSEWHERE == set()
     assert {
-        function.__name__ for function in set(dispatch.IMPLEMENTATIONS) - called - OF_COMPLEX - {np.ufunc, Size}
+        function.__name__
+        for function in set(dispatch.IMPLEMENTATIONS) - called - OF_COMPLEX - {np.ufunc, Size}
     } == set()

@@ -35,7 +35,10 @@ class Workspace:
         self.status, self._table = pinned[STATUS].data, pinned[transfers.table].data
         self._fetches = []
         for slot, (at, origin) in enumerate(zip(transfers.fetched, transfers.origins, strict=True)):
-            staging, itemsize = _viewed(pinned[origin], plan.argument_specs[at]), origin.dtype.itemsize
+            staging, itemsize = (
+                _viewed(pinned[origin], plan.argument_specs[at]),
+                origin.dtype.itemsize,
+            )
             self._fetches.append(_Fetch(slot, at, staging, staging.ctypes.data, itemsize))
         first = len(plan.argument_specs)
         self._posted = [
@@ -62,7 +65,9 @@ class Workspace:
         for at, buffer in self._uploaded:
             address, given = gpu.borrowed(arrays[at])
             if address is None:
-                gpu.upload(addresses[buffer], given, given.shape, self._plan.argument_specs[at].dtype)
+                gpu.upload(
+                    addresses[buffer], given, given.shape, self._plan.argument_specs[at].dtype
+                )
             else:
                 gpu.copy(addresses[buffer], address, buffer.nbytes)
         return borrowed
