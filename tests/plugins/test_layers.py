@@ -62,7 +62,7 @@ def test_a_mistake_raises_where_it_is_made(hp):
     [
         (np.asarray, r"\.predict\(\)"),
         (float, r"\.predict\(\)"),
-        (np.fft.fft, r"\.predict\(\)"),
+        (np.unwrap, r"\.predict\(\)"),
         (lambda a: np.array([a, a]), r"np\.stack"),
         (lambda a: np.ones(2).dot(a), "`@`"),
         (lambda a: np.ones(3)[a.astype(int)], r"hp\.constant\(table\)\[layer\]"),
