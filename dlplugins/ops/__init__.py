@@ -5,23 +5,19 @@ from dlplugins.ops import (
     assignment,
     complex_functions,
     complex_rules,
+    covariance,
     einsum,
     fourier,
     linalg,
+    missing,
+    quantiles,
+    searching,
+    sliding,
     stabilising,
     statistics,
     ufuncs,
 )
 
-__all__ = [
-    "arranging",
-    "assignment",
-    "complex_functions",
-    "complex_rules",
-    "einsum",
-    "fourier",
-    "linalg",
-    "stabilising",
-    "statistics",
-    "ufuncs",
-]
+__all__ = ["arranging", "assignment", "einsum", "linalg", "stabilising", "statistics", "ufuncs"]
+__all__ += ["covariance", "missing", "quantiles", "searching", "sliding"]
+__all__ += ["complex_functions", "complex_rules", "fourier"]

@@ -163,7 +163,7 @@ class Weights(Training):
             """Calls a plugin's code that gives this weight's `State` its first value."""
             if self.spec.dtype.kind != "c":
                 return start(*arguments)
-            return within(pairs.starting, True, start, *arguments)
+            return within(pairs.updating, True, start, *arguments)
 
         @property
         def data(self) -> Any:

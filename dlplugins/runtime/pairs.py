@@ -13,17 +13,16 @@ from dlplugins.ops.complex_parts import from_pairs
 from dlplugins.ops.elementwise import cast
 from dlplugins.runtime.computation import active
 
-# True where a plugin's code starts its `State`, which may be outside any step.
-starting: ContextVar[bool] = ContextVar("starting", default=False)
+# True within an update, and where a plugin starts its `State`, which may be outside any step.
+updating: ContextVar[bool] = ContextVar("updating", default=False)
 
 
 def is_data_paired() -> bool:
-    return starting.get() or ((run := active.get()) is not None and run.step is not None)
+    return updating.get() or ((run := active.get()) is not None and run.step is not None)
 
 
 def shown_spec(spec: Spec) -> Spec:
-    is_updating = starting.get() or ((run := active.get()) is not None and run.has_deltas)
-    return paired(spec) if is_updating else spec
+    return paired(spec) if updating.get() else spec
 
 
 def unpaired(value: Value, spec: Spec) -> Value:

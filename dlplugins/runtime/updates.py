@@ -13,7 +13,7 @@ from dlplugins.core.merging import is_builtin
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import children, flatten_tree
 from dlplugins.graph.arrays import copy_out, read_only
-from dlplugins.graph.cell import assigned, atomically, is_tracing
+from dlplugins.graph.cell import assigned, atomically, is_tracing, within
 from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, paired, spec_of
@@ -21,6 +21,7 @@ from dlplugins.graph.state import storable
 from dlplugins.ops.checks import is_plainly_finite, require
 from dlplugins.ops.complex_parts import as_pairs
 from dlplugins.ops.elementwise import cast
+from dlplugins.runtime import pairs
 from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.runtime.finiteness import require_finite_writes
@@ -133,7 +134,7 @@ def finish(
     run = active.get()
     assert run is not None
     run.has_deltas = True
-    update(deltas)
+    within(pairs.updating, True, update, deltas)
     for hp in contexts:
         hp.step += 1
 
@@ -176,7 +177,7 @@ def update_outside_a_step(contexts: Iterable[Updater], update: Callable[[], None
     def act() -> None:
         run = Run(training=True, step=update, has_deltas=True)
         with assigned(active, run), np.errstate(all="ignore"):
-            update()
+            within(pairs.updating, True, update)
             require_finite_writes()
 
     exclusively(in_order(hp.executor.domain for hp in contexts), atomically, act)

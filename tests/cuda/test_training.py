@@ -213,9 +213,15 @@ def test_constants_are_sent_once():
     np.testing.assert_allclose(found, 2 * table[:4] @ weight.data, rtol=1e-4)
 
 
-def test_data_that_is_not_real_is_refused():
-    with pytest.raises(TypeError, match="real numbers, but got complex64"):
-        context(Cuda).NDArrayWeight([1.0]) * on_gpu("cupy", np.ones(1, np.complex64))
+def test_complex_data_and_weights_train_as_on_the_cpu():
+    def trained(*plugins):
+        w = context(Adam, *plugins, machine="native").NDArrayWeight(np.ones(128, np.complex64))
+        z = np.exp(1j * np.arange(512, dtype=np.float32)).reshape(4, 128)
+        out = np.fft.ifft(w * (on_gpu("cupy", z) if plugins else z)) + z
+        np.sum(abs(out) ** 2).train()
+        return out.predict()
+
+    np.testing.assert_allclose(trained(Cuda), trained(), atol=1e-3)
 
 
 def test_work_pending_in_the_producers_stream_is_waited_for():
