@@ -22,6 +22,7 @@ from dlplugins.ops import (
     indexing,
     reductions,
     shapes,
+    sliding,
     statistics,
     ufuncs,
 )
@@ -89,6 +90,12 @@ def _contracted(a: Value, b: Value, **params: object) -> Value:
     return Complex.of(a).times(Complex.of(b), partial(contract, **params)).whole()
 
 
+def _correlated(a: Value, v: Value, mode: str, flips: bool) -> Value:
+    kernel = Complex.of(v) if flips else Complex.of(v).conjugate()
+    product = partial(sliding.vector_correlation, mode=mode, flips=flips)
+    return Complex.of(a).times(kernel, product).whole()
+
+
 def _assigned(op: Op, x: Value, values: Value, *indices: Value, **key: Any) -> Value:
     """A block of slices is chosen by a mask, through which the compiler sees what stays zero."""
     if indices:
@@ -114,6 +121,8 @@ _rule(elementwise.where, partial(_chosen, elementwise.where))
 _rule(elementwise.choose, partial(_chosen, elementwise.choose))
 _rule(elementwise.astype, _cast)
 _rule(contract, _contracted)
+_rule(sliding.vector_correlation, _correlated, is_numpy_enough=False)
+_rule(sliding.long_windows, partial(_each_part, sliding.long_windows, 1))
 _rule(shapes.concatenate, partial(_each_part, shapes.concatenate, None))
 _rule(indexing.scatter_set, partial(_each_part, indexing.scatter_set, 2))
 for _op in (*shapes.VIEWS, shapes.embed, shapes.windows, indexing.gather, indexing.scatter):

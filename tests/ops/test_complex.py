@@ -50,6 +50,7 @@ GROUPS = {
         *(z @ w.T, x @ z.T, z[0] @ x.T, np.einsum("ij,kj,ki->j", z, w, z[:, :2])),
         *(np.vdot(z, w), np.vdot(x, w), np.vecdot(z, w), np.dot(z, w[0]), np.kron(z, w)),
         *(np.linalg.norm(z), np.linalg.norm(z, axis=1, keepdims=True), np.linalg.norm(z, 1)),
+        *(np.convolve(z[0], w[1]), np.correlate(z[0, :2], w[1], "same"), np.nansum(z)),
         *(np.linalg.norm(z[0], 3), np.var(z, 1, ddof=1), np.average(z, 0, x * x)),
     ],
     "arranging": lambda z, w, x: [
