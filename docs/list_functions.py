@@ -19,6 +19,7 @@ def blocks():
         "NumPy's ufuncs": ufuncs,
         "Other NumPy functions": names_in(np) - ufuncs,
         "np.linalg": names_in(np.linalg),
+        "np.fft": names_in(np.fft),
         "np.lib.stride_tricks": names_in(np.lib.stride_tricks),
         "dlplugins.special": special.__all__,
         "dlplugins.nn": {name for name in nn.__all__ if name.islower() and name != "init"},

@@ -3,8 +3,11 @@
 from dlplugins.ops import (
     arranging,
     assignment,
+    complex_functions,
+    complex_rules,
     covariance,
     einsum,
+    fourier,
     linalg,
     missing,
     quantiles,
@@ -17,3 +20,4 @@ from dlplugins.ops import (
 
 __all__ = ["arranging", "assignment", "einsum", "linalg", "stabilising", "statistics", "ufuncs"]
 __all__ += ["covariance", "missing", "quantiles", "searching", "sliding"]
+__all__ += ["complex_functions", "complex_rules", "fourier"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from dlplugins.core.errors import DTypeError
 from dlplugins.graph.dispatch import implements
+from dlplugins.graph.node import Node
 from dlplugins.graph.op import as_value
 from dlplugins.graph.op_types import Composite, identity, promoted
 from dlplugins.graph.spans import whole

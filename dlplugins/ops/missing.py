@@ -17,7 +17,7 @@ from dlplugins.ops.elementwise import as_dtype, cast, floating
 
 
 def _replaced(a: Value, fill: float) -> Value:
-    return np.where(a == a, a, fill) if a.dtype.kind == "f" else a
+    return np.where(a == a, a, fill) if a.dtype.kind in "fc" else a
 
 
 def _filling(plain: object, fill: float) -> Callable[..., Value]:

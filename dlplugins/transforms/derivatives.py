@@ -11,7 +11,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import Tangents, Values, as_input, as_node, filled
 from dlplugins.graph.op_types import bare, identity
 from dlplugins.graph.program import flatten, rebuilt
-from dlplugins.graph.spec import Value, parts_of, spec_of
+from dlplugins.graph.spec import Value, is_complex, parts_of, spec_of
 from dlplugins.ops import elementwise
 from dlplugins.ops.bodies import (
     enclosing_bodies,
@@ -99,7 +99,7 @@ class _Problem:
         self.given, self.out_structure = _nodes(out, "What is differentiated")
         targets, self.structure = _nodes(wrt, "`wrt`")
         for node in self.given + targets:
-            if node.dtype.kind != "f":
+            if node.dtype.kind not in "fc":
                 raise DTypeError(
                     f"Only floating-point layers have derivatives, and {node!r} is not one."
                 )
@@ -183,6 +183,10 @@ def grad(cost: object, wrt: object, *, allow_unused: bool = False) -> Any:
         raise ShapeError(
             f"`grad` needs a scalar, not {cost!r}. Take its `.sum()`, or use `vjp` or `jacobian`."
         )
+    if problem.given[0].dtype.kind == "c":
+        raise DTypeError(
+            "`grad` needs a real scalar, not a complex one. Take `.real`, or use `vjp`."
+        )
     return problem.layers(problem.structure, problem.pullback()([filled(problem.given[0].spec, 1)]))
 
 
@@ -211,6 +215,17 @@ def _for_each_unit(
     return [x.reshape(like.shape + x.shape[1:]) for x in stacks]
 
 
+def _mode_for(problem: _Problem, asked: str) -> str:
+    """Each pass starts from a real unit, so it must start on a side that has no imaginary part."""
+    out, wrt = (any(is_complex(x.spec) for x in xs) for xs in (problem.roots, problem.targets))
+    if out and wrt:
+        raise DTypeError(
+            "No one complex matrix is the Jacobian of complex values by complex values. "
+            "Take those of `.real` and `.imag`."
+        )
+    return "forward" if out else "reverse" if wrt else asked
+
+
 def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str = "reverse") -> Any:
     """Each output's derivative by each input, shaped `out.shape + wrt.shape`.
 
@@ -220,6 +235,7 @@ def jacobian(out: object, wrt: object, *, allow_unused: bool = False, mode: str 
     if mode not in ("forward", "reverse"):
         raise DerivativeError(f'`mode` must be "forward" or "reverse", not {mode!r}.')
     problem = _Problem(out, wrt, allow_unused)
+    mode = _mode_for(problem, mode)
     starts = problem.roots if mode == "reverse" else problem.targets
     linear = problem.pullback() if mode == "reverse" else problem.push
     widest = max(part.size for *_, spec in problem.program.instructions for part in parts_of(spec))
