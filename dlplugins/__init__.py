@@ -1,6 +1,6 @@
 """Deep learning from plugins: plain NumPy in, one native training step out."""
 
-from dlplugins import nn
+from dlplugins import linalg, nn
 from dlplugins.builtins import Builtins
 from dlplugins.core.discovery import available_plugins
 from dlplugins.core.errors import (
@@ -171,6 +171,7 @@ __all__ = [
     "jvp",
     "load",
     "mean_over_rows",
+    "linalg",
     "nn",
     "only_if",
     "open_tensors",

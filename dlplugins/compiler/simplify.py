@@ -48,7 +48,7 @@ _MOST_JOINED = 32
 _ANCHOR = constant_node(0)
 
 Substitutes = Mapping[Op, Callable[..., Composite | None]]
-"""From a composite's specs and parameters, each gives one that suits the backend better, if any."""
+"""From an operation's specs and parameters, each gives a composite that suits the backend better, if any."""
 
 
 def simplify(program: Program, substitutes: Substitutes | None = None) -> Program:
@@ -82,13 +82,13 @@ class _Simplifier:
 
     def _simplified(self, node: Node) -> Node:
         op, operands = node.op, node.operands
-        if isinstance(op, Composite):
+        if isinstance(op, Composite) or op in self._substitutes:
             specs = tuple(operand.spec for operand in operands)
             better_op = op in self._substitutes and self._substitutes[op](
                 *specs, **dict(node.params)
             )
-            body = (better_op or op).body(specs, node.params)
-            return self.inline(body, operands)[0]
+            if isinstance(inlined := better_op or op, Composite):
+                return self.inline(inlined.body(specs, node.params), operands)[0]
         if op is CONSTANT or op is SIZE:
             return node
         if op is pick and operands[0].op is bundle:

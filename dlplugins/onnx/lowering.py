@@ -26,6 +26,7 @@ from dlplugins.onnx.operators import (
 from dlplugins.ops import draws
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.elementwise import astype
+from dlplugins.ops.linalg import Lapack
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.shapes import positions, reshape
 
@@ -179,7 +180,9 @@ def _reason(op: Op, params: dict[str, object]) -> str:
     if op.name == "instance":
         return f"`{params['name']}` has a `DeepLearning` instance that is not `@fusible`"
     if isinstance(op, Hosted):
-        return "it is opaque, and so runs in Python" if params else "it calls LAPACK"
+        return (
+            "it calls LAPACK" if isinstance(op, Lapack) else "it is opaque, and so runs in Python"
+        )
     return "no operator does its work"
 
 

@@ -7,7 +7,6 @@ from functools import lru_cache
 import numpy as np
 
 from dlplugins.core.errors import ShapeError
-from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op_types import Composite, Primitive, broadcast_shape, promoted
 from dlplugins.graph.spec import Shape, Spec, Value, spec_of
 from dlplugins.ops.elementwise import cast
@@ -108,7 +107,6 @@ def letters(count: int, start: int = 0) -> str:
     return "".join(chr(0x3B1 + start + index) for index in range(count))
 
 
-@implements(np.matmul)
 @Composite
 def matmul(a: Value, b: Value) -> Value:
     left, right = spec_of(a).shape, spec_of(b).shape

@@ -7,9 +7,12 @@ import numpy as np
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Op, as_input, as_node, written_number
+from dlplugins.graph.op_types import pick
 from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import log_softmax, logsumexp, sigmoid, softmax, softplus
 from dlplugins.ops.elementwise import add, exp, expm1, log, log1p, subtract
+from dlplugins.ops.linalg.polar import as_polar
+from dlplugins.ops.products import matmul
 from dlplugins.ops.reductions import total
 
 # The stable form, and the nodes of the naive one that it skips.
@@ -61,6 +64,13 @@ def _stable_difference(a: Value, b: Value) -> Rewrite:
     return None
 
 
+def _stable_product(a: Value, b: Value) -> Rewrite:
+    if isinstance(a, Node) and a.op is pick and isinstance(b, Node) and b.op is pick:
+        stable = as_polar(a, b)
+        return None if stable is None else (stable, (a, b))
+    return None
+
+
 def _stabilised(op: Op, rewrite: Callable[..., Rewrite]) -> Callable[..., Value]:
     def build(*operands: Value) -> Value:
         found = rewrite(*operands)
@@ -80,3 +90,4 @@ def _stabilised(op: Op, rewrite: Callable[..., Rewrite]) -> Callable[..., Value]
 implements(np.log)(_stabilised(log, _stable_log))
 implements(np.log1p)(_stabilised(log1p, _stable_log1p))
 implements(np.subtract)(_stabilised(subtract, _stable_difference))
+implements(np.matmul)(_stabilised(matmul, _stable_product))

@@ -13,6 +13,7 @@ from dlplugins.onnx.operators import RULES
 from tests.nn.cases import FAMILIES
 from tests.nn.table import ROWS
 from tests.onnx.support import PLAIN, assert_same, leaves, normal
+from tests.ops.table import LAPACK_ROWS
 from tests.ops.test_table import operands
 
 # Each row, and what its refusal says.
@@ -30,14 +31,8 @@ REFUSED = {
             "less",
         )
     },
-    **{
-        f"{name}{form}": f"`{name.replace('eigvalsh', 'eigh')}`.*LAPACK"
-        for name in ("inv", "det", "slogdet", "cholesky", "eigvalsh")
-        for form in ("", " batched")
-    },
     "equal of uint64": "`equal`.*uint64",
-    "cholesky upper": "`cholesky`.*LAPACK",
-    **{name: f"`{name}`.*LAPACK" for name in ("solve", "eigh", "cofactors")},
+    **dict.fromkeys(LAPACK_ROWS, "LAPACK"),
     # These rows make their model at each call. The models themselves are in test_models.py.
     **dict.fromkeys(("Embedding", "GRU", "MultiHeadAttention"), "holds no Python"),
 }

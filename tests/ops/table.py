@@ -3,11 +3,13 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
-from dlplugins import cond, grad, operation, scan, stop_gradient
+from dlplugins import cond, grad, linalg, operation, scan, stop_gradient
 
 
 class Row(NamedTuple):
@@ -21,11 +23,18 @@ class Row(NamedTuple):
 
 
 ROWS = []
+LAPACK_ROWS = []
 SHAPES = [(3, 5), (), (1,), (0, 2), (2, 1, 19)]
 
 
 def row(name, function, *operands, **options):
     ROWS.append(Row(name, function, operands, **options))
+
+
+def linalg_row(name, function, *operands, **options):
+    """One that calls LAPACK."""
+    row(name, function, *operands, **options)
+    LAPACK_ROWS.append(name)
 
 
 def between(low, high, shape=(3, 5)):
@@ -313,7 +322,7 @@ row(
 )
 row("average of a number", lambda w: np.average(2.0, weights=w), between(1, 2, ()))
 row("size of several axes", lambda x: x / np.size(x, (0, -1)), (2, 3, 4), reference=lambda x: x / 8)
-row(
+linalg_row(
     "cofactors",
     lambda a: grad(np.linalg.det(a).sum(), a),
     definite(2, n=4),
@@ -346,12 +355,93 @@ for order in (None, "fro", 1, -1, math.inf):
         lambda x, order=order: np.linalg.norm(x, order, keepdims=True),
         (3, 5),
     )
-row("solve", lambda a, b: (np.linalg.solve(a, b), np.linalg.solve(a, b[:, 0])), definite(2), (3, 2))
+linalg_row(
+    "solve", lambda a, b: (np.linalg.solve(a, b), np.linalg.solve(a, b[:, 0])), definite(2), (3, 2)
+)
 for name in ("inv", "det", "slogdet", "cholesky", "eigvalsh"):
-    row(name, getattr(np.linalg, name), definite())
-    row(f"{name} batched", getattr(np.linalg, name), definite(2))
-row("cholesky upper", lambda a: np.linalg.cholesky(a, upper=True), definite())
-row("eigh", lambda a: [part**2 for part in np.linalg.eigh(a, "U")], definite(2))
+    linalg_row(name, getattr(np.linalg, name), definite())
+    linalg_row(f"{name} batched", getattr(np.linalg, name), definite(2))
+linalg_row("cholesky upper", lambda a: np.linalg.cholesky(a, upper=True), definite())
+linalg_row("eigh", lambda a: [part**2 for part in np.linalg.eigh(a, "U")], definite(2))
+
+TALL, WIDE = (2, 4, 2), (2, 3)
+
+
+def scipy_row(name, function, *operands):
+    ours, theirs = (partial(function, library) for library in (linalg, scipy.linalg))
+    linalg_row(name, ours, *operands, reference=theirs)
+
+
+def squared(parts):
+    """The signs of vectors are arbitrary."""
+    return [part**2 for part in parts]
+
+
+def spans(a):
+    """Only the span of the columns that complete a basis is determined."""
+    bases = np.linalg.svd(a).U, np.linalg.svd(a.T).Vh.T, np.linalg.qr(a, "complete").Q
+    return [each[:, 2:] @ each[:, 2:].T for each in bases]
+
+
+def polar(a):
+    u, _, vh = np.linalg.svd(a, full_matrices=False)
+    return u @ vh
+
+
+def on_each_shape(name, function):
+    linalg_row(name, lambda *matrices: list(map(function, matrices)), TALL, WIDE)
+
+
+on_each_shape("svd", lambda a: squared(np.linalg.svd(a, full_matrices=False)))
+on_each_shape("qr", np.linalg.qr)
+on_each_shape("polar factor", polar)
+on_each_shape("pinv", np.linalg.pinv)
+linalg_row("complete bases", spans, (3, 2))
+linalg_row("svdvals", lambda a: (np.linalg.svdvals(a), np.linalg.svd(a, compute_uv=False)), TALL)
+linalg_row("pinv with a cutoff", lambda a: np.linalg.pinv(a * [9, 3, 0.5], 0.15), (4, 3))
+linalg_row("lstsq", lambda a, b: np.linalg.lstsq(a, b), (4, 2), (4, 3))
+linalg_row("lstsq wide", lambda a, b: np.linalg.lstsq(a, b), WIDE, (2,))
+linalg_row(
+    "spectral norms",
+    lambda a: [np.linalg.norm(a, order, (2, 0), keepdims=True) for order in (2, -2, "nuc")],
+    (2, 2, 3),
+)
+linalg_row(
+    "derivative of the nuclear norm",
+    lambda a: grad(np.linalg.matrix_norm(a, ord="nuc"), a),
+    (3, 3),
+    reference=polar,
+)
+linalg_row(
+    "derivative of the polar factor",
+    lambda a: grad((polar(a) * a).sum(), a),
+    (3, 2),
+    reference=polar,
+)
+linalg_row("negative matrix_power", lambda a: np.linalg.matrix_power(a, -2), definite(2))
+scipy_row(
+    "solve_triangular",
+    lambda library, a, b: (
+        library.solve_triangular(a, b),
+        library.solve_triangular(a, b[:, 0], "T", lower=True, unit_diagonal=True),
+    ),
+    definite(),
+    (3, 2),
+)
+scipy_row(
+    "cho_solve",
+    lambda library, a, b: [library.cho_solve(library.cho_factor(a, low), b) for low in (0, 1)],
+    definite(),
+    (3,),
+)
+scipy_row("expm", lambda library, a: library.expm(a), (2, 3, 3))
+row("matrix_power", lambda a: [np.linalg.matrix_power(a, n) for n in (0, 1, 5)], (2, 3, 3))
+row("cross", lambda a, b: (np.cross(a, b, 0, 1, 1), np.linalg.cross(a.T, b)), (3, 2), (1, 3))
+row(
+    "vector_norm",
+    lambda x: [np.linalg.vector_norm(x, axis=(0, 2), ord=order) for order in (2, 3, math.inf)],
+    (2, 3, 2),
+)
 
 
 def looped(c, xs, w):

@@ -154,7 +154,7 @@ def test_a_nan_delta_under_a_finite_value_changes_nothing(hp):
         (lambda x: np.exp(x, out=np.zeros(2)), "out="),
         (np.add.reduce, "reduce"),
         (lambda x: np.pad(x, 1, "mean"), "mean"),
-        (lambda x: np.linalg.norm(np.outer(x, x), "nuc"), "nuc"),
+        (lambda x: np.linalg.norm(np.outer(x, x), 3), "ord=3"),
         (lambda x: x[x > 0], "np.where"),
         (lambda x: x.var(dtype=int), "dtype"),
         (lambda x: np.pad(x, {0: 1}), "dict"),

@@ -1,10 +1,13 @@
-"""The algorithms that a CPU runs in place of a composite's own body."""
+"""The algorithms that a CPU runs in place of a composite's own body, or of a call to LAPACK."""
+
+from collections.abc import Callable
 
 from dlplugins.compiler.simplify import Substitutes
 from dlplugins.graph.op_types import Composite
 from dlplugins.graph.spec import Shape, Spec
 from dlplugins.ops import attention, cached_attention, convolution, tiled_attention, winograd
 from dlplugins.ops.convolution import Slides
+from dlplugins.ops.linalg import factorisations, small, solves
 
 
 def _attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
@@ -25,6 +28,10 @@ def _correlate_kernel(x: Spec, delta: Spec, slides: Slides, sizes: Shape) -> Com
     return winograd.correlate_kernel if applies else None
 
 
+def _if_small(composite: Composite) -> Callable[..., Composite | None]:
+    return lambda *specs, **_: composite if small.applies(*specs) else None
+
+
 SUBSTITUTES: Substitutes = {
     attention.attention: _attention,
     attention.attend: lambda *_, **__: tiled_attention.forward,
@@ -32,4 +39,9 @@ SUBSTITUTES: Substitutes = {
     cached_attention.cached_attention: _cached_attention,
     convolution.correlate: _correlate,
     convolution.correlate_kernel: _correlate_kernel,
+    factorisations.cholesky: _if_small(small.cholesky),
+    solves.inv: _if_small(small.inv),
+    solves.lu: _if_small(small.lu),
+    solves.solve: _if_small(small.solve),
+    solves.solve_triangular: _if_small(small.solve_triangular),
 }
