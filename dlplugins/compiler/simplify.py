@@ -48,7 +48,7 @@ _MOST_JOINED = 32
 _ANCHOR = constant_node(0)
 
 Substitutes = Mapping[Op, Callable[..., Composite | None]]
-"""From an operation's specs and parameters, each gives a composite that suits the backend better, if any."""
+"""From an operation's specs and parameters, each may give a composite that suits the backend."""
 
 
 def simplify(program: Program, substitutes: Substitutes | None = None) -> Program:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
 import numpy as np
 
 from dlplugins.core.errors import TracingError, UnsupportedError
-from dlplugins.core.origins import Origin, current_origin, describe_origin
+from dlplugins.core.origins import Origin, current_origin, describe_origin, user_frame
 from dlplugins.graph.cell import Cell, current
 from dlplugins.graph.dispatch import IMPLEMENTATIONS, dispatch
 from dlplugins.graph.spec import PYTHON_NUMBERS, Arguments, DType, Named, Shape, Spec
@@ -240,6 +240,7 @@ class Node:
             f"A traced value cannot become {target}, since it is not known yet. Use NumPy's "
             "functions on it (`np.sqrt`, not `math.sqrt`). A compiled function takes a plain number "
             "through `fixed_args`, and a plugin's method gets real values without `@fusible`."
+            + hint_for_scipy()
         )
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
@@ -256,6 +257,15 @@ class Node:
 
     def item(self) -> NoReturn:
         self._refuse_conversion("a number")
+
+
+def hint_for_scipy() -> str:
+    """SciPy converts its arguments before anything of ours can answer for it."""
+    is_scipys = user_frame().f_globals.get("__name__", "").startswith("scipy.")
+    return is_scipys * (
+        " In place of `scipy.linalg`, use `np.linalg`, or `dlplugins.linalg`, which has"
+        " `solve_triangular`, `cho_factor`, `cho_solve` and `expm`."
+    )
 
 
 def is_weight(node: Node) -> bool:

@@ -179,10 +179,10 @@ def _reason(op: Op, params: dict[str, object]) -> str:
         )
     if op.name == "instance":
         return f"`{params['name']}` has a `DeepLearning` instance that is not `@fusible`"
-    if isinstance(op, Hosted):
-        return (
-            "it calls LAPACK" if isinstance(op, Lapack) else "it is opaque, and so runs in Python"
-        )
+    if isinstance(op, Lapack):
+        return "it calls LAPACK"
+    if isinstance(op, Hosted) and "body" not in params:
+        return "it is opaque, and so runs in Python"
     return "no operator does its work"
 
 

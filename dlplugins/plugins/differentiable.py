@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from dlplugins.core.copying import StaysInContext
 from dlplugins.core.errors import ShapeError, UnsupportedError
-from dlplugins.graph.node import Node
+from dlplugins.graph.node import Node, hint_for_scipy
 from dlplugins.runtime.evaluation import evaluate
 from dlplugins.runtime.step import NO_AUX
 
@@ -72,7 +72,7 @@ class Layer(_Operable[Unknown], StaysInContext):
         return str(self)
 
     def _refuse_conversion(self, target: str) -> NoReturn:
-        hint = (
+        hint = hint_for_scipy() or (
             " To join layers write `np.stack`, to multiply write `@` with an array or a layer,"
             " and to index an array by a layer write `hp.constant(table)[layer]`."
         ) * (target in ("an array", "an index"))

@@ -69,7 +69,7 @@ def from_complement(basis: Value, delta: Value, kept: int) -> tuple[Value, Value
     The others are any basis of the complement, so all of them are tied.
     """
     first, rest, of_rest = basis[..., :kept], basis[..., kept:], delta[..., kept:]
-    turned = rest.mT @ of_rest
+    turned = stop_gradient(rest).mT @ of_rest
     twist = np.where(on_diagonal(rest.shape[-1]), 0, turned - turned.mT)
     cancels = _cancels(twist, column_sizes(of_rest))
     undefined = chain(twist, nan_where(~cancels, basis)).sum((-2, -1), keepdims=True)
