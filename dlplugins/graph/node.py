@@ -261,7 +261,7 @@ class Node:
 
 def hint_for_scipy() -> str:
     """SciPy converts its arguments before anything of ours can answer for it."""
-    is_scipys = user_frame().f_globals.get("__name__", "").startswith("scipy.")
+    is_scipys = str(user_frame().f_globals.get("__name__")).startswith("scipy.")
     return is_scipys * (
         " In place of `scipy.linalg`, use `np.linalg`, or `dlplugins.linalg`, which has"
         " `solve_triangular`, `cho_factor`, `cho_solve` and `expm`."

@@ -7,7 +7,6 @@ import numpy as np
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op_types import Composite, LazyDeltas, broadcast_shape, unbundled
 from dlplugins.graph.spec import FLOAT64, Spec, Value
-from dlplugins.ops.linalg import routines
 from dlplugins.ops.linalg.lapack import Lapack, diagonal_of, squares
 from dlplugins.ops.linalg.solves import inv, inverse, lu
 
@@ -33,7 +32,7 @@ def _cofactors(a: Value, factors: Value, order: Value, sign: Value) -> Value:
     """The derivative of the determinant. Where there is no inverse, it comes from the SVD."""
     determinant = det(a, factors, order, sign[..., 0, 0])[..., None, None]
     if (np.abs(determinant) >= np.finfo(a.dtype).smallest_normal).all():
-        found: Value = determinant * routines.inv(a, factors, order).mT
+        found: Value = determinant * inv(a, factors, order).mT
         if np.isfinite(found).all():
             return found
     orientation, u, others, vh = _singular_parts(a)

@@ -48,6 +48,8 @@ def _(
     kept, dropped = (np.where(test, s, 0) for test in (is_kept, ~is_kept))
     is_across = is_kept[..., None] != is_kept[..., None, :]
     large, small = (each[..., None] + each[..., None, :] for each in (kept, dropped))
+    # Where nothing is dropped the vectors play no part, and so neither do their ties.
+    u, vh = (np.where(is_kept.all(-1)[..., None, None], 0, each) for each in (u, vh))
     turned = u.mT @ delta @ vh.mT
     gaps = np.where(is_across, (large - small) * (large + small), 1)
     extra = np.where(is_across, small * (small * turned + large * turned.mT) / gaps, 0)

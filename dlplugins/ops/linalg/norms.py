@@ -12,7 +12,7 @@ from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.linalg.polar import nuclear_norm
 from dlplugins.ops.linalg.spectra import singular_values
 from dlplugins.ops.reductions import greatest, least
-from dlplugins.ops.shapes import normal_axes
+from dlplugins.ops.shapes import moveaxis, normal_axes
 from dlplugins.ops.statistics import root
 
 
@@ -64,7 +64,7 @@ def _vector_norm(sizes: Value, order: float | str, *axes: int) -> Value:
 def _matrix_norm(x: Value, order: float | str, rows: int, columns: int) -> Value:
     if order in ("nuc", 2, -2):
         are_last = (rows, columns) == (x.ndim - 2, x.ndim - 1)
-        a = x if are_last else np.moveaxis(x, (rows, columns), (-2, -1))
+        a = x if are_last else moveaxis(x, (rows, columns), (-2, -1))
         if isinstance(order, str):
             return np.expand_dims(nuclear_norm(a), (rows, columns))
         extreme = _vector_norm(np.abs(singular_values(a)), math.copysign(math.inf, order), -1)

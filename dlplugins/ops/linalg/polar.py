@@ -49,7 +49,7 @@ def _(delta: Value, q: Value, a: Value, u: Value, s: Value, vh: Value) -> LazyDe
 
 @Composite
 def _sum_of_values(a: Value, u: Value, s: Value, vh: Value) -> Value:
-    return s.sum(-1)  # type: ignore[no-any-return]
+    return s.sum(-1)
 
 
 @_sum_of_values.derivative

@@ -15,8 +15,8 @@ _NOISE = 16
 """Units of rounding."""
 
 
-def noise_of(sizes: Value) -> Value:
-    return sizes * (_NOISE * np.finfo(sizes.dtype).eps)
+def _noise_of(sizes: Value) -> Value:
+    return sizes * (_NOISE * float(np.finfo(sizes.dtype).eps))
 
 
 def _pairs(x: Value) -> tuple[Value, Value]:
@@ -24,13 +24,13 @@ def _pairs(x: Value) -> tuple[Value, Value]:
 
 
 def column_sizes(delta: Value) -> Value:
-    squares = np.square(stop_gradient(delta))
-    return np.sqrt(squares.sum(-2))  # type: ignore[no-any-return]
+    sizes: Value = np.sqrt(np.square(stop_gradient(delta)).sum(-2))
+    return sizes
 
 
 def _cancels(twist: Value, sizes: Value) -> Value:
     """Never where the deltas are zero, which is where forward mode transposes a rule."""
-    return np.abs(twist) < noise_of(np.add(*_pairs(sizes)))
+    return np.abs(twist) < _noise_of(np.add(*_pairs(sizes)))
 
 
 def over_gaps(twist: Value, sizes: Value, values: Value, of_values: Value | None) -> Value:
@@ -41,7 +41,7 @@ def over_gaps(twist: Value, sizes: Value, values: Value, of_values: Value | None
     same = on_diagonal(values.shape[-1])
     left, right = _pairs(values)
     gaps = right - left
-    is_tied = np.abs(gaps) <= noise_of(np.maximum(np.abs(left), np.abs(right)))
+    is_tied = np.abs(gaps) <= _noise_of(np.maximum(np.abs(left), np.abs(right)))
     twist = np.where(same, 0, twist)
     cancels = _cancels(twist, sizes)
     slopes = 1 / np.where(same, 1, np.where(is_tied, 0, gaps))
@@ -49,18 +49,19 @@ def over_gaps(twist: Value, sizes: Value, values: Value, of_values: Value | None
         return chain(twist - stop_gradient(np.where(cancels, twist, 0)), slopes)
     # A vector with no delta may have been weighed by 0, which its value's delta gives away.
     is_used, has_delta = np.logical_or(*_pairs(of_values != 0)), np.add(*_pairs(sizes)) != 0
-    is_close = np.abs(gaps) <= noise_of(_largest(values))
+    is_close = np.abs(gaps) <= _noise_of(_largest(values))
     is_lost = np.where(has_delta, cancels & is_close, is_used & is_tied) & ~same
     return chain(twist, slopes) + nan_where(is_lost, values)
 
 
 def _largest(values: Value) -> Value:
     """They are sorted, so it is at one end."""
-    return np.maximum(np.abs(values[..., None, :1]), np.abs(values[..., None, -1:]))  # type: ignore[no-any-return]
+    return np.maximum(np.abs(values[..., None, :1]), np.abs(values[..., None, -1:]))
 
 
 def nan_where(test: Value, like: Value) -> Value:
-    return np.where(test, like.dtype.type(np.nan), like.dtype.type(0))
+    marks: Value = np.where(test, like.dtype.type(np.nan), like.dtype.type(0))
+    return marks
 
 
 def from_complement(basis: Value, delta: Value, kept: int) -> tuple[Value, Value]:
@@ -71,6 +72,8 @@ def from_complement(basis: Value, delta: Value, kept: int) -> tuple[Value, Value
     first, rest, of_rest = basis[..., :kept], basis[..., kept:], delta[..., kept:]
     turned = stop_gradient(rest).mT @ of_rest
     twist = np.where(on_diagonal(rest.shape[-1]), 0, turned - turned.mT)
-    cancels = _cancels(twist, column_sizes(of_rest))
-    undefined = chain(twist, nan_where(~cancels, basis)).sum((-2, -1), keepdims=True)
+    sizes = column_sizes(of_rest)
+    undefined = chain(twist, nan_where(~_cancels(twist, sizes), basis)).sum((-2, -1), keepdims=True)
+    # The tangent of a column that is not used is NaN, and must not reach a second derivative.
+    rest = np.where(sizes[..., None, :] == 0, stop_gradient(rest), rest)
     return first, delta[..., :kept] - rest @ (of_rest.mT @ first) + undefined

@@ -110,7 +110,8 @@ def _solve(a: Value, factors: Value, order: Value, b: Value, transposed: bool) -
     i, j = (each[..., 0] for each in _places(a.shape[-1], a.shape[-1]))
 
     def moved(is_source: Value, x: Value) -> Value:
-        return np.where(is_source[..., None], x[..., None, :, :], 0).sum(-2)  # type: ignore[no-any-return]
+        rows: Value = np.where(is_source[..., None], x[..., None, :, :], 0).sum(-2)
+        return rows
 
     if transposed:
         x = moved(order == i, substituted(factors, substituted(factors, b, True), False, True))

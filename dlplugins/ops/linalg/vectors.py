@@ -6,6 +6,7 @@ from dlplugins.core.errors import ShapeError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op import as_value
 from dlplugins.graph.spec import Value
+from dlplugins.ops.shapes import moveaxis
 
 
 @implements(np.cross)
@@ -14,7 +15,7 @@ def _cross(
 ) -> Value:
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = np.moveaxis(as_value(a), axisa, -1), np.moveaxis(as_value(b), axisb, -1)
+    a, b = moveaxis(as_value(a), axisa, -1), moveaxis(as_value(b), axisb, -1)
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise ShapeError(f"cross needs vectors of 3, not of {a.shape[-1]} and {b.shape[-1]}.")
     (a0, a1, a2), (b0, b1, b2) = np.unstack(a, axis=-1), np.unstack(b, axis=-1)
