@@ -7,13 +7,14 @@ from itertools import pairwise
 from toolz import groupby
 
 from dlplugins.graph.node import Node
-from dlplugins.graph.op import as_node, input_node
-from dlplugins.graph.op_types import bundle, unbundled
+from dlplugins.graph.op import Op, as_node, input_node
+from dlplugins.graph.op_types import bundle, pick, unbundled
 from dlplugins.graph.program import Program, as_built, flatten, flatten_in_order
 from dlplugins.graph.sizes import hint
 from dlplugins.graph.spans import whole
 from dlplugins.ops import shapes
 from dlplugins.ops.indexing import ROW_UPDATES, gather
+from dlplugins.ops.linalg.spectra import VALUES_ALONE
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.products import contract
 
@@ -40,6 +41,8 @@ def rearranged(outputs: list[Node], inputs: list[Node]) -> Program:
             new[node] = _narrowed(operands[0], dict(node.params)["region"])
         elif operands and operands[0].op is bundle and node.operands[0] in merged:
             new[node] = operands[0].operands[dict(node.params)["part"]]
+        elif node.op is pick and uses[node.operands[0]] == 1 and (alone := _alone(node)):
+            new[node] = as_node(alone(*operands[0].operands))
         elif new:
             new[node] = Node(node.op, operands, node.params, node.spec) if operands else node
         if node.op is shapes.embed and hint(node.size) >= _STORED_ONCE_FROM:
@@ -48,6 +51,10 @@ def rearranged(outputs: list[Node], inputs: list[Node]) -> Program:
         outputs = [new.get(output, output) for output in outputs]
         nodes = as_built(outputs, inputs)
     return flatten_in_order(_reads_before_updates(nodes), outputs, inputs).program
+
+
+def _alone(part: Node) -> Op | None:
+    return VALUES_ALONE.get((part.operands[0].op, dict(part.params)["part"]))
 
 
 def _narrowed(product: Node, region: shapes.Region) -> Node:

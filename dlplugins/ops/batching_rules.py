@@ -20,6 +20,7 @@ from dlplugins.ops import (
 )
 from dlplugins.ops.batching import Batched, Rows, Site, batched, rule
 from dlplugins.ops.elementwise import cast
+from dlplugins.ops.linalg import Lapack
 from dlplugins.ops.modes import moving
 from dlplugins.ops.products import Labels, contract
 from dlplugins.ops.reductions import Reduction
@@ -74,6 +75,12 @@ def _alike_for_all(site: Site, *operands: Rows, **params: object) -> Rows:
 def _bundled(site: Site, *operands: Rows) -> Batched:
     parts = unbundled(site.op(*(each.value for each in operands)), len(operands))
     return [each._replace(value=part) for each, part in zip(operands, parts, strict=True)]
+
+
+@rule(Lapack)
+def _stacks(site: Site, *operands: Rows, **params: object) -> Value:
+    rank = max(len(each.spec.shape) for each in operands)
+    return site.op(*(each.with_rank(rank) for each in operands), **params)
 
 
 @rule(contract)

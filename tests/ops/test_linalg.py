@@ -22,6 +22,7 @@ from dlplugins import (
 from dlplugins.compiler.simplify import simplify
 from dlplugins.graph.program import flatten
 from dlplugins.ops.linalg import Lapack
+from dlplugins.ops.linalg.spectra import VALUES_ALONE
 from dlplugins.testing import check_gradients
 from tests.helpers import context, natively
 from tests.ops.table import polar, spans, squared
@@ -72,8 +73,8 @@ def decompositions(a):
     return [*found, la.pinv(a), polar(a)]
 
 
-# Of the matrices and of the right sides, with a side: single, looped over, shared, and in a crowd.
-STACKS = [((), (), 19), ((2, 1), (2,), 17), ((), (3,), 17), ((16,), (), 3)]
+# Of the matrices and of the right sides, with a side: single, broadcast, shared, and small.
+STACKS = [((), (), 19), ((2, 1), (2,), 17), ((), (3,), 17), ((4,), (), 3)]
 
 
 @pytest.mark.parametrize(("of_a", "of_b", "side"), STACKS)
@@ -132,6 +133,16 @@ def test_a_factorisation_serves_every_use_and_every_gradient():
     factor = la.cholesky(a)
     assert factorisations(la.solve(factor.T, la.solve(factor, b)).sum()) == {"cholesky": 1}
     assert factorisations(la.norm(a, 2) + la.norm(a, "nuc") + la.pinv(a).sum()) == {"svd": 1}
+
+
+@pytest.mark.parametrize("side", [3, 17])
+def test_values_alone_are_computed_without_vectors(side):
+    hp = context(machine="numpy", dtype="float64")
+    a = hp.constant(normal(2, side, side))
+    values = [la.svdvals(a[:, 1:]), la.eigvalsh(a)]
+    assert set(calls_of(values)) == set(VALUES_ALONE.values())
+    expected = hp.predict(values)
+    assert_close(natively(hp, values), expected)
 
 
 def test_a_solve_by_a_factor_has_the_whole_gradient_by_that_factor():

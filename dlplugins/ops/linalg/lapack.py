@@ -24,7 +24,12 @@ class Lapack(Hosted):
     """
 
     def __init__(
-        self, name: str, routine: Callable[..., Result], infer: Infer, *rules: DeltaRule | None
+        self,
+        name: str,
+        routine: Callable[..., Result],
+        infer: Infer,
+        *rules: DeltaRule | None,
+        listed: bool = True,
     ) -> None:
         def evaluate(*stacks: Value, **params: object) -> Result:
             try:
@@ -34,7 +39,7 @@ class Lapack(Hosted):
                 cause = error if is_finite else "The matrix holds NaN or infinity"
                 raise LinAlgError(f"{name} failed: {cause}.") from None
 
-        super().__init__(name, evaluate, infer, rules)
+        super().__init__(name, evaluate, infer, rules, listed=listed)
 
 
 def matrices(name: str, a: object) -> Value:

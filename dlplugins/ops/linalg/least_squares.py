@@ -49,7 +49,7 @@ def _(
     is_across = is_kept[..., None] != is_kept[..., None, :]
     large, small = (each[..., None] + each[..., None, :] for each in (kept, dropped))
     # Where nothing is dropped the vectors play no part, and so neither do their ties.
-    u, vh = (np.where(is_kept.all(-1)[..., None, None], 0, each) for each in (u, vh))
+    u, vh = (np.where(is_kept[..., None].all(-2, keepdims=True), 0, each) for each in (u, vh))
     turned = u.mT @ delta @ vh.mT
     gaps = np.where(is_across, (large - small) * (large + small), 1)
     extra = np.where(is_across, small * (small * turned + large * turned.mT) / gaps, 0)

@@ -6,7 +6,7 @@ from dlplugins.core.errors import ShapeError
 from dlplugins.graph.dispatch import implements
 from dlplugins.graph.op_types import broadcast_shape
 from dlplugins.graph.spec import Spec, Value
-from dlplugins.ops.linalg import routines
+from dlplugins.ops.linalg import exponential
 from dlplugins.ops.linalg.lapack import Lapack, identity_like
 from dlplugins.ops.linalg.solves import inverse
 from dlplugins.ops.shapes import integers
@@ -44,9 +44,9 @@ def _infer_change(a: Spec, step: Spec) -> Spec:
 
 expm_change: Lapack = Lapack(
     "expm_change",
-    routines.expm_change,
+    exponential.expm_change,
     _infer_change,
     _expm_change_backward,
     lambda delta, out, a, step: expm_change(a.mT, delta),
 )
-expm = Lapack("expm", routines.expm, lambda a: a, lambda delta, out, a: expm_change(a.mT, delta))
+expm = Lapack("expm", exponential.expm, lambda a: a, lambda delta, out, a: expm_change(a.mT, delta))

@@ -74,6 +74,6 @@ def from_complement(basis: Value, delta: Value, kept: int) -> tuple[Value, Value
     twist = np.where(on_diagonal(rest.shape[-1]), 0, turned - turned.mT)
     sizes = column_sizes(of_rest)
     undefined = chain(twist, nan_where(~_cancels(twist, sizes), basis)).sum((-2, -1), keepdims=True)
-    # The tangent of a column that is not used is NaN, and must not reach a second derivative.
-    rest = np.where(sizes[..., None, :] == 0, stop_gradient(rest), rest)
+    if rest.shape[-1] > 1:  # Their tangents are NaN, which unused ones must not hand on.
+        rest = np.where(sizes[..., None, :] == 0, stop_gradient(rest), rest)
     return first, delta[..., :kept] - rest @ (of_rest.mT @ first) + undefined

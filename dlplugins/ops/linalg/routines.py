@@ -15,9 +15,8 @@ import numpy as np
 
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType
-from dlplugins.ops.linalg import small
 
-_FEWEST_IN_A_CROWD = 16
+_LARGEST_SMALL = 16
 _BLOCK = 64
 """Columns of workspace. With less, LAPACK would not use its blocked algorithms."""
 
@@ -28,31 +27,21 @@ def _binding(name: str, dtype: DType) -> Any:
     return getattr(library, ("s" if dtype == FLOAT32 else "d") + name)
 
 
-def _is_small(a: Array) -> bool:
-    return max(a.shape[-2:]) <= small.LARGEST_SIDE or not a.size
+def is_small(a: Array) -> bool:
+    return max(a.shape[-2:]) <= _LARGEST_SMALL or not a.size
 
 
-def is_crowd(*stacks: Array) -> bool:
-    """Whether a loop in Python would cost more than the work, or have nothing to go over."""
-    count = max(math.prod(each.shape[:-2]) for each in stacks)
-    is_empty = not all(each.size for each in stacks)
-    return is_empty or (count >= _FEWEST_IN_A_CROWD and _is_small(stacks[0]))
+def _listed(stack: Array) -> Array:
+    """With one leading axis. A stack in C order gives a view."""
+    return stack.reshape(math.prod(stack.shape[:-2]), *stack.shape[-2:])
 
 
-def _each(routine: Callable[..., Any], *stacks: Array) -> Any:
-    """Stacks the result, or each of the results, of a routine on single matrices."""
-    if all(each.ndim == 2 for each in stacks):
-        return routine(*stacks)
-    leading = np.broadcast_shapes(*(each.shape[:-2] for each in stacks))
-    whole = [np.broadcast_to(each, leading + each.shape[-2:]) for each in stacks]
-    found = [routine(*(each[at] for each in whole)) for at in np.ndindex(leading)]
-
-    def stacked(parts: Any) -> Array:
-        return np.array(parts).reshape(leading + np.shape(parts[0]))
-
-    if isinstance(found[0], tuple):
-        return tuple(map(stacked, zip(*found, strict=True)))
-    return stacked(found)
+def _each(routine: Callable[[Array], Any], a: Array) -> Any:
+    """Stacks each result of a routine on single matrices."""
+    if a.ndim == 2:
+        return routine(a)
+    results = map(np.array, zip(*map(routine, _listed(a)), strict=True))
+    return tuple(each.reshape(a.shape[:-2] + each.shape[1:]) for each in results)
 
 
 def _require_regular(triangle: Array) -> None:
@@ -60,86 +49,90 @@ def _require_regular(triangle: Array) -> None:
         raise np.linalg.LinAlgError("Singular matrix")
 
 
-def _lu(a: Array) -> tuple[Array, Array, Any]:
-    factors, pivots, zero_at = _binding("getrf", a.dtype)(a)
-    if zero_at and a.dtype == FLOAT32:  # NumPy's precision may find it regular.
-        factors, pivots, _ = _binding("getrf", FLOAT64)(a)
-    rows = np.arange(len(a))
-    order = _binding("laswp", FLOAT64)(rows[:, None], pivots).T.astype(np.int64)
-    sign = a.dtype.type(-1 if np.count_nonzero(pivots != rows) % 2 else 1)
-    return factors.T.astype(a.dtype, copy=False), order, sign
+def lu(a: Array) -> tuple[Array, Array, Array]:
+    factors, rows = a.mT.copy(), np.arange(a.shape[-1])
+    order = np.broadcast_to(rows, (*a.shape[:-2], 1, len(rows))).astype(FLOAT64, "C")
+    pivots = order.astype(np.int32)
+    getrf, laswp = _binding("getrf", a.dtype), _binding("laswp", FLOAT64)
+    stacks = _listed(a), _listed(factors).mT, _listed(order).mT, _listed(pivots)[:, 0]
+    for given, packed, numbers, swaps in zip(*stacks, strict=True) if a.size else ():
+        _, swaps[:], zero_at = getrf(packed, overwrite_a=True)
+        if zero_at and a.dtype == FLOAT32:  # NumPy's precision may find it regular.
+            packed[:], swaps[:], _ = _binding("getrf", FLOAT64)(given)
+        laswp(numbers, swaps, overwrite_a=True)
+    sign = 1 - (pivots != rows).sum((-2, -1)) % 2 * 2
+    return factors, order.astype(np.int64), sign.astype(a.dtype)
 
 
-def lu(a: Array) -> Any:
-    if not is_crowd(a):
-        return _each(_lu, a)
-    factors, order, sign = small.eliminated(a.astype(FLOAT64))
-    return factors.astype(a.dtype), order, sign.astype(a.dtype)
+def _divide(x: Array, triangles: Array, lower: bool, transposed: bool, unit: bool = False) -> None:
+    """Solves in place. `x` is in C order, and `triangles` are best in Fortran's."""
+    trsm = _binding("trsm", x.dtype)
+    whole = np.broadcast_to(triangles.mT, x.shape[:-2] + triangles.shape[-2:])
+    # Several columns are solved as the rows of their transpose, from the right.
+    is_turned = x.shape[-1] > 1
+    sides = _listed(x).mT if is_turned else _listed(x)
+    for triangle, side in zip(_listed(whole).mT, sides, strict=True) if x.size else ():
+        trsm(1, triangle, side, is_turned, lower, transposed != is_turned, unit, True)
 
 
-def _divided(triangle: Array, b: Array, lower: bool, transposed: bool, **options: bool) -> Array:
-    """Solves by a triangle in Fortran's order, for right sides in C's."""
-    trsm = _binding("trsm", b.dtype)
-    if b.shape[1] == 1:  # As a single row, it would fill one lane of each vector.
-        column: Array = trsm(1, triangle, b, lower=lower, trans_a=transposed, **options)
-        return column
-    rows: Array = trsm(1, triangle, b.T, side=1, lower=lower, trans_a=not transposed, **options)
-    return rows.T
-
-
-def _each_system(routine: Callable[..., Array], b: Array, *of_matrix: Array) -> Any:
+def _solved(routine: Callable[[Array], Array], matrices: Array, b: Array) -> Array:
     """Right sides that share one matrix are solved together, as its columns."""
-    if b.ndim == 2 or any(each.ndim > 2 for each in of_matrix):
-        return _each(routine, b, *of_matrix)
+    if matrices.ndim > 2 or b.ndim == 2:
+        leading = np.broadcast_shapes(matrices.shape[:-2], b.shape[:-2])
+        return routine(np.broadcast_to(b, leading + b.shape[-2:]))
     columns = np.moveaxis(b, -2, 0)
-    solved = routine(columns.reshape(len(columns), -1), *of_matrix)
+    solved = routine(columns.reshape(len(columns), math.prod(columns.shape[1:])))
     return np.moveaxis(solved.reshape(columns.shape), 0, -2)
 
 
-def solve(a: Array, factors: Array, order: Array, b: Array, transposed: bool) -> Any:
-    def one(b: Array, factors: Array, order: Array) -> Array:
-        if not transposed:
-            halfway = _divided(factors.T, b[order[0]], True, False, diag=True, overwrite_b=True)
-            return _divided(factors.T, halfway, False, False, overwrite_b=True)
-        halfway, x = _divided(factors.T, b, False, True), np.empty(b.shape, b.dtype)
-        x[order[0]] = _divided(factors.T, halfway, True, True, diag=True, overwrite_b=True)
-        return x
+def _reordered(x: Array, order: Array) -> Array:
+    """A copy, with the rows of each matrix in its order."""
+    orders = _listed(np.broadcast_to(order, x.shape[:-2] + order.shape[-2:]))[:, 0]
+    rows = _listed(x)[np.arange(len(orders))[:, None], orders]
+    return np.ascontiguousarray(rows).reshape(x.shape)
 
-    if is_crowd(a, b):
+
+def solve(a: Array, factors: Array, order: Array, b: Array, transposed: bool) -> Any:
+    def routine(b: Array) -> Array:
+        x = b.copy() if transposed else _reordered(b, order)
+        for lower in (not transposed, transposed):
+            _divide(x, factors.mT, lower, transposed, unit=lower)
+        return _reordered(x, order.argsort()) if transposed else x
+
+    if is_small(a):
         return np.linalg.solve(a.mT if transposed else a, b)
     _require_regular(factors)
-    return _each_system(one, b, factors, order)
+    return _solved(routine, factors, b)
 
 
-def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Any:
+def solve_triangular(a: Array, b: Array, lower: bool, transposed: bool) -> Array:
+    def routine(b: Array) -> Array:
+        _divide(x := b.copy(), a.mT, not lower, not transposed)
+        return x
+
     _require_regular(a)
-    if is_crowd(a, b):
-        return small.substituted(a.mT if transposed else a, b, lower != transposed)
-    return _each_system(lambda b, a: _divided(a.T, b, not lower, not transposed), b, a)
-
-
-def _inv(factors: Array, order: Array) -> Array:
-    side, transposed = len(factors), np.empty(factors.shape, factors.dtype)
-    unpivoted, _ = _binding("getri", factors.dtype)(factors.T, np.arange(side), _BLOCK * side)
-    transposed[order[0]] = unpivoted.T
-    return transposed.T
+    return _solved(routine, a, b)
 
 
 def inv(a: Array, factors: Array, order: Array) -> Any:
-    if is_crowd(a):
+    if is_small(a):
         return np.linalg.inv(a)
     _require_regular(factors)
-    return _each(_inv, factors, order)
+    getri, transposed = _binding("getri", a.dtype), factors.copy()
+    unswapped = np.arange(a.shape[-1], dtype=np.int32)
+    for packed in _listed(transposed).mT:
+        getri(packed, unswapped, _BLOCK * len(packed), True)
+    return _reordered(transposed, order.argsort()).mT
 
 
-def _cholesky(a: Array) -> Array:
+def _cholesky(a: Array) -> tuple[Array]:
     factor, failed_at = _binding("potrf", a.dtype)(a.T)
     # NumPy's precision may still find it definite. If not, NumPy raises.
-    return np.linalg.cholesky(a) if failed_at else factor.T
+    return (np.linalg.cholesky(a) if failed_at else factor.T,)
 
 
 def cholesky(a: Array) -> Any:
-    return np.linalg.cholesky(a) if _is_small(a) else _each(_cholesky, a)
+    return np.linalg.cholesky(a) if is_small(a) else _each(_cholesky, a)[0]
 
 
 def _qr(a: Array, complete: bool) -> tuple[Array, Array]:
@@ -153,7 +146,7 @@ def _qr(a: Array, complete: bool) -> tuple[Array, Array]:
 
 
 def qr(a: Array, complete: bool) -> Any:
-    if _is_small(a):
+    if is_small(a):
         return tuple(np.linalg.qr(a, "complete" if complete else "reduced"))
     return _each(lambda a: _qr(a, complete), a)
 
@@ -164,50 +157,35 @@ def _eigh(a: Array) -> tuple[Array, Array]:
 
 
 def eigh(a: Array) -> Any:
-    return tuple(np.linalg.eigh(a) if _is_small(a) or not np.isfinite(a).all() else _each(_eigh, a))
+    return tuple(np.linalg.eigh(a) if is_small(a) or not np.isfinite(a).all() else _each(_eigh, a))
+
+
+def eigvalsh(a: Array) -> Any:
+    def one(a: Array) -> tuple[Array]:
+        values, _, failed = _binding("syevd", a.dtype)(a, False, True, _BLOCK * len(a))
+        return (np.linalg.eigvalsh(a) if failed else values,)
+
+    if not np.isfinite(a).all():  # Without the vectors, LAPACK may turn NaN into numbers.
+        return np.linalg.eigh(a).eigenvalues
+    return np.linalg.eigvalsh(a) if is_small(a) else _each(one, a)[0]
+
+
+def _require_finite(a: Array) -> None:
+    if not np.isfinite(a).all():  # LAPACK's SVD may never return.
+        raise np.linalg.LinAlgError
+
+
+def svdvals(a: Array) -> Any:
+    _require_finite(a)
+    if is_small(a):
+        return np.linalg.svdvals(a)
+    one = import_module("scipy.linalg").svdvals
+    return _each(lambda a: (one(a.T, check_finite=False),), a)[0]
 
 
 def svd(a: Array, complete: bool) -> Any:
-    if not np.isfinite(a).all():  # LAPACK may never return.
-        raise np.linalg.LinAlgError
-    if _is_small(a):
+    _require_finite(a)
+    if is_small(a):
         return tuple(np.linalg.svd(a, complete))
     one = import_module("scipy.linalg").svd
     return _each(lambda a: one(a, complete, check_finite=False), a)
-
-
-def expm(a: Array) -> Any:
-    finite = np.isfinite(a).all((-2, -1), keepdims=True)
-    routine = _crowds_expm if is_crowd(a) else import_module("scipy.linalg").expm
-    return np.where(finite, routine(np.where(finite, a, 0)), np.nan)
-
-
-_PADE = [math.comb(13, k) / math.perm(26, k) for k in range(14)]
-_PADE_REACH = 5.37
-"""The 1-norm up to which the approximant of degree 13 is exact in float64."""
-
-
-def _crowds_expm(a: Array) -> Array:
-    """Padé's approximant of a fraction of each matrix, squared as often as that was halved."""
-    norms = np.abs(a).sum(-2, FLOAT64, keepdims=True).max(-1, keepdims=True, initial=0)
-    halvings = np.maximum(np.frexp(norms / _PADE_REACH)[1], 0)
-    x = np.ldexp(a.astype(FLOAT64), -halvings)
-    square, powers = x @ x, [np.eye(a.shape[-1])]
-    while len(powers) < len(_PADE) // 2:
-        powers.append(powers[-1] @ square)
-    even, odd = (sum(map(np.multiply, _PADE[start::2], powers)) for start in (0, 1))
-    odd = x @ odd
-    result: Array = np.linalg.solve(even - odd, even + odd)
-    for done in range(halvings.max(initial=0)):
-        result = np.where(done < halvings, result @ result, result)
-    return result.astype(a.dtype)
-
-
-def expm_change(a: Array, step: Array) -> Any:
-    """The derivative along `step` is a corner of the exponential of a matrix of twice the side."""
-    a, step = np.broadcast_arrays(a, step)
-    # A large step would add squarings, and their rounding.
-    scale = np.frexp(np.abs(step).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0))[1]
-    side = a.shape[-1]
-    doubled = expm(np.block([[a, np.ldexp(step, -scale)], [np.zeros_like(a), a]]))
-    return np.ldexp(doubled[..., :side, side:], scale)

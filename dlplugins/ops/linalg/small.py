@@ -1,15 +1,14 @@
-"""Elimination as array code, for matrices so small that a call to LAPACK would be most of the work.
+"""Elimination in native code, for matrices so small that a call to LAPACK would be most of the work.
 
 The stack is the last axis, so that it fills the vectors. Each turn of a loop has one shape, and
 masks what is finished. The composites stand in for operations that have their own derivatives.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from dlplugins.graph.node import Node
 from dlplugins.graph.op_types import Composite, broadcast_shape, bundle
 from dlplugins.graph.sizes import varies
 from dlplugins.graph.spec import INT64, Shape, Spec, Value
@@ -18,14 +17,14 @@ from dlplugins.ops.checks import guarded
 from dlplugins.ops.indexing import gather
 from dlplugins.ops.linalg.lapack import LinAlgError, diagonal_of, identity_like
 
-LARGEST_SIDE = 16
+_LARGEST_SIDE = 16
 _MOST_COLUMNS = 64
 
 
 def applies(*specs: Spec) -> bool:
     """The first is of the square matrices, and the last of any right sides."""
     side, columns = specs[0].shape[-1], specs[-1].shape[-1]
-    return not varies(side, columns) and 0 < side <= LARGEST_SIDE and 0 < columns <= _MOST_COLUMNS
+    return not varies(side, columns) and 0 < side <= _LARGEST_SIDE and 0 < columns <= _MOST_COLUMNS
 
 
 def _stack_last(x: Value, leading: Shape) -> Value:
@@ -41,22 +40,12 @@ def _places(rows: int, columns: int) -> tuple[Value, Value]:
     return np.arange(rows).reshape(rows, 1, 1), np.arange(columns).reshape(1, columns, 1)
 
 
-def _repeated(
-    turn: Callable[..., Sequence[Value]], carry: Sequence[Value], *sequences: Value
-) -> Sequence[Value]:
-    if any(isinstance(each, Node) for each in (*carry, *sequences)):
-        return fold_blocks(turn, carry, sequences, sequences[0].shape[0])
-    for items in zip(*sequences, strict=True):
-        carry = turn(*carry, *items)
-    return carry
-
-
 def _column(x: Value, k: Value) -> Value:
     return gather(x.transpose(1, 0, 2), k)[:, None]
 
 
-def eliminated(a: Value) -> tuple[Value, Value, Value]:
-    """The results of `lu`, with LAPACK's choice of pivots."""
+def _lu(a: Value) -> Value:
+    """With LAPACK's choice of pivots."""
     leading, side = a.shape[:-2], a.shape[-1]
     i, j = _places(side, side + 1)
     rows = i.astype(a.dtype)
@@ -77,12 +66,13 @@ def eliminated(a: Value) -> tuple[Value, Value, Value]:
     count = math.prod(leading)
     numbers = np.ones_like(a, shape=(side, 1, count)) * rows
     start = np.concatenate([_stack_last(a, leading), numbers], 1), np.ones_like(a, shape=(count,))
-    work, sign = _repeated(turn, start, np.arange(side))
+    work, sign = fold_blocks(turn, start, [np.arange(side)], side)
     transposed = _stack_first(work, leading).mT
-    return transposed[..., :side, :], transposed[..., side:, :].astype(INT64), sign.reshape(leading)
+    order = transposed[..., side:, :].astype(INT64)
+    return bundle(transposed[..., :side, :], order, sign.reshape(leading))
 
 
-def substituted(triangle: Value, b: Value, lower: bool, is_unit: bool = False) -> Value:
+def _substituted(triangle: Value, b: Value, lower: bool, is_unit: bool = False) -> Value:
     """Reads only that half of `triangle`, and not its diagonal if that `is_unit`."""
     leading, side = broadcast_shape("solve", [triangle.shape[:-2], b.shape[:-2]]), b.shape[-2]
     i, _ = _places(side, 0)
@@ -93,17 +83,14 @@ def substituted(triangle: Value, b: Value, lower: bool, is_unit: bool = False) -
         row = gather(x, k) if is_unit else gather(x, k) / gather(column, k)
         return [np.where(i == k, row, np.where(i > k if lower else i < k, x - column * row, x))]
 
-    (x,) = _repeated(turn, [_stack_last(b, leading)], np.arange(side)[:: 1 if lower else -1])
+    turns = np.arange(side)[:: 1 if lower else -1]
+    (x,) = fold_blocks(turn, [_stack_last(b, leading)], [turns], side)
     return _stack_first(x, leading)
 
 
 def _checked(x: Value, condition: Value) -> Value:
     """If it fails, the interpreter runs the operation itself, which names the cause."""
     return guarded(x, condition, error=LinAlgError, message="")
-
-
-def _lu(a: Value) -> Value:
-    return bundle(*eliminated(a))
 
 
 def _solve(a: Value, factors: Value, order: Value, b: Value, transposed: bool) -> Value:
@@ -114,10 +101,10 @@ def _solve(a: Value, factors: Value, order: Value, b: Value, transposed: bool) -
         return rows
 
     if transposed:
-        x = moved(order == i, substituted(factors, substituted(factors, b, True), False, True))
+        x = moved(order == i, _substituted(factors, _substituted(factors, b, True), False, True))
     else:
-        halfway = substituted(factors.mT, moved(order.mT == j, b), True, True)
-        x = substituted(factors.mT, halfway, False)
+        halfway = _substituted(factors.mT, moved(order.mT == j, b), True, True)
+        x = _substituted(factors.mT, halfway, False)
     return _checked(x, diagonal_of(factors) != 0)
 
 
@@ -126,7 +113,7 @@ def _inv(a: Value, factors: Value, order: Value) -> Value:
 
 
 def _solve_triangular(a: Value, b: Value, lower: bool, transposed: bool) -> Value:
-    x = substituted(a.mT if transposed else a, b, lower != transposed)
+    x = _substituted(a.mT if transposed else a, b, lower != transposed)
     return _checked(x, diagonal_of(a) != 0)
 
 
@@ -139,7 +126,7 @@ def _cholesky(a: Value) -> Value:
         row = row / np.sqrt(gather(row, k))
         return [np.where(i == k, row, np.where(i > k, work - row[:, None] * row, work))]
 
-    (work,) = _repeated(turn, [_stack_last(a.mT, leading)], np.arange(side))
+    (work,) = fold_blocks(turn, [_stack_last(a.mT, leading)], [np.arange(side)], side)
     factor = _stack_first(np.where(j >= i, work, 0), leading).mT
     return _checked(factor, diagonal_of(factor) > 0)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.graph.dispatch import implements
-from dlplugins.graph.op import as_value, sum_of
+from dlplugins.graph.op import Op, as_value, sum_of
 from dlplugins.graph.op_types import unbundled
 from dlplugins.graph.spec import Bundle, Parts, Spec, Value
 from dlplugins.ops.elementwise import chain
@@ -86,6 +86,18 @@ eigh = Lapack(
     "eigh", routines.eigh, lambda a: Bundle((Spec(a.shape[:-1], a.dtype), a)), _eigh_backward
 )
 svd = Lapack("svd", routines.svd, _infer_svd, _svd_backward)
+
+
+def _infer_values(a: Spec) -> Spec:
+    return Spec((*a.shape[:-2], shorter_side(a.shape)), a.dtype)
+
+
+# A gradient needs the vectors, so only the compiler can tell that nothing does. By the operation
+# and its one part that is used, these give that part for less.
+VALUES_ALONE: dict[tuple[Op, object], Lapack] = {
+    (eigh, 0): Lapack("eigh", routines.eigvalsh, _infer_values, listed=False),
+    (svd, 1): Lapack("svd", routines.svdvals, _infer_values, listed=False),
+}
 
 
 @implements(np.linalg.eigh)
