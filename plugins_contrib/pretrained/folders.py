@@ -1,6 +1,8 @@
 """Finds a model's files, on this machine or on the hub."""
 
 import json
+import shutil
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,22 @@ from dlplugins import ArgumentError, CheckpointError, import_extra
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_OF_INPUTS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "preprocessor_config.json"),
+)
+_POINTER = b"version https://git-lfs"
 
 
 class Folder:
     """From the hub, each file is fetched when it is needed, and all are of one commit."""
 
     def __init__(self, name: str | PathLike[str], revision: str | None) -> None:
-        self.name, self.path, self._revision = str(name), Path(name).expanduser(), revision
+        self.name, self.path, self._revision = (
+            str(name),
+            Path(name).expanduser().absolute(),
+            revision,
+        )
         self._is_local = bool(self.name) and self.path.is_dir()
         if self._is_local and revision is not None:
             raise ArgumentError(f"{self.name} is a folder, which has no `revision`.")
@@ -32,7 +43,7 @@ class Folder:
         return _read_json(path)
 
     def weights(self) -> Path:
-        if path := self._file(WEIGHTS):
+        if path := self._weights(WEIGHTS):
             return path
         if (path := self._file(INDEX)) is None:
             raise self._lacks(
@@ -41,16 +52,28 @@ class Folder:
             )
         shards = _read_json(path).get("weight_map")
         for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ():
-            if (
-                shard.endswith(".safetensors")
-                and shard == Path(shard).name
-                and not self._file(shard)
-            ):
+            is_plain = shard.endswith(".safetensors") and shard == Path(shard).name
+            if is_plain and not self._weights(shard):
                 raise self._lacks(f"{shard}, which its index names.")
         return path
 
     def generation_config(self) -> dict[str, Any]:
         return _read_json(path) if (path := self._file(GENERATION_CONFIG)) else {}
+
+    def copy_preprocessing(self, target: Path) -> None:
+        """The files of its tokenizer or image processor, unless the target has its own."""
+        if not any((target / name).exists() for name in _OF_INPUTS):
+            for name in _OF_INPUTS:
+                with suppress(CheckpointError):  # The model is whole without them.
+                    if path := self._file(name):
+                        shutil.copyfile(path, target / name)
+
+    def _weights(self, name: str) -> Path | None:
+        if path := self._file(name):
+            with path.open("rb") as file:
+                if file.read(len(_POINTER)) == _POINTER:
+                    raise CheckpointError(f"{path} only points to its data. Run `git lfs pull`.")
+        return path
 
     def _file(self, name: str) -> Path | None:
         if self._is_local:

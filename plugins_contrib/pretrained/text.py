@@ -60,7 +60,7 @@ class TextModel(PretrainedModel):
         ids = as_tokens(ids, "ids")
         mask = as_mask(mask, ids)
         x = self.encode(ids, mask, token_types)
-        return self.logits(self._summary(x, ids, mask) if self.kind == "sequence" else x)
+        return self.logits(self._pooled(x, ids, mask) if self.kind == "sequence" else x)
 
     def encode(self, ids: Any, mask: Any = None, token_types: Any = None) -> Any:
         """The last hidden states, of shape (batch, length, width), whatever the head."""
@@ -74,11 +74,13 @@ class TextModel(PretrainedModel):
             token_types = as_tokens(token_types, "token_types", like=ids)
             if self.token_types is None:
                 raise ArgumentError("This model takes no `token_types`.")
-        positions = None if self.positions is None else np.arange(length)
+        mask, positions = as_mask(mask, ids), None if self.positions is None else np.arange(length)
         if lexicon.counts_from_pad:
             is_real = ids != lexicon.pad
             positions = np.cumsum(is_real, axis=1) * is_real + lexicon.pad
-        return self.hidden_states(ids, as_mask(mask, ids), positions, token_types)
+        elif positions is not None and mask is not None:  # Padding on the left moves nothing.
+            positions = np.maximum(positions - np.argmax(mask, axis=1)[:, None], 0)
+        return self.hidden_states(ids, mask, positions, token_types)
 
     def hidden_states(
         self,
@@ -107,10 +109,10 @@ class TextModel(PretrainedModel):
             return self.head(x, self.tokens)
         return x if self.head is None else self.head(x)
 
-    def _summary(self, x: Any, ids: Any, mask: Any) -> Any:
+    def _pooled(self, x: Any, ids: Any, mask: Any) -> Any:
         """The state of a token that has seen all the others."""
         if not self.design.causal:
-            return x[:, 0]
+            return x[:, 0] if mask is None else x[np.arange(len(ids)), np.argmax(mask, axis=1)]
         places = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         places = places if mask is None else places * mask
         places = places if self.lexicon.pad is None else places * (ids != self.lexicon.pad)
