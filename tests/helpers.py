@@ -46,6 +46,7 @@ def compilations(hp):
 def natively(hp, layers):
     """Predicts, and makes sure that it was native code which gave the answer."""
     hp.machine = "native"
+    hp.executor.evaluated = None  # A graph that seems to continue the last one is interpreted.
     forbidden = mock.patch.object(job, "atomically", side_effect=AssertionError("interpreted"))
     watched = mock.patch.object(
         NativeCall, "__call__", autospec=True, side_effect=NativeCall.__call__

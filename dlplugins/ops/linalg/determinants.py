@@ -90,7 +90,8 @@ def _cofactors_of(a: Value, factors: Value, order: Value, sign: Value) -> Value:
 
 
 def _sign(factors: Value, of_order: Value) -> Value:
-    signs: Value = np.sign(diagonal_of(factors)).prod(-1)
+    pivots = diagonal_of(factors)
+    signs: Value = np.where(np.isnan(pivots), 1, np.sign(pivots)).prod(-1)
     return signs * of_order + 0  # The sign of a singular matrix is not -0.
 
 
