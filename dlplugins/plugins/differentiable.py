@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from dlplugins.core.copying import StaysInContext
 from dlplugins.core.errors import ShapeError, UnsupportedError
-from dlplugins.graph.node import Node, hint_for_scipy
+from dlplugins.graph.node import Node
+from dlplugins.graph.scipy_names import scipy_advice
 from dlplugins.runtime.evaluation import evaluate
 from dlplugins.runtime.step import NO_AUX
 
@@ -72,13 +73,13 @@ class Layer(_Operable[Unknown], StaysInContext):
         return str(self)
 
     def _refuse_conversion(self, target: str) -> NoReturn:
-        hint = hint_for_scipy() or (
+        hint = (
             " To join layers write `np.stack`, to multiply write `@` with an array or a layer,"
             " and to index an array by a layer write `hp.constant(table)[layer]`."
         ) * (target in ("an array", "an index"))
         raise UnsupportedError(
             f"A layer cannot become {target}: that would cut its gradient. "
-            f"For its value now, call `.predict()`.{hint}"
+            f"For its value now, call `.predict()`.{scipy_advice() or hint}"
         )
 
 
