@@ -36,7 +36,7 @@ class QRResult(NamedTuple):
 
 
 def _cholesky_backward(delta: Value, factor: Value, a: Value) -> Value:
-    inner = factor.mT @ np.tril(delta)
+    inner = factor.mT @ delta
     halved = (np.tril(inner) + np.tril(inner, -1)) * 0.5
     once = solve_triangular(factor, halved, lower=True, transposed=True)
     return from_lower(solve_triangular(factor, once.mT, lower=True, transposed=True))
