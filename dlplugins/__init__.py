@@ -1,6 +1,6 @@
 """Deep learning from plugins: plain NumPy in, one native training step out."""
 
-from dlplugins import nn, special
+from dlplugins import linalg, nn, special
 from dlplugins.builtins import Builtins
 from dlplugins.core.discovery import available_plugins
 from dlplugins.core.errors import (
@@ -173,6 +173,7 @@ __all__ = [
     "instance",
     "jacobian",
     "jvp",
+    "linalg",
     "load",
     "mean_over_rows",
     "nn",

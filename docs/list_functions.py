@@ -3,7 +3,7 @@
 import numpy as np
 from listings import Listing, code, paragraph
 
-from dlplugins import nn, special
+from dlplugins import linalg, nn, special
 from dlplugins.graph.dispatch import IMPLEMENTATIONS
 
 
@@ -21,6 +21,7 @@ def blocks():
         "np.linalg": names_in(np.linalg),
         "np.fft": names_in(np.fft),
         "np.lib.stride_tricks": names_in(np.lib.stride_tricks),
+        "dlplugins.linalg": linalg.__all__,
         "dlplugins.special": special.__all__,
         "dlplugins.nn": {name for name in nn.__all__ if name.islower() and name != "init"},
     }

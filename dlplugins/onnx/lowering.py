@@ -27,6 +27,7 @@ from dlplugins.ops import draws
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.complex_parts import imag, joined, real
 from dlplugins.ops.elementwise import astype, cast
+from dlplugins.ops.linalg import Lapack
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.shapes import broadcast, positions, reshape
 
@@ -202,8 +203,10 @@ def _reason(op: Op, params: dict[str, object]) -> str:
         return _NO_COMPLEX
     if op.name == "instance":
         return f"`{params['name']}` has a `DeepLearning` instance that is not `@fusible`"
+    if isinstance(op, Lapack):
+        return "it calls LAPACK"
     if isinstance(op, Hosted) and "body" not in params:
-        return "it is opaque, and so runs in Python" if params else "it calls LAPACK"
+        return "it is opaque, and so runs in Python"
     return "no operator does its work"
 
 

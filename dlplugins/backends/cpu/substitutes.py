@@ -1,4 +1,6 @@
-"""The algorithms that a CPU runs in place of a composite's own body."""
+"""The algorithms that a CPU runs in place of a composite's own body, or of a call to LAPACK."""
+
+from collections.abc import Callable
 
 from dlplugins.compiler.simplify import Substitutes
 from dlplugins.graph.op_types import Composite
@@ -12,6 +14,7 @@ from dlplugins.ops import (
     winograd,
 )
 from dlplugins.ops.convolution import Slides
+from dlplugins.ops.linalg import factorisations, small, solves
 
 
 def _attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
@@ -32,6 +35,10 @@ def _correlate_kernel(x: Spec, delta: Spec, slides: Slides, sizes: Shape) -> Com
     return winograd.correlate_kernel if applies else None
 
 
+def _if_small(composite: Composite) -> Callable[..., Composite | None]:
+    return lambda *specs, **_: composite if small.applies(*specs) else None
+
+
 SUBSTITUTES: Substitutes = {
     attention.attention: _attention,
     attention.attend: lambda *_, **__: tiled_attention.forward,
@@ -40,4 +47,9 @@ SUBSTITUTES: Substitutes = {
     repeats.while_op: lambda *_, **__: repeats.interruptible,
     convolution.correlate: _correlate,
     convolution.correlate_kernel: _correlate_kernel,
+    factorisations.cholesky: _if_small(small.cholesky),
+    solves.inv: _if_small(small.inv),
+    solves.lu: _if_small(small.lu),
+    solves.solve: _if_small(small.solve),
+    solves.solve_triangular: _if_small(small.solve_triangular),
 }
