@@ -15,7 +15,7 @@ SETTINGS = """
 check_untyped_defs = True
 follow_imports = silent
 
-[mypy-cupy.*,llvmlite.*,onnxruntime.*,sklearn.*]
+[mypy-cupy.*,llvmlite.*,onnxruntime.*,scipy.*,sklearn.*]
 ignore_missing_imports = True
 """
 

@@ -35,11 +35,22 @@ def scipy_implementation(function: Callable[..., object]) -> Callable[..., Any] 
     return SCIPY_UFUNCS.get(function.__name__) if is_scipys else None
 
 
+def _is_of_linalg(frame: FrameType) -> bool:
+    """Its functions may be wrapped, for stacks, in one that converts their arguments first."""
+    homes = frame.f_globals.get("__name__"), getattr(frame.f_locals.get("f"), "__module__", None)
+    return any(str(each).startswith("scipy.linalg") for each in homes)
+
+
 def scipy_advice() -> str:
     """What to write instead, if it is one of SciPy's functions that wants an array of a node."""
     frame: FrameType | None = user_frame()
     while frame and str(frame.f_globals.get("__name__")).startswith("scipy."):
         if (name := frame.f_code.co_name) in _INSTEAD:
             return f" In place of `scipy.special.{name}`, write `{_INSTEAD[name]}`."
+        if _is_of_linalg(frame):
+            return (
+                " In place of `scipy.linalg`, use `np.linalg`, or `dlplugins.linalg`, which has"
+                " `solve_triangular`, `cho_factor`, `cho_solve` and `expm`."
+            )
         frame = frame.f_back
     return ""

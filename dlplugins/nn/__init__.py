@@ -95,6 +95,7 @@ from dlplugins.nn.ranking import topk
 from dlplugins.nn.resizing import interpolate, upsample
 from dlplugins.nn.rotating import rotary
 from dlplugins.nn.sampling import grid_sample
+from dlplugins.nn.spectrograms import istft, stft
 
 __all__ = [
     "Model",
@@ -143,6 +144,7 @@ __all__ = [
     "init",
     "instance_norm",
     "interpolate",
+    "istft",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -182,6 +184,7 @@ __all__ = [
     "softshrink",
     "softsign",
     "sparsemax",
+    "stft",
     "tanh",
     "tanhshrink",
     "threshold",

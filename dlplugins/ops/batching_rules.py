@@ -19,7 +19,9 @@ from dlplugins.ops import (
     statistics,
 )
 from dlplugins.ops.batching import Batched, Rows, Site, batched, rule
+from dlplugins.ops.dft import Transform, dft
 from dlplugins.ops.elementwise import cast
+from dlplugins.ops.linalg import Lapack
 from dlplugins.ops.modes import moving
 from dlplugins.ops.products import Labels, contract
 from dlplugins.ops.reductions import Reduction
@@ -74,6 +76,12 @@ def _alike_for_all(site: Site, *operands: Rows, **params: object) -> Rows:
 def _bundled(site: Site, *operands: Rows) -> Batched:
     parts = unbundled(site.op(*(each.value for each in operands)), len(operands))
     return [each._replace(value=part) for each, part in zip(operands, parts, strict=True)]
+
+
+@rule(Lapack)
+def _stacks(site: Site, *operands: Rows, **params: object) -> Value:
+    rank = max(len(each.spec.shape) for each in operands)
+    return site.op(*(each.with_rank(rank) for each in operands), **params)
 
 
 @rule(contract)
@@ -171,3 +179,9 @@ def _convolution(site: Site, left: Rows, right: Rows, **params: object) -> Value
     shape, axis = site.spec.shape, back % len(site.spec.shape)
     out = site.op(folded(left), folded(right), **params)
     return moveaxis(reshape(out, shape=(*shape[:axis], site.size, *shape[axis:])), axis, 0)
+
+
+@rule(dft)
+def _dft(site: Site, *parts: Rows, transform: Transform) -> Value:
+    shifted = transform._replace(axis=transform.axis + 1)
+    return dft(*(part.stacked(site.size) for part in parts), transform=shifted)

@@ -16,7 +16,16 @@ from dlplugins.graph.op_types import Composite, Elementwise, LazyDeltas, operand
 from dlplugins.graph.spec import BOOL, HUGE_INTEGER, DType, Value, is_python_integer, spec_of
 from dlplugins.ops.activations import sigmoid
 from dlplugins.ops.checks import guarded
-from dlplugins.ops.elementwise import absolute, as_dtype, cast, chain, raised, ufunc, unchanged
+from dlplugins.ops.elementwise import (
+    absolute,
+    as_dtype,
+    cast,
+    chain,
+    raised,
+    require_real,
+    ufunc,
+    unchanged,
+)
 
 _LN2, _LN10 = math.log(2), math.log(10)
 
@@ -95,6 +104,7 @@ _log_sum(np.logaddexp2, _LN2)
 
 def _inexact(x: Value) -> Value:
     """As the floating-point type that NumPy would compute it in."""
+    require_real(x)
     return cast(x, np.promote_types(spec_of(x).dtype, np.float16))
 
 
@@ -103,7 +113,7 @@ def _numeric(x: Value) -> Value:
 
 
 _truth = partial(as_dtype, dtype=BOOL)
-implements(np.positive, np.copy, np.conjugate, np.real)(lambda a: a)
+implements(np.positive, np.copy)(lambda a: a)
 implements(np.square)(lambda x, /: raised(_numeric(x), 2))
 implements(np.fabs)(lambda x, /: abs(_inexact(x)))
 implements(np.isnan)(lambda x, /: x != x)
@@ -146,7 +156,7 @@ def _sinc(x: Value) -> Value:
 
 @implements(np.round, np.around)
 def _round(a: Value, decimals: int = 0) -> Value:
-    if a.dtype.kind != "f" and decimals >= 0:
+    if a.dtype.kind not in "fc" and decimals >= 0:
         return a
     scale = 10.0 ** abs(decimals)
     rounded = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale

@@ -13,13 +13,15 @@ from dlplugins.core.merging import is_builtin
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import children, flatten_tree
 from dlplugins.graph.arrays import copy_out, read_only
-from dlplugins.graph.cell import assigned, atomically, is_tracing
+from dlplugins.graph.cell import assigned, atomically, is_tracing, within
 from dlplugins.graph.locking import exclusively, in_order
 from dlplugins.graph.node import Node, is_weight
-from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.spec import Spec, Value, paired, spec_of
 from dlplugins.graph.state import storable
 from dlplugins.ops.checks import is_plainly_finite, require
+from dlplugins.ops.complex_parts import as_pairs
 from dlplugins.ops.elementwise import cast
+from dlplugins.runtime import pairs
 from dlplugins.runtime.computation import Run, active
 from dlplugins.runtime.diagnosis import UNCHANGED, kind_of_fault
 from dlplugins.runtime.finiteness import require_finite_writes
@@ -59,9 +61,16 @@ def fitted(given: object, spec: Spec, what: str) -> Value:
 
 
 def fitted_delta(weight: Trainable, delta: object, what: str = "The delta of") -> Value:
-    if type(delta) is np.ndarray and (delta.shape, delta.dtype) == weight.spec[:2]:
+    """For a complex weight, it is made pairs of reals."""
+    spec = weight.spec
+    if spec.dtype.kind == "c":
+        value = storable(delta, f"{what} `{weight.name}`".lower())
+        is_whole = np.iscomplexobj(value) or np.shape(value) == spec.shape
+        delta = as_pairs(fitted(value, spec, f"{what} `{weight.name}`")) if is_whole else value
+        spec = paired(spec)
+    if type(delta) is np.ndarray and (delta.shape, delta.dtype) == spec[:2]:
         return delta
-    return fitted(delta, weight.spec, f"{what} `{weight.name}`")
+    return fitted(delta, spec, f"{what} `{weight.name}`")
 
 
 def unfused_updates(hp: Updater) -> list[str]:
@@ -125,7 +134,7 @@ def finish(
     run = active.get()
     assert run is not None
     run.draws_at_once = True
-    update(deltas)
+    within(pairs.updating, True, update, deltas)
     for hp in contexts:
         hp.step += 1
 
@@ -168,7 +177,7 @@ def update_outside_a_step(contexts: Iterable[Updater], update: Callable[[], None
     def act() -> None:
         run = Run(training=True, step=update, draws_at_once=True)
         with assigned(active, run), np.errstate(all="ignore"):
-            update()
+            within(pairs.updating, True, update)
             require_finite_writes()
 
     exclusively(in_order(hp.executor.domain for hp in contexts), atomically, act)

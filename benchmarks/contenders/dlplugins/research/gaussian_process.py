@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from dlplugins.linalg import solve_triangular
 
 from benchmarks.contenders.dlplugins.research.training import Stepping
 from benchmarks.tasks.research import GaussianProcess
+from dlplugins.linalg import solve_triangular
 
 
 class Compiled(Stepping):
