@@ -42,7 +42,7 @@ class LBFGS(LearningRate, WeightDecay):
         _refuse_penalties(own)
         origins = {weight: weight.data for weight in own}
         origin = _joined(origins)
-        decays = _joined({w: np.full(w.shape, w.searched_decay()) for w in own})
+        decays = _joined({w: np.full(np.shape(deltas[w]), w.searched_decay()) for w in own})
 
         def measured(step: float, value: object, found: Mapping[Any, Value]) -> Trial:
             point = np.where(decays == 0, 0, origin + step * direction)
@@ -122,8 +122,14 @@ def _joined(parts: Mapping[Any, Value]) -> Value:
 
 
 def _parted(whole: Value, weights: list[Any]) -> dict[Any, Value]:
-    parts = np.split(whole, np.cumsum([weight.size for weight in weights])[:-1])
-    return {weight: x.reshape(weight.shape) for weight, x in zip(weights, parts, strict=True)}
+    shapes = list(map(_shape, weights))
+    parts = np.split(whole, np.cumsum(list(map(math.prod, shapes)))[:-1])
+    return dict(zip(weights, map(np.reshape, parts, shapes), strict=True))
+
+
+def _shape(weight: Any) -> tuple[int, ...]:
+    """That of its deltas, which hold complex numbers as pairs."""
+    return (*weight.shape, *[2] * (weight.dtype.kind == "c"))
 
 
 def _pairs(weight: Any) -> Value:
@@ -131,7 +137,8 @@ def _pairs(weight: Any) -> Value:
     pairs, count = weight.lbfgs_pairs, weight.hp.lbfgs_history
     if np.ndim(pairs) and len(pairs) == count:
         return np.asarray(pairs)
-    resized = np.zeros((count, 2, weight.size), np.promote_types(weight.dtype, "f4"))
+    dtype = np.promote_types(np.finfo(weight.dtype).dtype, "f4")
+    resized = np.zeros((count, 2, math.prod(_shape(weight))), dtype)
     if np.ndim(pairs):
         resized[: len(pairs)] = pairs[:count]
     return resized

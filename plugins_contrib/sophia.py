@@ -45,7 +45,7 @@ class Sophia(LearningRate, DecoupledDecay):
         own = [weight for weight in deltas if weight.hp is self and not weight.is_without(Sophia)]
 
         def estimate() -> None:
-            signs = {w: (2 * self.random.bernoulli(w.shape) - 1).astype(w.dtype) for w in own}
+            signs = {weight: self._signs_like(deltas[weight]) for weight in own}
             for weight, product in self.hessian_product(loss, signs).items():
                 old, kept = weight.hessian_diagonal, self.sophia_beta2
                 # A loss may have a slope where it has no curvature, as `abs(x) ** 1.5` has at 0.
@@ -59,6 +59,9 @@ class Sophia(LearningRate, DecoupledDecay):
         for weight in own:
             weight.hessian_due_in -= 1
         return value, deltas
+
+    def _signs_like(self, delta: Value) -> Any:
+        return (2 * self.random.bernoulli(delta.shape) - 1).astype(delta.dtype)
 
     class Weight(Weights.Weight):
         sophia_moment, hessian_diagonal = State(), State()

@@ -15,6 +15,7 @@ from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.op import INPUT, input_node
 from dlplugins.graph.spec import BOOL, Operand, Spec, Value
 from dlplugins.graph.state import State
+from dlplugins.ops.complex_parts import real_view
 from dlplugins.plugins.differentiable import Layer
 from dlplugins.plugins.literals import DoubleLiterals, FloatLiterals, NDArrayLiterals
 from dlplugins.plugins.randomness import Random
@@ -23,6 +24,7 @@ from dlplugins.runtime.computation import Run, active, mode_source
 from dlplugins.runtime.evaluation import evaluate, values_within
 from dlplugins.runtime.instances import as_layers
 from dlplugins.runtime.linear_maps import LinearMap
+from dlplugins.runtime.pairs import unpaired
 from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.runtime.step import NO_AUX, Step, find_deltas
 from dlplugins.runtime.updates import fitted_delta, run_fusible, step_with, unfused_backward
@@ -108,12 +110,16 @@ class Training(Tapes):
         run, weights = _run_of_step("hessian_product"), list(vectors)
         if not weights:
             return {}
-        bound = {input_node(w.spec): fitted_delta(w, vectors[w], "The vector for") for w in weights}
+        given = ((w.spec, fitted_delta(w, vectors[w], "The vector for")) for w in weights)
+        bound = {
+            input_node(spec): unpaired(vector, spec) if spec.dtype.kind == "c" else vector
+            for spec, vector in given
+        }
         roots = flatten_tree(as_layers(self, loss))[0]
         slopes = vjp(roots, weights, [1.0] * len(roots), allow_unused=True)
         products = jvp(slopes, weights, list(bound), allow_unused=True)
         found = values_within(products, replace(run, bound=run.bound | bound), is_repeat=True)
-        return dict(zip(weights, found, strict=True))
+        return dict(zip(weights, map(real_view, found), strict=True))
 
     @fusible
     def update(self, deltas: Deltas) -> None:

@@ -39,9 +39,12 @@ class LinearMap:
 
 
 def linear_slots(program: Program, weights: Container[int]) -> list[int]:
-    """The instructions that apply the weight in one of those slots."""
-    steps = enumerate(program.instructions)
-    return [at for at, (op, slots, _, _) in steps if op in AS_ROWS and slots[1] in weights]
+    """The instructions that apply the weight in one of those slots, in real numbers."""
+    return [
+        at
+        for at, (op, slots, _, spec) in enumerate(program.instructions)
+        if op in AS_ROWS and slots[1] in weights and spec.dtype.kind == "f"
+    ]
 
 
 def linear_map(node: Node, x: Value, delta: Value | None) -> LinearMap | None:

@@ -51,6 +51,9 @@ class Filter(nn.Model):
         ("Momentum Langevin", {"temperature": 0.01}),
         ("BarzilaiBorwein", {}),
         ("Lion", {}),
+        ("Sophia", {"hessian_every": 2}),
+        ("Shampoo ScheduleFree", {}),
+        ("LBFGS", {}),
     ],
 )
 def test_optimizers_treat_it_as_pairs_of_reals(names, settings):
