@@ -11,6 +11,7 @@ from dlplugins import (
     NonFiniteError,
     ShapeError,
     SharedVariable,
+    Value,
     add_update,
     create_shared_variable,
     symbolic,
@@ -72,7 +73,7 @@ class Decoder:
         empty = np.zeros(shape, model.tokens.weight.dtype)
         caches = [[create_shared_variable(empty) for _ in "kv"] for _ in model.blocks]
 
-        def advance(ids: Any, positions: Any, start: Any, mask: Any) -> Any:
+        def advance(ids: Value, positions: Value, start: Value, mask: Value) -> Value | None:
             places = start + np.arange(ids.shape[1])
             writers = [partial(_write, pair, places) for pair in caches]
             x = model.hidden_states(ids, mask, positions, caches=writers)
@@ -81,7 +82,9 @@ class Decoder:
         self.advance = symbolic(advance).compile(training=False)
 
 
-def _write(pair: list[SharedVariable], places: Any, keys: Any, values: Any) -> tuple[Any, Any, Any]:
+def _write(
+    pair: list[SharedVariable], places: Value, keys: Value, values: Value
+) -> tuple[Value, Value, Value]:
     written = [x.at[:, :, places].set(new) for x, new in zip(pair, (keys, values), strict=True)]
     for variable, value in zip(pair, written, strict=True):
         add_update(variable, value)
@@ -122,7 +125,9 @@ def _capacity(model: "TextModel", batch: int, length: int) -> int:
     return -(-(room + _CHUNK) // _CAPACITY_STEP) * _CAPACITY_STEP
 
 
-def _prompts(model: "TextModel", ids: Any, mask: Any, new: Any) -> tuple[np.ndarray, np.ndarray]:
+def _prompts(
+    model: "TextModel", ids: object, mask: object, new: Any
+) -> tuple[np.ndarray, np.ndarray]:
     ids = np.asarray(as_tokens(ids, "ids"))
     real = np.ones(ids.shape, bool) if mask is None else np.asarray(as_mask(mask, ids))
     if not real[:, -1].all():
@@ -142,8 +147,8 @@ def _prompts(model: "TextModel", ids: Any, mask: Any, new: Any) -> tuple[np.ndar
 def continued(
     model: "TextModel",
     decoders: Decoders,
-    ids: Any,
-    mask: Any,
+    ids: object,
+    mask: object,
     new: int,
     sampling: Sampling,
     stop_tokens: Any,

@@ -1,8 +1,6 @@
 """What turns hidden states into logits."""
 
-from typing import Any
-
-from dlplugins import Models, nn
+from dlplugins import Models, Value, nn
 from plugins_contrib.pretrained.model import blank
 from plugins_contrib.pretrained.settings import ACTIVATIONS
 from plugins_contrib.pretrained.transformer import Design, dropped
@@ -27,7 +25,7 @@ class Classifier(nn.Model):
         self.pooler = hp.Dense(width, width, init=_NEW_WEIGHTS) if activation else None
         self.output = hp.Dense(width, classes, bias, init=_NEW_WEIGHTS)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Value) -> Value:
         if self.pooler is not None and self.activation:
             x = ACTIVATIONS[self.activation](self.pooler(dropped(x, self.pooler_dropout)))
         return self.output(dropped(x, self.dropout))
@@ -45,7 +43,7 @@ class Vocabulary(nn.Model):
             self.norm, self.bias = design.norm(hp), hp.weight(tokens, blank)
         self.output = None if is_tied else hp.Dense(design.width, tokens, False, init=blank)
 
-    def forward(self, x: Any, embedding: Models.Embedding) -> Any:
+    def forward(self, x: Value, embedding: Models.Embedding) -> Value:
         if self.activation:
             x = self.norm(ACTIVATIONS[self.activation](self.transform(x)))
         logits = x @ embedding.weight.T if self.output is None else self.output(x)

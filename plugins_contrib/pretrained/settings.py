@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dlplugins import CheckpointError, UnsupportedError, nn
+from dlplugins import CheckpointError, UnsupportedError, Value, nn
 
 T = TypeVar("T")
 
 _tanh_gelu = partial(nn.gelu, approximate="tanh")
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "gelu": nn.gelu,
     "gelu_python": nn.gelu,
     "gelu_new": _tanh_gelu,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dlplugins import ArgumentError, Models, ShapeError, UnsupportedError, nn
+from dlplugins import ArgumentError, Models, ShapeError, UnsupportedError, Value, nn
 from plugins_contrib.pretrained.folders import CONFIG, GENERATION_CONFIG
 from plugins_contrib.pretrained.generation import Decoders, Sampling, continued
 from plugins_contrib.pretrained.heads import Vocabulary
@@ -55,14 +55,14 @@ class TextModel(PretrainedModel):
         self.head = make_head and make_head(hp)
         self._decoders = Decoders()
 
-    def forward(self, ids: Any, mask: Any = None, token_types: Any = None) -> Any:
+    def forward(self, ids: object, mask: object = None, token_types: object = None) -> Value:
         """`ids` is (batch, length), and `mask` is true on real tokens."""
         ids = as_tokens(ids, "ids")
         mask = as_mask(mask, ids)
         x = self.encode(ids, mask, token_types)
         return self.logits(self._pooled(x, ids, mask) if self.kind == "sequence" else x)
 
-    def encode(self, ids: Any, mask: Any = None, token_types: Any = None) -> Any:
+    def encode(self, ids: object, mask: object = None, token_types: object = None) -> Value:
         """The last hidden states, of shape (batch, length, width), whatever the head."""
         ids, lexicon = as_tokens(ids, "ids"), self.lexicon
         if (length := ids.shape[1]) > lexicon.longest:
@@ -84,12 +84,12 @@ class TextModel(PretrainedModel):
 
     def hidden_states(
         self,
-        ids: Any,
-        mask: Any,
-        positions: Any,
-        token_types: Any = None,
+        ids: Value,
+        mask: Value | None,
+        positions: Value | None,
+        token_types: Value | None = None,
         caches: Sequence[Cache] = (),
-    ) -> Any:
+    ) -> Value:
         """From inputs that have been checked."""
         x = self.tokens(ids)
         if self.token_types is not None:
@@ -103,13 +103,13 @@ class TextModel(PretrainedModel):
             x = block(x, mask, positions, caches[at] if caches else None)
         return self.norm(x) if self.design.norm_first else x
 
-    def logits(self, x: Any) -> Any:
+    def logits(self, x: Value) -> Value:
         """Applies the head, if any, to hidden states of shape (..., width)."""
         if isinstance(self.head, Vocabulary):
             return self.head(x, self.tokens)
         return x if self.head is None else self.head(x)
 
-    def _pooled(self, x: Any, ids: Any, mask: Any) -> Any:
+    def _pooled(self, x: Value, ids: Value, mask: Value | None) -> Value:
         """The state of a token that has seen all the others."""
         if not self.design.causal:
             return x[:, 0] if mask is None else x[np.arange(len(ids)), np.argmax(mask, axis=1)]
@@ -120,8 +120,8 @@ class TextModel(PretrainedModel):
 
     def generate(
         self,
-        ids: Any,
-        mask: Any = None,
+        ids: object,
+        mask: object = None,
         *,
         max_new_tokens: int = 20,
         stop_tokens: Iterable[int] | int | None = None,

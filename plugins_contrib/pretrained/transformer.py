@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dlplugins import CheckpointError, Models, nn
+from dlplugins import CheckpointError, Models, Value, nn
 from plugins_contrib.pretrained.model import blank
 from plugins_contrib.pretrained.settings import ACTIVATIONS
 
@@ -36,7 +36,7 @@ class Design:
     output_dropout: float = 0.0
     feed_dropout: float = 0.0
 
-    def norm(self, hp: Models) -> nn.Model:
+    def norm(self, hp: Models) -> Models.RMSNorm | Models.LayerNorm:
         return (hp.RMSNorm if self.rms else hp.LayerNorm)(self.width, self.eps)
 
 
@@ -48,11 +48,11 @@ def even_heads(width: int, heads: int) -> dict[str, Any]:
 
 
 class Cache(Protocol):
-    def __call__(self, keys: Any, values: Any) -> tuple[Any, Any, Any]:
+    def __call__(self, keys: Value, values: Value) -> tuple[Value, Value, Value]:
         """Takes those of the new tokens. Gives all that it holds, and how many are filled."""
 
 
-def dropped(x: Any, p: float) -> Any:
+def dropped(x: Value, p: float) -> Value:
     return nn.dropout(x, p) if p else x
 
 
@@ -65,7 +65,9 @@ class Attention(nn.Model):
         self.value = hp.Dense(width, shared, bias, init=blank)
         self.output = hp.Dense(inner, width, design.output_bias, init=blank)
 
-    def forward(self, x: Any, mask: Any, positions: Any, cache: Cache | None) -> Any:
+    def forward(
+        self, x: Value, mask: Value | None, positions: Value | None, cache: Cache | None
+    ) -> Value:
         design, rows, count = self.design, x.shape[:2], None
         q, k, v = (
             project(x).reshape(*rows, heads, design.head_width).swapaxes(1, 2)
@@ -98,16 +100,20 @@ class Block(nn.Model):
         self.contract = hp.Dense(hidden, width, bias, init=blank)
 
     def forward(
-        self, x: Any, mask: Any = None, positions: Any = None, cache: Cache | None = None
-    ) -> Any:
-        def attend(x: Any) -> Any:
+        self,
+        x: Value,
+        mask: Value | None = None,
+        positions: Value | None = None,
+        cache: Cache | None = None,
+    ) -> Value:
+        def attend(x: Value) -> Value:
             return dropped(self.attention(x, mask, positions, cache), self.design.output_dropout)
 
         for norm, sublayer in ((self.attention_norm, attend), (self.feed_norm, self._feed)):
             x = x + sublayer(norm(x)) if self.design.norm_first else norm(x + sublayer(x))
         return x
 
-    def _feed(self, x: Any) -> Any:
+    def _feed(self, x: Value) -> Value:
         activate, hidden = ACTIVATIONS[self.design.activation], self.expand(x)
         hidden = activate(hidden) if self.gate is None else activate(self.gate(x)) * hidden
         return dropped(self.contract(hidden), self.design.feed_dropout)

@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from dlplugins import Models, nn
+from dlplugins import Models, Value, nn
 from plugins_contrib.pretrained.heads import Classifier
 from plugins_contrib.pretrained.inputs import as_images
 from plugins_contrib.pretrained.model import PretrainedModel, blank
@@ -22,18 +21,18 @@ class ImageModel(PretrainedModel):
     always_pools: bool
     """Whether it gives one vector for each image even without a head, as timm's models do."""
 
-    def forward(self, images: Any) -> Any:
+    def forward(self, images: object) -> Value:
         """`images` is (batch, channels, height, width), normalised as in the model's training."""
         x = self.encode(images)
         if self.head is None:
             return self.pooled(x) if self.always_pools else x
         return self.head(self.pooled(x))
 
-    def encode(self, images: Any) -> Any:
+    def encode(self, images: object) -> Value:
         """The last hidden states, whatever the head."""
         raise NotImplementedError
 
-    def pooled(self, x: Any) -> Any:
+    def pooled(self, x: Value) -> Value:
         raise NotImplementedError
 
 
@@ -58,7 +57,7 @@ class VisionTransformer(ImageModel):
         self.head = Classifier(hp, width, classes) if classes else None
         self.always_pools = always_pools
 
-    def encode(self, images: Any) -> Any:
+    def encode(self, images: object) -> Value:
         x = self.patches(as_images(images, self.channels, self.size))
         batch, width, rows, columns = x.shape
         patches = x.transpose(0, 2, 3, 1).reshape(batch, rows * columns, width)
@@ -68,7 +67,7 @@ class VisionTransformer(ImageModel):
             x = block(x)
         return self.norm(x)
 
-    def pooled(self, x: Any) -> Any:
+    def pooled(self, x: Value) -> Value:
         return x[:, 0]
 
 
@@ -100,7 +99,7 @@ class Unit(nn.Model):
         self.conv = hp.Conv2d(inputs, outputs, size, stride, padding, 1, groups, False, init=blank)
         self.norm = hp.BatchNorm(outputs)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Value) -> Value:
         return self.norm(self.conv(x))
 
 
@@ -125,7 +124,7 @@ class Residual(nn.Model):
             None if is_alike else Unit(hp, inputs, outputs, 1, 1 if self.pools else stride)
         )
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Value) -> Value:
         activate, y = ACTIVATIONS[self.activation], self.units[0](x)
         for unit in self.units[1:]:
             y = unit(activate(y))
@@ -155,8 +154,8 @@ class ResNet(ImageModel):
         width, p = design.widths[-1], design.head_dropout
         self.head = Classifier(hp, width, classes, dropout=p) if classes else None
 
-    def encode(self, images: Any) -> Any:
-        x = as_images(images, self.design.channels)
+    def encode(self, images: object) -> Value:
+        x: Value = as_images(images, self.design.channels)
         for unit in self.stem:
             x = ACTIVATIONS[self.design.activation](unit(x))
         x = nn.max_pool2d(x, 3, 2, 1)
@@ -165,5 +164,5 @@ class ResNet(ImageModel):
                 x = block(x)
         return x
 
-    def pooled(self, x: Any) -> Any:
+    def pooled(self, x: Value) -> Value:
         return x.mean(axis=(2, 3))

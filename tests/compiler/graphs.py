@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from dlplugins import Builtins, Factory, cond, grad, nn, scan
-from dlplugins.backends.cpu import blocking, products, schedule, streaming, tiling
+from dlplugins.backends.cpu import blocking, packing, schedule, streaming, tiling
 from dlplugins.backends.cpu import plan as machine
 from dlplugins.backends.cpu.target import host
 from tests.compiler.guards import guard_pages
@@ -218,7 +218,7 @@ def varied_compiler(rng):
             _BLOCK_BYTES=int(rng.choice([64, 9999])),
         ),
         mock.patch.multiple(tiling, SMALLEST_TASK=10),
-        mock.patch.multiple(products, _BLOCK_BYTES=512, _FIRST_LEVEL_BYTES=64),
+        mock.patch.multiple(packing, _BLOCK_BYTES=512, FIRST_LEVEL_BYTES=64),
         mock.patch.multiple(schedule, _LONGEST_PRODUCT=24, _LONGEST_REDUCTION=48),
         mock.patch.multiple(streaming, _STREAMED_FROM=0, CACHE_LINE=int(rng.choice([8, 64]))),
         mock.patch.object(machine, "host", lambda: target),

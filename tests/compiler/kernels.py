@@ -4,8 +4,8 @@ import math
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from dlplugins.backends.cpu import packing, products
 from dlplugins.backends.cpu import plan as planning
-from dlplugins.backends.cpu import products
 from dlplugins.backends.cpu.substitutes import SUBSTITUTES
 from dlplugins.backends.cpu.target import host
 from dlplugins.compiler import chunking, in_place, rearranging, row_blocks
@@ -70,7 +70,7 @@ def products_in_chunks(nbytes):
 
 
 def products_by_rows():
-    return patched(mock.patch.multiple(products, _LAST_LEVEL_BYTES=0, _BLOCK_BYTES=512))
+    return patched(mock.patch.multiple(packing, LAST_LEVEL_BYTES=0, _BLOCK_BYTES=512))
 
 
 def cells_in_place(are_all=True):
@@ -117,7 +117,7 @@ def paths_taken():
         spy(convolution, "_phases_apart", "phases apart"),
         spy(convolution, "_phases_as_channels", "phases as channels"),
         spy(products, "with_last", "lanewise", lambda *axes: axes[-1] is None),
-        spy(products._Blocking, "_by_rows", "tall"),
+        spy(packing.Blocking, "_by_rows", "tall"),
         spy(chunking, "_loop", "chunks"),
         spy(rearranging, "_as_one_scan", "one scan"),
         spy(in_place, "_update", "in place", bool),
