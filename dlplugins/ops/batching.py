@@ -221,6 +221,10 @@ vmap_op = _Map("vmap", opens=False)
 _keeping = _MapKeepingDerivative("vmap of a custom derivative", opens=True)
 
 
+def is_map(op: Op) -> bool:
+    return isinstance(op, _Map)
+
+
 @rule(Elementwise)
 def _elementwise(site: Site, *operands: Rows, **params: object) -> Value:
     assert isinstance(site.op, Elementwise)

@@ -69,6 +69,8 @@ def _cond(site: Site, test: Rows, *operands: Rows, then: Program, otherwise: Pro
 
 def _as_chosen(operands: Sequence[Rows], is_chosen: Value) -> list[Rows]:
     """The other rows become copies of a chosen one, so that they fail or give NaN only if it does."""
+    if not len(is_chosen):
+        return list(operands)
     first = np.argmax(is_chosen)
 
     def copied(x: Rows) -> Rows:

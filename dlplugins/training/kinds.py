@@ -27,6 +27,10 @@ HIDDEN_DIVISOR = (
     f"The means in the loss's `{{op}}` are over different numbers of labels, {APART}. Return the "
     'losses from it with `reduction="none"`, or the scores, and take the mean outside'
 )
+ITERATED = (
+    "The loss's `while_loop` takes one row at each turn, or computes with a mean or a sum that it "
+    f"carries, {APART}. Keep the rows in its carry, and reduce them outside"
+)
 
 
 class Kind(IntEnum):

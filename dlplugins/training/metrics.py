@@ -15,6 +15,7 @@ from dlplugins.core.trees import flatten_tree, map_tree
 from dlplugins.graph.arrays import snapshot
 from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.node import Node
+from dlplugins.graph.spec import Shape, Spec
 from dlplugins.nn.classification import is_mean_over_labels, labels_counted
 from dlplugins.training.batches import Batch, Metrics, Report, rows_of
 from dlplugins.training.dataset import require_batch
@@ -120,12 +121,17 @@ def by_name(metrics: Sequence[Metric] | Mapping[str, Metric]) -> dict[str, Measu
     return {name: Measure(name, function) for name, function in bare.items()}
 
 
+def _shape(layer: Node) -> Shape | None:
+    """None for the several results of a loop or a branch."""
+    return layer.shape if type(layer.spec) is Spec else None
+
+
 def _scalars(loss: Node) -> list[Node]:
     """The layers that reach the loss through arithmetic on scalars, and the loss itself."""
     scalars, seen = [loss], {id(loss)}
     for layer in scalars:
         for operand in layer.operands:
-            if not operand.shape and id(operand) not in seen:
+            if _shape(operand) == () and id(operand) not in seen:
                 seen.add(id(operand))
                 scalars.append(operand)
     return scalars
@@ -139,7 +145,7 @@ def counted(value: object, loss: Node, target: object) -> object:
     if len(means) == 1:
         return _mean("loss", value, labels_counted(means[0], loss.hp.predict)[1])
     shape = getattr(target, "shape", ())
-    if len(shape) > 1 and loss.operands and loss.operands[0].shape == shape:
+    if len(shape) > 1 and loss.operands and _shape(loss.operands[0]) == shape:
         return _mean("loss", value, math.prod(shape))
     return value
 

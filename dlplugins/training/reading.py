@@ -19,6 +19,7 @@ from dlplugins.ops.branches import cond_op
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
+from dlplugins.ops.repeats import while_op
 from dlplugins.ops.statistics import root, var
 from dlplugins.training.evidence import (
     UNCLEAR_LOOP,
@@ -30,6 +31,7 @@ from dlplugins.training.kinds import (
     APART,
     COMPARES,
     HIDDEN_DIVISOR,
+    ITERATED,
     KINDS,
     MISSCALED,
     NONLINEAR,
@@ -41,7 +43,7 @@ from dlplugins.training.kinds import (
     Term,
     common,
 )
-from dlplugins.training.rows import Place, body_of, step_places
+from dlplugins.training.rows import Place, as_scan, body_of, places_in, skeleton, step_places
 from dlplugins.training.scaling import ADDING, LINEAR, SCALING, Scaling
 from dlplugins.transforms.recomputing import recomputed
 
@@ -157,13 +159,14 @@ class Reading(Scaling):
         return all(term and term.reduction.kind is Kind.WHOLE for term in terms)
 
     def _nonlinear(self, node: Node) -> Term:
-        terms = [self._terms[each] for each in node.operands if each in self._terms]
+        source = node.operands[0] if node.op is pick else node
+        terms = [self._terms[each] for each in source.operands if each in self._terms]
         over = [x for x in terms if x is None or x.over]
         is_loop = any(each and each.is_running and each.summands > 1 for each in over)
         if not over or (self._places[node].examples and not is_loop):
             return WHOLE
         is_sum = all(each and each.reduction.kind is Kind.SUM for each in over)
-        complaint = NONLINEAR.replace("{op}", "sqrt" if node.op is root else node.op.name)
+        complaint = NONLINEAR.replace("{op}", "sqrt" if node.op is root else source.op.name)
         complaint = complaint.replace("{what}", "a sum over its rows" if is_sum else "a mean")
         complaint = complaint.replace("{cure}", "sum itself" if is_sum else "mean itself")
         return self._blame(node, complaint, is_firm=not node.shape)
@@ -297,8 +300,9 @@ class Reading(Scaling):
         return ratios[0]._replace(sizes=sizes)
 
     def _picked(self, node: Node) -> Term:
-        """A result of a branch, or what a loop adds up or stacks."""
-        (whole,), part = node.operands, dict(node.params)["part"]
+        """A result of a branch or of an operation, or what a loop adds up or stacks."""
+        (written,), part = node.operands, dict(node.params)["part"]
+        whole = as_scan(written)
         params = dict(whole.params)
         if whole.op is cond_op:
             sides = (params["then"], params["otherwise"])
@@ -306,6 +310,8 @@ class Reading(Scaling):
             return self._as_one(node, [x for x in terms if x != PENALTY])
         if whole.op is recomputed:
             return self._within(node, params["body"], whole.operands, part)
+        if whole.op.is_traced_for_shapes and (parted := _by_parts(body_of(whole))):
+            return self._within(node, parted, whole.operands, part)
         if whole.op is not scan_op:
             return WHOLE if self._places[node].examples else self._nonlinear(node)
         body, carries, sequences = params["body"], params["carries"], params["sequences"]
@@ -313,13 +319,16 @@ class Reading(Scaling):
         steps = list(map(input_node, body.input_specs[: carries + sequences]))
         self._places.update(zip(steps, places, strict=False))
         for at, each in enumerate(steps):
-            if at < carries and not each.shape:  # What it starts from is a term like any other.
+            if at < carries and not each.shape and each.dtype.kind in "fc":
+                # What it starts from is a term like any other.
                 steps[at] = as_node(0.0)
                 self._places[steps[at]] = Place()
             elif self._is_term(each):
                 self._terms[each] = self._terms.get(whole.operands[at]) or WHOLE
         shared, before = whole.operands[len(steps) :], self._faults.get(node, ())
         term = self._within(node, body, [*steps, *shared], part)
+        if written.op is while_op and self._is_iterated(whole, places, part, term):
+            return self._blame(node, ITERATED, is_firm=not node.shape)
         if is_over_rows:
             self._faults[node] = before
             if node.shape or part >= carries or not _adds_to(body, part):
@@ -351,13 +360,32 @@ class Reading(Scaling):
         if isinstance(term.size, Node):
             sizes = at_each_step(term.size)
             is_alike = None if sizes is None else np.all(sizes == sizes[0])
-            self._blame(node, HIDDEN_DIVISOR.replace("{op}", "scan"), is_alike)
+            self._blame(node, HIDDEN_DIVISOR.replace("{op}", written.op.name), is_alike)
             term = term._replace(size=1 if sizes is None else sizes[0])
         term = term if term == PENALTY else term._replace(summands=params["length"])
         start = whole.operands[part]
         if part < carries and not start.shape and self._places[start].is_learnt:
             return self._as_one(node, [term, self._summand(start) or WHOLE])
         return term
+
+    def _is_iterated(self, loop: Node, places: Sequence[Place], part: int, term: Term) -> bool:
+        """Whether a `while_loop` does more with a reduction than add it up, or walks the rows."""
+        body: Program = dict(loop.params)["body"]
+        nodes, out = skeleton(body), body.outputs[part]
+        result = places_in(body, tuple(places))[out]
+        if any(among > 1 for among, _ in result.examples) and not nodes[out].shape:
+            return _adds_to(body, part)
+        carries = [nodes[slot] for slot in body.input_slots[: len(body.outputs)]]
+        roots = [nodes[out]]
+        if _adds_to(body, part):
+            roots = list(nodes[out].operands)
+            roots.remove(carries[part])
+        used = set(flatten(roots).inputs)
+        given = filter(None, [term, *map(self._terms.get, loop.operands)])
+        return any(each.over for each in given) and any(
+            carry in used and place.is_learnt and place.is_data and place.axis is None
+            for carry, place in zip(carries, places, strict=False)
+        )
 
     def _below(self, roots: Sequence[Node]) -> Iterator[Node]:
         """The nodes down to the terms."""
@@ -394,6 +422,14 @@ class Reading(Scaling):
             self.found.setdefault(host, WHOLE)
             penalties = [slot for slot, each in self.leaves.items() if each.kind is Kind.PENALTY]
             self.leaves.update(dict.fromkeys(penalties, host))
+
+
+def _by_parts(body: Program) -> Program | None:
+    """With an output for each part of its one result."""
+    nodes = skeleton(body)
+    if (result := nodes[body.outputs[0]]).op is not bundle:
+        return None
+    return flatten(result.operands, [nodes[slot] for slot in body.input_slots]).program
 
 
 def _adds_to(body: Program, carry: int) -> bool:

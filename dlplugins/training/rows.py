@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT, input_node, written_number
 from dlplugins.graph.op_types import Composite, Elementwise, bundle, pick
-from dlplugins.graph.program import Program
+from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Spec
 from dlplugins.ops import shapes
+from dlplugins.ops.batching import is_map
 from dlplugins.ops.branches import cond_op
 from dlplugins.ops.indexing import gather
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.products import contract
 from dlplugins.ops.reductions import Reduction
+from dlplugins.ops.repeats import while_op
 
 
 class Place(NamedTuple):
@@ -71,12 +73,30 @@ def body_of(node: Node) -> Program:
     return node.op.body(tuple(each.spec for each in node.operands), node.params)
 
 
+def as_scan(node: Node) -> Node:
+    """A `vmap` as a scan with no carries, and a `while_loop` as one turn of a scan with no items."""
+    params, operands = dict(node.params), node.operands
+    if node.op is while_op:
+        body, carries, sequences, length = params["body"], len(params["body"].outputs), 0, 1
+    elif is_map(node.op):
+        mapped, nodes = params["mapped"], skeleton(params["body"])
+        order = sorted(range(len(operands)), key=lambda at: not mapped[at])
+        inputs = [nodes[params["body"].input_slots[at]] for at in order]
+        body = flatten([nodes[slot] for slot in params["body"].outputs], inputs).program
+        operands = tuple(operands[at] for at in order)
+        carries, sequences, length = 0, sum(mapped), params["size"]
+    else:
+        return node
+    own = {"body": body, "carries": carries, "length": length, "sequences": sequences}
+    return Node(scan_op, operands, tuple((own | {"reverse": False}).items()), node.spec)
+
+
 def bodies_of(node: Node, given: Sequence[Place]) -> list[tuple[Program, tuple[Place, ...]]]:
     """Each with the places of its inputs, which stand for the last of the operands."""
     if node.op is cond_op:
         return [(side, tuple(given[1:])) for _, side in node.params]
-    if node.op is scan_op:
-        return [(dict(node.params)["body"], tuple(step_places(node, given)[0]))]
+    if node.op in (scan_op, while_op):
+        return [(dict(node.params)["body"], tuple(step_places(as_scan(node), given)[0]))]
     return [(body_of(node), tuple(given))] if isinstance(node.op, Composite) else []
 
 
@@ -130,8 +150,8 @@ def _place(node: Node, given: list[Place], slot: int) -> Place:
     is_learnt = op.differentiable and any(each.is_learnt for each in given)
     if not any(each.is_data for each in given):
         return Place(is_learnt)
-    if op in (cond_op, scan_op, bundle):
-        return Place(is_learnt, True, parts=tuple(_parts(node, given)))
+    if op in (cond_op, scan_op, while_op, bundle):
+        return Place(is_learnt, True, parts=tuple(_parts(as_scan(node), given)))
     if isinstance(op, Composite):
         found = _results(body_of(node), given)[0]
         if not any(each.examples for each in given):  # Two calls of one layer have one body.

@@ -14,7 +14,7 @@ from dlplugins.graph.op import INPUT, Op, written_number
 from dlplugins.graph.op_types import bundle, identity, pick
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import FLOAT64, Spec
-from dlplugins.ops import elementwise, shapes
+from dlplugins.ops import complex_parts, elementwise, shapes
 from dlplugins.ops.ordering import after
 from dlplugins.ops.products import contract, matmul
 from dlplugins.ops.reductions import mean, total
@@ -51,6 +51,7 @@ ADDING = {elementwise.add, elementwise.subtract}
 PASSING: set[Op] = {elementwise.negative, elementwise.astype, identity, shapes.reshape}
 LINEAR = {*ADDING, *PASSING, mean, total}
 LINEAR |= {shapes.select, shapes.concatenate, shapes.transpose}
+LINEAR |= {complex_parts.real, complex_parts.imag, complex_parts.joined}
 SCALING = {elementwise.multiply, elementwise.divide}
 _BOUNDING = {"maximum", "clip", "where", "absolute", "stop_gradient"}
 
