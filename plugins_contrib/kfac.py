@@ -20,8 +20,9 @@ class KFAC(Kronecker):
     direction = inv(a + pi * sqrt(kfac_damping)) @ m @ inv(s + sqrt(kfac_damping) / pi)
 
     With `kfac_grafting`, that is scaled to the norm of Adam's direction, and so takes Adam's learning
-    rates. It serves the weights of `Dense`, of `x @ weight` and of convolutions of one group, outside
-    `scan`, `cond` and `recompute`. It leaves all others, and biases, to AdamW.
+    rates. It serves the real weights of `Dense`, of `x @ weight` and of convolutions of one group,
+    outside `scan`, `cond`, `while_loop`, `vmap` and `recompute`. It leaves all others, and biases,
+    to AdamW.
     """
 
     kfac_beta: Fraction = 0.95

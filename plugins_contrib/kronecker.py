@@ -10,7 +10,8 @@ from plugins_contrib.adam import AdamW
 
 
 class Kronecker(AdamW):
-    """A weight of more than two axes is taken as the matrix (first axis, the rest).
+    """A weight of more than two axes is taken as the matrix (first axis, the rest). The two parts
+    of a complex matrix lie side by side in it.
 
     A side longer than `largest_factor`, such as a vocabulary, has no factor. A weight with none,
     such as a bias, is left to AdamW. Factors are decomposed at a weight's first update, and then
@@ -23,7 +24,7 @@ class Kronecker(AdamW):
 
 def _sides(weight: Any) -> list[int]:
     """The size of each factor, or 0 where there is none."""
-    if weight.ndim < 2 or not weight.size:
+    if weight.ndim - weight.is_complex < 2 or not weight.size:
         return [0, 0]
     largest = weight.hp.largest_factor
     return [n if n <= largest else 0 for n in (len(weight), weight.size // len(weight))]

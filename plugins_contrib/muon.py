@@ -26,7 +26,8 @@ class Muon(LearningRate, WeightDecay):
     is taken as (inputs, outputs), like `Dense.weight`; an `Embedding`'s is as in PyTorch. Any other
     weight, such as a bias or a convolution's kernel, is left to the optimizer listed before Muon.
     Unless `weight_decay` is given, it is 0.1 for Muon's matrices, and that optimizer's own for the rest.
-    The default rate is PyTorch's, and slow on small networks: try 0.02.
+    The default rate is PyTorch's, and slow on small networks: try 0.02. For a complex matrix,
+    `x.T` is the conjugate transpose.
     """
 
     learning_rate: NonNegative = 1e-3
@@ -53,12 +54,12 @@ class Muon(LearningRate, WeightDecay):
         @fusible
         def delta(self) -> Value:
             weight, hp = self.weight, self.hp
-            if weight.ndim != 2 or not weight.size:
+            if not self._is_matrix() or not weight.size:
                 return super().delta()
             gradient, kept = self.stage_input(), hp.muon_momentum
             weight.muon_buffer = m = kept * weight.muon_buffer + (1 - kept) * gradient
             x = self._orthogonalised(kept * m + (1 - kept) * gradient if hp.muon_nesterov else m)
-            inputs, outputs = weight.shape[::-1] if weight.is_table else weight.shape
+            inputs, outputs = weight.shape[1::-1] if weight.is_table else weight.shape[:2]
             if hp.muon_scaling == "original":
                 direction: Value = x * max(1, outputs / inputs) ** 0.5
             else:
@@ -66,19 +67,24 @@ class Muon(LearningRate, WeightDecay):
             return direction if self.is_decay_decoupled() else direction + self.decay()
 
         def decay_rate(self) -> float:
-            is_default = self.hp.weight_decay is None and self.weight.ndim == 2
+            is_default = self.hp.weight_decay is None and self._is_matrix()
             return _DEFAULT_DECAY if is_default else super().decay_rate()
+
+        def _is_matrix(self) -> bool:
+            return bool(self.weight.ndim - self.weight.is_complex == 2)
 
         def _orthogonalised(self, x: Any) -> Any:
             a, b, c = self.hp.muon_coefficients
             # In float64, where the squares of a large gradient do not overflow.
             norm = np.sqrt(np.sum(np.square(x.astype(float))))
             x = x * (1 / np.maximum(norm, self.hp.muon_epsilon)).astype(x.dtype)
+            x = x[..., 0] + 1j * x[..., 1] if self.weight.is_complex else x
             is_tall, steps = x.shape[0] > x.shape[1], self.hp.muon_steps
             # On a long matrix it is cheaper to gather a few steps into one small factor.
             run = _LONGEST_RUN if max(x.shape) > 1.5 * min(x.shape) else 1
             for done in range(0, steps, run):
-                gram = x.T @ x if is_tall else x @ x.T
+                adjoint = x.T.conj() if self.weight.is_complex else x.T
+                gram = adjoint @ x if is_tall else x @ adjoint
                 # A step's factor is `a * I + change`, and the run's is `scale * I + whole`.
                 scale, whole = a, (change := b * gram + c * (gram @ gram))
                 for _ in range(1, min(run, steps - done)):
@@ -87,4 +93,4 @@ class Muon(LearningRate, WeightDecay):
                     change = b * gram + c * (gram @ gram)
                     scale, whole = scale * a, a * whole + scale * change + whole @ change
                 x = scale * x + (x @ whole if is_tall else whole @ x)
-            return x
+            return np.stack([x.real, x.imag], -1) if self.weight.is_complex else x

@@ -158,6 +158,11 @@ class Weights(Training):
         def size(self) -> int:
             return self._shown.size
 
+        @property
+        def is_complex(self) -> bool:
+            """It stays true during an update, when `shape` and `dtype` are those of real pairs."""
+            return self.spec.dtype.kind == "c"
+
         def starting(self, start: Callable[..., T], *arguments: object) -> T:
             """Calls a plugin's code that gives this weight's `State` its first value."""
             if self.spec.dtype.kind != "c":

@@ -271,6 +271,9 @@ class Reading(Scaling):
         out = self._results[node] = inner[body.outputs[part]]
         if self._is_zero(out):
             return PENALTY
+        is_ruled = isinstance(node.op, Composite) and node.op.has_own_derivative
+        if is_ruled and not self._places[out].is_learnt:
+            return self._nonlinear(node)  # As with `det`, the body hides how it depends on weights.
         term = self._summand(out)
         self._faults[node] = (*self._faults.get(node, ()), *self._faults.get(out, ()))
         if term is not None:

@@ -73,6 +73,30 @@ def test_optimizers_treat_it_as_pairs_of_reals(names, settings):
         assert_close(trained(machine, is_paired=False), expected, 1e-9)
 
 
+@pytest.mark.parametrize("name", ["Muon", "Shampoo", "SOAP"])
+def test_a_vector_is_not_taken_for_a_matrix(name):
+    def trained(*plugins):
+        hp = context(contrib.AdamW, *plugins, learning_rate=0.1, beta1=0.9, beta2=0.9)
+        w = hp.NDArrayWeight(START.view(complex)[0, :, 0])
+        for _ in range(3):
+            np.sum(abs(w - 1j) ** 4).train()
+        return w.data
+
+    np.testing.assert_allclose(trained(getattr(contrib, name)), trained())
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (6, 2)])
+def test_muon_orthogonalises_a_complex_matrix(machine, shape):
+    hp = context(contrib.Muon, machine=machine, learning_rate=1.0)
+    w, slope = hp.NDArrayWeight(np.ones(shape, np.complex64)), START.view(complex).reshape(shape)
+    np.sum(w * slope.conj()).real.train()
+    u, s, vh = np.linalg.svd(slope / np.linalg.norm(slope), full_matrices=False)
+    for _ in range(5):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    scale = max(1, shape[1] / shape[0]) ** 0.5
+    np.testing.assert_allclose(w.data, 0.9 - scale * u * s @ vh, atol=1e-3)
+
+
 def test_adam_follows_torch():
     torch = pytest.importorskip("torch")
     model = Filter(context(contrib.Adam, learning_rate=0.1))

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from dlplugins import UnsupportedError, cond, nn, operation, scan, symbolic
+from dlplugins import UnsupportedError, cond, nn, operation, scan, symbolic, vmap, while_loop
 from dlplugins.training import terms
 from plugins_contrib import GradientAccumulation, LearningRate
 from tests.helpers import context
@@ -83,6 +83,30 @@ def own_ratio(rows, mask):
     return np.sum(rows * mask) / np.sum(mask)
 
 
+def members(loss):
+    return vmap(loss)(np.array([1.0, 2.0]))
+
+
+def turns(term, count=2):
+    def turn(carry):
+        return carry[0] + 1, carry[1] + term(carry[0])
+
+    return while_loop(lambda carry: carry[0] < count, turn, (0, 0.0), max_steps=count)[1]
+
+
+def newtons_root(a):
+    return while_loop(lambda x: abs(x * x - a) > 1e-9, lambda x: (x + a / x) / 2, 1.0, max_steps=40)
+
+
+def second_moments(b):
+    return b.out.T @ b.out / len(b.y)
+
+
+@operation
+def with_its_rows(rows):
+    return rows.sum(), rows
+
+
 EXACT = {
     "over a float": lambda b: b.squares.sum() / TEMPERATURE,
     "over literals": lambda b: b.squares.sum() / (2 * 2.0**2),
@@ -125,6 +149,14 @@ EXACT = {
     "labels in a scan": lambda b: scan(lambda s, x: (s + ce(x, b.labels), None), 0.0, steps(b.out))[
         0
     ],
+    "means of an ensemble": lambda b: members(lambda k: np.mean(k * b.squares)).sum(),
+    "sums of an ensemble": lambda b: members(lambda k: np.sum(k * b.squares)).mean(),
+    "labels in an ensemble": lambda b: members(lambda k: ce(k * b.out, b.labels)).mean(),
+    "a map of columns": lambda b: vmap(np.sum, 1)(b.squares).mean(),
+    "means in a while_loop": lambda b: turns(lambda i: b.squares[:, i].mean()),
+    "sums in a while_loop": lambda b: turns(lambda i: b.squares[:, i].sum()),
+    "one of two results": lambda b: with_its_rows(b.rows)[0],
+    "a complex mean": lambda b: np.mean((b.out - 1j * b.y) ** 2).real,
     "a ratio in an operation": lambda b: own_ratio(b.rows, b.mask),
     "a fixed matrix": lambda b: ce(b.out, b.labels) + np.sum((DIFFERENCES @ b.w) ** 2),
     "a fixed matrix and a sum": lambda b: b.squares.sum() + np.sum((DIFFERENCES @ b.w) ** 2),
@@ -171,6 +203,11 @@ REFUSED = {
     "variances": (lambda b: np.var(b.out, axis=0).sum(), "compares its rows"),
     "a variance spelt out": (lambda b: np.mean((b.out - b.out.mean()) ** 2), "compares its rows"),
     "the worst row": (lambda b: b.rows.max(), "compares its rows"),
+    "roots in an ensemble": (lambda b: members(lambda k: np.sqrt(np.mean(k * b.rows))), "`sqrt`"),
+    "an iterated mean": (lambda b: newtons_root(b.rows.mean()), "`while_loop`"),
+    "a while_loop of rows": (lambda b: turns(lambda i: b.rows[i], len(b.y)), "`while_loop`"),
+    "a determinant": (lambda b: np.linalg.det(second_moments(b)), "`det` of a mean"),
+    "an eigenvalue": (lambda b: np.linalg.eigh(second_moments(b))[0][-1], "`eigh` of a mean"),
     "padding over time": (padded_over_time, "different numbers of labels"),
     "padding on one side": (padded_or_not, "different numbers of labels"),
 }

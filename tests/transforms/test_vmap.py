@@ -27,6 +27,7 @@ from dlplugins import (
     symbolic,
     trace,
     vmap,
+    while_loop,
 )
 from dlplugins.transforms import derivatives
 from plugins_contrib import Adam, LearningRate
@@ -216,6 +217,26 @@ def test_a_jacobian_in_batches_of_any_size(hp, monkeypatch, mode, at_once):
     x = hp.NDArrayWeight(A)
     found = jacobian(np.sin(x).sum(0) @ B, x, mode=mode).predict()
     np.testing.assert_allclose(found, np.einsum("ij,jk->kij", np.cos(A), B))
+
+
+def test_branches_and_loops_take_no_rows(hp):
+    w = hp.DoubleWeight(2.0)
+
+    def row(x):
+        grown = while_loop(lambda c: c[0] < 9, lambda c: c * w, x, max_steps=5)
+        return cond(x[0] > 0, np.sin, np.cos, grown)
+
+    out = vmap(row)(A[:0])
+    assert (out.predict().shape, grad(out.sum(), w).predict()) == ((0, 3), 0)
+
+
+def test_fit_takes_a_loss_that_a_loop_gives():
+    def loss(out, y):
+        return scan(lambda total, k: (total + np.mean((k * out - y) ** 2), None), 0.0, A[0])[0]
+
+    hp = context(LearningRate, learning_rate=0.1)
+    for each in (loss, lambda out, y: 2 * loss(out, y)):
+        hp.Trainer(hp.Dense(3, 3), each).fit([(A, A)], 1, progress=False)
 
 
 def test_ptx_builds():
