@@ -66,7 +66,7 @@ ASSIGNMENTS = (_with_set, _with_added)
 
 def rows_set(new: Node, old: Node | None) -> list[Node]:
     """The values that were assigned to `old` to make `new`, if that is all that was done."""
-    found = []
+    found: list[Node] = []
     while new.op in (_with_set, identity):
         found += new.operands[1:2]
         new = new.operands[0]
