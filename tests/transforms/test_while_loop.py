@@ -31,6 +31,7 @@ from dlplugins.testing import check_gradients
 from plugins_contrib import LearningRate
 from tests.compiler.guards import guard_pages
 from tests.helpers import context, natively
+from tests.robustness.support import handling
 
 
 def newton(a, max_steps=40):
@@ -207,8 +208,8 @@ def test_ctrl_c_stops_a_loop_that_never_ends(machine, width):
         return (stop_gradient(x) * w).sum() * (count - end)
 
     loss(np.array(3)).train()
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         loss(np.array(-1)).train()
     assert (loss(np.array(2)).train(), hp.step) == (0, 2)
 
