@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from dlplugins.core.collecting import without_collecting
 from dlplugins.core.origins import Origin
 from dlplugins.graph.guards.packages import TRUST, Trust
 from dlplugins.graph.node import births
@@ -35,7 +36,7 @@ class Decisions(defaultdict[Origin, list[object]]):
         sys._getframe().f_trace_opcodes = True  # Or Python 3.12 would send no frame its opcodes.
         sys.settrace(self._enter)
         try:
-            call()
+            without_collecting(call)  # A finalizer would pass for part of the model.
         finally:
             sys.settrace(previous)
             self._made.clear()

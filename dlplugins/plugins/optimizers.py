@@ -42,7 +42,8 @@ class BaseOptimizer:
 
     def __init__(self, weight: Any, original_delta: Value) -> None:
         vars(self).update(weight=weight, original_delta=original_delta)
-        vars(self).update(_bodies=enclosing_bodies.get(), skipped_pieces=weight.skipped_pieces)
+        skipped = getattr(weight, "skipped_pieces", ())  # A schedule may be asked about a number.
+        vars(self).update(_bodies=enclosing_bodies.get(), skipped_pieces=skipped)
 
     @fusible
     def delta(self) -> Value:

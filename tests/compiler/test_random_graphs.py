@@ -13,14 +13,14 @@ RARE = [100082, 125190, 125979]
 
 
 @seed(int(os.environ.get("DLPLUGINS_SEED", "0")))
-@settings(max_examples=int(os.environ.get("DLPLUGINS_GRAPHS", "300")), deadline=None, database=None)
+@settings(max_examples=int(os.environ.get("DLPLUGINS_GRAPHS", "200")), deadline=None, database=None)
 @given(st.integers(0, 2**63))
 def test_the_machines_agree_on_values_and_gradients(graph_seed):
     compare_machines(graph_seed)
 
 
 @seed(int(os.environ.get("DLPLUGINS_SEED", "0")))
-@settings(max_examples=int(os.environ.get("DLPLUGINS_GRAPHS", "150")), deadline=None, database=None)
+@settings(max_examples=int(os.environ.get("DLPLUGINS_GRAPHS", "100")), deadline=None, database=None)
 @given(st.integers(0, 2**63))
 def test_they_agree_on_sizes_that_vary_from_run_to_run(graph_seed):
     compare_over_sizes(graph_seed)

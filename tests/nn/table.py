@@ -280,3 +280,18 @@ kernel_row(
     (2, 19, 7, 8),
     reference=lambda x: formulas.windows(x, (3, 3), 2).max((4, 5)),
 )
+
+
+def _spectrogram(x):
+    frames = np.lib.stride_tricks.sliding_window_view(x, 4)[::2]
+    return abs(frames @ np.exp(-0.5j * np.pi * np.outer(range(4), range(3)))).T.astype(x.dtype)
+
+
+def _overlapped(spectra):
+    frames = np.fft.irfft(spectra.T)
+    shifted = [np.pad(frame, (2 * at, 4 - 2 * at)) for at, frame in enumerate(frames)]
+    return (sum(shifted) / [1, 1, 2, 2, 2, 2, 1, 1]).astype(spectra.dtype)
+
+
+row("stft", lambda x: abs(nn.stft(x, 4, 2, center=False)), (10,), reference=_spectrogram)
+row("istft", lambda z: nn.istft(z + 0j, 4, 2, center=False), (3, 3), reference=_overlapped)

@@ -20,9 +20,8 @@ SUBJECTS = {subject for each in COMPARISONS for subject in each.subjects}
 # These say where a step runs, watch it or end a fit. None has a formula for an update.
 WITHOUT_A_FORMULA = {"Cuda", "DataParallel", "EarlyStopping"}
 WITHOUT_A_FORMULA |= {"Dumping", "LivePlot", "NanWatch", "TensorBoard"}
-WITHOUT_A_FORMULA |= {
-    "Pretrained"
-}  # tests/contrib/pretrained compares its models with their peers.
+# tests/contrib compares these with recorded models, and with the BFGS matrix written out.
+COMPARED_APART = {"Pretrained", "LBFGS"}
 
 
 def test_every_function_has_a_reference():
@@ -63,4 +62,4 @@ def test_every_model_has_a_reference():
 
 
 def test_every_plugin_that_shapes_an_update_has_a_reference():
-    assert set(contrib.__all__) - SUBJECTS == WITHOUT_A_FORMULA
+    assert set(contrib.__all__) - SUBJECTS == WITHOUT_A_FORMULA | COMPARED_APART
