@@ -1,5 +1,6 @@
 """Nothing that computes is shipped without an independent reference."""
 
+from tests.contrib import test_preconditioners
 import inspect
 from unittest import mock
 
@@ -20,8 +21,8 @@ SUBJECTS = {subject for each in COMPARISONS for subject in each.subjects}
 # These say where a step runs, watch it or end a fit. None has a formula for an update.
 WITHOUT_A_FORMULA = {"Cuda", "DataParallel", "EarlyStopping"}
 WITHOUT_A_FORMULA |= {"Dumping", "LivePlot", "NanWatch", "TensorBoard"}
-# tests/contrib compares these with recorded models, and with the BFGS matrix written out.
-COMPARED_APART = {"Pretrained", "LBFGS"}
+# tests/contrib compares these with recorded models, or with their papers written out in NumPy.
+COMPARED_APART = {"Pretrained", "LBFGS", *test_preconditioners.NAMES}
 
 
 def test_every_function_has_a_reference():
