@@ -1,6 +1,5 @@
 """Nothing that computes is shipped without an independent reference."""
 
-from tests.contrib import test_preconditioners
 import inspect
 from unittest import mock
 
@@ -8,6 +7,7 @@ import numpy as np
 
 import plugins_contrib as contrib
 from dlplugins import nn
+from tests.contrib import test_preconditioners
 from tests.helpers import context
 from tests.nn.cases import FAMILIES
 from tests.nn.table import NN_ROWS
