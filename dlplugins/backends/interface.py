@@ -23,8 +23,6 @@ Values = Sequence[object]
 Arrays = Sequence[Array]
 Cached = Callable[[Hashable, Callable[[], E]], E]
 """`cached(key, make)` gives what `make` gave for that key, in any context."""
-Commit = Callable[[Callable[[], int]], int]
-"""Is given the native call, as a built-in, to make at one stroke with whatever must follow it."""
 
 IMPORTED_AT = time.time()
 
@@ -94,7 +92,8 @@ class SizeTable(NamedTuple):
 class Binding(NamedTuple):
     """Code for the cells as they lie now. `run` takes arguments, `before`, results and `after`.
 
-    With steady cells, their version follows. With aliases, a `Commit` comes last.
+    With steady cells, their version follows. With aliases, a function comes last, which is given
+    the native call to make at one stroke with whatever must follow it.
     """
 
     run: Callable[[tuple[Any, ...]], int]

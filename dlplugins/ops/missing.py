@@ -14,6 +14,7 @@ from dlplugins.graph.spec import FLOAT64, Value
 from dlplugins.ops import statistics
 from dlplugins.ops.checks import guarded
 from dlplugins.ops.elementwise import as_dtype, cast, floating
+from dlplugins.ops.statistics import freedom_lost
 
 
 def _replaced(a: Value, fill: float) -> Value:
@@ -89,11 +90,9 @@ def _nanvar(
     keepdims: bool = False,
     correction: float | None = None,
 ) -> Value:
-    if ddof and correction is not None:
-        raise ArgumentError("Give `ddof` or `correction`, but not both.")
     a = _floating(a, dtype)
     centred = np.where(a == a, a - _nanmean(a, axis, keepdims=True), 0)
-    freedom = _present(a, axis, keepdims) - (ddof if correction is None else correction)
+    freedom = _present(a, axis, keepdims) - freedom_lost(ddof, correction)
     return _quotient(centred * centred, freedom, axis, keepdims)
 
 

@@ -183,6 +183,12 @@ def _(delta: Value, out: Value, x: Value, axes: Axes, ddof: float, keepdims: boo
     return [chain(scale, x - mean(x, axes=axes, keepdims=True))]
 
 
+def freedom_lost(ddof: float, correction: float | None) -> float:
+    if ddof and correction is not None:
+        raise ArgumentError("Give `ddof` or `correction`, but not both.")
+    return ddof if correction is None else correction
+
+
 @implements(np.var)
 def _var(
     a: Value,
@@ -193,12 +199,10 @@ def _var(
     keepdims: bool = False,
     correction: float | None = None,
 ) -> Value:
-    if ddof and correction is not None:
-        raise ArgumentError("Give `ddof` or `correction`, but not both.")
     if dtype is not None and np.dtype(dtype).kind != "f":
         raise UnsupportedError(f"A variance of layers needs a floating `dtype`, not {dtype}.")
     a = floating(as_dtype(a, dtype))
-    ddof = float(ddof if correction is None else correction)
+    ddof = float(freedom_lost(ddof, correction))
     return var(a, axes=axes_of(a, axis), ddof=ddof, keepdims=bool(keepdims))
 
 

@@ -97,7 +97,7 @@ class Executable:
 
 
 def _committing(entry: Entry) -> Entry:
-    """Code that writes cells in place is called by the `Commit` that ends its arrays."""
+    """Code that writes cells in place is called by the function that ends its arrays."""
     return lambda start, way, arrays: arrays[-1](partial(entry, start, way, arrays))  # type: ignore[operator]
 
 
