@@ -1,15 +1,17 @@
 """What Shampoo, SOAP and K-FAC share: a factor for each side of a weight, taken as a matrix."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dlplugins import Count, State, Value, only_if
+from dlplugins import Count, State, UnsupportedError, Value, only_if
 from plugins_contrib.adam import AdamW
+from plugins_contrib.stacks import Stack, Stacks, norms
 
 
-class Kronecker(AdamW):
+class Kronecker(AdamW, Stacks):  # type: ignore[misc]
     """A weight of more than two axes is taken as the matrix (first axis, the rest). The two parts
     of a complex matrix lie side by side in it.
 
@@ -22,32 +24,39 @@ class Kronecker(AdamW):
     largest_factor: Count = 1024
 
 
-def _sides(weight: Any) -> list[int]:
-    """The size of each factor, or 0 where there is none."""
-    if weight.ndim - weight.is_complex < 2 or not weight.size:
-        return [0, 0]
-    largest = weight.hp.largest_factor
-    return [n if n <= largest else 0 for n in (len(weight), weight.size // len(weight))]
+def _factor_shapes(weight: Any) -> list[tuple[int, ...]]:
+    """A side with no factor has an empty one."""
+    stack = Stack(weight)
+    if stack.ndim < 2 or not weight.size:
+        return [(0, 0)] * 2
+    sides, largest = (stack.shape[0], math.prod(stack.shape[1:])), weight.hp.largest_factor
+    return [(*stack.members, n, n) if n <= largest else (0, 0) for n in sides]
 
 
 def factor(side: int) -> State:
-    """Square `State` for one side. It is empty if that side has no factor."""
+    """Square `State` for one side of each member."""
 
     def start(weight: Any) -> Value:
-        return np.zeros([_sides(weight)[side]] * 2, np.promote_types(weight.dtype, "f4"))
+        return np.zeros(_factor_shapes(weight)[side], np.promote_types(weight.dtype, "f4"))
 
     return State(start)
 
 
-def as_matrix(x: Value) -> Value:
-    return x.reshape(len(x), -1)
+def stack_for(weight: Any, left: Value, right: Value) -> Stack:
+    stack = Stack(weight)
+    if any(x.size and x.shape[:-2] != stack.members for x in (left, right)):
+        raise UnsupportedError(
+            f"The factors of `{weight.name}` were started for other `member_axes` than it has now. "
+            "Give them to `hp.group` before its first step."
+        )
+    return stack
 
 
 def gathered(left: Value, right: Value, x: Value, kept: float) -> tuple[Value, Value]:
     """Moving averages of `x @ x.T` and of `x.T @ x`."""
     return (
-        kept * left + (1 - kept) * (x @ x.T) if left.size else left,
-        kept * right + (1 - kept) * (x.T @ x) if right.size else right,
+        kept * left + (1 - kept) * (x @ x.mT) if left.size else left,
+        kept * right + (1 - kept) * (x.mT @ x) if right.size else right,
     )
 
 
@@ -60,17 +69,21 @@ def when_due(weight: Any, updates: Value, refresh: Callable[[], None]) -> None:
     only_if(updates % weight.hp.precondition_every == 0, refresh)
 
 
+def traces(x: Value) -> Value:
+    found: Value = np.trace(x.astype(float), 0, -2, -1)[..., None, None]
+    return found
+
+
 def with_unit_trace(x: Value) -> Value:
     """Zeros if it is not finite, so that the step's own check, and not LAPACK, reports that."""
-    trace = np.trace(x.astype(float))
+    trace = traces(x)
     is_usable = np.isfinite(trace) & (trace > 0)
     scaled = np.where(is_usable & np.isfinite(x), x / np.where(is_usable, trace, 1), 0)
     return scaled.astype(x.dtype)
 
 
 def grafted(direction: Value, onto: Value) -> Value:
-    """`direction`, with the shape and the norm of `onto`."""
-    own, wanted = (np.sqrt(np.sum(np.square(x.astype(float)))) for x in (direction, onto))
-    scale = wanted / np.maximum(own, 1e-30)
-    scaled: Value = direction.reshape(onto.shape) * scale.astype(direction.dtype)
+    """Each matrix of `direction`, with the norm of that of `onto`."""
+    scale = norms(onto) / np.maximum(norms(direction), 1e-30)
+    scaled: Value = direction * scale.astype(direction.dtype)
     return scaled

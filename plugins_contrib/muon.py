@@ -6,6 +6,7 @@ import numpy as np
 
 from dlplugins import Count, Fraction, Models, NonNegative, Positive, State, Value, Weights, fusible
 from plugins_contrib.learning_rate import LearningRate
+from plugins_contrib.stacks import Stack, Stacks, norms
 from plugins_contrib.weight_decay import WeightDecay
 
 _DEFAULT_DECAY = 0.1
@@ -13,7 +14,7 @@ _LONGEST_RUN = 3
 """Each step multiplies the rounding error of `x.T @ x` by up to 12, until that is taken anew."""
 
 
-class Muon(LearningRate, WeightDecay):
+class Muon(LearningRate, WeightDecay, Stacks):
     """As `torch.optim.Muon`, but in the weight's own precision. For a matrix with gradient `g`:
 
     m = muon_momentum * m + (1 - muon_momentum) * g
@@ -58,8 +59,10 @@ class Muon(LearningRate, WeightDecay):
                 return super().delta()
             gradient, kept = self.stage_input(), hp.muon_momentum
             weight.muon_buffer = m = kept * weight.muon_buffer + (1 - kept) * gradient
-            x = self._orthogonalised(kept * m + (1 - kept) * gradient if hp.muon_nesterov else m)
-            inputs, outputs = weight.shape[1::-1] if weight.is_table else weight.shape[:2]
+            x, stack = kept * m + (1 - kept) * gradient if hp.muon_nesterov else m, Stack(weight)
+            x = stack.as_weight(self._orthogonalised(stack.as_matrices(x)))
+            is_table = weight.is_table or (stack.members and hp.role_of(weight).is_table)
+            inputs, outputs = stack.shape[1::-1] if is_table else stack.shape[:2]
             if hp.muon_scaling == "original":
                 direction: Value = x * max(1, outputs / inputs) ** 0.5
             else:
@@ -71,19 +74,17 @@ class Muon(LearningRate, WeightDecay):
             return _DEFAULT_DECAY if is_default else super().decay_rate()
 
         def _is_matrix(self) -> bool:
-            return bool(self.weight.ndim - self.weight.is_complex == 2)
+            return bool(Stack(self.weight).ndim == 2)
 
         def _orthogonalised(self, x: Any) -> Any:
             a, b, c = self.hp.muon_coefficients
-            # In float64, where the squares of a large gradient do not overflow.
-            norm = np.sqrt(np.sum(np.square(x.astype(float))))
-            x = x * (1 / np.maximum(norm, self.hp.muon_epsilon)).astype(x.dtype)
-            x = x[..., 0] + 1j * x[..., 1] if self.weight.is_complex else x
-            is_tall, steps = x.shape[0] > x.shape[1], self.hp.muon_steps
+            x = x * (1 / np.maximum(norms(x), self.hp.muon_epsilon)).astype(x.dtype)
+            x = x[..., ::2] + 1j * x[..., 1::2] if self.weight.is_complex else x
+            is_tall, steps = x.shape[-2] > x.shape[-1], self.hp.muon_steps
             # On a long matrix it is cheaper to gather a few steps into one small factor.
-            run = _LONGEST_RUN if max(x.shape) > 1.5 * min(x.shape) else 1
+            run = _LONGEST_RUN if max(x.shape[-2:]) > 1.5 * min(x.shape[-2:]) else 1
             for done in range(0, steps, run):
-                adjoint = x.T.conj() if self.weight.is_complex else x.T
+                adjoint = x.mT.conj() if self.weight.is_complex else x.mT
                 gram = adjoint @ x if is_tall else x @ adjoint
                 # A step's factor is `a * I + change`, and the run's is `scale * I + whole`.
                 scale, whole = a, (change := b * gram + c * (gram @ gram))

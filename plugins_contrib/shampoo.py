@@ -37,11 +37,9 @@ class Shampoo(Kronecker):
             factors = weight.shampoo_left, weight.shampoo_right
             if not (count := sum(x.size > 0 for x in factors)):
                 return adam
-            gradient = self.stage_input()
+            gradient, stack = self.stage_input(), kronecker.stack_for(weight, *factors)
             weight.shampoo_moment = m = hp.beta1 * weight.shampoo_moment + (1 - hp.beta1) * gradient
-            left, right = kronecker.gathered(
-                *factors, kronecker.as_matrix(gradient), hp.shampoo_beta
-            )
+            left, right = kronecker.gathered(*factors, stack.as_matrices(gradient), hp.shampoo_beta)
             weight.shampoo_left, weight.shampoo_right = left, right
 
             def root(x: Value) -> Value:
@@ -49,7 +47,7 @@ class Shampoo(Kronecker):
                     return x
                 values, vectors = np.linalg.eigh(kronecker.with_unit_trace(x))
                 powers = (np.maximum(values, 0) + hp.shampoo_epsilon) ** (-0.5 / count)
-                found: Value = (vectors * powers) @ vectors.T
+                found: Value = (vectors * powers[..., None, :]) @ vectors.mT
                 return found
 
             def refresh() -> None:
@@ -58,5 +56,5 @@ class Shampoo(Kronecker):
             kronecker.when_due(weight, weight.shampoo_updates, refresh)
             weight.shampoo_updates += 1
             roots = weight.shampoo_left_root, weight.shampoo_right_root
-            direction = kronecker.between(roots[0], kronecker.as_matrix(m), roots[1])
-            return kronecker.grafted(direction, adam)
+            direction = kronecker.between(roots[0], stack.as_matrices(m), roots[1])
+            return stack.as_weight(kronecker.grafted(direction, stack.as_matrices(adam)))

@@ -13,9 +13,9 @@ def _eigenvectors(x: Value) -> Value:
     """Rounding must choose neither among equal eigenvalues, nor the signs: each machine has its own."""
     if not x.size:
         return x
-    ramp = np.linspace(1, 2, len(x), dtype=x.dtype)
+    ramp = np.linspace(1, 2, x.shape[-1], dtype=x.dtype)
     vectors = np.linalg.eigh(kronecker.with_unit_trace(x) + np.diag(_TIE_BREAK * ramp))[1]
-    return np.where(np.sqrt(ramp) @ vectors < 0, -vectors, vectors)
+    return np.where(np.sqrt(ramp)[None] @ vectors < 0, -vectors, vectors)
 
 
 class SOAP(Kronecker):
@@ -48,20 +48,21 @@ class SOAP(Kronecker):
             weight, beta1, beta2 = self.weight, self.hp.beta1, self.hp.beta2
             if not (weight.soap_left.size or weight.soap_right.size):
                 return super().delta()
-            gradient, t = kronecker.as_matrix(self.stage_input()), weight.soap_updates
+            stack = kronecker.stack_for(weight, weight.soap_left, weight.soap_right)
+            gradient, t = stack.as_matrices(self.stage_input()), weight.soap_updates
             p, q = weight.soap_left_basis, weight.soap_right_basis
             g = np.where(t > 0, gradient, 0)
-            m = beta1 * kronecker.as_matrix(weight.soap_first_moment) + (1 - beta1) * g
-            v = beta2 * kronecker.as_matrix(weight.soap_second_moment)
-            v = v + (1 - beta2) * np.square(between(p.T, g, q))
-            weight.soap_first_moment = m.reshape(weight.shape)
-            weight.soap_second_moment = v.reshape(weight.shape)
+            m = beta1 * stack.as_matrices(weight.soap_first_moment) + (1 - beta1) * g
+            v = beta2 * stack.as_matrices(weight.soap_second_moment)
+            v = v + (1 - beta2) * np.square(between(p.mT, g, q))
+            weight.soap_first_moment = stack.as_weight(m)
+            weight.soap_second_moment = stack.as_weight(v)
             moves = t + (t == 0) * 1
             root = np.multiply((1 - beta2**moves) ** 0.5, 1.0).astype(m.dtype)
             correction = np.multiply(1 / (1 - beta1**moves), root).astype(m.dtype)
             size = np.sqrt(v) + self.hp.epsilon * root
-            scaled = between(p.T, m, q) * correction / np.where(size > 0, size, 1)
-            direction = between(p, scaled, q.T).reshape(weight.shape)
+            scaled = between(p.mT, m, q) * correction / np.where(size > 0, size, 1)
+            direction = stack.as_weight(between(p, scaled, q.mT))
 
             left, right = kronecker.gathered(weight.soap_left, weight.soap_right, gradient, beta2)
             weight.soap_left, weight.soap_right, weight.soap_updates = left, right, t + 1

@@ -7,7 +7,7 @@ from dlplugins.ops.convolution import Slide, Slides, Steps, correlate, correlate
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
-from dlplugins.runtime.linear_maps import AS_ROWS
+from dlplugins.runtime.tapping import CONVOLUTIONS
 
 Padding = tuple[tuple[int, int], ...]
 # The stride, the padding, the dilation and the groups.
@@ -70,17 +70,8 @@ def _convolution(x: Value, weight: Value, slides: Slides, groups: int) -> Value:
     return _from_image(correlate(_image(x, groups), _kernel(weight, groups), slides=slides))
 
 
-def _as_rows(
-    x: Value, delta: Value, weight: Value, slides: Slides, groups: int
-) -> tuple[Value, Value] | None:
-    if groups > 1:
-        return None
-    windows = patches(channels_last(x), weight.shape[2:], slides)
-    outputs = len(weight)
-    return windows.reshape(-1, weight.size // outputs), channels_last(delta).reshape(-1, outputs)
-
-
-AS_ROWS[_convolution] = _as_rows
+def _windows(x: Value, weight: Value, slides: Slides, groups: int) -> Value | None:
+    return patches(channels_last(x), weight.shape[2:], slides) if groups == 1 else None
 
 
 @Composite
@@ -97,6 +88,9 @@ def _transposed_convolution(
             raise ShapeError(f"A `padding` of {trims} leaves nothing of a transposed convolution.")
     operands = _image(x, groups), _kernel(weight, groups)
     return _from_image(correlate_transposed(*operands, slides=tuple(exact), shape=tuple(space)))
+
+
+CONVOLUTIONS.update({_convolution: _windows, _transposed_convolution: None})
 
 
 def _applied(op: Composite, x: Value, weight: Value, bias: Data | None, **params: object) -> Value:

@@ -25,7 +25,7 @@ from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.plugins.weights import Weight
 from dlplugins.runtime.computation import Mode, mode_source
-from dlplugins.runtime.linear_maps import AS_ROWS, rows_of_product
+from dlplugins.runtime.weight_roles import EMBEDDINGS
 from dlplugins.symbolic.shared import create_shared_variable
 
 if TYPE_CHECKING:
@@ -79,9 +79,6 @@ def _(x: Value, weight: Value, *bias: Value) -> Value:
     return out + bias[0] if bias else out
 
 
-AS_ROWS[dense] = rows_of_product
-
-
 class Dense(Affine):
     """`x @ weight + bias`, from (..., inputs) to (..., outputs). `weight` is (inputs, outputs)."""
 
@@ -103,6 +100,9 @@ def _embedding(table: Value, tokens: Value, padding_idx: int | None) -> Value:
     if padding_idx is None:
         return out
     return np.where((rows == padding_idx)[..., None], stop_gradient(out), out)
+
+
+EMBEDDINGS.add(_embedding)
 
 
 class Embedding(_Part):

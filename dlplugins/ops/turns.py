@@ -13,7 +13,7 @@ from dlplugins.graph.cell import Cell, within
 from dlplugins.graph.differentiation import active_slots
 from dlplugins.graph.guards.observing import observe_pure
 from dlplugins.graph.guards.packages import is_users
-from dlplugins.graph.node import Node, births
+from dlplugins.graph.node import Node, births, is_weight
 from dlplugins.graph.op import Values, as_node, input_node
 from dlplugins.graph.op_types import promoted
 from dlplugins.graph.program import flatten, rebuilt
@@ -30,6 +30,7 @@ from dlplugins.ops.bodies import (
 )
 from dlplugins.ops.effects import Effects, scope
 from dlplugins.ops.elementwise import cast
+from dlplugins.ops.shapes import transpose
 from dlplugins.ops.writes import common_spec, conformed, write_all
 
 _NOTHING = values_of(None)[1]
@@ -68,6 +69,8 @@ class Turn:
         walked = zip([*self.items, self.counter], [*sequences, np.zeros(1, int)], strict=True)
         self._firsts = {item: partial(_item, sequence, first_item) for item, sequence in walked}
         items = unflatten_tree(structure, self.items)
+        for sequence in sequences:
+            _note_if_weight(sequence)
 
         def call(held: list[Node]) -> object:
             steps = (*enclosing_steps.get(), self.counter)
@@ -177,6 +180,12 @@ def _varies(values: Sequence[Value], sources: set[Node]) -> list[bool]:
     program, nodes, _ = flatten(list(map(as_node, values)))
     active = active_slots(program, {slot for slot, node in enumerate(nodes) if node in sources})
     return [active[slot] for slot in program.outputs]
+
+
+def _note_if_weight(x: Value) -> None:
+    """It may be a stack, which an update that has no loss to look at could not tell otherwise."""
+    if isinstance(x, Node) and is_weight(leaf := x.operands[0] if x.op is transpose else x):
+        vars(leaf)["_was_mapped"] = True
 
 
 def _item(sequence: Value, at: int) -> Node:

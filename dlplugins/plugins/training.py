@@ -23,11 +23,12 @@ from dlplugins.plugins.tapes import Tapes
 from dlplugins.runtime.computation import Run, active, mode_source
 from dlplugins.runtime.evaluation import evaluate, values_within
 from dlplugins.runtime.instances import as_layers
-from dlplugins.runtime.linear_maps import LinearMap
+from dlplugins.runtime.linear_maps import LinearMaps
 from dlplugins.runtime.pairs import unpaired
 from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.runtime.step import NO_AUX, Step, find_deltas
 from dlplugins.runtime.updates import fitted_delta, run_fusible, step_with, unfused_backward
+from dlplugins.runtime.weight_roles import WeightRole, role_of
 from dlplugins.transforms.derivatives import jvp, vjp
 
 T = TypeVar("T")
@@ -92,18 +93,26 @@ class Training(Tapes):
         return find_deltas(self, as_layers(self, loss), weights)
 
     @contextmanager
-    def linear_maps(self) -> Iterator[list[LinearMap]]:
+    def linear_maps(
+        self, member_axes: Callable[[Any], Sequence[int]] | None = None
+    ) -> Iterator[LinearMaps]:
         """In `deltas`: a list that `super().deltas`, within the block, fills from its own pass.
 
-        It has each use of a trained weight by `Dense`, `x @ weight` or a convolution of one group.
+        It has each use of a trained weight by a matrix product or a convolution of one group.
+        `member_axes` gives those of a weight, in place of `role_of`.
         """
         run = _run_of_step("linear_maps")
-        before, found = run.linear_maps, list[LinearMap]()
+        found = LinearMaps(member_axes or (lambda weight: self.role_of(weight).member_axes))
+        before = run.linear_maps
         run.linear_maps = *before, found
         try:
             yield found
         finally:
             run.linear_maps = before
+
+    def role_of(self, weight: Node) -> WeightRole:
+        """What the loss that is being trained shows a weight to be: a stack, a table or neither."""
+        return role_of(weight, run.step if (run := active.get()) else None)
 
     def hessian_product(self, loss: object, vectors: Mapping[Any, Value]) -> dict[Any, Value]:
         """In `deltas`: the Hessian of `loss` by these weights, times a vector with a part for each."""

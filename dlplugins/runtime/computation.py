@@ -24,9 +24,10 @@ from dlplugins.ops.effects import without_traces
 from dlplugins.ops.modes import moving
 from dlplugins.runtime.families import standing_in
 from dlplugins.runtime.job import Job
-from dlplugins.runtime.linear_maps import LinearMap
+from dlplugins.runtime.linear_maps import LinearMaps
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Values
+from dlplugins.runtime.tapping import Tapped
 
 
 class Mode(NamedTuple):
@@ -112,7 +113,7 @@ class Run:
     """The statistics of the step's first forward pass, by the node that observed each."""
     draws_at_once: bool = False
     """Whether a draw is a value, as in a plugin's part of a step, and not a layer."""
-    linear_maps: tuple[list[LinearMap], ...] = ()
+    linear_maps: tuple[LinearMaps, ...] = ()
     """Lists that each pass fills."""
     is_updating: bool = False
     """Whether a fusible update is under way, which needs no job for its parts."""
@@ -172,9 +173,13 @@ class Computation:
         program: Program = without_traces({"program": self.program})["program"]
         return program
 
-    def inspected_by(self, hp: Evaluator) -> AbstractContextManager[object]:
-        wanted = hp.inspects and not is_tracing()
-        return assigned(inspecting, Inspector(hp, self.program, self.nodes) if wanted else None)
+    def inspected_by(
+        self, hp: Evaluator, taps: Tapped | None = None
+    ) -> AbstractContextManager[object]:
+        if not hp.inspects or is_tracing():
+            return assigned(inspecting, None)
+        nodes = [self.nodes[slot] for slot in taps.origins] if taps else self.nodes
+        return assigned(inspecting, Inspector(hp, (taps or self).program, nodes))
 
     @property
     def running_program(self) -> Program:

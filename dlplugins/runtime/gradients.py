@@ -15,10 +15,10 @@ from dlplugins.graph.spec import Value
 from dlplugins.runtime.computation import Computation, Run
 from dlplugins.runtime.diagnosis import locate
 from dlplugins.runtime.job import Job
-from dlplugins.runtime.linear_maps import linear_map, linear_slots
 from dlplugins.runtime.policy import Usage
 from dlplugins.runtime.protocols import Evaluator, Trainable
 from dlplugins.runtime.shipped import traces_users_code
+from dlplugins.runtime.tapping import Tapped, tapped
 
 
 class Gradient:
@@ -37,16 +37,16 @@ class Gradient:
         chosen = set(weights)
         self._wanted = tuple([leaf in chosen for leaf in computation.inputs])
         self._weights: list[Trainable] = list(compress(computation.inputs, self._wanted))  # type: ignore[arg-type]
-        program = computation.program
-        self._maps = (
-            linear_slots(program, chosen_inputs(program, self._wanted)) if finds_maps else []
-        )
+        self._taps: Tapped | None = None
+        if finds_maps:
+            shown = (*computation.program.outputs, *(slot for _, slot in computation.observations))
+            self._taps = tapped(computation.program, self._wanted, shown)
 
     def job(self, is_passing: bool = False) -> Job:
-        purpose = ("deltas", self._losses, self._wanted, *self._maps)
+        purpose = ("deltas", self._losses, self._wanted, *["maps"] * bool(self._taps))
         computation = self._computation
         usage = Usage(computation.program, trains=True)
-        may_vary = not self._maps  # Their slots are those of its own program.
+        may_vary = not self._taps  # They were made for the sizes of its own program.
         self._job = computation.job(self._hp, purpose, usage, (), may_vary, is_passing)
         return self._job
 
@@ -69,26 +69,35 @@ class Gradient:
         rest = iter(results[len(computation.roots) :])
         for node, _ in computation.observations:
             run.observed.setdefault(node, next(rest))
-        applied = [(computation.nodes[at], next(rest)) for at in self._maps]
-        maps = [linear_map(node, x, next(rest)) for node, x in applied]
-        for wanted in run.linear_maps:
-            wanted[:] = filter(None, maps)
+        if taps := self._taps:
+            leaves = computation.inputs
+            shown = [(next(rest), next(rest)) for _ in taps.layouts]
+            uses = [
+                (layout, *pair, next(rest))
+                for layout, pair in zip(taps.layouts, shown, strict=True)
+            ]
+            for maps in run.linear_maps:
+                maps.restart({leaves[at]: reason for at, reason in taps.missed.items()})
+                for layout, x, ran, delta in uses:
+                    if delta is not None:
+                        maps.add(leaves[layout.weight], layout, x, ran, delta)
         deltas = zip(self._weights, rest, strict=True)
         return results[: len(computation.roots)], {w: d for w, d in deltas if d is not None}
 
     def body(self, arguments: Sequence[Value]) -> list[Any]:
-        """The values of the roots, the statistics and the linear maps' inputs. Then the delta, or
-        None, of each of those maps and of each weight.
+        """The values of the roots, of the statistics, and of what any taps show. Then the delta, or
+        None, of each tap and of each weight.
         """
-        computation, executor = self._computation, self._hp.executor
-        program = computation.running_program
+        computation, executor, taps = self._computation, self._hp.executor, self._taps
+        program = taps.program if taps else computation.running_program
         inputs = computation.input_values(arguments, training=True, stepping=True)
-        sources = [*self._maps, *chosen_inputs(program, self._wanted)]
-        shown = [*program.outputs, *(slot for _, slot in computation.observations)]
-        shown += [program.instructions[at][1][0] for at in self._maps]
+        probes = [filled(spec, 0) for spec in program.input_specs[len(inputs) :]]
+        wanted = chosen_inputs(program, [*self._wanted, *[False] * len(probes)])
+        sources, shown = [*(taps.probes if taps else ()), *wanted], list(program.outputs)
+        shown += [] if taps else [slot for _, slot in computation.observations]
         if (
             self._job
-            and not self._maps
+            and not taps
             and not is_tracing()
             and executor.policy.should_run_op_by_op(self._job.usage, self._job.interpreted_runs)
         ):
@@ -96,8 +105,8 @@ class Gradient:
             if run and (results := run(inputs, self._losses, shown)) is not None:
                 return results
         try:
-            with computation.inspected_by(self._hp):
-                sweep = Sweep(program, inputs, set(sources))
+            with computation.inspected_by(self._hp, taps):
+                sweep = Sweep(program, inputs + probes, set(sources))
         except BoundsError as error:
             locate(error, computation, inputs)
             raise

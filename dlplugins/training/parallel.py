@@ -155,9 +155,9 @@ class DataParallel(Trainers):
         agreement.require_same_layout([list(compress(layouts[0], each)) for each in reached])
         return mean_value(values, shares), mean_deltas(own, shares[self.rank])
 
-    def linear_maps(self) -> Any:
+    def linear_maps(self, member_axes: Any = None) -> Any:
         self._refuse_if_shared("linear_maps")
-        return super().linear_maps()
+        return super().linear_maps(member_axes)
 
     def hessian_product(self, loss: object, vectors: Any) -> Any:
         self._refuse_if_shared("hessian_product")

@@ -18,6 +18,7 @@ from dlplugins.ops.bodies import in_context, is_outside, maker
 from dlplugins.ops.modes import moving
 from dlplugins.ops.ordering import after, behind_barrier
 from dlplugins.runtime.computation import Draw
+from dlplugins.runtime.weight_views import CALLS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,6 +51,7 @@ def _results(*operands: Value, body: Program) -> Value:
 
 
 recomputed = _Recomputed(_results, "recompute")
+CALLS.add(recomputed)
 
 
 def recompute(f: Callable[P, R]) -> Callable[P, R]:
