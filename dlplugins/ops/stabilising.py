@@ -12,6 +12,7 @@ from dlplugins.graph.spec import Value
 from dlplugins.ops.activations import log_softmax, logsumexp, sigmoid, softmax, softplus
 from dlplugins.ops.elementwise import add, exp, expm1, log, log1p, subtract
 from dlplugins.ops.linalg.polar import as_polar
+from dlplugins.ops.linalg.spectral_functions import as_spectral
 from dlplugins.ops.products import matmul
 from dlplugins.ops.reductions import total
 
@@ -68,7 +69,7 @@ def _stable_product(a: Value, b: Value) -> Rewrite:
     if isinstance(a, Node) and a.op is pick and isinstance(b, Node) and b.op is pick:
         stable = as_polar(a, b)
         return None if stable is None else (stable, (a, b))
-    return None
+    return as_spectral(a, b) if isinstance(a, Node) and isinstance(b, Node) else None
 
 
 def _stabilised(op: Op, rewrite: Callable[..., Rewrite]) -> Callable[..., Value]:

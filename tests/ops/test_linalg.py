@@ -187,14 +187,63 @@ def test_tied_eigenvalues_spare_spans_and_other_vectors():
         check_gradients(largest, q * [1, 1, 3] @ q.T, order=1)
 
 
+SPELLINGS = [
+    lambda u, f, vh: u * f @ vh,
+    lambda u, f, vh: u / (1 / (f + 9))[None] @ vh - 9 * (u * 1 @ vh),
+    lambda u, f, vh: u @ np.diag(f) @ vh,
+    lambda u, f, vh: u @ (f[:, None] * vh),
+]
+
+
+@pytest.mark.parametrize("values", [[1, 1, 1], [0, 0, 2], [1, 1 + 1e-11, 1 + 1e-5], [-1, 1, 2]])
+def test_a_function_of_a_symmetric_matrix_at_ties(values):
+    q, delta = orthogonal(3, 3), normal(3, 3)
+    start = q * values @ q.T
+    slope = scipy.linalg.expm_frechet(start, (delta + delta.T) / 2)[1]
+    for spelling in SPELLINGS:
+        a = PLAIN.constant(start)
+        w, v = la.eigh((a + a.T) / 2)
+        assert_close(grad(np.sum(spelling(v, np.exp(w), v.T) * delta), a).predict(), slope)
+
+    def normalised(a):
+        v, f = la.eigh(a).eigenvectors, np.exp(la.eigvalsh(a))
+        return v * (f / f.sum()) @ v.T
+
+    check_gradients(normalised, start, order=1)
+
+
+@pytest.mark.parametrize("a", [*TIED.values(), np.diag([1.0, 0, 0]), np.eye(3, 2) * [1, 0]])
+def test_a_function_of_singular_values_at_ties(a):
+    def shrunk(a):
+        u, s, vh = la.svd(a, full_matrices=False)
+        return [spelling(u, np.tanh(s), vh) for spelling in (SPELLINGS[0], *SPELLINGS[2:])]
+
+    check_gradients(shrunk, a, order=1)
+
+
+def test_functions_of_matrices_natively_and_to_the_second_order():
+    def functions(a):
+        (w, v), (u, s, vh) = la.eigh(a), la.svd(a[..., :2], full_matrices=False)
+        return v * np.sin(w)[..., None, :] @ v.mT, u * np.sin(s)[..., None, :] @ vh
+
+    check_gradients(functions, normal(2, 3, 3))
+    a = PLAIN.constant(np.eye(3))
+    slope = grad(sum(np.cos(each).sum() for each in functions(a)), a)
+    assert np.isfinite(slope.predict()).all()
+    assert_close(natively(PLAIN, slope), slope.predict())
+    assert not np.isfinite(hessian(functions(a)[0].sum(), a).predict()).all()
+    w, v = la.eigh(PLAIN.constant(normal(3, 3)))
+    assert_close(grad(np.trace(v * w @ v.T), v).predict(), (2 * v * w).predict())
+
+
 def by_svd(a):
     u, s, vh = la.svd(a, full_matrices=False)
-    return u * s @ vh
+    return np.einsum("ij,j,jk->ik", u, s, vh)
 
 
 def by_eigh(a):
     values, vectors = la.eigh(a)
-    return vectors * values @ vectors.T
+    return np.einsum("ij,j,kj->ik", vectors, values, vectors)
 
 
 @pytest.mark.parametrize(

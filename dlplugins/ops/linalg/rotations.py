@@ -3,6 +3,7 @@
 Tied vectors are any basis of their span, and have no derivative. A function of the span alone has
 one, and its deltas cancel. They cancel too for a function that weighs the vectors by their values,
 but there the quotient of the two zeros is needed and has been lost, so the result is NaN.
+`spectral_functions.py` keeps it for the usual spellings.
 """
 
 import numpy as np
@@ -15,11 +16,11 @@ _NOISE = 16
 """Units of rounding."""
 
 
-def _noise_of(sizes: Value) -> Value:
+def noise_of(sizes: Value) -> Value:
     return sizes * (_NOISE * float(np.finfo(sizes.dtype).eps))
 
 
-def _pairs(x: Value) -> tuple[Value, Value]:
+def pairs(x: Value) -> tuple[Value, Value]:
     return x[..., None], x[..., None, :]
 
 
@@ -30,7 +31,7 @@ def column_sizes(delta: Value) -> Value:
 
 def _cancels(twist: Value, sizes: Value) -> Value:
     """Never where the deltas are zero, which is where forward mode transposes a rule."""
-    return np.abs(twist) < _noise_of(np.add(*_pairs(sizes)))
+    return np.abs(twist) < noise_of(np.add(*pairs(sizes)))
 
 
 def over_gaps(twist: Value, sizes: Value, values: Value, of_values: Value | None) -> Value:
@@ -39,22 +40,22 @@ def over_gaps(twist: Value, sizes: Value, values: Value, of_values: Value | None
     `twist` is antisymmetric, and was made from deltas whose columns have those `sizes`.
     """
     same = on_diagonal(values.shape[-1])
-    left, right = _pairs(values)
+    left, right = pairs(values)
     gaps = right - left
-    is_tied = np.abs(gaps) <= _noise_of(np.maximum(np.abs(left), np.abs(right)))
+    is_tied = np.abs(gaps) <= noise_of(np.maximum(np.abs(left), np.abs(right)))
     twist = np.where(same, 0, twist)
     cancels = _cancels(twist, sizes)
     slopes = 1 / np.where(same, 1, np.where(is_tied, 0, gaps))
     if of_values is None:  # Rounding is taken from the value alone, and not from its derivative.
         return chain(twist - stop_gradient(np.where(cancels, twist, 0)), slopes)
     # A vector with no delta may have been weighed by 0, which its value's delta gives away.
-    is_used, has_delta = np.logical_or(*_pairs(of_values != 0)), np.add(*_pairs(sizes)) != 0
-    is_close = np.abs(gaps) <= _noise_of(_largest(values))
+    is_used, has_delta = np.logical_or(*pairs(of_values != 0)), np.add(*pairs(sizes)) != 0
+    is_close = np.abs(gaps) <= noise_of(largest(values))
     is_lost = np.where(has_delta, cancels & is_close, is_used & is_tied) & ~same
     return chain(twist, slopes) + nan_where(is_lost, values)
 
 
-def _largest(values: Value) -> Value:
+def largest(values: Value) -> Value:
     """They are sorted, so it is at one end."""
     return np.maximum(np.abs(values[..., None, :1]), np.abs(values[..., None, -1:]))
 
