@@ -77,6 +77,10 @@ class Muon(LearningRate, WeightDecay, Stacks):
             return bool(Stack(self.weight).ndim == 2)
 
         def _orthogonalised(self, x: Any) -> Any:
+            def adjoint(x: Any) -> Any:
+                """Only half of a matrix's product with this is computed."""
+                return x.mT.conj() if self.weight.is_complex else x.mT
+
             a, b, c = self.hp.muon_coefficients
             x = x * (1 / np.maximum(norms(x), self.hp.muon_epsilon)).astype(x.dtype)
             x = x[..., ::2] + 1j * x[..., 1::2] if self.weight.is_complex else x
@@ -84,14 +88,13 @@ class Muon(LearningRate, WeightDecay, Stacks):
             # On a long matrix it is cheaper to gather a few steps into one small factor.
             run = _LONGEST_RUN if max(x.shape[-2:]) > 1.5 * min(x.shape[-2:]) else 1
             for done in range(0, steps, run):
-                adjoint = x.mT.conj() if self.weight.is_complex else x.mT
-                gram = adjoint @ x if is_tall else x @ adjoint
+                gram = adjoint(x) @ x if is_tall else x @ adjoint(x)
                 # A step's factor is `a * I + change`, and the run's is `scale * I + whole`.
-                scale, whole = a, (change := b * gram + c * (gram @ gram))
+                scale, whole = a, (change := b * gram + c * (gram @ adjoint(gram)))
                 for _ in range(1, min(run, steps - done)):
                     half = a * gram + change @ gram
                     gram = a * half + half @ change
-                    change = b * gram + c * (gram @ gram)
+                    change = b * gram + c * (gram @ adjoint(gram))
                     scale, whole = scale * a, a * whole + scale * change + whole @ change
                 x = scale * x + (x @ whole if is_tall else whole @ x)
             return np.stack([x.real, x.imag], -1) if self.weight.is_complex else x

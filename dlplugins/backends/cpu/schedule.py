@@ -7,6 +7,7 @@ from itertools import accumulate, chain
 from typing import NamedTuple
 
 from dlplugins.backends.cpu.products import product_kernel
+from dlplugins.backends.cpu.symmetric import symmetric_kernel
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.cpu.tiling import kernel_of, map_nests, reduction_nests, task_count
 from dlplugins.compiler.dependences import Unit
@@ -150,6 +151,7 @@ def _template(whole: Stage, target: Target, is_invariant: _IsInvariant) -> _Temp
 
     for stage in map(canonical, _shortened(canonical(whole))):
         product = product_kernel(stage, target, is_invariant) if stage.factors else None
+        product = product and (symmetric_kernel(stage, product[1], target, is_invariant) or product)
         copies, kernel = product or ([], _kernel(stage, target))
         for copy in copies:
             if all(is_invariant(load.buffer) for load in copy.loads):

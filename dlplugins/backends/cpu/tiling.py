@@ -15,6 +15,7 @@ from dlplugins.graph.sizes import divides, hint, varies
 SMALLEST_TASK = 2500
 TASKS_PER_THREAD = 8
 HORIZONTAL_COST = 5
+MOST_TURNED_COST = 4
 
 
 def interleaving(stage: Stage) -> int:
@@ -112,7 +113,12 @@ def _square_axes(stage: Stage, fixed: int, lanes: int) -> tuple[int, int] | None
     axes = [axis for axis in range(fixed, stage.rank) if stage.extents[axis] >= lanes]
     targets = stage.targets(Write.SET)
     columns = next((a for a in axes if all(each.is_contiguous(a) for each in targets)), None)
-    if columns is None or not targets or stage.scatters or arithmetic_cost(stage.values) > 4:
+    if (
+        columns is None
+        or not targets
+        or stage.scatters
+        or arithmetic_cost(stage.values) > MOST_TURNED_COST
+    ):
         return None
     direct = [each for each in stage.loads if not each.indices]
     crossing = [each for each in direct if each.varies(columns) and not each.is_contiguous(columns)]
