@@ -65,6 +65,14 @@ def between(left: Value, x: Value, right: Value) -> Value:
     return x @ right if right.size else x
 
 
+def of_both(function: Callable[[Value], Value], left: Value, right: Value) -> tuple[Value, Value]:
+    """Factors of one size are stacked, so that threads decompose them side by side."""
+    if left.size and left.shape == right.shape:
+        both = function(np.stack([left, right]))
+        return both[0], both[1]
+    return function(left) if left.size else left, function(right) if right.size else right
+
+
 def when_due(weight: Any, updates: Value, refresh: Callable[[], None]) -> None:
     only_if(updates % weight.hp.precondition_every == 0, refresh)
 

@@ -43,15 +43,15 @@ class Shampoo(Kronecker):
             weight.shampoo_left, weight.shampoo_right = left, right
 
             def root(x: Value) -> Value:
-                if not x.size:
-                    return x
                 values, vectors = np.linalg.eigh(kronecker.with_unit_trace(x))
-                powers = (np.maximum(values, 0) + hp.shampoo_epsilon) ** (-0.5 / count)
-                found: Value = (vectors * powers[..., None, :]) @ vectors.mT
+                powers = (np.maximum(values, 0) + hp.shampoo_epsilon) ** (-0.25 / count)
+                half = vectors * powers[..., None, :]
+                found: Value = half @ half.mT
                 return found
 
             def refresh() -> None:
-                weight.shampoo_left_root, weight.shampoo_right_root = root(left), root(right)
+                found = kronecker.of_both(root, left, right)
+                weight.shampoo_left_root, weight.shampoo_right_root = found
 
             kronecker.when_due(weight, weight.shampoo_updates, refresh)
             weight.shampoo_updates += 1

@@ -11,11 +11,10 @@ _TIE_BREAK = 1e-6
 
 def _eigenvectors(x: Value) -> Value:
     """Rounding must choose neither among equal eigenvalues, nor the signs: each machine has its own."""
-    if not x.size:
-        return x
     ramp = np.linspace(1, 2, x.shape[-1], dtype=x.dtype)
     vectors = np.linalg.eigh(kronecker.with_unit_trace(x) + np.diag(_TIE_BREAK * ramp))[1]
-    return np.where(np.sqrt(ramp)[None] @ vectors < 0, -vectors, vectors)
+    signed: Value = vectors * np.copysign(1, np.sqrt(ramp)[None] @ vectors)
+    return signed
 
 
 class SOAP(Kronecker):
@@ -68,8 +67,8 @@ class SOAP(Kronecker):
             weight.soap_left, weight.soap_right, weight.soap_updates = left, right, t + 1
 
             def refresh() -> None:
-                weight.soap_left_basis = _eigenvectors(left)
-                weight.soap_right_basis = _eigenvectors(right)
+                found = kronecker.of_both(_eigenvectors, left, right)
+                weight.soap_left_basis, weight.soap_right_basis = found
 
             kronecker.when_due(weight, t, refresh)
             return direction

@@ -13,6 +13,7 @@ from dlplugins.graph.op import OPERATIONS, Op
 from dlplugins.graph.op_types import Composite, Hosted
 from dlplugins.graph.program import Program
 from dlplugins.graph.sizes import ShapeEnv, Size
+from dlplugins.ops.linalg import Lapack
 
 _PLAIN = (type(None), bool, int, float, str, range, np.generic, Size)
 
@@ -35,7 +36,7 @@ def _compiler() -> bytes | None:
 
 
 def fingerprint(source: Program | str, env: ShapeEnv | None, *settings: object) -> bytes | None:
-    """Of a program or of its LLVM IR. A program that calls Python has none."""
+    """Of a program or of its LLVM IR. A program that calls Python, other than for LAPACK, has none."""
     assumed = ([each.hint for each in env.variables], list(env.guards)) if env else None
     try:
         if (compiler := _compiler()) is None:
@@ -87,4 +88,4 @@ class _Writer:
 
 
 def _is_named(op: Op) -> bool:
-    return OPERATIONS.get(op.name) is op and not isinstance(op, Hosted)
+    return OPERATIONS.get(op.name) is op and (isinstance(op, Lapack) or not isinstance(op, Hosted))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from toolz import unique
 
-from dlplugins.compiler.loop_ir import Callback, Item, Loop, Stage, functions
+from dlplugins.compiler.loop_ir import Callback, Item, Loop, Routine, Stage, functions
 from dlplugins.compiler.memory_plan import Kernel, Scheduled
 from dlplugins.graph.sizes import hint
 from dlplugins.graph.spec import BOOL
@@ -22,7 +22,7 @@ def listing(
                 yield indent + describe_loop(statement)
             yield from listing(statement.body, seconds, depth + 1)
         elif isinstance(statement, Callback):
-            yield f"{indent}{statement.name}, in Python"
+            yield f"{indent}{statement.name}{'' if isinstance(statement, Routine) else ', in Python'}"
         else:
             yield indent + time_column(seconds) + _describe_kernel(statement)
 

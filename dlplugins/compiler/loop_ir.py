@@ -473,6 +473,10 @@ class Callback(CustomCall):
         return replace(self, inputs=inputs, outputs=outputs)
 
 
+class Routine(Callback):
+    """A call, like that, into code that the backend writes by hand for this `name`."""
+
+
 Statement = Stage | CustomCall | Loop["Statement"]
 
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from toolz import groupby
 
+from dlplugins.compiler.signs import hides_signs
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Op, as_node, input_node
 from dlplugins.graph.op_types import bundle, pick, unbundled
@@ -14,7 +15,7 @@ from dlplugins.graph.sizes import hint
 from dlplugins.graph.spans import whole
 from dlplugins.ops import shapes
 from dlplugins.ops.indexing import ROW_UPDATES, gather
-from dlplugins.ops.linalg.spectra import VALUES_ALONE
+from dlplugins.ops.linalg.spectra import VALUES_ALONE, eigh, eigh_of_any_signs
 from dlplugins.ops.loops import scan_op
 from dlplugins.ops.products import contract
 
@@ -43,6 +44,8 @@ def rearranged(outputs: list[Node], inputs: list[Node]) -> Program:
             new[node] = operands[0].operands[dict(node.params)["part"]]
         elif node.op is pick and uses[node.operands[0]] == 1 and (alone := _alone(node)):
             new[node] = as_node(alone(*operands[0].operands))
+        elif node.op is eigh and hides_signs(node, nodes, outputs):
+            new[node] = as_node(eigh_of_any_signs(*operands))
         elif new:
             new[node] = Node(node.op, operands, node.params, node.spec) if operands else node
         if node.op is shapes.embed and hint(node.size) >= _STORED_ONCE_FROM:

@@ -65,7 +65,13 @@ def simplify(program: Program, substitutes: Substitutes | None = None) -> Progra
             program = complex_values.on_pairs(pruned(outputs, inputs), inputs)
             inputs = [input_node(spec) for spec in program.input_specs]
             outputs = _Simplifier(substitutes or {}, _REWRITES_OF_PARTS).inline(program, inputs)
-    return rearranged(outputs, inputs)
+    program = rearranged(outputs, inputs)
+    # Rearranging may have made a call that has a substitute.
+    for op, slots, params, _ in program.instructions:
+        substitute = (substitutes or {}).get(op) if isinstance(op, Hosted) else None
+        if substitute and substitute(*program.specs_at(slots), **dict(params)):
+            return simplify(program, substitutes)
+    return program
 
 
 def _repeated_number(node: Node) -> np.number | np.bool | None:

@@ -58,7 +58,9 @@ left_shift, right_shift = ufunc(np.left_shift), ufunc(np.right_shift)
 
 ufunc(np.remainder, unchanged, lambda d, out, a, b: chain(d, -np.floor_divide(a, b)))
 ufunc(np.fmod, unchanged, lambda d, out, a, b: chain(d, -np.rint((a - out) / b)))
-ufunc(np.copysign, lambda d, out, a, b: chain(d, np.sign(cast(a, out.dtype)) * np.sign(out)))
+copysign = ufunc(
+    np.copysign, lambda d, out, a, b: chain(d, np.sign(cast(a, out.dtype)) * np.sign(out))
+)
 ufunc(np.nextafter, unchanged)
 
 

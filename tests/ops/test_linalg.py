@@ -19,6 +19,7 @@ from dlplugins import (
     linalg,
     symbolic,
 )
+from dlplugins.backends.cpu.plan import Plan
 from dlplugins.compiler.simplify import simplify
 from dlplugins.graph.program import flatten
 from dlplugins.ops.linalg import Lapack
@@ -143,6 +144,50 @@ def test_values_alone_are_computed_without_vectors(side):
     assert set(calls_of(values)) == set(VALUES_ALONE.values())
     expected = hp.predict(values)
     assert_close(natively(hp, values), expected)
+
+
+def runs_in_python(layers):
+    return bool(Plan(flatten(layers).program).callbacks)
+
+
+@pytest.mark.parametrize(
+    ("side", "dtype"), [(1, "f4"), (3, "f8"), (17, "f4"), (70, "f8"), (280, "f4")]
+)
+def test_the_native_eigensolver(side, dtype):
+    x, q = normal(side, side), orthogonal(side, side)
+    spectra = np.logspace(0, -20, side), np.arange(side) % 2 * 1e30
+    kinds = [x + x.T, x * 0, x * 0 + 1, x[:, :2] @ x[:, :2].T * 1e-30, np.diag(x[0])]
+    a = np.array([*kinds, *(q * each @ q.T for each in spectra)], dtype)
+    hp = context(machine="numpy", dtype=dtype)
+    w, v = la.eigh(hp.constant(np.tril(a)))
+    layers = [w, v * w[:, None] @ v.mT, v.mT @ v * (v.mT @ v), la.eigvalsh(hp.constant(a[0]))]
+    assert not runs_in_python(layers)
+    values, whole, squares, alone = natively(hp, layers)
+    tolerance = 20 * side**0.5 * np.finfo(dtype).eps
+    sizes = np.abs(expected := la.eigvalsh(a.astype(float))).max(-1, keepdims=True)
+    assert (np.abs(values - expected) <= tolerance * sizes).all()
+    assert (np.abs(whole - a) <= tolerance * sizes[..., None]).all()
+    assert (np.abs(alone - expected[0]) <= tolerance * sizes[0]).all()
+    assert np.abs(squares - np.eye(side)).max() <= tolerance
+
+
+def test_eigenvectors_whose_signs_are_seen_are_lapacks():
+    a = PLAIN.constant(normal(2, 3, 3))
+    w, v = la.eigh(a)
+    for seen in (
+        v,
+        v.mT @ v,
+        v @ v,
+        v[0] @ v[1].T,
+        (v * v.mT).sum(),
+        v**3,
+        abs(v + 1),
+        abs(v + v.mT),
+    ):
+        assert runs_in_python([seen])
+    hidden = [abs(v), v**2, v * np.copysign(1, normal(1, 3) @ v), grad(np.sin(w).sum(), a)]
+    assert not runs_in_python(hidden)
+    assert_close(natively(PLAIN, hidden), PLAIN.predict(hidden))
 
 
 def test_a_solve_by_a_factor_has_the_whole_gradient_by_that_factor():

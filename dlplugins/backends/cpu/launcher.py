@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from toolz import unique
 
 from dlplugins.backends.cpu.artifact import CALLBACK_AT, CONSTANTS, ENTRY
+from dlplugins.backends.cpu.eigensolver import emit_eigensolver
 from dlplugins.backends.cpu.emitter import emit_nest
 from dlplugins.backends.cpu.size_table import emit_size_table, reserve_sizes
 from dlplugins.backends.llvm.builder import Function, Module, fixed_pointer
@@ -22,6 +23,7 @@ from dlplugins.compiler.loop_ir import (
     Callback,
     Loop,
     MemorySpace,
+    Routine,
     walk,
 )
 from dlplugins.compiler.memory_plan import Kernel, Part, Scheduled
@@ -138,7 +140,11 @@ class _Launcher:
                 self._emit_one(statement)
 
     def _emit_one(self, statement: Scheduled) -> None:
-        if isinstance(statement, Callback):
+        if isinstance(statement, Routine):
+            specs = [spec for _, spec in statement.inputs + statement.outputs]
+            name = emit_eigensolver(self.code.module, specs, self.plan.target.vector_bytes)
+            self.code.call(name, list(map(self.pointer, statement.buffers())))
+        elif isinstance(statement, Callback):
             self._call_back(statement)
         elif isinstance(statement, Loop):
             (self._launch_loop if statement.parallel else self._loop)(statement)

@@ -52,7 +52,7 @@ class Plan:
         loops = [each for each in statements if isinstance(each, Loop) and each.parallel]
         self.timers = len(self.kernels) + len(loops)
         self.is_parallel = bool(loops) or any(kernel.parallel for kernel in self.kernels)
-        self.callbacks = [each for each in statements if isinstance(each, Callback)]
+        self.callbacks = [each for each in statements if type(each) is Callback]
         self.memory = Memory([kept, *self.statements, kept])
         kept_bytes = sum(buffer.nbytes for buffer in kept.buffers())
         self.prepares = 4 * kept_bytes > hint(self.memory.arena_bytes)

@@ -14,7 +14,7 @@ from dlplugins.ops import (
     winograd,
 )
 from dlplugins.ops.convolution import Slides
-from dlplugins.ops.linalg import factorisations, small, solves
+from dlplugins.ops.linalg import factorisations, native_eigh, small, solves, spectra
 
 
 def _attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
@@ -39,6 +39,10 @@ def _if_small(composite: Composite) -> Callable[..., Composite | None]:
     return lambda *specs, **_: composite if small.applies(*specs) else None
 
 
+def _if_cached(composite: Composite) -> Callable[..., Composite | None]:
+    return lambda a: composite if native_eigh.applies(a) else None
+
+
 SUBSTITUTES: Substitutes = {
     attention.attention: _attention,
     attention.attend: lambda *_, **__: tiled_attention.forward,
@@ -52,4 +56,6 @@ SUBSTITUTES: Substitutes = {
     solves.lu: _if_small(small.lu),
     solves.solve: _if_small(small.solve),
     solves.solve_triangular: _if_small(small.solve_triangular),
+    spectra.eigh_of_any_signs: _if_cached(native_eigh.eigh),
+    spectra.VALUES_ALONE[spectra.eigh, 0]: _if_cached(native_eigh.eigvalsh),
 }

@@ -20,6 +20,7 @@ from dlplugins.graph.program import Aliases, Instruction, Program
 from dlplugins.graph.sizes import hint, sizes_in
 from dlplugins.graph.spec import Bundle, Spec, parts_of
 from dlplugins.ops import checks, indexing, ordering, shapes
+from dlplugins.ops.linalg.native_eigh import eigensolver
 from dlplugins.ops.reductions import Reduction
 
 _LARGEST_EXPRESSION = 96
@@ -122,7 +123,7 @@ class Lowering(Builder):
     ) -> Result:
         arrays, keywords = [each for each in operands if isinstance(each, Lazy)], dict(params)
         is_exotic = any(isinstance(s, Spec) and not ir.is_native(s.dtype) for s in (spec, *specs))
-        if isinstance(op, Hosted) or (is_exotic and op not in _ANY_DTYPE):
+        if isinstance(op, Hosted) or op is eigensolver or (is_exotic and op not in _ANY_DTYPE):
             return self._callback(op, arrays, specs, spec, params)
         if isinstance(spec, Spec):
             if not spec.size and op is not checks.check:
@@ -149,7 +150,8 @@ class Lowering(Builder):
         read = [(access_of(self.dense(x)).buffer, s) for x, s in zip(operands, specs, strict=True)]
         written = [(access_of(x).buffer, s) for x, s in zip(outputs, parts, strict=True)]
         is_users = isinstance(op, Hosted) and op.is_users
-        self.statements.append(ir.Callback(op.name, call, read, written, is_users))
+        kind = ir.Routine if op is eigensolver else ir.Callback
+        self.statements.append(kind(op.name, call, read, written, is_users))
         return tuple(outputs) if several else outputs[0]
 
 

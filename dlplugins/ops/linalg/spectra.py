@@ -92,6 +92,8 @@ def _infer_values(a: Spec) -> Spec:
     return Spec((*a.shape[:-2], shorter_side(a.shape)), a.dtype)
 
 
+eigh_of_any_signs = Lapack("eigh", routines.eigh, eigh.infer, listed=False)
+"""What the compiler makes of a call whose signs nothing can see."""
 # A gradient needs the vectors, so only the compiler can tell that nothing does. By the operation
 # and its one part that is used, these give that part for less.
 VALUES_ALONE: dict[tuple[Op, object], Lapack] = {
