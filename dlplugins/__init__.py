@@ -46,6 +46,7 @@ from dlplugins.ops.assignment import at
 from dlplugins.ops.conditionals import cond, only_if
 from dlplugins.ops.custom import operation
 from dlplugins.ops.linalg import LinAlgError
+from dlplugins.ops.rounding import with_bfloat16_factors, with_int8_factors
 from dlplugins.ops.scanning import scan
 from dlplugins.plugins.cuda import Cuda
 from dlplugins.plugins.debugging import NanWatch, watch
@@ -201,4 +202,6 @@ __all__ = [
     "vmap",
     "watch",
     "while_loop",
+    "with_bfloat16_factors",
+    "with_int8_factors",
 ]

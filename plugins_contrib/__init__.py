@@ -18,6 +18,7 @@ from plugins_contrib.momentum import Momentum
 from plugins_contrib.muon import Muon
 from plugins_contrib.penalties import L1, L2
 from plugins_contrib.plateaus import EarlyStopping, ReduceOnPlateau
+from plugins_contrib.precision import MixedPrecision, Quantized
 from plugins_contrib.pretrained import Pretrained
 from plugins_contrib.schedule_free import ScheduleFree
 from plugins_contrib.schedules import CosineDecay, StepDecay, WarmUp
@@ -51,10 +52,12 @@ __all__ = [
     "Lion",
     "LivePlot",
     "LoRA",
+    "MixedPrecision",
     "Momentum",
     "Muon",
     "NanWatch",
     "Pretrained",
+    "Quantized",
     "RMSProp",
     "ReduceOnPlateau",
     "ScheduleFree",

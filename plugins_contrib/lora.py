@@ -20,7 +20,6 @@ from dlplugins import (
 )
 
 _PROBE_ROWS = 4
-_ROUNDING = 1e-4
 _PATHS_SHOWN = 6
 
 
@@ -144,7 +143,7 @@ class LoRA(Models):
         before = dense(probe).predict()
         with self.replaced(merged):
             after = dense(probe).predict()
-        if not np.max(abs(after - before)) <= _ROUNDING * np.max(abs(before)):
+        if not np.max(abs(after - before)) <= self.rounding_error * np.max(abs(before)):
             raise UnsupportedError(
                 f"{refusal}: its output would change, since it is not `x @ weight + bias` "
                 "with finite weights. Another plugin may extend `Dense`. Leave it unmerged."

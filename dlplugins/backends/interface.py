@@ -113,6 +113,8 @@ class Backend(ABC, Generic[E]):
     """Whether its code can write a cell in place, and keep what it derives from one."""
     varies_sizes: ClassVar[bool] = False
     """Whether its code can take sizes at each call."""
+    reads_narrow_cells: ClassVar[bool] = False
+    """Whether its code can read a weight that is stored in few bits."""
     eager_programs: ClassVar[int] = 0
     """How many programs a context should compile at their first run."""
     domain: ClassVar[Domain | None] = None

@@ -31,7 +31,7 @@ class Unit:
     def root(self, buffer: Buffer) -> Buffer:
         while buffer in self.slices:
             buffer = self.slices[buffer].parent
-        return buffer
+        return buffer.owner
 
     def conflicts(self, touched: set[Buffer], written: set[Buffer]) -> bool:
         return not (self.touched.isdisjoint(written) and self.written.isdisjoint(touched))

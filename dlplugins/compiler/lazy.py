@@ -13,7 +13,8 @@ from dlplugins.graph.spec import Shape
 from dlplugins.ops.shapes import Region, Window
 
 _CHEAP = ("astype", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_LIGHT = {*_CHEAP, "add", "subtract", "multiply", "bitwise_and"}
+_DECODINGS = ("widen", "scaled", "shifted")
+_LIGHT = {*_CHEAP, "widen", "add", "subtract", "multiply", "bitwise_and"}
 
 
 class _NotAffineError(Exception):
@@ -27,12 +28,17 @@ class Lazy(NamedTuple):
     expr: Expr
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it lies in memory in fewer bits than it has."""
+        return isinstance(self.expr, Apply) and self.expr.function in _DECODINGS
+
+    @property
     def is_free(self) -> bool:
         """Whether using it again costs only a load, or a cast or comparison of loads."""
         expr = self.expr
         if isinstance(expr, Apply) and expr.function in _CHEAP:
             return not any(isinstance(operand, Apply) for operand in expr.operands)
-        return not isinstance(expr, Apply)
+        return self.is_narrow or not isinstance(expr, Apply)
 
     @property
     def is_cheap(self) -> bool:

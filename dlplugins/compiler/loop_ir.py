@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.sizes import Size, ceil_div, hint, varies
 from dlplugins.graph.spec import INT64, DType, Shape, Spec
+from dlplugins.graph.storage import bfloat16_bits
 
 # What a loop holds: statements at first, and later whatever a backend schedules them as.
 Item = TypeVar("Item")
@@ -21,7 +22,9 @@ _Other = TypeVar("_Other")
 
 
 BFLOAT16: DType = np.dtype("V2")
-"""The upper half of a float32. It is a type of buffers alone: a load gives a float32."""
+"""The upper half of a float32. Nothing is computed in it."""
+# What may stand between a factor and its load, which is their first operand.
+_OF_FACTORS = ("widen", "scaled", "word", "unsigned")
 
 
 class MemorySpace(Enum):
@@ -46,6 +49,13 @@ class Buffer:
     data: Array | None = None
     fits_bfloat16: bool = False
     """Whether a copy of it in that type loses nothing."""
+    base: "Buffer | None" = None
+    """The buffer whose bytes it views from `start` on. A view is only read."""
+    start: int = 0
+
+    @property
+    def owner(self) -> "Buffer":
+        return self.base.owner if self.base else self
 
     @property
     def nbytes(self) -> int:
@@ -164,6 +174,8 @@ def is_native(dtype: DType) -> bool:
 def literal(number: float, dtype: DType) -> Expr:
     if isinstance(number, Size):
         return converted(SizeValue(number), dtype)
+    if dtype == BFLOAT16:
+        return Literal(bfloat16_bits(np.asarray(number)).tobytes(), dtype)
     return Literal(np.asarray(number).astype(dtype).tobytes(), dtype)
 
 
@@ -262,14 +274,20 @@ class Stage:
         """Whether two positions may store to one element, so that their order matters."""
         return any(store.target.indices or store.mode is Write.ADD for store in self.stores)
 
-    @property
+    @cached_property
     def factors(self) -> tuple[Access, ...]:
-        """The two factors, if it is a product: a sum of `load * load`."""
+        """The loads of the two factors, if it is a product: a sum of `factor * factor`."""
         body = self.body
-        if self.combine != "add" or not isinstance(body, Apply) or body.function != "multiply":
+        if self.combine != "add" or not isinstance(body, Apply):
             return ()
-        loads = tuple(e for e in body.operands if isinstance(e, Access) and not e.indices)
-        return loads if len(loads) == 2 else ()
+        if body.function != "multiply" and not body.function.startswith("dot."):
+            return ()
+        loads = []
+        for factor in body.operands[:2]:
+            while isinstance(factor, Apply) and factor.function in _OF_FACTORS:
+                factor = factor.operands[0]
+            loads += [factor] if isinstance(factor, Access) and not factor.indices else []
+        return tuple(loads) if len(loads) == 2 else ()
 
     @property
     def values(self) -> list[Expr]:

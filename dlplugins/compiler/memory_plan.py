@@ -59,7 +59,7 @@ class Kernel(NamedTuple):
         return sum(part.tasks for part in self.parts)
 
     def buffers(self) -> list[Buffer]:
-        return list(self.bound.values())
+        return [buffer.owner for buffer in self.bound.values()]
 
 
 Scheduled = Kernel | Callback | Loop["Scheduled"]

@@ -44,6 +44,7 @@ from dlplugins.ops.indexing import scatter, scatter_add
 from dlplugins.ops.modes import moving
 from dlplugins.ops.ordering import checks_passed
 from dlplugins.ops.products import contract
+from dlplugins.ops.rounding import rounding_delta
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
@@ -238,7 +239,7 @@ def _sum_of_parts(node: Node, left: Node, right: Node) -> Value | None:
 
 # Each of these gives way to its first operand, where that has the node's spec.
 _IDLE: list[Op] = [identity, moving, shapes.reshape, shapes.broadcast]
-_IDLE += [elementwise.stop_gradient, elementwise.astype]
+_IDLE += [elementwise.stop_gradient, elementwise.astype, rounding_delta]
 _REWRITES: dict[Op, Callable[..., Value | None]] = {
     **dict.fromkeys(_IDLE, lambda node, x, *_: x),
     elementwise.add: _added_in_place,

@@ -169,19 +169,30 @@ def read_only(value: T) -> T:
     return value
 
 
-def aligned_empty(shape: Shape, dtype: DType) -> Array:
+def aligned_empty(shape: Shape, dtype: DType, allocate: Callable[..., Array] = np.empty) -> Array:
     """Storage that starts on a cache line.
 
     Large arrays start at different places in a page, so that a kernel which walks several
     of them in step does not put them all in one cache set.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size <= dtype.itemsize:
-        return np.empty(shape, dtype)
+    if size <= dtype.itemsize and not dtype.names:
+        return allocate(shape, dtype)
     period = _PAGE if size > 4 * _PAGE else CACHE_LINE
-    raw = np.empty(size + period, np.uint8)
+    raw = allocate(size + period, np.uint8)
     start = (next(_allocations) * 9 * CACHE_LINE - raw.ctypes.data) % period
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def has_set_bits(value: object) -> bool:
+    """False only for a large array of zeros, such as a weight that waits to be loaded.
+
+    That takes no memory for as long as nothing is copied into its pages.
+    """
+    if type(value) is not np.ndarray or value.nbytes <= 16 * _PAGE or not value.flags.c_contiguous:
+        return True
+    content = value.reshape(-1).view(np.uint8)
+    return bool(content[:_PAGE].max() or content.max())
 
 
 def size_class(nbytes: int) -> int:

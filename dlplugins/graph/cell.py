@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from dlplugins.core.errors import UnsupportedError
-from dlplugins.graph.arrays import Array, aligned_empty, copy_out, on_host
+from dlplugins.graph.arrays import Array, aligned_empty, copy_out, has_set_bits, on_host
 from dlplugins.graph.locking import UNOWNED, Domain, Domains, exclusively, in_order
 from dlplugins.graph.spec import Operand, Value, spec_of
 from dlplugins.graph.waiting import holding
@@ -114,8 +114,10 @@ class Cell:
 
 def _buffers_holding(value: Operand) -> list[Any]:
     shape, dtype, _ = spec_of(value)
-    front = aligned_empty(shape, dtype)
-    front[...] = value
+    is_blank = not has_set_bits(value)
+    front = aligned_empty(shape, dtype, np.zeros if is_blank else np.empty)
+    if not is_blank:
+        front[...] = value
     return [front, aligned_empty(shape, dtype) if front.nbytes <= _LARGEST_WITH_SPARE else None]
 
 

@@ -5,6 +5,7 @@ from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.convolution import Slide, Slides, Steps, correlate, correlate_transposed, patches
 from dlplugins.ops.elementwise import cast, floating
+from dlplugins.ops.rounding import rounds_factors
 from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.runtime.linear_maps import AS_ROWS
@@ -97,6 +98,10 @@ def _transposed_convolution(
             raise ShapeError(f"A `padding` of {trims} leaves nothing of a transposed convolution.")
     operands = _image(x, groups), _kernel(weight, groups)
     return _from_image(correlate_transposed(*operands, slides=tuple(exact), shape=tuple(space)))
+
+
+rounds_factors(_convolution)
+rounds_factors(_transposed_convolution)
 
 
 def _applied(op: Composite, x: Value, weight: Value, bias: Data | None, **params: object) -> Value:

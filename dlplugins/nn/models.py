@@ -25,6 +25,8 @@ def _is_float_dtype(given: Any) -> bool:
 
 class Models(NDArrayWeights, NDArrayLayers, FloatLayers, DoubleLayers):
     dtype: Annotated[Any, Satisfies("float32 or float64", _is_float_dtype, np.dtype)] = np.float32
+    rounding_error = 1e-4
+    """How far two ways to compute one `Dense` may differ, as a share of its largest output."""
 
     Dense: TypeAlias = parts.Dense
     Conv1d: TypeAlias = convolutional.Conv1d

@@ -21,6 +21,7 @@ from dlplugins.ops.elementwise import cast, stop_gradient
 from dlplugins.ops.indexing import gather
 from dlplugins.ops.modes import Running, moved
 from dlplugins.ops.products import contract, letters, matmul
+from dlplugins.ops.rounding import in_bfloat16, int8_matmul, variant
 from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.plugins.weights import Weight
@@ -80,6 +81,22 @@ def _(x: Value, weight: Value, *bias: Value) -> Value:
 
 
 AS_ROWS[dense] = rows_of_product
+
+
+@variant(dense, "bfloat16")
+def _(x: Value, weight: Value, *bias: Value) -> Value:
+    x = cast(x, weight.dtype)
+    if x.ndim == 1:
+        return in_bfloat16(dense, (x[None], weight), *bias)[0]
+    return in_bfloat16(dense, (x, weight), *bias)
+
+
+@variant(dense, "int8")
+def _(x: Value, weight: Value, *bias: Value) -> Value:
+    if x.shape[-1:] != weight.shape[:1]:
+        return dense(x, weight, *bias)  # It names the mistake.
+    out = int8_matmul(cast(x, weight.dtype), weight)
+    return out + bias[0] if bias else out
 
 
 class Dense(Affine):

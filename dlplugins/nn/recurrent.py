@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -9,14 +10,16 @@ from numpy.typing import DTypeLike
 
 from dlplugins.core.errors import ArgumentError, ShapeError
 from dlplugins.graph.op import as_operand, as_value
-from dlplugins.graph.op_types import Composite, bundle, unbundled
-from dlplugins.graph.spec import Value, spec_of
+from dlplugins.graph.op_types import Composite, Rule, bundle, unbundled
+from dlplugins.graph.spec import FLOAT32, Value, spec_of
 from dlplugins.nn import init, normalization
 from dlplugins.nn.convolution import positive
 from dlplugins.nn.model import Model
 from dlplugins.ops.activations import relu, sigmoid
 from dlplugins.ops.checks import bounded
-from dlplugins.ops.elementwise import cast
+from dlplugins.ops.elementwise import cast, to_bfloat16
+from dlplugins.ops.products import matmul
+from dlplugins.ops.rounding import in_bfloat16, variant
 from dlplugins.ops.scanning import scan
 from dlplugins.ops.shapes import arange, shape_of
 from dlplugins.plugins.differentiable import Data, Output
@@ -49,12 +52,13 @@ _STEPS: dict[str, Callable[..., States]] = {
 }
 
 
-@Composite
-def _recur(x: Value, *rest: Value, kind: str, biased: bool, masked: bool, reverse: bool) -> Value:
+def _run(
+    times: Rule, x: Value, *rest: Value, kind: str, biased: bool, masked: bool, reverse: bool
+) -> Value:
     """`rest` is the two weights, the two biases if any, the lengths if any, and the states."""
     operands = list(rest)
     of_input, of_hidden = operands.pop(0), operands.pop(0)
-    seen, hidden_bias = x.swapaxes(0, 1) @ of_input, None
+    seen, hidden_bias = times(x.swapaxes(0, 1), of_input), None
     if biased:
         seen, hidden_bias = seen + operands.pop(0), operands.pop(0)
         if kind != "gru":  # The two only ever add, so the loop need not see either.
@@ -63,7 +67,7 @@ def _recur(x: Value, *rest: Value, kind: str, biased: bool, masked: bool, revers
     lengths = bounded(operands.pop(0), size=size, wraps=False, noun="length") if masked else None
 
     def step(states: States, item: tuple[Value, Value]) -> tuple[States, Value]:
-        recalled = states[0] @ of_hidden
+        recalled = times(states[0], of_hidden)
         recalled = recalled if hidden_bias is None else recalled + hidden_bias
         moved = _STEPS[kind](item[0], recalled, *states)
         if lengths is None:
@@ -76,9 +80,22 @@ def _recur(x: Value, *rest: Value, kind: str, biased: bool, masked: bool, revers
     return bundle(outputs.swapaxes(0, 1), *last)
 
 
-@_recur.interpreted
-def _(*arrays: Value, **params: object) -> Value:
-    return _recur.body(tuple(map(spec_of, arrays)), tuple(params.items()))(*arrays)[0]
+def _run_in_bfloat16(
+    x: Value, of_input: Value, of_hidden: Value, *rest: Value, **params: Any
+) -> Value:
+    of_hidden = (
+        to_bfloat16(of_hidden) if of_hidden.dtype == FLOAT32 else of_hidden
+    )  # Before the loop.
+    return _run(lambda *pair: in_bfloat16(matmul, pair), x, of_input, of_hidden, *rest, **params)
+
+
+def _by_its_body(op: Composite, *arrays: Value, **params: object) -> Value:
+    return op.body(tuple(map(spec_of, arrays)), tuple(params.items()))(*arrays)[0]
+
+
+_recur = Composite(partial(_run, matmul), "recur")
+for _op in (_recur, variant(_recur, "bfloat16")(_run_in_bfloat16)):
+    _op.interpreted(partial(_by_its_body, _op))
 
 
 class RecurrentCell(Model):

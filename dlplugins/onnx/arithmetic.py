@@ -15,6 +15,8 @@ from dlplugins.ops.elementwise import absolute, cast, exp, log, maximum, minimum
 Computation = Callable[..., Value]
 
 _LN2, _BITS = math.log(2), 64
+_BFLOAT16 = 16
+"""Its number among ONNX's types."""
 
 
 def _apply(name: str, *operands: Value, dtype: DType | None = None, **attributes: object) -> Value:
@@ -126,6 +128,8 @@ _FORMULAS: dict[str, Computation] = {
     "negative": _plain("Neg"),
     "absolute": _plain("Abs"),
     **{name: _plain(name.title()) for name in ("sqrt", "exp", "log", "tanh", "sin")},
+    "dequantize": _plain("Mul"),
+    "to_bfloat16": lambda x: _apply("Cast", _apply("Cast", x, to=_BFLOAT16), to=FLOAT32),
     "power": _plain("Pow"),
     **{name: _plain(f"Bitwise{logic}") for name, logic in _ON_BOOLEANS.items()},
     "less": _test("Less"),
@@ -214,4 +218,6 @@ def _astype(node: Node, x: Node, dtype: DType) -> Value:
     return x if x.dtype == dtype else operator("Cast", node.spec, x, to=node.dtype)
 
 
-rule("identity", "stop_gradient", "guarded", "moving", "watch")(lambda node, x, *_, **params: x)
+rule("identity", "stop_gradient", "rounding_delta", "guarded", "moving", "watch")(
+    lambda node, x, *_, **params: x
+)

@@ -14,6 +14,7 @@ from dlplugins.graph.op import INPUT, input_node
 from dlplugins.graph.op_types import pick
 from dlplugins.graph.program import Program
 from dlplugins.graph.spec import INT64, Bundle, DType, Spec, parts_of
+from dlplugins.graph.storage import unpacked
 from dlplugins.onnx.covering import Exported
 from dlplugins.onnx.extents import SizeWriter
 from dlplugins.onnx.lowering import ALIAS
@@ -70,7 +71,7 @@ class Writer:
         source = leaf.source
         if isinstance(source, Cell):
             key: object = source
-            value = source.read()
+            value = unpacked(source.read())
             name = self._paths.get(source) or getattr(leaf, "name", "") or "state"
         else:
             key, value, name = (source.dtype, source.shape, source.tobytes()), source, "constant"

@@ -14,6 +14,7 @@ from dlplugins.graph.op import as_value, constant_node
 from dlplugins.graph.op_types import Elementwise, Rule, promoted
 from dlplugins.graph.spec import (
     BOOL,
+    FLOAT32,
     FLOAT64,
     HUGE_INTEGER,
     PYTHON_NUMBERS,
@@ -25,6 +26,7 @@ from dlplugins.graph.spec import (
     real_dtype,
     spec_of,
 )
+from dlplugins.graph.storage import is_bfloat16, nearest_bfloat16
 
 
 def ufunc(function: np.ufunc, *rules: Rule | None) -> Elementwise:
@@ -166,6 +168,13 @@ def require_real(x: Value) -> Value:
 astype: Elementwise = Elementwise(
     _astype, unchanged, name="astype", dtypes=lambda x, dtype: [dtype, dtype]
 )
+# Float32 numbers, rounded to those that bfloat16 holds.
+to_bfloat16 = Elementwise(
+    nearest_bfloat16,
+    unchanged,
+    name="to_bfloat16",
+    dtypes=lambda x: [FLOAT32] * 2,
+)
 stop_gradient = Elementwise(np.asarray, name="stop_gradient", dtypes=lambda x: [x.dtype] * 2)
 
 
@@ -190,6 +199,8 @@ def cast(x: Operand, /, dtype: DTypeLike, *, copy: bool = True) -> Value:
     """Adds no node where `x` has that dtype already."""
     if type(x) is np.ndarray and x.dtype is dtype:
         return x
+    if is_bfloat16(np.dtype(dtype)):
+        return to_bfloat16(cast(x, FLOAT32))
     dtype = np.dtype(dtype).newbyteorder("=")
     if not is_numeric(dtype):
         raise DTypeError(f"Layers hold real numbers, complex64 or complex128, not {dtype}.")

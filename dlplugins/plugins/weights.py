@@ -13,7 +13,7 @@ from dlplugins.core.errors import CompositionError, ShapeError, UnsupportedError
 from dlplugins.core.fusible import fusible
 from dlplugins.core.hyperparameters import unknown_hyperparameter
 from dlplugins.core.merging import is_builtin
-from dlplugins.graph.arrays import copy_out, read_only
+from dlplugins.graph.arrays import COMMON_DTYPES, copy_out, read_only
 from dlplugins.graph.cell import (
     Cell,
     Setting,
@@ -28,11 +28,13 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Shape, Spec, Value, spec_of
 from dlplugins.graph.state import standing_in, storable
+from dlplugins.graph.storage import PACKERS, Storage, is_bfloat16, storage_of, unpacked
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.complex_parts import as_pairs, real_view
 from dlplugins.ops.elementwise import cast, require_both_parts
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Data, Layer, Unknown
+from dlplugins.plugins.frozen_storage import FrozenStorage
 from dlplugins.plugins.groups import Plugins, names_in_updates, names_to_skip, pieces_of
 from dlplugins.plugins.optimizers import BaseOptimizer
 from dlplugins.plugins.runtime import Knob, guard_attribute, overrides
@@ -52,6 +54,12 @@ _serial_numbers = itertools.count(1)
 def _refuse_typo(name: str) -> None:
     if match := closest(name, ("trainable", "data", "name"), cutoff=0.85):
         raise CompositionError(f"A weight has no attribute `{name}`. Did you mean `{match}`?")
+
+
+def _given(data: object, target: str, is_copied: bool) -> Value:
+    """A weight may be large, so one that `is_copied` in any case needs no snapshot first."""
+    is_plain = type(data) is np.ndarray and data.dtype in COMMON_DTYPES
+    return np.asarray(data) if is_plain and is_copied else storable(data, target)
 
 
 def _has_own_handler(kind: type) -> bool:
@@ -104,10 +112,11 @@ class Weights(Training):
 
         hp: "Weights"
         scalar_dtype: ClassVar[DType | None] = None
+        _frozen_storage: FrozenStorage | None = None
 
         def __init__(self, data: Data, *, name: str | None = None, trainable: bool = True) -> None:
             refuse_if_traced("make a weight")
-            array = np.asarray(storable(data, "a weight"))
+            array = np.asarray(_given(data, "a weight", is_copied=True))
             if self.scalar_dtype is not None and array.shape:
                 raise ShapeError(
                     f"A {type(self).__name__} is a scalar, not of shape {array.shape}."
@@ -125,6 +134,9 @@ class Weights(Training):
             self._trainable = Setting(bool(trainable), domain)
             self._overrides: Setting[tuple[tuple[str, Knob], ...]] = Setting((), domain)
             self._join_context()
+            is_narrow = is_bfloat16(getattr(data, "dtype", None)) and array.ndim and array.size
+            if is_narrow and self.hp.executor.backend.reads_narrow_cells:
+                self.store_frozen_as("bfloat16")
 
         def __setstate__(self, state: dict[str, object]) -> None:
             vars(self).update(state)
@@ -179,13 +191,14 @@ class Weights(Training):
             if transaction is not None and transaction.defers:
                 advice = "use the weight itself, which stays live"
                 transaction.refuse(f"read `{self.name}.data`; {advice}")
-            value = self.source.copy_out()
+            value = unpacked(self.source.copy_out())
             is_paired = self.spec.dtype.kind == "c" and pairs.is_data_paired()
             return read_only(as_pairs(value) if is_paired else value)
 
         @data.setter
         def data(self, data: Data) -> None:
-            value = storable(data, "a weight's `data`")
+            storage = self._storage_now()
+            value = _given(data, "a weight's `data`", is_copied=storage is not None)
             if self.spec.dtype.kind == "c":
                 value = pairs.unpaired(value, self.spec)
             if shape_of(value) != self.spec.shape:
@@ -195,7 +208,44 @@ class Weights(Training):
             if type(value) is not np.ndarray or value.dtype != self.spec.dtype:
                 with np.errstate(over="ignore"):
                     value = cast(value, self.spec.dtype)
-            self.source.write(value)
+            self.source.write(PACKERS[storage](np.asarray(value)) if storage else value)
+
+        @property
+        def storage(self) -> Storage | None:
+            """The few bits in which it is stored, if it is. `data` is float32 all the same."""
+            return storage_of(self.source.layout.get().dtype)
+
+        @property
+        def frozen_storage(self) -> Storage | None:
+            """What `store_frozen_as` chose."""
+            return self._frozen_storage.storage if self._frozen_storage else None
+
+        @property
+        def nbytes(self) -> int:
+            stored = self.source.layout.get()
+            return stored.size * stored.dtype.itemsize
+
+        def store_frozen_as(self, storage: Storage | None) -> None:
+            """Rounds it to that if it is frozen now, or is frozen or assigned before the next step.
+
+            A checkpoint that is loaded into it while it is frozen is rounded too.
+            """
+            refuse_if_traced("choose a weight's storage")
+            self._frozen_storage = storage and FrozenStorage.checked(storage, self.spec, self.hp)
+            self._store_again(self._storage_now())
+
+        def _storage_now(self) -> Storage | None:
+            chosen = self._frozen_storage
+            is_due = chosen and not self._trainable.value and chosen.applies_now(self.hp)
+            return self.frozen_storage if is_due else None
+
+        def _store_again(self, storage: Storage | None) -> None:
+            def store() -> None:
+                value = np.asarray(unpacked(self.source.read()))
+                self.source.write(PACKERS[storage](value) if storage else value)
+
+            if storage != self.storage:
+                holding(self.source.domain.mutex, store)
 
         @property
         def name(self) -> str:
@@ -222,6 +272,7 @@ class Weights(Training):
         def trainable(self, trainable: bool) -> None:
             if bool(trainable) != self._trainable.value:
                 self._trainable.set(bool(trainable), "`trainable`")
+                self._store_again(self._storage_now())
 
         @property
         def trainable_setting(self) -> Setting[bool]:
@@ -263,7 +314,7 @@ class Weights(Training):
             if self.dtype == np.float16:  # Its squares, and the usual epsilons, would vanish.
                 delta = cast(delta, FLOAT32)
             change = getattr(self.hp, self.optimizer_name)(self, delta).delta()
-            self.data = real_view(self.source.read()) - fitted_delta(
+            self.data = real_view(unpacked(self.source.read())) - fitted_delta(
                 self, change, "The optimizer's delta for"
             )
 

@@ -18,6 +18,7 @@ from dlplugins.graph.locking import UNOWNED, Domain
 from dlplugins.graph.node import Node
 from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Value
+from dlplugins.graph.storage import unpacked
 from dlplugins.graph.tracing import Tracing
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.effects import without_traces
@@ -203,7 +204,7 @@ class Computation:
     ) -> list[Value]:
         def read(live: Cell | Mode | Stream) -> Any:
             if isinstance(live, Cell):
-                return live.read()
+                return unpacked(live.read())
             if isinstance(live, Mode):
                 return live.value(training)
             return keys[live] if keys else live.cell(stepping).read()

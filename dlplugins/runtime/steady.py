@@ -10,6 +10,7 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Cell
 from dlplugins.graph.locking import clock, in_order
 from dlplugins.graph.spec import FLOAT32
+from dlplugins.graph.storage import unpacked_spec
 
 _FEWEST_BYTES = 32 << 10
 _FEWEST_HALVED_BYTES = 256 << 10
@@ -20,7 +21,9 @@ class SteadyCells:
     def __init__(self, inputs: dict[Cell, int], writes: Collection[Cell]) -> None:
         """`inputs` has the position of each cell that is read."""
         arrays = {
-            cell: x for cell in inputs if cell not in writes and (x := cell.layout.value).shape
+            cell: x
+            for cell in inputs
+            if cell not in writes and unpacked_spec(x := cell.layout.value).shape
         }
         nbytes = {cell: spec.size * spec.dtype.itemsize for cell, spec in arrays.items()}
         cells = list(arrays) if sum(nbytes.values()) >= _FEWEST_BYTES else []

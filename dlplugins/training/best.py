@@ -8,7 +8,7 @@ from typing import Any
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
 from dlplugins.training.checkpoints import contents
-from dlplugins.training.deferred import shelved
+from dlplugins.training.packed import shelved
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.restoring import BEST_PREFIX, restore
 from dlplugins.training.slots import between_steps, contexts_of

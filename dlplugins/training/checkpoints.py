@@ -8,7 +8,6 @@ from typing import BinaryIO, Literal, get_args
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, CheckpointError
-from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import Transaction, current, within
 from dlplugins.graph.columns import COLUMNS
 from dlplugins.nn.model import Model
@@ -21,6 +20,7 @@ from dlplugins.training.files import LAYOUTS, opened, write_to
 from dlplugins.training.frozen import fingerprint, frozen_in, with_owners
 from dlplugins.training.journal import Journal, all_or_nothing
 from dlplugins.training.outlying import KEPT_BY_LOAD, Outlying
+from dlplugins.training.packed import PackedTensor, kept_packed
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.replacing import PathLike, replace_file_by
 from dlplugins.training.restoring import (
@@ -33,6 +33,7 @@ from dlplugins.training.restoring import (
     restore,
 )
 from dlplugins.training.slots import (
+    CellSlot,
     Slot,
     between_steps,
     contexts_of,
@@ -75,17 +76,22 @@ def contents(
         "others": others,
         "globals": checksums,
     }
+    narrow = (name for name, slot in slots if isinstance(slot, CellSlot) and slot.storage)
+    if whole := [n for n in narrow if n in own and not isinstance(own[n], PackedTensor)]:
+        record["whole"] = whole
     return own | arrays | more | sums, record
 
 
 def gather(
     model: Model, contexts: list[Training], left_out: Container[str] = ()
-) -> tuple[dict[str, Array], Record]:
+) -> tuple[Tensors, Record]:
     """A copy of the `contents` in memory, all from between the same two steps."""
 
-    def copied() -> tuple[dict[str, Array], Record]:
+    def copied() -> tuple[Tensors, Record]:
         tensors, record = contents(model, contexts, left_out)
-        return {name: np.array(tensor, order="C") for name, tensor in tensors.items()}, record
+        return {
+            name: kept_packed(partial(np.array, order="C"), x) for name, x in tensors.items()
+        }, record
 
     return between_steps(model, contexts, copied)
 

@@ -4,7 +4,7 @@ import math
 import operator
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from io import RawIOBase
@@ -136,8 +136,3 @@ class Shelf:
 
     def _read(self, start: int, shape: Shape, dtype: DType) -> Array:
         return read_at(self._file, start, shape, dtype)
-
-
-def shelved(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    shelf = Shelf()
-    return {name: shelf.put(tensor) for name, tensor in tensors.items()}

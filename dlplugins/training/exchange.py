@@ -9,7 +9,9 @@ import numpy as np
 from dlplugins.core.errors import ArgumentError, CheckpointError, DLPluginsError
 from dlplugins.core.paths import local_path
 from dlplugins.graph.arrays import snapshot
+from dlplugins.graph.storage import is_bfloat16
 from dlplugins.training.deferred import LazyTensor
+from dlplugins.training.packed import bfloat16_tensor
 from dlplugins.training.replacing import PathLike, replace_file_by
 from dlplugins.training.shards import is_index, read_shards
 from dlplugins.training.tensor_files import METADATA, read_tensors, write_tensors
@@ -61,6 +63,8 @@ def _lazy(name: object, tensor: object, verb: str) -> LazyTensor:
         return tensor
     if type(tensor) is np.ndarray and tensor.dtype.kind in "fiubc" and tensor.dtype.isnative:
         return LazyTensor(tensor.shape, tensor.dtype, tensor.view)
+    if type(tensor) is np.ndarray and is_bfloat16(tensor.dtype):
+        return bfloat16_tensor(tensor.shape, partial(tensor.view, np.uint16))
     try:
         array = np.asarray(snapshot(tensor))
     except DLPluginsError as error:

@@ -16,6 +16,7 @@ from dlplugins.graph.arrays import Array
 from dlplugins.training.dataset import digest
 from dlplugins.training.deferred import LazyTensor, Tensor
 from dlplugins.training.migrations import migrate
+from dlplugins.training.packed import kept_packed, with_scales_apart, with_scales_joined
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.replacing import PathLike
 from dlplugins.training.shards import is_index, read_shards
@@ -35,7 +36,7 @@ def _start_of_checksum(record: str, names: Iterable[str]) -> int:
 
 
 def write_to(file: BinaryIO, tensors: Mapping[str, Tensor], record: Mapping[str, object]) -> None:
-    text = json.dumps(record)
+    text, tensors = json.dumps(record), with_scales_apart(tensors)
     checksum = _start_of_checksum(text, tensors)
 
     def note(array: Array) -> None:
@@ -69,7 +70,7 @@ def opened(given: PathLike, takes_foreign: bool = False) -> Iterator[tuple[Tenso
         if "dlplugins_format" not in metadata:
             yield dict(stored), {}
             return
-        tensors = _verified(path, stored, metadata)
+        tensors = with_scales_joined(_verified(path, stored, metadata))
         record = json.loads(metadata["record"]) | {"format": int(metadata["dlplugins_format"])}
         migrate(tensors, record)
         yield tensors, record
@@ -78,17 +79,19 @@ def opened(given: PathLike, takes_foreign: bool = False) -> Iterator[tuple[Tenso
 def _verified(path: Path, stored: dict[str, LazyTensor], metadata: Metadata) -> Tensors:
     """Each is checked again whenever it is read, in case the file is overwritten meanwhile."""
 
-    def read_again(tensor: LazyTensor, before: int, after: int) -> Array:
+    def read_again(tensor: Tensor, before: int, after: int) -> Array:
         if digest([array := np.asarray(tensor)], before) != after:
             raise CheckpointError(f"{path} changed while it was being read. Nothing was loaded.")
         return array
 
-    tensors: Tensors = {}
-    checksum = _start_of_checksum(metadata.get("record", ""), stored)
-    for name, tensor in stored.items():
+    def verified(tensor: Tensor) -> Tensor:
+        nonlocal checksum
         before, checksum = checksum, digest([np.asarray(tensor)], checksum)
         read = partial(read_again, tensor, before, checksum)
-        tensors[name] = LazyTensor(tensor.shape, tensor.dtype, read, is_fresh=True)
+        return LazyTensor(tensor.shape, tensor.dtype, read, is_fresh=True)
+
+    checksum = _start_of_checksum(metadata.get("record", ""), stored)
+    tensors = {name: kept_packed(verified, tensor) for name, tensor in stored.items()}
     if metadata.get("checksum") != f"{checksum:08x}":
         raise CheckpointError(f"{path} is damaged: its contents do not match their checksum.")
     return tensors

@@ -12,6 +12,7 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.columns import COLUMNS
 from dlplugins.graph.spec import DType
+from dlplugins.graph.storage import PACKERS, Storage, storage_of
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
 from dlplugins.training import separating
@@ -20,6 +21,7 @@ from dlplugins.training.frozen import changed_since, frozen_in, with_owners
 from dlplugins.training.journal import Journal, all_or_nothing
 from dlplugins.training.migrations import absent_from_format_1
 from dlplugins.training.outlying import Outlying
+from dlplugins.training.packed import as_stored
 from dlplugins.training.records import Record
 from dlplugins.training.slots import (
     CellSlot,
@@ -149,7 +151,8 @@ def planned(
     def writers(journal: Journal) -> Iterator[Callable[[], None]]:
         for name, value in values.items():  # First, since `State` may start from a weight.
             if isinstance(slot := slots[name], CellSlot):
-                yield partial(_write, slot, value, journal)
+                storage = None if name in record.get("whole", ()) else slot.storage
+                yield partial(_write, slot, _stored(value, storage), journal)
         for name, slot in ((name, every[name]) for name in restarted if name in every):
             if slot.state and slot.spec() and (name in slots or isinstance(slot.holder, Model)):
                 yield partial(slot.state.reset, slot.holder)
@@ -220,6 +223,13 @@ def _chosen(
 def _own(value: Any) -> Any:
     """The model may write into what it is given, and the source must stay as it is."""
     return np.array(value, order="C") if isinstance(value, np.ndarray | LazyTensor) else value
+
+
+def _stored(value: Any, storage: Storage | None) -> Any:
+    if storage is None:
+        return value
+    is_ready = storage_of(as_stored(value).dtype) == storage
+    return as_stored(value) if is_ready else PACKERS[storage](np.asarray(value))
 
 
 def _write(slot: CellSlot, value: Tensor | float, journal: Journal) -> None:

@@ -14,6 +14,7 @@ from dlplugins.graph.locking import exclusively
 from dlplugins.graph.node import Node, is_weight
 from dlplugins.graph.spec import Spec, Value, spec_of
 from dlplugins.graph.state import State, declared_states
+from dlplugins.graph.storage import Storage, unpacked, unpacked_spec
 from dlplugins.nn.buffers import Buffer
 from dlplugins.nn.members import is_changing, is_constant
 from dlplugins.nn.model import Model
@@ -23,6 +24,7 @@ from dlplugins.runtime.job import domains_of
 from dlplugins.symbolic.recording import CONSTANTS
 from dlplugins.training.deferred import LazyTensor
 from dlplugins.training.journal import Journal
+from dlplugins.training.packed import PackedTensor
 from dlplugins.training.statistics import Statistic
 
 T = TypeVar("T")
@@ -36,6 +38,8 @@ class CellSlot:
     state: State | None = None
     is_models: bool = True
     """Whether it belongs to the model itself, and not to its training."""
+    storage: Storage | None = None
+    """That of a frozen weight which is stored in few bits when it is loaded."""
     is_constant = False
 
     def _cell(self) -> Cell | None:
@@ -44,17 +48,19 @@ class CellSlot:
 
     def read(self) -> Value | None:
         """None for a `State` that was never used."""
-        return cell.read() if (cell := self._cell()) else None
+        return unpacked(cell.read()) if (cell := self._cell()) else None
 
     def view(self) -> Value | LazyTensor | None:
         """As `read`, but an array stays where it lies, as on a GPU, until it is needed."""
-        spec = self.spec()
+        spec, cell = self.spec(), self._cell()
+        if cell and (dtype := cell.layout.value.dtype).names and not current.get():
+            return PackedTensor(LazyTensor((), dtype, cell.read))
         if spec is None or not spec.shape or current.get():  # A pending value has its own spec.
             return self.read()
         return LazyTensor(spec.shape, spec.dtype, self.read)
 
     def spec(self) -> Spec | None:
-        return cell.layout.value if (cell := self._cell()) else None
+        return unpacked_spec(cell.layout.value) if (cell := self._cell()) else None
 
     def write(self, value: Value) -> None:
         (self.holder if self.state is None else self.state.cell(self.holder)).write(value)
@@ -126,7 +132,8 @@ def slots_of(model: Model, contexts: list[Training], saved: Sequence[str] = ()) 
             place = part if isinstance(part, Buffer) else (vars(part), "source")
             slots[path] = ConstantSlot(*place)
         else:
-            slots[path] = CellSlot(part.source)
+            is_frozen = is_weight(part) and not part.trainable
+            slots[path] = CellSlot(part.source, storage=part.frozen_storage if is_frozen else None)
             for state in states_of(type(part)) if is_weight(part) else ():
                 slots[f"{path}@{state.name}"] = CellSlot(part, state, is_models=False)
             for hp in contexts if hasattr(part, "set_value") else ():

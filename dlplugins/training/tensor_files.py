@@ -20,6 +20,7 @@ from dlplugins.core.errors import CheckpointError
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import DType, Shape
 from dlplugins.training.deferred import LazyTensor, Tensor, bytes_of, read_at
+from dlplugins.training.packed import PackedTensor, as_stored, bfloat16_tensor
 
 Metadata = dict[str, str]
 
@@ -67,7 +68,8 @@ def write_tensors(
             "Keep them in arrays."
         )
     for name in sorted(tensors):
-        array = np.asarray(tensors[name]).astype(tensors[name].dtype.newbyteorder("<"), copy=False)
+        tensor = _in_file(tensors[name])
+        array = np.asarray(tensor).astype(tensor.dtype.newbyteorder("<"), copy=False)
         file.seek(start + entries[name]["data_offsets"][0])
         file.write(bytes_of(array))
         note(array)
@@ -76,14 +78,24 @@ def write_tensors(
     file.write(header())
 
 
+def _is_bfloat16(tensor: Tensor) -> bool:
+    return isinstance(tensor, PackedTensor) and tensor.is_bfloat16
+
+
+def _in_file(tensor: Tensor) -> Tensor:
+    return as_stored(tensor) if _is_bfloat16(tensor) else tensor
+
+
 def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """The widest dtypes come first, so that every tensor is aligned."""
     entries, end = {}, 0
-    for name, tensor in sorted(tensors.items(), key=lambda x: (-x[1].dtype.itemsize, x[0])):
+    widths = {name: 2 if _is_bfloat16(x) else x.dtype.itemsize for name, x in tensors.items()}
+    for name, tensor in sorted(tensors.items(), key=lambda x: (-widths[x[0]], x[0])):
         is_paired = tensor.dtype.name == "complex128"
-        if (code := "F64" if is_paired else _CODES.get(tensor.dtype.name)) is None:
+        code = "BF16" if _is_bfloat16(tensor) else _CODES.get(tensor.dtype.name)
+        if (code := "F64" if is_paired else code) is None:
             raise CheckpointError(f"A checkpoint cannot hold `{name}`, of dtype {tensor.dtype}.")
-        start, end = end, end + tensor.nbytes
+        start, end = end, end + _in_file(tensor).nbytes
         shape = (*tensor.shape, 2) if is_paired else tensor.shape
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
     return entries
@@ -162,17 +174,7 @@ def _read_header(
             raise ValueError
         read, end = partial(reader.array, start + end, shape, dtype), span[1]
         tensor = LazyTensor(shape, dtype, read, is_fresh=True)
-        tensors[name] = _widened(tensor) if is_brain_float else tensor
+        tensors[name] = bfloat16_tensor(shape, read) if is_brain_float else tensor
     if start + end != reader.size:
         raise reader.cut_short()
     return dict(sorted(tensors.items())), metadata
-
-
-def _widened(halves: LazyTensor) -> LazyTensor:
-    """A bfloat16 is the upper half of a float32."""
-
-    def read() -> Array:
-        whole = np.array(halves, np.uint32)
-        return np.left_shift(whole, 16, out=whole).view(np.float32)
-
-    return LazyTensor(halves.shape, np.float32, read, is_fresh=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlplugins import ArgumentError, Models, open_tensors
+from plugins_contrib.lora import LoRA
 from plugins_contrib.pretrained.families import recipe_for
 from plugins_contrib.pretrained.folders import CONFIG, GENERATION_CONFIG, Folder
 from plugins_contrib.pretrained.model import HEADS, Head, Request
@@ -27,16 +28,24 @@ class Pretrained(Models):
         classes: int | Iterable[str] | None = None,
         head: Head | None = None,
         dropout: float | None = None,
+        trainable: bool = True,
     ) -> Any:
-        """The model in a folder, or with that name on the hub. `classes` gives it a new head."""
+        """The model in a folder, or with that name on the hub. `classes` gives it a new head.
+
+        With `trainable=False`, all but a new head is frozen.
+        """
         names = _names_in(classes)
         request = _checked(classes if names is None else len(names), head, dropout)
         folder = Folder(name, revision)
         recipe = recipe_for(folder.config(), request)
         with open_tensors(folder.weights()) as tensors:
             model = recipe.build(self)
+            if not trainable or isinstance(self, LoRA):
+                model.trainable = False  # Before loading, so that no float32 copy need be held.
             new, spare = load_into(model, tensors, recipe.layout, is_head_new=recipe.is_head_new)
         model.remember(recipe.layout, spare, _files(_named(recipe.config, names), folder), folder)
+        for part in new:
+            part.trainable = True
         self.adapt(model, new)
         return model
 

@@ -171,12 +171,14 @@ def load_into(
             f"The file has tensors that are unused by the model of config.json: {_listed(unused)}."
             + ' If they are a head, leave it out by `head="none"` or `classes=`.' * is_head
         )
-    for name, own in pieces.items():
+    # The largest comes first, while there is most room for its float32 copy.
+    for name, own in sorted(pieces.items(), key=lambda each: -tensors[each[0]].nbytes):
         _require_fit(name, tensors[name], own)
         ends = np.cumsum([piece.shape[piece.axis] for piece in own])
         arrays = np.split(np.asarray(tensors[name]), ends[:-1], own[0].axis)
         for piece, array in zip(own, arrays, strict=True):
             piece.write(array)
+        del arrays, array
     return list(new.values()), spare
 
 

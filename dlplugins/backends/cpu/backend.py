@@ -39,7 +39,7 @@ def _ending(traced: Traced) -> list[Any]:
 
 
 class CpuBackend(Backend["Executable"]):
-    varies_sizes = True
+    varies_sizes = reads_narrow_cells = True
 
     def __init__(self) -> None:
         self.passed = partial(map, np.ascontiguousarray)

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
+
+from dlplugins.backends.cpu.dots import Dot, dot_in
 from dlplugins.backends.cpu.streaming import stream, streamed_targets
 from dlplugins.backends.cpu.tiling import interleaving
 from dlplugins.backends.llvm.builder import Function, Module, Number
@@ -14,6 +17,7 @@ from dlplugins.backends.llvm.vectors import Variable, Vector
 from dlplugins.compiler.loop_ir import (
     Access,
     Accumulator,
+    Apply,
     Buffer,
     Expr,
     Rewriter,
@@ -22,6 +26,7 @@ from dlplugins.compiler.loop_ir import (
     accesses,
 )
 from dlplugins.compiler.memory_plan import Nest
+from dlplugins.compiler.narrow import INT8
 from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.graph.sizes import divides, hint, varies
 from dlplugins.graph.spec import DType
@@ -161,13 +166,20 @@ class _Emitter:
     def _totals(self, corner: Position, body: Expr) -> list[Vector]:
         """Runs the reduced axes, with an accumulator in a register for each cell of the tile."""
         code, stage, (_, lanes, folds) = corner.code, self.stage, self.nest
-        combine, identity = combination(code, stage.combine, body.dtype)
+        (combine, identity), dot = combination(code, stage.combine, body.dtype), dot_in(stage)
         sums = [Variable(identity.widened(lanes if folds else width)) for *_, width in self.cells]
 
         def accumulate(position: Position, folded: int = 0, valid: str | None = None) -> None:
             for total, (row, column, width) in zip(sums, self.cells, strict=True):
                 cell = self._cell(position, row, column, width)
                 cell = cell._replace(axis=last, width=folded, valid=valid) if folded else cell
+                if dot and isinstance(body, Apply):
+                    words = [cell.value(each, {}) for each in body.operands]
+                    words = [
+                        _padded(each, lanes, each.like(0)) if folded else each for each in words
+                    ]
+                    total.set(dot.added(total.get(), *words))
+                    continue
                 term = cell.value(body, {})
                 term = term.widened(folded or width)
                 if valid is not None:
@@ -175,13 +187,14 @@ class _Emitter:
                     is_zero = stage.factors and all(x.is_contiguous(last) for x in stage.factors)
                     term = term if is_zero else lane_mask(code, lanes, valid).where(term, identity)
                 elif 0 < folded < lanes:
-                    picks = [min(lane, folded) for lane in range(lanes)]
-                    term = term.shuffled(picks, identity.widened(folded))
+                    term = _padded(term, lanes, identity)
                 total.set(combine(total.get(), term))
 
         last, corner = len(stage.extents) - 1, corner.only(accesses(body))
         for cell in self.cells if corner.limits else ():
             self._cell(corner, *cell)  # The loops then find its distance from the corner made.
+        if dot and dot.dtype == INT8 and isinstance(body, Apply):
+            return self._scaled_totals(corner, body, dot, sums)
         is_fixed = stage.reduced and not stage.is_ragged(last)
         is_short = is_fixed and stage.extents[last] * len(self.cells) <= _MOST_UNROLLED
         looped = stage.reduced_axes[:-1] if folds or is_short else stage.reduced_axes
@@ -206,6 +219,26 @@ class _Emitter:
                         accumulate(position.advanced(last, count, lanes), lanes, left)
         totals = [total.get() for total in sums]
         return [_folded(total, combine) for total in totals] if folds else totals
+
+    def _scaled_totals(
+        self, corner: Position, body: Apply, dot: Dot, sums: list[Variable]
+    ) -> list[Vector]:
+        """Sums whole numbers for as long as their scale stays the same."""
+        stage, (*words, scale) = self.stage, body.operands
+        last = len(stage.extents) - 1
+        shares_scale = stage.reduced and not any(load.varies(last) for load in accesses(scale))
+        looped = stage.reduced_axes[:-1] if shares_scale else stage.reduced_axes
+        with corner.loops(stage.extents, looped) as position:
+            zero = Vector.constant(corner.code, 0, np.dtype(np.int32))
+            counts = [zero.widened(width) for *_, width in self.cells]
+            for step in range(stage.extents[last] if shares_scale else 1):
+                for at, place in enumerate(self.cells):
+                    cell = self._cell(position.shifted({last: step}), *place)
+                    counts[at] = dot.added(counts[at], *(cell.value(each, {}) for each in words))
+            for total, count, place in zip(sums, counts, self.cells, strict=True):
+                term = count.astype(body.dtype) * self._cell(position, *place).value(scale, {})
+                total.set(total.get().accumulate(term))
+        return [total.get() for total in sums]
 
     def _spilled_tile(self, corner: Position, body: Expr) -> str:
         """Reduces a tile onto the stack, in a function of its own.
@@ -273,6 +306,13 @@ class _Emitter:
             bits = code.effect(f"zext i{failed.width} {bits} to i64")
             before = code.effect(f"load i64, ptr {self.failures}")
             code.do(f"store i64 {code.effect(f'or i64 {before}, {bits}')}, ptr {self.failures}")
+
+
+def _padded(vector: Vector, lanes: int, filling: Vector) -> Vector:
+    if vector.width == lanes:
+        return vector
+    picks = [min(lane, vector.width) for lane in range(lanes)]
+    return vector.shuffled(picks, filling.widened(vector.width))
 
 
 def _folded(vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:

@@ -116,6 +116,8 @@ class _Launcher:
             return self.pointers[buffer]
         if buffer in self.arguments:
             return self.arguments[buffer]()
+        if buffer.base:
+            return self.code.offset(self.pointer(buffer.base), buffer.start)
         if buffer.space is MemorySpace.CONSTANT:
             slot = self.code.offset(f"@{CONSTANTS}", 8 * self.plan.constants[buffer])
             return self.code.pure(f"load ptr, ptr {slot}")

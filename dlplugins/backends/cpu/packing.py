@@ -20,10 +20,12 @@ from dlplugins.compiler.loop_ir import (
     MemorySpace,
     Stage,
     Store,
+    converted,
     dense_strides,
 )
 from dlplugins.compiler.loop_transforms import even_size
 from dlplugins.compiler.memory_plan import Kernel, Nest, Part
+from dlplugins.compiler.narrow import decoded_by, widened
 from dlplugins.graph.sizes import hint
 
 _BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
@@ -69,11 +71,11 @@ class Blocking(NamedTuple):
         # With panels enough for every thread, a task takes all rows and packs for itself.
         by_block = batch * panels >= min(self.tasks, 2 * self.target.threads)
         # Where it is small and the result is tall, whole rows keep threads' stores far apart.
-        is_small = footprint(wide, hinted.extents) * wide.dtype.itemsize <= _BLOCK_BYTES // 2
+        is_small = footprint(wide, hinted.extents) * _itemsize(stage) <= _BLOCK_BYTES // 2
         if is_small and batch == 1 and hinted.outputs >= hinted.extents[stage.rank - 1] ** 2:
             by_block = False
         packs_per_task = by_block and not self.is_invariant
-        per_block = _BLOCK_BYTES // (hinted.depth * choice.columns * wide.dtype.itemsize)
+        per_block = _BLOCK_BYTES // (hinted.depth * choice.columns * _itemsize(stage))
         if by_block:
             per_block = min(per_block, math.ceil(batch * panels / self.tasks))
         packs = self._wide_needs_packing(hinted)
@@ -85,7 +87,9 @@ class Blocking(NamedTuple):
             packing: list[Nest] = []
             if packs:
                 order = [*range(block.rank - 1), *block.reduced_axes, block.rank - 1]
-                copy, block = packed(block, self.wide, order, grid * packs_per_task)
+                copy, block = packed(
+                    block, self.wide, order, grid * packs_per_task, self.is_invariant
+                )
                 if packs_per_task:
                     packing, _ = map_nests(copy, self.target, grid)
                 else:
@@ -100,7 +104,7 @@ class Blocking(NamedTuple):
     def _is_tall(self, stage: Stage) -> bool:
         """Whether the other factor is too large to be walked again for each block of the wide one."""
         wide, narrow = (
-            footprint(x, stage.extents) * x.dtype.itemsize
+            footprint(x, stage.extents) * _itemsize(stage)
             for x in (stage.factors[self.wide], stage.factors[1 - self.wide])
         )
         is_long = stage.extents[stage.rank - 2] >= 16 * self.choice.rows
@@ -109,15 +113,17 @@ class Blocking(NamedTuple):
     def _by_rows(self, stage: Stage) -> tuple[list[Stage], Kernel]:
         """Each task packs a block of rows, and runs all of the wide factor against it."""
         at, (_, _, _, rows, columns, *_) = stage.rank - 2, self.choice
-        nbytes = hint(stage.depth) * rows * stage.factors[0].dtype.itemsize
+        nbytes = hint(stage.depth) * rows * _itemsize(stage)
         before, parts = [], []
         for strip in stage.cut(at + 1, columns):
             order = [*range(strip.rank - 1), *strip.reduced_axes, strip.rank - 1]
-            copy, strip = packed(strip, self.wide, order, grid=0)
+            copy, strip = packed(strip, self.wide, order, 0, self.is_invariant)
             before.append(copy)
             for block in strip.cut(at, rows * max(_BLOCK_BYTES // nbytes, 4)):
                 packing: list[Nest] = []
-                if block.factors[1 - self.wide].strides[-1] != 1:
+                if block.factors[1 - self.wide].strides[-1] != 1 or is_converted(
+                    block, 1 - self.wide
+                ):
                     order = [*range(at + 1), *block.reduced_axes, *range(at + 1, block.rank)]
                     copy, block = packed(block, 1 - self.wide, order, grid=at + 1)
                     packing, _ = map_nests(copy, self.target, at + 1)
@@ -143,47 +149,68 @@ class Blocking(NamedTuple):
             return True
         reuse = stage.outputs * stage.depth // footprint(wide, stage.extents)
         reuse *= 16 if self.is_invariant else 1
+        if is_converted(stage, self.wide) and reuse > self.choice.rows:
+            return True
         if not wide.is_contiguous(stage.rank - 1):
             return reuse > self.choice.rows and stage.extents[stage.rank - 1] > 1
         scattered = stage.reduced and abs(wide.strides[-1]) > 2 * self.choice.columns
-        span = stage.depth * abs(wide.strides[-1]) * wide.dtype.itemsize
+        span = stage.depth * abs(wide.strides[-1]) * _itemsize(stage)
         # While it spans little more than the second-level cache, a copy repays only much reuse.
         tiles = 4 if span > 2 * _BLOCK_BYTES else 16
         return bool(scattered) and span > FIRST_LEVEL_BYTES and reuse >= tiles * self.choice.rows
 
     def _with_narrow_packed(self, stage: Stage) -> tuple[list[Stage], Stage]:
-        """Transposes the other factor if its long stride would put it all in a few cache sets."""
+        """Copies the other factor to convert it, or if its stride puts it in a few cache sets."""
         which = 1 - self.wide
         hinted = stage.hinted
         narrow = hinted.factors[which]
-        stride = stage.factors[which].strides[-1] * narrow.dtype.itemsize if stage.reduced else 0
+        stride = stage.factors[which].strides[-1] * _itemsize(stage) if stage.reduced else 0
         reuse = hinted.outputs * hinted.depth // footprint(narrow, hinted.extents)
-        if (
-            not stride
-            or stride % 512
-            or abs(hint(stride)) * hinted.extents[-1] < _BLOCK_BYTES
-            or reuse < 64
-        ):
+        is_long = abs(hint(stride)) * hinted.extents[-1] >= _BLOCK_BYTES
+        clashes = stride and not stride % 512 and is_long and reuse >= 64
+        if not (clashes or (is_converted(stage, which) and reuse > self.lanes)):
             return [], stage
-        copy, stage = packed(stage, which, range(len(stage.extents)), grid=0)
+        order = list(range(len(stage.extents)))
+        if not clashes:
+            order.sort(key=lambda axis: -abs(narrow.strides[axis]))
+        copy, stage = packed(stage, which, order, grid=0)
         return [copy], stage
 
 
-def packed(stage: Stage, which: int, order: Sequence[int], grid: int) -> tuple[Stage, Stage]:
+def is_converted(stage: Stage, which: int) -> bool:
+    """Whether a factor takes more than a load."""
+    assert isinstance(stage.body, Apply)
+    return isinstance(stage.body.operands[which], Apply)
+
+
+def _itemsize(stage: Stage) -> int:
+    """Of a packed factor, at most."""
+    assert stage.body is not None
+    return stage.body.dtype.itemsize
+
+
+def packed(
+    stage: Stage, which: int, order: Sequence[int], grid: int, is_kept: bool = False
+) -> tuple[Stage, Stage]:
     """A stage that copies a factor into `order`, and the product reading the copy.
 
-    With a grid, each task makes the part that it needs, in its own scratch.
+    With a grid, each task makes the part that it needs, in its own scratch. A copy that `is_kept`
+    is as narrow as it can be, and any other is ready to multiply.
     """
     assert isinstance(stage.body, Apply)
-    factors = list(stage.factors)
-    source = factors[which]
+    operands, source = list(stage.body.operands), stage.factors[which]
+    value = operands[which]
+    if is_kept and decoded_by(value, "widen"):
+        value = source
+    elif is_kept and source.buffer.fits_bfloat16:
+        value = converted(source, BFLOAT16)
     copied = [n if a < grid or source.varies(a) else 1 for a, n in enumerate(stage.extents)]
     held = (1,) * grid + tuple(copied[grid:])
-    space = MemorySpace.SCRATCH if grid else MemorySpace.ARENA
     buffer = Buffer(
-        math.prod(held), BFLOAT16 if source.buffer.fits_bfloat16 else source.dtype, space
+        math.prod(held), value.dtype, MemorySpace.SCRATCH if grid else MemorySpace.ARENA
     )
-    factors[which] = Access(buffer, 0, dense_strides(held, order))
+    target = Access(buffer, 0, dense_strides(held, order))
+    operands[which] = target if target.dtype == operands[which].dtype else widened(target)
     limits = [x for x in stage.limits if any(x.strides[a] for a, n in enumerate(copied) if n != 1)]
-    copy = Stage(tuple(copied), (Store(factors[which], source),), limits=tuple(limits))
-    return copy, replace(stage, body=stage.body._replace(operands=tuple(factors)))
+    copy = Stage(tuple(copied), (Store(target, value),), limits=tuple(limits))
+    return copy, replace(stage, body=stage.body._replace(operands=tuple(operands)))

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from dlplugins.backends.cpu.artifact import Artifact
 from dlplugins.backends.cpu.blocking import CacheBlocking
+from dlplugins.backends.cpu.dots import dots_of
 from dlplugins.backends.cpu.jit import object_code
 from dlplugins.backends.cpu.launcher import emit_plan
 from dlplugins.backends.cpu.schedule import schedule, schedule_with_steady
@@ -20,6 +21,7 @@ from dlplugins.compiler.fusion import fuse
 from dlplugins.compiler.loop_ir import Barrier, Buffer, Callback, Loop, MemorySpace, Statement, walk
 from dlplugins.compiler.lowering.program import lower
 from dlplugins.compiler.memory_plan import Kernel, Memory, Scheduled
+from dlplugins.compiler.narrow import NarrowTypes
 from dlplugins.compiler.row_blocks import merge_rows
 from dlplugins.compiler.simplify import simplify
 from dlplugins.graph.program import Program
@@ -41,7 +43,9 @@ class Plan:
         cells: CellUses = PLAIN_CELLS,
     ) -> None:
         self.target, self.takes_pointers, self.env = target or host(), takes_pointers, env
-        self.arguments, stages, results = lower(simplify(program, SUBSTITUTES), cells.aliases)
+        narrow = NarrowTypes(converts=True, multiplied=frozenset(dots_of(self.target)))
+        simplified = simplify(program, SUBSTITUTES)
+        self.arguments, stages, results = lower(simplified, cells.aliases, narrow)
         self.cells, kept = cells, Barrier([])
         if cells.steady:
             self.statements, kept = self._with_preparation(stages, results)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from dlplugins.backends.cpu import packing
+from dlplugins.backends.cpu.dots import sums_integers
 from dlplugins.backends.cpu.packing import Blocking, Choice, packed
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.cpu.tiling import (
@@ -28,7 +29,7 @@ from dlplugins.compiler.loop_transforms import even_size
 from dlplugins.compiler.memory_plan import Kernel, Nest
 from dlplugins.graph.sizes import hint, varies
 
-_TRANSPOSE_COST, _SCATTER_COST = 0.7, 4
+_TRANSPOSE_COST, _SCATTER_COST, _CONVERSION_COST = 0.7, 4, 0.2
 _STREAMING_COST = 0.3  # Of a weight that comes from memory.
 _MOST_RAGGED_ROWS = 8  # Each needs a general register for its address.
 
@@ -56,7 +57,7 @@ def product_kernel(
     stage, copies = with_last(stage, best.rows_axis, best.columns_axis, best.folded), []
     for which, factor in enumerate(stage.factors):
         if factor.buffer.fits_bfloat16 and best.folded is not None:
-            copy, stage = packed(stage, which, range(len(stage.extents)), grid=0)
+            copy, stage = packed(stage, which, range(len(stage.extents)), grid=0, is_kept=True)
             copies.append(copy)
     pieces = tiles(stage, best.rows, best.columns)
     return copies, kernel_of(
@@ -110,7 +111,9 @@ def _tile_for(
     """Cycles for each output and term of depth, and the rows and vectors of the best tile."""
     height, width = (_extent(stage.hinted, axis) for axis in axes)
     ragged = tuple(axis is not None and varies(stage.extents[axis]) for axis in axes)
-    cycles, rows, vectors = _best_tile(height, math.ceil(width / lanes), target.registers, *ragged)
+    # Whole numbers are summed in registers of their own, and then scaled into the totals.
+    registers = target.registers // 2 + 1 if sums_integers(stage) else target.registers
+    cycles, rows, vectors = _best_tile(height, math.ceil(width / lanes), registers, *ragged)
     return cycles / (height * width), rows, vectors
 
 
@@ -133,6 +136,8 @@ def _broadcast_choices(
             if not factor.is_contiguous(axis):
                 each = _TRANSPOSE_COST / (8 if is_invariant(factor.buffer) else 1)
                 cost += each * footprint(factor, stage.extents)
+            if packing.is_converted(stage, 1 - wide):
+                cost += _CONVERSION_COST * footprint(factors[1 - wide], stage.extents)
             yield Choice(cost, rows_axis, axis, rows, vectors * lanes, wide)
 
 
@@ -146,7 +151,7 @@ def _folding_choices(varying: Stage, lanes: int, target: Target) -> Iterator[Cho
     stage = varying.hinted
     left, right = stage.factors
     rows_axis, columns_axis = _free_axis(stage, right), _free_axis(stage, left)
-    if rows_axis == columns_axis:
+    if rows_axis == columns_axis or sums_integers(stage):
         return
     for axis in stage.reduced_axes:
         if left.is_contiguous(axis) and right.is_contiguous(axis):

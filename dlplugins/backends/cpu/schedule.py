@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from dlplugins.backends.cpu.dots import on_words
 from dlplugins.backends.cpu.products import product_kernel
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.cpu.tiling import kernel_of, map_nests, reduction_nests, task_count
@@ -52,12 +53,12 @@ def schedule_with_steady(
     """Also gives the packing of `steady` buffers, which is needed only when they have changed."""
     repaying: dict[Buffer, None] = {}
     for stage in (each.hinted for each in walk(statements) if isinstance(each, Stage)):
-        for factor in (each for each in stage.factors if each.buffer in steady):
+        for factor in (each for each in stage.factors if each.buffer.owner in steady):
             if stage.outputs * stage.depth <= _MOST_REUSE * footprint(factor, stage.extents):
-                repaying[factor.buffer] = None
+                repaying[factor.buffer.owner] = None
     totals = accumulate(buffer.nbytes // (1 + buffer.fits_bfloat16) for buffer in repaying)
     chosen = {x for x, total in zip(repaying, totals, strict=True) if total <= _MOST_KEPT_BYTES}
-    return _Scheduler().block(statements, target, chosen.__contains__)
+    return _Scheduler().block(statements, target, lambda buffer: buffer.owner in chosen)
 
 
 class _Template(NamedTuple):
@@ -115,12 +116,15 @@ class _Scheduler:
         form = _on(stand_ins.__getitem__, stage)
         key = form, target.threads
         if (template := self._templates.get(key)) is None:
-            template = self._templates[key] = _template(form, target, self._invariant.__contains__)
+            template = _template(form, target, lambda buffer: buffer.owner in self._invariant)
+            self._templates[key] = template
         bound = dict(zip(stand_ins.values(), stand_ins, strict=True))
 
         def actual(buffer: Buffer) -> Buffer:
             """Each instance has packed copies and partial sums of its own."""
-            return bound.get(buffer) or bound.setdefault(buffer, replace(buffer))
+            if buffer not in bound:
+                bound[buffer] = replace(buffer, base=buffer.base and actual(buffer.base))
+            return bound[buffer]
 
         kernels = [
             x._replace(bound={each: actual(each) for each in x.bound}) for x in template.kernels
@@ -148,7 +152,8 @@ def _template(whole: Stage, target: Target, is_invariant: _IsInvariant) -> _Temp
         used = {each.buffer: each.buffer for stage in stages for each in stage.pointers}
         template.kernels.append(kernel._replace(bound=used))
 
-    for stage in map(canonical, _shortened(canonical(whole))):
+    stages = map(canonical, on_words(canonical(whole), target))
+    for stage in map(canonical, chain.from_iterable(map(_shortened, stages))):
         product = product_kernel(stage, target, is_invariant) if stage.factors else None
         copies, kernel = product or ([], _kernel(stage, target))
         for copy in copies:
@@ -166,7 +171,9 @@ def _invariants_of(loop: Loop[Statement]) -> _IsInvariant:
         return lambda _: False
     unit = Unit(loop)
     changing = unit.written | {*unit.slices, *map(unit.root, unit.slices)}
-    return lambda buffer: buffer not in changing and hint(buffer.nbytes) <= _LARGEST_HOISTED_BYTES
+    return lambda x: (
+        changing.isdisjoint((x, x.base, x.owner)) and hint(x.nbytes) <= _LARGEST_HOISTED_BYTES
+    )
 
 
 def _kernel(stage: Stage, target: Target) -> Kernel:

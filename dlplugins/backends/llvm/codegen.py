@@ -10,8 +10,6 @@ from dlplugins.backends.llvm.builder import Function, Number
 from dlplugins.backends.llvm.functions import FUNCTIONS
 from dlplugins.backends.llvm.memory import (
     alignment,
-    for_storing,
-    from_stored,
     is_true,
     lane_mask,
     read,
@@ -20,6 +18,7 @@ from dlplugins.backends.llvm.memory import (
 )
 from dlplugins.backends.llvm.vectors import Vector, element_type
 from dlplugins.compiler.loop_ir import (
+    BFLOAT16,
     STATUS,
     Access,
     Accumulator,
@@ -152,6 +151,9 @@ class Position(NamedTuple):
             if expr.function == "astype":
                 return operands[0].astype(expr.dtype)
             return FUNCTIONS[expr.function](*operands)
+        if isinstance(expr, Literal) and expr.dtype == BFLOAT16:
+            bits = expr._replace(dtype=np.dtype(np.uint16))
+            return self.value(bits, known).view(BFLOAT16)
         if isinstance(expr, Literal):
             return Vector.constant(self.code, expr.number, expr.dtype)
         if isinstance(expr, SizeValue):
@@ -171,7 +173,7 @@ class Position(NamedTuple):
         for lane in range(width):
             one = self.code.pure(f"load {element}, ptr {self.address(expr, known, lane)}, align 1")
             vector = vector.made(f"insertelement {vector}, {element} {one}, i32 {lane}")
-        return from_stored(vector, expr.dtype)
+        return vector.astype(expr.dtype)
 
     def _width_of(self, load: Access) -> int:
         """A stage of single numbers may have no axis at all."""
@@ -275,7 +277,7 @@ class Position(NamedTuple):
             known[target] = value
             if mode is Write.LOCAL:
                 continue
-            value = for_storing(value, target.dtype).widened(self.width)
+            value = value.widened(self.width)
             if target in writers:
                 writers[target](value, self.address(target, known))
             elif self.width == 1 or target.is_contiguous(self.axis):

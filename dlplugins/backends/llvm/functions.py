@@ -3,14 +3,14 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from dlplugins.backends.llvm import transcendental, trigonometric
 from dlplugins.backends.llvm.builder import Function
 from dlplugins.backends.llvm.vectors import Operand, Vector
-from dlplugins.graph.spec import BOOL, DType
+from dlplugins.graph.spec import BOOL, FLOAT32, DType
 from dlplugins.ops import draws
 
 
@@ -82,6 +82,22 @@ def _rounded(name: str, x: Vector) -> Vector:
     return x.intrinsic(name) if x.dtype.kind == "f" else x
 
 
+def _scaled(entry: Vector, *scales: Vector) -> Vector:
+    return reduce(operator.mul, scales, entry.astype(FLOAT32))
+
+
+def _word(*entries: Vector) -> Vector:
+    """The first lies at the lowest address."""
+    size = entries[0].dtype.itemsize
+    parts = (x.view(f"u{size}").astype(np.uint32) << 8 * size * at for at, x in enumerate(entries))
+    return reduce(operator.or_, parts)
+
+
+def _to_int8(whole: Vector) -> Vector:
+    """Adding 1.5 * 2**23 leaves a small whole number in the lowest bits."""
+    return (whole + 1.5 * 2**23).view(np.int32).astype(np.int8)
+
+
 FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -118,6 +134,12 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "copysign": lambda a, b: a.intrinsic("copysign", b),
     "nextafter": lambda a, b: a.library("nextafter", b),
     **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc", "rint")},
+    "widen": _scaled,
+    "scaled": _scaled,
+    "shifted": lambda scaled, *offsets: scaled + reduce(operator.mul, offsets),
+    "to_int8": _to_int8,
+    "word": _word,
+    "unsigned": operator.xor,
     "mixed_key": draws.mixed_key,
     "keyed_bits": draws.keyed_bits,
     **transcendental.FUNCTIONS,

@@ -4,24 +4,15 @@ import numpy as np
 
 from dlplugins.backends.llvm.builder import Function
 from dlplugins.backends.llvm.vectors import Vector, element_type
-from dlplugins.compiler.loop_ir import BFLOAT16, Write
-from dlplugins.graph.spec import BOOL, FLOAT32, INT64, DType
+from dlplugins.compiler.loop_ir import Write
+from dlplugins.graph.spec import BOOL, INT64, DType
 
 BYTE: DType = np.dtype(np.uint8)
 _INT32: DType = np.dtype(np.int32)
 
 
 def stored_type(dtype: DType) -> DType:
-    return BYTE if dtype == BOOL else np.dtype(np.uint16) if dtype == BFLOAT16 else dtype
-
-
-def from_stored(bits: Vector, dtype: DType) -> Vector:
-    return (bits.astype(np.uint32) << 16).view(FLOAT32) if dtype == BFLOAT16 else bits.astype(dtype)
-
-
-def for_storing(value: Vector, dtype: DType) -> Vector:
-    """Only values that it holds exactly are stored as bfloat16, so nothing is rounded."""
-    return (value.view(np.uint32) >> 16).astype(np.uint16) if dtype == BFLOAT16 else value
+    return BYTE if dtype == BOOL else dtype
 
 
 def alignment(code: Function, nbytes: int) -> str:
@@ -61,7 +52,7 @@ def read(
         mask = str(lane_mask(code, width, valid))
         load = _masked(code, "load", zero, zero.type, f"ptr {pointer}", "i32 1", mask, str(zero))
     name = code.effect(load) if changes else code.pure(load)
-    return from_stored(Vector(code, name, zero.dtype, width), dtype)
+    return Vector(code, name, zero.dtype, width).astype(dtype)
 
 
 def write(value: Vector, pointer: str, mode: Write = Write.SET, valid: str | None = None) -> None:

@@ -9,11 +9,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dlplugins.backends.llvm import narrow
 from dlplugins.backends.llvm.builder import Function, Number
-from dlplugins.compiler.loop_ir import is_native
+from dlplugins.compiler.loop_ir import BFLOAT16, is_native
 from dlplugins.graph.spec import BOOL, DType
 
 Operand: TypeAlias = "Vector | float"
+_HALVES = (BFLOAT16, np.dtype(np.float16))
 _Operator = Callable[["Vector", Operand], "Vector"]
 
 
@@ -147,6 +149,10 @@ class Vector:
 
     def astype(self, dtype: DTypeLike) -> "Vector":
         old, new = self.dtype, np.dtype(dtype)
+        if old != new and old in _HALVES:
+            return narrow.to_float32(self).astype(new)
+        if old != new and new in _HALVES:
+            return narrow.rounded(self, new)
         if element_type(old) == element_type(new):
             return Vector(self.code, self.name, new, self.width)
         if new.kind == "b":

@@ -7,6 +7,7 @@ import numpy as np
 
 from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.lazy import Lazy
+from dlplugins.compiler.narrow import NO_NARROW_TYPES, NarrowTypes
 from dlplugins.graph.sizes import hint
 from dlplugins.graph.spec import BOOL, FLOAT32, FLOAT64, DType, Shape, Spec
 
@@ -43,7 +44,8 @@ def within(number: ir.Expr, low: int, high: int) -> ir.Apply:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, narrow: NarrowTypes = NO_NARROW_TYPES) -> None:
+        self.narrow = narrow
         self.statements: list[ir.Statement] = []
 
     def emit(self, stage: ir.Stage) -> None:

@@ -10,25 +10,35 @@ from numpy.typing import ArrayLike
 
 from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.lazy import Lazy
-from dlplugins.compiler.lowering import control_flow, rules
+from dlplugins.compiler.lowering import control_flow, narrow_rules, rules
 from dlplugins.compiler.lowering.builder import Builder, access_of, new_buffer, zeros
 from dlplugins.compiler.lowering.rules import Result
+from dlplugins.compiler.narrow import FLOAT16, NO_NARROW_TYPES, NarrowTypes
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, Op
 from dlplugins.graph.op_types import Elementwise, Hosted, bundle, pick
 from dlplugins.graph.program import Aliases, Instruction, Program
 from dlplugins.graph.sizes import hint, sizes_in
 from dlplugins.graph.spec import Bundle, Spec, parts_of
-from dlplugins.ops import checks, indexing, ordering, shapes
+from dlplugins.ops import checks, indexing, ordering, products, shapes
 from dlplugins.ops.reductions import Reduction
 
 _LARGEST_EXPRESSION = 96
 _RECOMPUTED_FROM = 65536
 """In elements. Fewer stay in cache, where storing them costs little."""
-# These only move values. Any other operation on float16 or long double is left to NumPy.
+# These only move values. Any other operation on long double is left to NumPy.
 _ANY_DTYPE = {CONSTANT, bundle, pick, ordering.barrier, ordering.after, ordering.contiguous}
 _ANY_DTYPE |= {shapes.reshape, shapes.transpose, shapes.broadcast, shapes.select}
 _ANY_DTYPE |= control_flow.RULES.keys()
+# Beside these, elementwise operations and reductions compute on float16.
+_ON_FLOAT16 = {products.contract, indexing.gather, indexing.scatter_set, checks.guarded}
+_ON_FLOAT16 |= {
+    shapes.embed,
+    shapes.concatenate,
+    shapes.interleave,
+    shapes.windows,
+    ordering.stored,
+}
 
 
 class Lowered(NamedTuple):
@@ -40,9 +50,11 @@ class Lowered(NamedTuple):
     """The arguments that it writes."""
 
 
-def lower(program: Program, aliases: Aliases = ()) -> Lowered:
+def lower(
+    program: Program, aliases: Aliases = (), narrow: NarrowTypes = NO_NARROW_TYPES
+) -> Lowered:
     """An output that has an alias is left in that input, and its own argument is not used."""
-    lowering, ending = Lowering(), Builder()
+    lowering, ending = Lowering(narrow), Builder()
     inputs = [new_buffer(spec, ir.MemorySpace.ARGUMENT) for spec in program.input_specs]
     results = [new_buffer(spec, ir.MemorySpace.ARGUMENT) for spec in program.output_specs]
     arguments, outputs = [access_of(each).buffer for each in inputs + results], list(results)
@@ -86,7 +98,7 @@ class Lowering(Builder):
     def nested(
         self, program: Program, inputs: Sequence[Lazy], outputs: Sequence[Lazy]
     ) -> list[ir.Statement]:
-        inner = Lowering()
+        inner = Lowering(self.narrow)
         inner.run(program, inputs, outputs)
         return inner.statements
 
@@ -121,12 +133,18 @@ class Lowering(Builder):
         self, op: Op, operands: list[Result], specs: list[Spec], spec: Spec | Bundle, params: Params
     ) -> Result:
         arrays, keywords = [each for each in operands if isinstance(each, Lazy)], dict(params)
-        is_exotic = any(isinstance(s, Spec) and not ir.is_native(s.dtype) for s in (spec, *specs))
-        if isinstance(op, Hosted) or (is_exotic and op not in _ANY_DTYPE):
+        exotic = {
+            s.dtype for s in (spec, *specs) if isinstance(s, Spec) and not ir.is_native(s.dtype)
+        }
+        if exotic == {FLOAT16} and self.narrow.converts and _computes_on_float16(op):
+            exotic.clear()
+        if isinstance(op, Hosted) or (exotic and op not in _ANY_DTYPE):
             return self._callback(op, arrays, specs, spec, params)
         if isinstance(spec, Spec):
             if not spec.size and op is not checks.check:
                 return zeros(spec)
+            if op in narrow_rules.RULES:
+                return narrow_rules.RULES[op](self, spec, *arrays)
             if isinstance(op, Elementwise):
                 return rules.elementwise(self, op, arrays, specs, spec, params)
             if isinstance(op, Reduction):
@@ -151,6 +169,10 @@ class Lowering(Builder):
         is_users = isinstance(op, Hosted) and op.is_users
         self.statements.append(ir.Callback(op.name, call, read, written, is_users))
         return tuple(outputs) if several else outputs[0]
+
+
+def _computes_on_float16(op: Op) -> bool:
+    return op in _ON_FLOAT16 or (isinstance(op, Elementwise | Reduction) and op.name != "nextafter")
 
 
 def _is_long(value: Lazy) -> bool:

@@ -19,13 +19,16 @@ from dlplugins.compiler.lowering.builder import (
     within,
     zeros,
 )
+from dlplugins.compiler.lowering.narrow_rules import moved
+from dlplugins.compiler.lowering.products import contract
+from dlplugins.compiler.narrow import FLOAT16
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, SIZE, Op
 from dlplugins.graph.op_types import Elementwise, bundle, pick
 from dlplugins.graph.program import GROWING_INTEGERS
 from dlplugins.graph.sizes import hint, usually_within
 from dlplugins.graph.spans import length_of, span, whole
-from dlplugins.graph.spec import BOOL, FLOAT64, INT64, UINT64, Bundle, DType, Shape, Spec
+from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, UINT64, Bundle, DType, Shape, Spec
 from dlplugins.ops import checks, draws, indexing, ordering, products, shapes
 from dlplugins.ops.reductions import Axes, Reduction
 from dlplugins.ops.shapes import Region
@@ -52,7 +55,17 @@ def elementwise(
         build.fail_if(spec.shape, applied("less", arguments[1], ir.literal(0, spec.dtype)))
     if spec.weak and spec.dtype.kind == "i" and op.name in GROWING_INTEGERS:
         _require_no_wrap(build, op.name, arguments)
-    return Lazy(spec.shape, ir.Apply(op.name, tuple(arguments), spec.dtype))
+    wide = ir.Apply(op.name, tuple(map(_computable, arguments)), _computed_in(spec.dtype))
+    return Lazy(spec.shape, ir.converted(wide, spec.dtype))
+
+
+def _computed_in(dtype: DType) -> DType:
+    """As in NumPy, each operation on float16 is that on float32, rounded."""
+    return FLOAT32 if dtype == FLOAT16 else dtype
+
+
+def _computable(expr: ir.Expr) -> ir.Expr:
+    return ir.converted(expr, _computed_in(expr.dtype))
 
 
 def _require_no_wrap(build: Builder, name: str, operands: list[ir.Expr]) -> None:
@@ -75,7 +88,7 @@ def _require_fit(build: Builder, number: Lazy, dtype: DType) -> None:
 def reduction(build: Builder, op: Reduction, x: Lazy, spec: Spec, axes: Axes) -> Lazy:
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     order = [kept.index(axis) for axis in x.natural_order() if axis in kept]
-    x = x.permuted((*kept, *axes))
+    x = Lazy(x.shape, _computable(x.expr)).permuted((*kept, *axes))
     is_short = op.combine is np.add and x.expr.dtype.kind == "f" and _is_short_sum(x, len(axes))
     body = x.expr if is_short else ir.converted(x.expr, op.accumulator(x.expr.dtype))
     out = build.combined(x.shape, len(axes), op.combine.__name__, body, spec.dtype, order)
@@ -163,21 +176,6 @@ def interleave(build: Builder, spec: Spec, *parts: Lazy, strides: Shape) -> Lazy
     return _assembled(build, spec, parts, shapes.phase_regions(parts[0].shape, strides))
 
 
-def contract(build: Builder, spec: Spec, a: Lazy, b: Lazy, labels: products.Labels) -> Lazy:
-    summed = [label for label in labels[0] if label not in labels[2]]
-    axes = [*labels[2], *summed]
-    extent_of = products.label_extents(a.shape, b.shape, labels)
-    extents = tuple(extent_of[label] for label in axes)
-    factors = tuple(
-        build.addressable(factor)
-        .permuted(tuple(own.index(label) if label in own else None for label in axes), extents)
-        .expr
-        for factor, own in zip((a, b), labels, strict=False)
-    )
-    body = ir.Apply("bitwise_and" if spec.dtype == BOOL else "multiply", factors, spec.dtype)
-    return build.combined(extents, len(summed), "add", body, spec.dtype)
-
-
 def bounded(build: Builder, spec: Spec, index: Lazy, size: int, wraps: bool, noun: str) -> Lazy:
     given = build.computed(index).expr
     number = ir.converted(given, INT64)
@@ -206,6 +204,15 @@ def _indexed(build: Builder, x: Lazy, indices: Sequence[Lazy], shape: Shape) -> 
 
 
 def gather(build: Builder, spec: Spec, x: Lazy, *indices: Lazy) -> Lazy:
+    if x.is_narrow and not any(load.indices for load in ir.accesses(x.expr)):
+        held = [build.addressable(index) for index in indices]
+
+        def picked_from(expr: ir.Expr) -> ir.Expr:
+            if isinstance(expr, ir.Apply):
+                return expr._replace(operands=tuple(map(picked_from, expr.operands)))
+            return _indexed(build, Lazy(x.shape, expr), held, spec.shape).expr
+
+        return Lazy(spec.shape, picked_from(x.expr))
     if not (isinstance(x.expr, ir.Access) and x.expr.is_counter):
         return _indexed(build, build.addressable(x), indices, spec.shape)
     # Positions are in no memory, so those that are picked are computed.
@@ -299,12 +306,12 @@ RULES: dict[Op, Callable[..., Result]] = {
     CONSTANT: constant,
     SIZE: lambda _, spec, size: Lazy((), ir.SizeValue(size)),
     pick: lambda _, spec, bundle, part: bundle[part],
-    shapes.reshape: reshape,
+    shapes.reshape: moved(reshape),
     shapes.transpose: lambda _, spec, x, axes: x.permuted(axes),
     shapes.broadcast: lambda build, spec, x, shape: build.stretched(x, shape),
     shapes.select: lambda _, spec, x, region: x.selected(region),
     shapes.windows: lambda build, spec, x, windows: build.computed(x).windowed(windows, spec.shape),
-    shapes.embed: embed,
+    shapes.embed: moved(embed),
     shapes.concatenate: concatenate,
     shapes.interleave: interleave,
     products.contract: contract,
@@ -319,7 +326,7 @@ RULES: dict[Op, Callable[..., Result]] = {
     ordering.after: lambda _, spec, x, *others: x,
     ordering.barrier: barrier,
     ordering.checks_passed: checks_passed,
-    ordering.contiguous: contiguous,
+    ordering.contiguous: moved(contiguous),
     ordering.stored: lambda build, spec, x: build.computed(x),
     checks.guarded: guarded,
     bundle: lambda _, spec, *parts: parts,

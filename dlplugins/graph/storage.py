@@ -1,0 +1,169 @@
+"""Frozen weights in fewer bits than float32.
+
+A cell holds one as a NumPy record whose fields are arrays: the values, and any scales. So its
+storage is part of its dtype, and is committed, undone and copied as any other value is.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
+
+import numpy as np
+
+from dlplugins.core.errors import NonFiniteError
+from dlplugins.graph.arrays import Array, has_set_bits
+from dlplugins.graph.op_types import Primitive
+from dlplugins.graph.spec import FLOAT32, DType, Shape, Spec, Value
+
+Storage = Literal["bfloat16", "int8", "int8 table"]
+LARGEST_INT8 = 127
+
+SCALES = ("row_scales", "column_scales")
+OFFSETS = ("row_offsets", "column_offsets")
+"""A value is its entry times each of the scales, plus the product of the offsets."""
+_STRIP = 1 << 16
+"""In elements: as much as is converted at once, so that no temporary is large."""
+
+
+def is_bfloat16(dtype: object) -> bool:
+    """That of `ml_dtypes`, which takes longer to import than a small job does to run."""
+    return isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def nearest_bfloat16(x: Array) -> Array:
+    """As float32, with ties to even."""
+    x = np.asarray(x, FLOAT32)
+    bits = np.right_shift(x.view(np.uint32), 16, out=np.empty_like(x, np.uint32))
+    bits &= 1
+    bits += 0x7FFF
+    bits += x.view(np.uint32)
+    bits &= 0xFFFF0000
+    np.copyto(bits.view(FLOAT32), np.nan, where=np.isnan(x))
+    return bits.view(FLOAT32)
+
+
+def bfloat16_bits(x: Array) -> Array:
+    """The upper halves of the nearest."""
+    return np.asarray(nearest_bfloat16(x).view(np.uint32) >> 16, np.uint16)
+
+
+def _from_bfloat16_bits(bits: Array) -> Array:
+    whole = np.array(bits, np.uint32)
+    return np.left_shift(whole, 16, out=whole).view(FLOAT32)
+
+
+def record_dtype(fields: Mapping[str, tuple[DType, Shape]]) -> DType:
+    """The values come last, so that all is aligned. Their field is named for their type."""
+    names = sorted(fields, key=lambda name: (name not in SCALES + OFFSETS, name))
+    return np.dtype([(name, *fields[name]) for name in names])
+
+
+def fields_of(dtype: DType) -> dict[str, tuple[Spec, int]]:
+    """The spec of each, and the byte at which it starts."""
+    fields = (dtype.fields or {}).items()
+    return {name: (Spec(each.shape, each.base), start) for name, (each, start, *_) in fields}
+
+
+def unpacked_spec(spec: Spec) -> Spec:
+    return Spec(spec.dtype[-1].shape, FLOAT32) if spec.dtype.names else spec
+
+
+def _unpack(record: Array) -> Array:
+    names = fields_of(record.dtype)
+    if "bfloat16" in names:
+        return _from_bfloat16_bits(record["bfloat16"])
+    out = record["int8"].astype(FLOAT32)
+    for name in filter(names.__contains__, SCALES):
+        out *= record[name]
+    for rows in _strips(out.shape) if OFFSETS[0] in names else ():
+        out[rows] += record["row_offsets"][rows] * record["column_offsets"]
+    return out
+
+
+unpack = Primitive("unpack", _unpack, unpacked_spec)
+
+
+def unpacked(value: Value) -> Value:
+    """What a weight's cell holds, as the numbers that it stands for."""
+    return unpack(value) if getattr(value, "dtype", FLOAT32).names else value
+
+
+def _strips(shape: Shape) -> Iterator[slice]:
+    step = max(_STRIP // max(math.prod(shape[1:]), 1), 1)
+    return (slice(at, at + step) for at in range(0, shape[0], step))
+
+
+def _zeros(values: str, shape: Shape, *others: str) -> Array:
+    fields = {values: (np.dtype("<u2" if values == "bfloat16" else "i1"), shape)}
+    for name in others:
+        own = (shape[0], 1) if name.startswith("row") else (1, shape[1])
+        fields[name] = np.dtype("<f4"), own
+    return np.zeros((), record_dtype(fields))
+
+
+def _as_bfloat16(array: Array) -> Array:
+    record = _zeros("bfloat16", array.shape)
+    for rows in _strips(array.shape) if has_set_bits(array) else ():
+        record["bfloat16"][rows] = bfloat16_bits(array[rows])
+    return record
+
+
+def _as_int8(matrix: Array) -> Array:
+    """Each column, which makes one output, has a scale."""
+    record = _zeros("int8", matrix.shape, "column_scales")
+    if has_set_bits(matrix):
+        scales = record["column_scales"]
+        scales[...] = _finite(np.maximum(matrix.max(0), -matrix.min(0))) / LARGEST_INT8
+        for rows in _strips(matrix.shape):
+            record["int8"][rows] = np.rint(matrix[rows] / _nonzero(scales))
+    return record
+
+
+def _as_int8_table(table: Array) -> Array:
+    """What the rows have in common is set apart, and columns and rows both have scales.
+
+    A few columns of a language model's table are nearly constant, and meet huge activations in
+    its head. Scales for the rows alone would leave those columns no precision.
+    """
+    record = _zeros("int8", table.shape, *SCALES, *OFFSETS)
+    if not has_set_bits(table):
+        return record
+    mean, squares = _finite(table.mean(0, np.float64)), np.zeros(table.shape[1])
+    record["column_offsets"] = mean
+
+    def centred(rows: slice) -> Array:
+        return table[rows] - record["row_offsets"][rows] * record["column_offsets"]  # type: ignore[no-any-return]
+
+    for rows in _strips(table.shape):
+        record["row_offsets"][rows] = table[rows].any(1, keepdims=True)  # Zeros stay zeros.
+        squares += np.square(centred(rows), dtype=np.float64).sum(0)
+    record["column_scales"] = np.sqrt(squares / len(table))
+    for rows in _strips(table.shape):
+        even = centred(rows) / _nonzero(record["column_scales"])
+        scales = record["row_scales"][rows] = abs(even).max(1, keepdims=True) / LARGEST_INT8
+        record["int8"][rows] = np.rint(even / _nonzero(scales))
+    return record
+
+
+def _nonzero(scales: Array) -> Array:
+    return np.where(scales == 0, 1, scales)
+
+
+def _finite(summary: Array) -> Array:
+    if not np.isfinite(summary).all():
+        raise NonFiniteError("A weight that holds NaN or infinity cannot be stored as int8.")
+    return summary
+
+
+PACKERS: dict[Storage, Callable[[Array], Array]] = {
+    "bfloat16": _as_bfloat16,
+    "int8": _as_int8,
+    "int8 table": _as_int8_table,
+}
+
+
+def storage_of(dtype: DType) -> Storage | None:
+    names = fields_of(dtype)
+    if "int8" in names:
+        return "int8 table" if OFFSETS[0] in names else "int8"
+    return "bfloat16" if names else None
