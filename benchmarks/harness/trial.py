@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 Measure = Literal["time", "first", "memory"]
+Precision = Literal["float32", "bfloat16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Task(ABC):
 
     name: str
     tolerance: float = 1e-4
+    precision: Precision = "float32"
+    """Of products' factors, for the contenders that have a choice."""
     pace: Pace = field(default_factory=Pace)
 
     unit: ClassVar[str]

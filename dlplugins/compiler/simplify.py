@@ -52,7 +52,7 @@ _MOST_JOINED = 32
 _ANCHOR = constant_node(0)
 
 Substitutes = Mapping[Op, Callable[..., Composite | None]]
-"""From an operation's specs and parameters, each may give a composite that suits the backend."""
+"""From an operation's operands and parameters, each may give a composite that suits the backend."""
 _Rewrites = Mapping[Op, Callable[..., Value | None]]
 
 
@@ -98,9 +98,8 @@ class _Simplifier:
         op, operands = node.op, node.operands
         if (isinstance(op, Composite) or op in self._substitutes) and op not in self._kept:
             specs = tuple(operand.spec for operand in operands)
-            better_op = op in self._substitutes and self._substitutes[op](
-                *specs, **dict(node.params)
-            )
+            substitute = self._substitutes.get(op)
+            better_op = substitute and substitute(*operands, **dict(node.params))
             if isinstance(inlined := better_op or op, Composite):
                 return self.inline(inlined.body(specs, node.params), operands)[0]
         if op is CONSTANT or op is SIZE:

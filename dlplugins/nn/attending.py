@@ -1,6 +1,7 @@
 """Attention, and the models made of it."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dlplugins.core.errors import ArgumentError, ShapeError
@@ -17,6 +18,7 @@ from dlplugins.ops.cached_attention import cached_attention
 from dlplugins.ops.checks import bounded
 from dlplugins.ops.elementwise import cast, floating
 from dlplugins.ops.modes import Modal
+from dlplugins.ops.rounding import in_bfloat16, variant
 from dlplugins.ops.shapes import shape_of
 from dlplugins.plugins.differentiable import Data, Output
 
@@ -28,6 +30,11 @@ if TYPE_CHECKING:
 def _dropped_attention(*operands: Value, training: bool, is_masked: bool, **how: object) -> Value:
     kept = operands if training else operands[: 3 + is_masked]
     return attending.attention(*kept, is_masked=is_masked, **how)
+
+
+@variant(_dropped_attention, "bfloat16")
+def _(mode: Value, *operands: Value, **params: object) -> Value:
+    return in_bfloat16(partial(_dropped_attention, mode), operands[:3], *operands[3:], **params)
 
 
 def _require_fit(mask: Value, scores: Shape) -> None:

@@ -19,6 +19,7 @@ from dlplugins.ops.activations import shift_of, softmax
 from dlplugins.ops.bodies import or_zeros
 from dlplugins.ops.draws import places_in
 from dlplugins.ops.elementwise import cast
+from dlplugins.ops.rounding import in_bfloat16, variant
 from dlplugins.ops.scores import Extras, masked, reciprocal_of_total
 from dlplugins.ops.shapes import positions
 
@@ -140,3 +141,8 @@ class _Attention(Composite):
 
 
 attention = _Attention(_attention)
+
+
+@variant(attention, "bfloat16")
+def _(q: Value, k: Value, v: Value, *rest: Value, **params: object) -> Value:
+    return in_bfloat16(attention, (q, k, v), *rest, **params)

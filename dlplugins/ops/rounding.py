@@ -17,7 +17,7 @@ from dlplugins.graph.storage import LARGEST_INT8, storage_of
 from dlplugins.ops.einsum import einsum
 from dlplugins.ops.elementwise import to_bfloat16
 from dlplugins.ops.products import contract, letters, matmul
-from dlplugins.ops.shapes import VIEWS
+from dlplugins.ops.shapes import VIEWS, embed
 
 _GROUP = 32
 """How many neighbouring inputs share a scale. An outlier costs only those their precision."""
@@ -96,11 +96,20 @@ rounds_factors(matmul)
 rounds_factors(einsum)
 
 
+def _viewed(node: Node) -> Node:
+    while node.op in VIEWS or node.op is embed:
+        node = node.operands[0]
+    return node
+
+
+def is_rounded(node: Node) -> bool:
+    """Whether it was rounded to bfloat16."""
+    return _viewed(node).op is to_bfloat16
+
+
 def _storage(operand: object) -> str:
     """Of the weight that it is, or is a view of."""
-    while isinstance(operand, Node) and operand.op in VIEWS:
-        operand = operand.operands[0]
-    cell = operand.source if isinstance(operand, Node) else None
+    cell = _viewed(operand).source if isinstance(operand, Node) else None
     return (storage_of(cell.layout.get().dtype) or "") if type(cell) is Cell else ""
 
 

@@ -110,13 +110,12 @@ class _Blocking:
     def _misfit(self, rows: int) -> float:
         return abs(math.log(hint(rows * self.columns) / _TILES_IN_BLOCK))
 
-    @property
-    def repays(self) -> bool:
+    def repays(self, share: float) -> bool:
         pairs, channels = self._inputs * self._outputs, self._inputs + self._outputs
         direct = 9 * hint(self.batch * math.prod(self.space)) * pairs
         own = self._tiles * (_REACH**2 * pairs + _TILE_COST * channels) + _KERNEL_COST * pairs
         is_thin = not self.width and hint(self._images * self._rows * self.columns) < 16
-        return own < 0.75 * direct and not is_thin
+        return own < share * direct and not is_thin
 
     def padded(self, x: Value, starts: Sequence[int] | None = None) -> Value:
         space = [n * _SIDE + 2 for n in (self.rows, self.columns)]
@@ -134,12 +133,13 @@ class _Blocking:
         return np.moveaxis(x.reshape(*x.shape[:-1], -1, self.width), -2, 0)  # type: ignore[type-var]
 
 
-def applies(x: Spec, outputs: int, sizes: Shape, slides: Slides) -> bool:
+def applies(x: Spec, outputs: int, sizes: Shape, slides: Slides, share: float = 0.75) -> bool:
+    """It must take less than that share of the direct method's multiplications."""
     is_plain = all(each[:2] == (1, 1) and not varies(*each) for each in slides)
     is_wide = min(x.shape[-1], outputs) >= 16 and x.shape[-2] == 1
     if sizes != (3, 3) or x.dtype != FLOAT32 or varies(x.shape[-1], outputs) or not x.size:
         return False
-    return is_plain and is_wide and _Blocking(x.shape, outputs, slides).repays
+    return is_plain and is_wide and _Blocking(x.shape, outputs, slides).repays(share)
 
 
 def _if_finite(x: Value) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks.contenders.dlplugins import steps
 from benchmarks.contenders.dlplugins.parts import (
+    PLUGINS_FOR,
     Concatenated,
     RecurrentModel,
     Residual,
@@ -170,7 +171,8 @@ class Plain(steps.Plain):
     machine = "auto"
 
     def __init__(self, job: jobs.Job, weights: Any) -> None:
-        self.hp = make_context(AdamW, weight_decay=WEIGHT_DECAY, machine=self.machine)
+        plugins = PLUGINS_FOR[job.precision]
+        self.hp = make_context(AdamW, *plugins, weight_decay=WEIGHT_DECAY, machine=self.machine)
         self.model = build_model(job, weights, self.hp)
 
 

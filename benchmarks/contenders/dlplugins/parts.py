@@ -10,7 +10,9 @@ from benchmarks.tasks.workloads import (
     Affine,
 )
 from dlplugins import Builtins, Factory, nn
-from plugins_contrib import Adam
+from plugins_contrib import Adam, MixedPrecision, Quantized
+
+PLUGINS_FOR = {"float32": (), "bfloat16": (MixedPrecision,), "int8": (Quantized,)}
 
 
 def make_context(optimizer: type = Adam, *plugins: type, **settings: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import huggingface_hub.file_download  # noqa: F401  Imports are not to be timed.
 import numpy as np
 
-from benchmarks.contenders.dlplugins.parts import make_context
+from benchmarks.contenders.dlplugins.parts import PLUGINS_FOR, make_context
 from benchmarks.harness.calling import Call
 from benchmarks.tasks.pretrained import LORA_ALPHA, LORA_RANK, Forward, Generation, HubJob
 from benchmarks.tasks.workloads import WEIGHT_DECAY
@@ -20,13 +20,17 @@ def context(*plugins: type, **settings: Any) -> Any:
     return hp
 
 
+def frozen_model(task: Forward | Generation) -> Any:
+    return context(*PLUGINS_FOR[task.precision]).pretrained(task.model, trainable=False)
+
+
 def forward(task: Forward) -> Call:
-    model = context().pretrained(task.model)
+    model = frozen_model(task)
     return partial(symbolic(lambda *inputs: model(*inputs)).compile(), *task.inputs())
 
 
 def generate(task: Generation) -> Call:
-    model = context().pretrained(task.model)
+    model = frozen_model(task)
     return partial(model.generate, task.tokens(), max_new_tokens=task.new, stop_tokens=())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contenders.dlplugins.parts import (
+    PLUGINS_FOR,
     RecurrentModel,
     dense,
     embedding,
@@ -77,7 +78,7 @@ class Plain(Contender):
     plugins: tuple[type, ...] = ()
 
     def __init__(self, workload: Workload) -> None:
-        self.hp = make_context(self.optimizer, *self.plugins)
+        self.hp = make_context(self.optimizer, *self.plugins, *PLUGINS_FOR[workload.precision])
         self.model = build_model(workload, self.hp)
 
     def make_step(self) -> Step:

@@ -1,4 +1,4 @@
-"""OpenVINO, held to float32 and tuned for latency."""
+"""OpenVINO, in float32 or else in bfloat16, and tuned for latency."""
 
 import openvino
 
@@ -13,7 +13,7 @@ def forward(task: Forward) -> Call:
     inputs = task.inputs()
     model = openvino.convert_model(module, example_input=example, input=[x.shape for x in inputs])
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "f32" if task.precision == "float32" else "bf16",
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": usable_cores(),
         "ENABLE_HYPER_THREADING": True,

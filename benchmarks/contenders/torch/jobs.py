@@ -171,5 +171,9 @@ class Eager(steps.Eager):
     def convert(array: np.ndarray) -> Tensor:
         return channels_last(torch.from_numpy(array))
 
+    def make_loss(self) -> Any:
+        is_mixed = self.job.precision == "bfloat16"
+        return torch.autocast("cpu", torch.bfloat16, enabled=is_mixed)(super().make_loss())
+
     def labels_every_position(self) -> bool:
         return isinstance(self.job, jobs.Tagger | jobs.LanguageModel | jobs.UNet)

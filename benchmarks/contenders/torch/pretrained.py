@@ -1,4 +1,4 @@
-"""Transformers on eager PyTorch, in float32, with its default attention and fused AdamW."""
+"""Transformers on eager PyTorch, with its default attention and fused AdamW."""
 
 from functools import partial
 from typing import Any
@@ -42,7 +42,8 @@ def forward(task: Forward) -> Call:
 
 
 def generate(task: Generation) -> Call:
-    model = for_inference(LlamaForCausalLM.from_pretrained(task.model, dtype=torch.float32))
+    dtype = torch.float32 if task.precision == "float32" else torch.bfloat16
+    model = for_inference(LlamaForCausalLM.from_pretrained(task.model, dtype=dtype))
     model.generation_config.eos_token_id = None
     return partial(model.generate, torch.from_numpy(task.tokens()), max_new_tokens=task.new)
 

@@ -42,6 +42,8 @@ class CacheBlocking:
 
     def admits(self, stage: Stage, axis: int, count: int, in_loop: bool) -> bool:
         """Every thread must fetch a whole weight, where by columns it would fetch all the rows."""
+        if any(_is_packed_once(stage, at, axis) for at in range(len(stage.factors))):
+            return False
         shared = [factor for factor in stage.factors if not factor.varies(axis)]
         if not shared:
             return True
@@ -56,6 +58,12 @@ class CacheBlocking:
 
     def repays(self, members: Sequence[Unit], count: int) -> bool:
         return sum(member.work for member in members) >= _LEAST_WORK * count
+
+
+def _is_packed_once(stage: Stage, which: int, axis: int) -> bool:
+    """Whether the axis cuts a narrow weight, of which each block would have to pack its own part."""
+    factor = stage.factors[which]
+    return factor.varies(axis) and bool(factor.buffer.base or factor.buffer.fits_bfloat16)
 
 
 def _rows(stage: Stage, axis: int) -> int:

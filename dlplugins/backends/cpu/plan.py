@@ -8,7 +8,7 @@ from dlplugins.backends.cpu.dots import dots_of
 from dlplugins.backends.cpu.jit import object_code
 from dlplugins.backends.cpu.launcher import emit_plan
 from dlplugins.backends.cpu.schedule import schedule, schedule_with_steady
-from dlplugins.backends.cpu.substitutes import SUBSTITUTES
+from dlplugins.backends.cpu.substitutes import substitutes_for
 from dlplugins.backends.cpu.target import Target, host
 from dlplugins.backends.interface import PLAIN_CELLS, CellUses
 from dlplugins.backends.llvm.builder import Module
@@ -44,7 +44,7 @@ class Plan:
     ) -> None:
         self.target, self.takes_pointers, self.env = target or host(), takes_pointers, env
         narrow = NarrowTypes(converts=True, multiplied=frozenset(dots_of(self.target)))
-        simplified = simplify(program, SUBSTITUTES)
+        simplified = simplify(program, substitutes_for(narrow))
         self.arguments, stages, results = lower(simplified, cells.aliases, narrow)
         self.cells, kept = cells, Barrier([])
         if cells.steady:

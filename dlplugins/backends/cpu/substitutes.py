@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 
+from dlplugins.compiler.loop_ir import BFLOAT16
+from dlplugins.compiler.narrow import NarrowTypes
 from dlplugins.compiler.simplify import Substitutes
+from dlplugins.graph.node import Node
 from dlplugins.graph.op_types import Composite
-from dlplugins.graph.spec import Shape, Spec
+from dlplugins.graph.spec import Shape
 from dlplugins.ops import (
     attention,
     cached_attention,
@@ -15,28 +18,29 @@ from dlplugins.ops import (
 )
 from dlplugins.ops.convolution import Slides
 from dlplugins.ops.linalg import factorisations, small, solves
+from dlplugins.ops.rounding import is_rounded
 
 
-def _attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
+def _attention(q: Node, k: Node, v: Node, *_: Node, **__: object) -> Composite | None:
     return attention.long_attention if attention.is_long(q, k, v) else None
 
 
-def _cached_attention(q: Spec, k: Spec, v: Spec, *_: Spec, **__: object) -> Composite | None:
-    return cached_attention.in_tiles if cached_attention.has_tiles(q, k, v) else None
+def _cached_attention(q: Node, k: Node, v: Node, *_: Node, **__: object) -> Composite | None:
+    return cached_attention.in_tiles if cached_attention.has_tiles(q.spec, k.spec, v.spec) else None
 
 
-def _correlate(x: Spec, kernel: Spec, slides: Slides) -> Composite | None:
-    applies = winograd.applies(x, kernel.shape[-1], kernel.shape[1:-2], slides)
+def _correlate(x: Node, kernel: Node, slides: Slides) -> Composite | None:
+    applies = winograd.applies(x.spec, kernel.shape[-1], kernel.shape[1:-2], slides)
     return winograd.correlate if applies else None
 
 
-def _correlate_kernel(x: Spec, delta: Spec, slides: Slides, sizes: Shape) -> Composite | None:
-    applies = winograd.applies(x, delta.shape[-1], sizes, slides)
+def _correlate_kernel(x: Node, delta: Node, slides: Slides, sizes: Shape) -> Composite | None:
+    applies = winograd.applies(x.spec, delta.shape[-1], sizes, slides)
     return winograd.correlate_kernel if applies else None
 
 
 def _if_small(composite: Composite) -> Callable[..., Composite | None]:
-    return lambda *specs, **_: composite if small.applies(*specs) else None
+    return lambda *nodes, **_: composite if small.applies(*(x.spec for x in nodes)) else None
 
 
 SUBSTITUTES: Substitutes = {
@@ -53,3 +57,16 @@ SUBSTITUTES: Substitutes = {
     solves.solve: _if_small(small.solve),
     solves.solve_triangular: _if_small(small.solve_triangular),
 }
+
+
+def _correlate_with_dots(x: Node, kernel: Node, slides: Slides) -> Composite | None:
+    """The direct method is twice as quick on bfloat16, which Winograd's transforms do not keep."""
+    if not (is_rounded(x) and is_rounded(kernel)):
+        return _correlate(x, kernel, slides)
+    applies = winograd.applies(x.spec, kernel.shape[-1], kernel.shape[1:-2], slides, share=0.35)
+    return winograd.correlate if applies else None
+
+
+def substitutes_for(narrow: NarrowTypes) -> Substitutes:
+    has_dots = BFLOAT16 in narrow.multiplied
+    return {**SUBSTITUTES, convolution.correlate: _correlate_with_dots} if has_dots else SUBSTITUTES

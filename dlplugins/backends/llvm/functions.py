@@ -138,6 +138,8 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "scaled": _scaled,
     "shifted": lambda scaled, *offsets: scaled + reduce(operator.mul, offsets),
     "to_int8": _to_int8,
+    "float_bits": lambda x: x.view(np.uint32),
+    "float_of_bits": lambda bits: bits.view(FLOAT32),
     "word": _word,
     "unsigned": operator.xor,
     "mixed_key": draws.mixed_key,

@@ -133,20 +133,25 @@ def fitted(function: Callable[[float], float], low: float, high: float, degree: 
     return list(series.convert(kind=np.polynomial.Polynomial).coef)
 
 
-def _erf_over_x(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
-
-
-def _log_erfc(beyond_one: float) -> float:
-    return math.log(math.erfc(1 + beyond_one))
+@cache
+def _erf_series() -> tuple[float, list[float]]:
+    """The slope at 0 of `erfc(x) ** -0.25`, and a polynomial for the rest of it, over `x`."""
+    x = 2 + 2 * np.cos(np.linspace(0, np.pi, 200)[:-1])
+    tail = np.vectorize(math.erfc)(x)
+    weights = x * tail**1.25 / (1 - tail)  # By what each point does to the relative error.
+    series = np.polynomial.polynomial.polyfit(x, np.expm1(-np.log(tail) / 4) / x, 10, w=weights)
+    slope = float(np.float32(series[0]))
+    return slope, [series[0] - slope, *series[1:]]
 
 
 @in_single("erf")
 def erf(x: Vector) -> Vector:
-    size = at_most(abs(x), 4)  # Beyond that, it rounds to 1.
-    near = size * polynomial(size * size, fitted(_erf_over_x, 0, 1, 6))
-    far = 1 - exp(polynomial(size - 1, fitted(_log_erfc, 0, 3, 8)))
-    return (size < 1).where(near, far).intrinsic("copysign", x)
+    """It is `1 - (1 + u) ** -4` for a polynomial `u`, arranged so that nothing cancels."""
+    size, (slope, rest) = at_most(abs(x), 4), _erf_series()  # Beyond 4, it rounds to 1.
+    u = size.intrinsic("fmuladd", slope, size * polynomial(size, rest))
+    for _ in range(2):
+        u = u.intrinsic("fmuladd", u, u + u)
+    return (u / (u + 1)).intrinsic("copysign", x)
 
 
 @in_single("pow")

@@ -21,7 +21,7 @@ from dlplugins.compiler.lowering.builder import (
 )
 from dlplugins.compiler.lowering.narrow_rules import moved
 from dlplugins.compiler.lowering.products import contract
-from dlplugins.compiler.narrow import FLOAT16
+from dlplugins.compiler.narrow import FLOAT16, decoded_by
 from dlplugins.graph.node import Params
 from dlplugins.graph.op import CONSTANT, SIZE, Op
 from dlplugins.graph.op_types import Elementwise, bundle, pick
@@ -89,6 +89,13 @@ def reduction(build: Builder, op: Reduction, x: Lazy, spec: Spec, axes: Axes) ->
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     order = [kept.index(axis) for axis in x.natural_order() if axis in kept]
     x = Lazy(x.shape, _computable(x.expr)).permuted((*kept, *axes))
+    sizes = decoded_by(x.expr, "absolute") if op.combine is np.maximum else ()
+    if sizes and spec.dtype == FLOAT32:
+        # The bits of magnitudes are in their order, with NaN's last, and compare more quickly.
+        body = applied("float_bits", x.expr, dtype=np.dtype(np.uint32))
+        bits = build.combined(x.shape, len(axes), "maximum", body, body.dtype, order)
+        largest = Lazy(bits.shape, applied("float_of_bits", bits.expr, dtype=FLOAT32))
+        return reshape(build, spec, largest, shape=spec.shape)
     is_short = op.combine is np.add and x.expr.dtype.kind == "f" and _is_short_sum(x, len(axes))
     body = x.expr if is_short else ir.converted(x.expr, op.accumulator(x.expr.dtype))
     out = build.combined(x.shape, len(axes), op.combine.__name__, body, spec.dtype, order)
