@@ -21,6 +21,7 @@ from dlplugins.graph.op_types import (
 )
 from dlplugins.graph.program import flatten
 from dlplugins.graph.spec import BOOL, Value, spec_of
+from dlplugins.graph.storage import unpacked
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.bodies import Body, T, is_outside, traced_body, values_like, values_of
 from dlplugins.ops.branches import branch
@@ -91,7 +92,7 @@ def _cond(test: object, calls: Sequence[Callable[[], object]], may_select: bool)
     sides, structure = _alike(first, second)
     cells = list(writes[0] | writes[1]) if taken is None else []
     for cell in cells:
-        values = [each[cell] if cell in each else cell.read() for each in writes]
+        values = [each[cell] if cell in each else unpacked(cell.read()) for each in writes]
         spec = common_spec(cell, *map(spec_of, values))
         for results, value in zip(sides, values, strict=True):
             results.append(as_node(conformed(value, spec)))

@@ -18,6 +18,7 @@ from dlplugins.graph.op import Values, as_node, input_node
 from dlplugins.graph.op_types import promoted
 from dlplugins.graph.program import flatten, rebuilt
 from dlplugins.graph.spec import INT64, Spec, Value, spec_of
+from dlplugins.graph.storage import unpacked
 from dlplugins.ops.bodies import (
     Body,
     enclosing_bodies,
@@ -96,7 +97,9 @@ class Turn:
             self._given, y = self._opened(pair)
             settled = list(map(self._carried, specs, map(spec_of, self._given)))
             written = self._cells | {
-                cell: common_spec(cell, self._cells.get(cell) or spec_of(cell.read()), spec_of(x))
+                cell: common_spec(
+                    cell, self._cells.get(cell) or spec_of(unpacked(cell.read())), spec_of(x)
+                )
                 for cell, x in writes.items()
             }
             if settled == specs and written == self._cells:
@@ -109,7 +112,7 @@ class Turn:
         self.first_carry = unflatten_tree(self._structure, starts)
         following = [conformed(writes.get(cell, carried[cell]), spec) for cell, spec in cells]
         self.following = list(map(as_node, [*following, *map(cast, self._given, dtypes)]))
-        self.starts = [*(conformed(cell.read(), spec) for cell, spec in cells), *starts]
+        self.starts = [*(conformed(unpacked(cell.read()), spec) for cell, spec in cells), *starts]
         self.held = [*carried.values(), *held]
 
     def _opened(self, pair: object) -> tuple[list[Value], object]:

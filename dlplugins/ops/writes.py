@@ -10,6 +10,7 @@ from dlplugins.graph.cell import Cell, Transaction, current, is_tracing, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op_types import promoted
 from dlplugins.graph.spec import Spec, Value, spec_of
+from dlplugins.graph.storage import unpacked
 from dlplugins.ops.elementwise import cast
 
 T = TypeVar("T")
@@ -38,7 +39,9 @@ def with_writes_held(action: Callable[[], T], carried: Mapping[Cell, Node]) -> t
 
 def _is_new(value: Value, cell: Cell) -> bool:
     """Reading an array of `State` holds a copy, in case it is changed in place."""
-    return isinstance(value, Node) or not np.array_equal(value, cell.read(), equal_nan=True)
+    return isinstance(value, Node) or not np.array_equal(
+        value, unpacked(cell.read()), equal_nan=True
+    )
 
 
 def common_spec(cell: Cell, left: Spec, right: Spec) -> Spec:

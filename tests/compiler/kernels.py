@@ -39,11 +39,11 @@ def patched(*patches):
         yield
 
 
-def on_avx2():
+def on_avx2(features=""):
     """Its vectors and registers anywhere, and its very instructions where they can run."""
     target = host()._replace(vector_bytes=32, registers=16)
     if "+avx2" in target.features:
-        target = target._replace(cpu="haswell", features="")
+        target = target._replace(cpu="haswell", features=features)
     return patched(mock.patch.object(planning, "host", lambda: target))
 
 
@@ -60,7 +60,7 @@ def attention_whole():
 
 def winograd_if(repays, tiles=56):
     return patched(
-        mock.patch.object(winograd._Blocking, "repays", repays),
+        mock.patch.object(winograd._Blocking, "repays", lambda *_: repays),
         mock.patch.object(winograd, "_TILES_IN_BLOCK", tiles),
     )
 

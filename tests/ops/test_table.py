@@ -34,6 +34,9 @@ TESTED_ELSEWHERE |= {"vmap", "vmap of a custom derivative", "poll", "repeat"}
 TESTED_ELSEWHERE |= {"while_loop", "while_loop in Python"}
 # Only code whose sizes vary has these: see tests/sizes.
 TESTED_ELSEWHERE |= {"size", "traced operation", "traced operation with a rule"}
+# See tests/compiler/test_narrow_types.py. What rounds has no finite differences.
+TESTED_ELSEWHERE |= {name for name in OPERATIONS if name.endswith(("_bfloat16", "_int8"))}
+TESTED_ELSEWHERE |= {"unpack", "dequantize", "rounding_delta"}
 # See test_complex.py and test_fft.py.
 TESTED_ELSEWHERE |= {name for name in OPERATIONS if name.startswith("complex")}
 TESTED_ELSEWHERE |= {"real", "imag", "as_pairs", "from_pairs", "fft", "dft"}

@@ -22,7 +22,7 @@ SUBJECTS = {subject for each in COMPARISONS for subject in each.subjects}
 WITHOUT_A_FORMULA = {"Cuda", "DataParallel", "EarlyStopping"}
 WITHOUT_A_FORMULA |= {"Dumping", "LivePlot", "NanWatch", "TensorBoard"}
 # tests/contrib compares these with recorded models, or with their papers written out in NumPy.
-COMPARED_APART = {"Pretrained", "LBFGS", *test_preconditioners.NAMES}
+COMPARED_APART = {"Pretrained", "LBFGS", "MixedPrecision", "Quantized", *test_preconditioners.NAMES}
 
 
 def test_every_function_has_a_reference():
