@@ -26,7 +26,7 @@ from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.plugins.weights import Weight
 from dlplugins.runtime.computation import Mode, mode_source
-from dlplugins.runtime.linear_maps import AS_ROWS, rows_of_product
+from dlplugins.runtime.weight_roles import EMBEDDINGS
 from dlplugins.symbolic.shared import create_shared_variable
 
 if TYPE_CHECKING:
@@ -80,9 +80,6 @@ def _(x: Value, weight: Value, *bias: Value) -> Value:
     return out + bias[0] if bias else out
 
 
-AS_ROWS[dense] = rows_of_product
-
-
 @variant(dense, "bfloat16")
 def _(x: Value, weight: Value, *bias: Value) -> Value:
     x = cast(x, weight.dtype)
@@ -120,6 +117,9 @@ def _embedding(table: Value, tokens: Value, padding_idx: int | None) -> Value:
     if padding_idx is None:
         return out
     return np.where((rows == padding_idx)[..., None], stop_gradient(out), out)
+
+
+EMBEDDINGS.add(_embedding)
 
 
 class Embedding(_Part):

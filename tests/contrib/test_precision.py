@@ -18,10 +18,11 @@ from dlplugins import (
     Factory,
     NonFiniteError,
     ShapeError,
-    cond,
+    add_update,
     grad,
     load,
     nn,
+    only_if,
     open_tensors,
     save,
     save_tensors,
@@ -79,7 +80,8 @@ def test_every_optimizer_trains_as_it_does_in_float32(name):
 
     exact, mixed = losses(), losses(MixedPrecision)
     assert mixed != exact
-    np.testing.assert_allclose(mixed, exact, atol=0.01)
+    # A line search takes long steps, whose length follows from small differences.
+    np.testing.assert_allclose(mixed, exact, atol=0.1 if name == "LBFGS" else 0.005)
 
 
 def test_recurrent_layers_and_attention_round_alike_on_both_machines():
@@ -155,18 +157,15 @@ def test_a_compiled_step_can_move_a_frozen_target(machine):
         hp.NDArrayWeight(np.full((2, 2), n, np.float32), trainable=n > 1) for n in (2, 1)
     )
 
-    def move():
-        target.data = target.data * 0.999 + online.data * 0.001
-
     @symbolic
-    def step(is_due):
+    def step():
         loss = (online @ target).sum().train()
-        cond(is_due, move, lambda: None)
+        only_if(hp.step % 2 == 0, lambda: add_update(target, target * 0.999 + online * 0.001))
         return loss
 
     compiled = step.compile()
-    for number in range(6):
-        compiled(np.bool_(number % 2))
+    for _ in range(6):
+        compiled()
     np.testing.assert_allclose(target.data, 2 - 0.999**3, 1e-6)
 
 
