@@ -94,7 +94,8 @@ def _strips(shape: Shape) -> Iterator[slice]:
 
 
 def _zeros(values: str, shape: Shape, *others: str) -> Array:
-    fields = {values: (np.dtype("<u2" if values == "bfloat16" else "i1"), shape)}
+    entry: DType = np.dtype("<u2" if values == "bfloat16" else "i1")
+    fields = {values: (entry, shape)}
     for name in others:
         own = (shape[0], 1) if name.startswith("row") else (1, shape[1])
         fields[name] = np.dtype("<f4"), own

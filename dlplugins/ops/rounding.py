@@ -36,7 +36,7 @@ dequantize = Elementwise(np.multiply, name="dequantize", dtypes=lambda *_: [FLOA
 @Composite
 def to_int8(x: Value) -> Value:
     """Rounds to whole steps of 1/127 of the largest magnitude along the last axis."""
-    step = abs(x).max(-1, keepdims=True) * np.float32(1 / LARGEST_INT8)
+    step = np.abs(x).max(-1, keepdims=True) * np.float32(1 / LARGEST_INT8)
     return dequantize(np.rint(x * (1 / np.maximum(step, np.finfo(FLOAT32).tiny))), step)
 
 

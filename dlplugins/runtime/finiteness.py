@@ -33,7 +33,7 @@ def require_finite_writes(
             continue
         if isinstance(transaction, Tracing) and isinstance(value, Node):
             # Where this fails wrongly the interpreter takes over, and decides.
-            is_strict = is_plainly_finite(cell.stored()) or value.shape != cell.layout.value.shape
+            is_strict = value.shape != cell.layout.value.shape or is_plainly_finite(cell.stored())
             before = None if is_strict else real_view(transaction.before(cell))
             checked = rows_set(value, transaction.reads.get(cell)) if is_strict else None
             for each in checked or [value]:

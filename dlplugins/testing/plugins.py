@@ -156,7 +156,7 @@ class _Run:
             for state in declared_states(type(weight)):
                 if not state.is_computed:
                     state.cell(weight)
-        return gather(self._model, [self.hp])[0]
+        return {name: np.asarray(x) for name, x in gather(self._model, [self.hp])[0].items()}
 
 
 def _passing_on(reached: set[tuple[type, str]], is_fusible: bool) -> type:

@@ -78,6 +78,7 @@ def opened(given: PathLike, takes_foreign: bool = False) -> Iterator[tuple[Tenso
 
 def _verified(path: Path, stored: dict[str, LazyTensor], metadata: Metadata) -> Tensors:
     """Each is checked again whenever it is read, in case the file is overwritten meanwhile."""
+    checksum = _start_of_checksum(metadata.get("record", ""), stored)
 
     def read_again(tensor: Tensor, before: int, after: int) -> Array:
         if digest([array := np.asarray(tensor)], before) != after:
@@ -90,7 +91,6 @@ def _verified(path: Path, stored: dict[str, LazyTensor], metadata: Metadata) -> 
         read = partial(read_again, tensor, before, checksum)
         return LazyTensor(tensor.shape, tensor.dtype, read, is_fresh=True)
 
-    checksum = _start_of_checksum(metadata.get("record", ""), stored)
     tensors = {name: kept_packed(verified, tensor) for name, tensor in stored.items()}
     if metadata.get("checksum") != f"{checksum:08x}":
         raise CheckpointError(f"{path} is damaged: its contents do not match their checksum.")

@@ -92,8 +92,8 @@ def reduction(build: Builder, op: Reduction, x: Lazy, spec: Spec, axes: Axes) ->
     sizes = decoded_by(x.expr, "absolute") if op.combine is np.maximum else ()
     if sizes and spec.dtype == FLOAT32:
         # The bits of magnitudes are in their order, with NaN's last, and compare more quickly.
-        body = applied("float_bits", x.expr, dtype=np.dtype(np.uint32))
-        bits = build.combined(x.shape, len(axes), "maximum", body, body.dtype, order)
+        each = applied("float_bits", x.expr, dtype=np.dtype(np.uint32))
+        bits = build.combined(x.shape, len(axes), "maximum", each, each.dtype, order)
         largest = Lazy(bits.shape, applied("float_of_bits", bits.expr, dtype=FLOAT32))
         return reshape(build, spec, largest, shape=spec.shape)
     is_short = op.combine is np.add and x.expr.dtype.kind == "f" and _is_short_sum(x, len(axes))
