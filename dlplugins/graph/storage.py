@@ -6,7 +6,8 @@ storage is part of its dtype, and is committed, undone and copied as any other v
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Literal
+from functools import reduce
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,6 +24,7 @@ OFFSETS = ("row_offsets", "column_offsets")
 """A value is its entry times each of the scales, plus the product of the offsets."""
 _STRIP = 1 << 16
 """In elements: as much as is converted at once, so that no temporary is large."""
+_Strips = Callable[[], Iterator[tuple[slice, Array]]]
 
 
 def is_bfloat16(dtype: object) -> bool:
@@ -47,7 +49,7 @@ def bfloat16_bits(x: Array) -> Array:
     return np.asarray(nearest_bfloat16(x).view(np.uint32) >> 16, np.uint16)
 
 
-def _from_bfloat16_bits(bits: Array) -> Array:
+def from_bfloat16_bits(bits: Array) -> Array:
     whole = np.array(bits, np.uint32)
     return np.left_shift(whole, 16, out=whole).view(FLOAT32)
 
@@ -71,7 +73,7 @@ def unpacked_spec(spec: Spec) -> Spec:
 def _unpack(record: Array) -> Array:
     names = fields_of(record.dtype)
     if "bfloat16" in names:
-        return _from_bfloat16_bits(record["bfloat16"])
+        return from_bfloat16_bits(record["bfloat16"])
     out = record["int8"].astype(FLOAT32)
     for name in filter(names.__contains__, SCALES):
         out *= record[name]
@@ -90,76 +92,78 @@ def unpacked(value: Value) -> Value:
 
 def _strips(shape: Shape) -> Iterator[slice]:
     step = max(_STRIP // max(math.prod(shape[1:]), 1), 1)
-    return (slice(at, at + step) for at in range(0, shape[0], step))
+    return (slice(at, min(at + step, shape[0])) for at in range(0, shape[0], step))
 
 
-def _zeros(values: str, shape: Shape, *others: str) -> Array:
-    entry: DType = np.dtype("<u2" if values == "bfloat16" else "i1")
-    fields = {values: (entry, shape)}
-    for name in others:
-        own = (shape[0], 1) if name.startswith("row") else (1, shape[1])
-        fields[name] = np.dtype("<f4"), own
-    return np.zeros((), record_dtype(fields))
+def pack(storage: Storage, source: Any) -> Array:
+    """Of an array, or of a tensor in a file that has `read_rows`, and so need never be held whole."""
+    own, fill = _FORMATS[storage]
+    entry: DType = np.dtype("<u2" if storage == "bfloat16" else "i1")
+    fields = {storage.split()[0]: (entry, source.shape)}
+    for name in own:
+        shape = (source.shape[0], 1) if name.startswith("row") else (1, source.shape[1])
+        fields[name] = np.dtype("<f4"), shape
+    record, read = np.zeros((), record_dtype(fields)), getattr(source, "read_rows", None)
 
+    def strips() -> Iterator[tuple[slice, Array]]:
+        for rows in _strips(source.shape):
+            yield rows, np.asarray(read(rows) if read else source[rows], FLOAT32)
 
-def _as_bfloat16(array: Array) -> Array:
-    record = _zeros("bfloat16", array.shape)
-    for rows in _strips(array.shape) if has_set_bits(array) else ():
-        record["bfloat16"][rows] = bfloat16_bits(array[rows])
+    if has_set_bits(source):
+        fill(record, strips)
     return record
 
 
-def _as_int8(matrix: Array) -> Array:
+def _as_bfloat16(record: Array, strips: _Strips) -> None:
+    for rows, values in strips():
+        record["bfloat16"][rows] = bfloat16_bits(values)
+
+
+def _as_int8(record: Array, strips: _Strips) -> None:
     """Each column, which makes one output, has a scale."""
-    record = _zeros("int8", matrix.shape, "column_scales")
-    if has_set_bits(matrix):
-        scales = record["column_scales"]
-        scales[...] = _finite(np.maximum(matrix.max(0), -matrix.min(0))) / LARGEST_INT8
-        for rows in _strips(matrix.shape):
-            record["int8"][rows] = np.rint(matrix[rows] / _nonzero(scales))
-    return record
+    largest = reduce(np.maximum, (abs(values).max(0) for _, values in strips()))
+    record["column_scales"] = _finite(largest) / LARGEST_INT8
+    steps = _nonzero(record["column_scales"])
+    for rows, values in strips():
+        record["int8"][rows] = np.rint(values / steps)
 
 
-def _as_int8_table(table: Array) -> Array:
+def _as_int8_table(record: Array, strips: _Strips) -> None:
     """What the rows have in common is set apart, and columns and rows both have scales.
 
     A few columns of a language model's table are nearly constant, and meet huge activations in
     its head. Scales for the rows alone would leave those columns no precision.
     """
-    record = _zeros("int8", table.shape, *SCALES, *OFFSETS)
-    if not has_set_bits(table):
-        return record
-    mean, squares = _finite(table.mean(0, np.float64)), np.zeros(table.shape[1])
-    record["column_offsets"] = mean
+    count = len(record["int8"])
+    record["column_offsets"] = _finite(sum(x.sum(0, np.float64) for _, x in strips()) / count)
 
-    def centred(rows: slice) -> Array:
-        return table[rows] - record["row_offsets"][rows] * record["column_offsets"]  # type: ignore[no-any-return]
+    def centred() -> Iterator[tuple[slice, Array]]:
+        for rows, values in strips():
+            shares = record["row_offsets"][rows] = values.any(1, keepdims=True)  # Zeros stay so.
+            yield rows, values - shares * record["column_offsets"]
 
-    for rows in _strips(table.shape):
-        record["row_offsets"][rows] = table[rows].any(1, keepdims=True)  # Zeros stay zeros.
-        squares += np.square(centred(rows), dtype=np.float64).sum(0)
-    record["column_scales"] = np.sqrt(squares / len(table))
-    for rows in _strips(table.shape):
-        even = centred(rows) / _nonzero(record["column_scales"])
+    squares = sum(np.square(values, dtype=np.float64).sum(0) for _, values in centred())
+    record["column_scales"] = np.sqrt(squares / count)
+    for rows, values in centred():
+        even = values / _nonzero(record["column_scales"])
         scales = record["row_scales"][rows] = abs(even).max(1, keepdims=True) / LARGEST_INT8
         record["int8"][rows] = np.rint(even / _nonzero(scales))
-    return record
 
 
 def _nonzero(scales: Array) -> Array:
     return np.where(scales == 0, 1, scales)
 
 
-def _finite(summary: Array) -> Array:
+def _finite(summary: Any) -> Array:
     if not np.isfinite(summary).all():
         raise NonFiniteError("A weight that holds NaN or infinity cannot be stored as int8.")
-    return summary
+    return np.asarray(summary)
 
 
-PACKERS: dict[Storage, Callable[[Array], Array]] = {
-    "bfloat16": _as_bfloat16,
-    "int8": _as_int8,
-    "int8 table": _as_int8_table,
+_FORMATS: dict[Storage, tuple[tuple[str, ...], Callable[[Array, _Strips], None]]] = {
+    "bfloat16": ((), _as_bfloat16),
+    "int8": (("column_scales",), _as_int8),
+    "int8 table": (SCALES + OFFSETS, _as_int8_table),
 }
 
 

@@ -28,7 +28,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Shape, Spec, Value, spec_of
 from dlplugins.graph.state import standing_in, storable
-from dlplugins.graph.storage import PACKERS, Storage, is_bfloat16, storage_of, unpacked
+from dlplugins.graph.storage import Storage, is_bfloat16, pack, storage_of, unpacked
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.complex_parts import as_pairs, real_view
 from dlplugins.ops.elementwise import cast, require_both_parts
@@ -198,6 +198,10 @@ class Weights(Training):
         @data.setter
         def data(self, data: Data) -> None:
             storage = self._storage_now()
+            tensor: Any = data
+            if storage and getattr(tensor, "read_rows", None) and tensor.shape == self.spec.shape:
+                self.source.write(pack(storage, tensor))
+                return
             value = _given(data, "a weight's `data`", is_copied=storage is not None)
             if self.spec.dtype.kind == "c":
                 value = pairs.unpaired(value, self.spec)
@@ -208,7 +212,7 @@ class Weights(Training):
             if type(value) is not np.ndarray or value.dtype != self.spec.dtype:
                 with np.errstate(over="ignore"):
                     value = cast(value, self.spec.dtype)
-            self.source.write(PACKERS[storage](np.asarray(value)) if storage else value)
+            self.source.write(pack(storage, value) if storage else value)
 
         @property
         def storage(self) -> Storage | None:
@@ -242,7 +246,7 @@ class Weights(Training):
         def _store_again(self, storage: Storage | None) -> None:
             def store() -> None:
                 value = np.asarray(unpacked(self.source.read()))
-                self.source.write(PACKERS[storage](value) if storage else value)
+                self.source.write(pack(storage, value) if storage else value)
 
             if storage != self.storage:
                 holding(self.source.domain.mutex, store)

@@ -29,6 +29,9 @@ class LazyTensor:
     `is_fresh` says that nothing else holds what `read` gives, which spares a copy.
     """
 
+    read_rows: Callable[[slice], Array] | None = None
+    """For one of floats in a file: gives a strip of it."""
+
     def __init__(
         self,
         shape: Iterable[int],

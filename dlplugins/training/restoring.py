@@ -12,7 +12,7 @@ from dlplugins.graph.arrays import Array
 from dlplugins.graph.cell import is_tracing
 from dlplugins.graph.columns import COLUMNS
 from dlplugins.graph.spec import DType
-from dlplugins.graph.storage import PACKERS, Storage, storage_of
+from dlplugins.graph.storage import Storage, pack, storage_of
 from dlplugins.nn.model import Model
 from dlplugins.plugins.training import Training
 from dlplugins.training import separating
@@ -229,7 +229,7 @@ def _stored(value: Any, storage: Storage | None) -> Any:
     if storage is None:
         return value
     is_ready = storage_of(as_stored(value).dtype) == storage
-    return as_stored(value) if is_ready else PACKERS[storage](np.asarray(value))
+    return as_stored(value) if is_ready else pack(storage, np.asarray(value))
 
 
 def _write(slot: CellSlot, value: Tensor | float, journal: Journal) -> None:

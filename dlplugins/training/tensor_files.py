@@ -19,6 +19,7 @@ import numpy as np
 from dlplugins.core.errors import CheckpointError
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import DType, Shape
+from dlplugins.graph.storage import from_bfloat16_bits
 from dlplugins.training.deferred import LazyTensor, Tensor, bytes_of, read_at
 from dlplugins.training.packed import PackedTensor, as_stored, bfloat16_tensor
 
@@ -132,6 +133,18 @@ class _Reader:
             except EOFError:
                 raise self.cut_short() from None
 
+    def tensor(self, start: int, shape: Shape, dtype: DType, is_bfloat16: bool) -> LazyTensor:
+        def read_rows(rows: slice) -> Array:
+            skipped = rows.start * math.prod(shape[1:]) * dtype.itemsize
+            strip = self.array(start + skipped, (rows.stop - rows.start, *shape[1:]), dtype)
+            return from_bfloat16_bits(strip) if is_bfloat16 else strip
+
+        read = partial(self.array, start, shape, dtype)
+        found = LazyTensor(shape, dtype, read, is_fresh=True)
+        found = bfloat16_tensor(shape, read) if is_bfloat16 else found
+        found.read_rows = read_rows if found.dtype.kind == "f" else None
+        return found
+
     def text(self, start: int, length: int) -> bytes:
         return self.array(start, (length,), _DTYPES["U8"]).tobytes()
 
@@ -172,9 +185,7 @@ def _read_header(
         span = [end, end + math.prod(shape) * dtype.itemsize]
         if entry["data_offsets"] != span or any(type(n) is not int or n < 0 for n in shape):
             raise ValueError
-        read, end = partial(reader.array, start + end, shape, dtype), span[1]
-        tensor = LazyTensor(shape, dtype, read, is_fresh=True)
-        tensors[name] = bfloat16_tensor(shape, read) if is_brain_float else tensor
+        tensors[name], end = reader.tensor(start + end, shape, dtype, is_brain_float), span[1]
     if start + end != reader.size:
         raise reader.cut_short()
     return dict(sorted(tensors.items())), metadata

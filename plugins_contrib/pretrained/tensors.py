@@ -66,12 +66,12 @@ class _Piece(NamedTuple):
             array = held.data if isinstance(held, Weight) else held
         return array.T if self.is_transposed else array
 
-    def write(self, array: np.ndarray) -> None:
+    def write(self, tensor: Any) -> None:
         if isinstance(held := getattr(self.owner, self.attribute), Weight):
-            held.data = array.T if self.is_transposed else array
+            held.data = tensor
             held.restart()
         else:
-            setattr(self.owner, self.attribute, array.astype(held.dtype))
+            setattr(self.owner, self.attribute, np.array(tensor, held.dtype))
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
@@ -145,6 +145,18 @@ def _require_fit(name: str, tensor: LazyTensor, pieces: list[_Piece]) -> None:
         )
 
 
+def _write(tensor: LazyTensor, pieces: list[_Piece]) -> None:
+    first, *others = pieces
+    if not (others or first.is_transposed):
+        first.write(tensor)  # A weight that is stored in few bits reads it a strip at a time.
+        return
+    ends = np.cumsum([piece.shape[piece.axis] for piece in pieces])
+    for piece, array in zip(
+        pieces, np.split(np.asarray(tensor), ends[:-1], first.axis), strict=True
+    ):
+        piece.write(array.T if piece.is_transposed else array)
+
+
 def load_into(
     model: nn.Model, given: Mapping[str, LazyTensor], layout: Layout, is_head_new: bool
 ) -> tuple[list[nn.Model], dict[str, np.ndarray]]:
@@ -171,14 +183,9 @@ def load_into(
             f"The file has tensors that are unused by the model of config.json: {_listed(unused)}."
             + ' If they are a head, leave it out by `head="none"` or `classes=`.' * is_head
         )
-    # The largest comes first, while there is most room for its float32 copy.
-    for name, own in sorted(pieces.items(), key=lambda each: -tensors[each[0]].nbytes):
+    for name, own in pieces.items():
         _require_fit(name, tensors[name], own)
-        ends = np.cumsum([piece.shape[piece.axis] for piece in own])
-        arrays = np.split(np.asarray(tensors[name]), ends[:-1], own[0].axis)
-        for piece, array in zip(own, arrays, strict=True):
-            piece.write(array)
-        del arrays, array
+        _write(tensors[name], own)
     return list(new.values()), spare
 
 
