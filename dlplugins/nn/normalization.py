@@ -194,6 +194,7 @@ def _batch_moment(x: Value, order: int) -> Value:
 
 
 _batch_moment.differentiable = False
+NORM_IN_EITHER_MODE, MOMENT_OF_BATCH = _batch_norm, _batch_moment
 
 
 def _statistic(name: str, given: object, shape: Shape) -> Value:
@@ -249,6 +250,8 @@ def by_statistics(
 ) -> Value:
     """Normalises by the batch or by the `running` mean and variance, as the mode says."""
     mode = _mode(source if rows_of(x) > 1 else np.asarray(False))
+    if type(running[0]) is Running and not isinstance(x, Node):
+        x = as_input(x)  # Its moments are then found in the step, where ranks can share them.
     out = _batch_norm(mode, x, *_gain_and_bias(x, *affine), *running, eps=float(eps))
     refusal = _CANNOT_MOVE.format("batch_norm", "BatchNorm", "training")
     return _moving(out, mode, running, partial(_batch_moment, x), momentum, refusal)

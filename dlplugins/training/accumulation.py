@@ -206,7 +206,7 @@ def _terms_of(hp: GradientAccumulation, step: Step, is_open: bool) -> Terms:
     memory = hp.evidence_cache.of(step.weights)
     terms: Terms | None = step.notes.get("terms")
     if terms is None:
-        terms = Terms(step.roots, step.computation, memory.history)
+        terms = Terms(step.roots, step.computation, memory.history, getattr(hp, "ranks", 1))
         terms.require_exact(_PARTS, _OR_PLAIN)
         if len(terms.found) > 1 and len(terms.found) > _room(step) and not terms.join():
             raise _too_many_terms()

@@ -1,21 +1,24 @@
 """Checks that the ranks of a job have the same data and the same model."""
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from dlplugins.core.errors import DataError, RankError
 from dlplugins.core.trees import flatten_tree
+from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import Shape
 from dlplugins.ops.bodies import is_data
 from dlplugins.runtime.protocols import Trainable
 from dlplugins.training.batches import Batch
 from dlplugins.training.dataset import as_numbers, digest
+from dlplugins.training.ranks import ranks
 
 Layout = list[tuple[str, Shape]]
-Sample = list[tuple[float, ...]]
 
 _CURE = "Load, assign and retry on every rank alike."
+_COLUMNS = 509  # A prime, so that rows which trade places do not stay in their columns.
 
 
 def target_digest(batch: Batch, running: int = 0) -> int:
@@ -45,20 +48,38 @@ def require_same_layout(layouts: Sequence[Layout]) -> None:
             )
 
 
-def sample_of(weights: Sequence[Trainable]) -> Sample:
-    """A few values of each weight: enough to tell that one was replaced, and quick to send."""
-    arrays = (np.asarray(weight.source.read()) for weight in weights)
-    return [(x.item(0), x.item(x.size // 2), x.item(-1)) if x.size else () for x in arrays]
+def checksums_of(weights: Sequence[Trainable]) -> list[int]:
+    return [_checksum(np.asarray(weight.source.read())) for weight in weights]
+
+
+def _checksum(array: Array) -> int:
+    """Of every bit. A large array is first added up by columns, at the speed of memory."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    end = data.size - data.size % (8 * _COLUMNS)
+    columns = np.add.reduce(data[:end].view(np.uint64).reshape(-1, _COLUMNS)).data if end else b""
+    return zlib.crc32(data[end:].data, zlib.crc32(columns))
 
 
 def require_same_progress(
-    weights: Sequence[Trainable], steps: Sequence[int], samples: Sequence[Sample]
+    weights: Sequence[Trainable], steps: Sequence[int], checksums: Sequence[list[int]]
 ) -> None:
-    for rank, (step, sample) in enumerate(zip(steps, samples, strict=True)):
+    for rank, step in enumerate(steps):
         if step != steps[0]:
             raise RankError(f"Rank 0 is at step {steps[0]}, but rank {rank} is at {step}. {_CURE}")
-        for weight, ours, theirs in zip(weights, samples[0], sample, strict=True):
-            # Ranks may round their updates differently.
-            if ours != theirs and not np.allclose(theirs, ours, 1e-3, 1e-5, equal_nan=True):
-                fault = f"Ranks 0 and {rank} have different values of `{weight.name}`."
-                raise RankError(f"{fault} {_CURE}")
+    by_weight = zip(weights, *checksums, strict=True)
+    if suspects := [weight for weight, *own in by_weight if len(set(own)) > 1]:
+        _require_close(suspects)
+
+
+def _require_close(weights: Sequence[Trainable]) -> None:
+    """Ranks may round their updates differently."""
+    own = [np.asarray(weight.source.read()) for weight in weights]
+    leaders = ranks().from_leader("comparing weights", lambda: own)
+
+    def differing() -> list[str]:
+        values = zip(weights, own, leaders, strict=True)
+        return [w.name for w, x, y in values if not np.allclose(x, y, 1e-3, 1e-5, equal_nan=True)]
+
+    for rank, names in enumerate(ranks().gather("comparing weights", differing)):
+        if names:
+            raise RankError(f"Ranks 0 and {rank} have different values of `{names[0]}`. {_CURE}")

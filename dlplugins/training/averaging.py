@@ -1,14 +1,16 @@
 """Turns what each rank finds on its own rows into what one process would find on them all."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from dlplugins.core.errors import RankError
 from dlplugins.core.trees import flatten_tree, unflatten_tree
+from dlplugins.graph.node import Node
 from dlplugins.graph.spec import Value
 from dlplugins.ops.elementwise import stop_gradient
+from dlplugins.runtime.computation import Run
 from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.training.ranks import ranks
 from dlplugins.training.terms import Kind, Reduction, Terms
@@ -25,7 +27,7 @@ def shares_of(
         raise RankError("The ranks' losses are reduced differently. Each must build the same loss.")
     found: dict[Reduction, Sequence[float]] = {}
     for reduction, own in zip(terms.found, zip(*sizes, strict=True), strict=True):
-        if reduction.kind is Kind.RATIO and sum(own):
+        if reduction.kind in (Kind.MEAN, Kind.RATIO) and sum(own):
             found[reduction] = [size / sum(own) for size in own]
         else:
             is_added = reduction.kind is Kind.SUM and not are_copies
@@ -50,6 +52,18 @@ def mean_value(trees: Sequence[object], shares: Sequence[float]) -> object:
     columns, rank = zip(*leaves, strict=True), ranks().rank
     means = (x[rank] if np.ndim(x[0]) else sum(map(operator.mul, x, shares)) for x in columns)
     return unflatten_tree(structures[0], means)
+
+
+def note_mean_statistics(
+    run: Run, before: Collection[Node], seen: Sequence[list[Value]], shares: Sequence[float]
+) -> None:
+    """Running statistics move by what all ranks have `seen`, in the step's first pass."""
+    noted, new = {node.operands[1] for node in before}, [x for x in run.observed if x not in before]
+    for node, *by_rank in zip(new, *seen, strict=False):
+        if node.operands[1] in noted:
+            del run.observed[node]
+        else:
+            run.observed[node] = sum(map(operator.mul, by_rank, shares))
 
 
 def mean_deltas(deltas: Deltas, share: float) -> dict[Trainable, Value]:

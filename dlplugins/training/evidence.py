@@ -4,6 +4,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +16,15 @@ from dlplugins.graph.cell import Cell
 from dlplugins.graph.node import Node, Params
 from dlplugins.graph.op import CONSTANT
 from dlplugins.training.alignment import Alignment
-from dlplugins.training.factors import FIXED, Growth, Scaled, Seen, growth_of, in_view_of
+from dlplugins.training.factors import (
+    FIXED,
+    Growth,
+    Scaled,
+    Seen,
+    growth_of,
+    in_view_of,
+    is_reciprocal,
+)
 from dlplugins.training.noting import written_at
 from dlplugins.training.spelling import HIDDEN, SHIPPED, Spelling, passes_a_length, spelling_at
 from dlplugins.training.tallies import is_empty, is_near, total_that
@@ -150,7 +159,10 @@ def refusal(complaint: str, origin: Origin | None, cure: str = "") -> Unsupporte
 class Witness:
     """Answers for one batch."""
 
-    def __init__(self, nodes: Sequence[Node], history: History, may_guess: bool) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], history: History, may_guess: bool, ranks: int
+    ) -> None:
+        self._ranks = ranks
         self._nodes, self._history, self._may_guess = nodes, history, may_guess
         self._answers: dict[Question, object] = {}
         self._sites: Counter[object] = Counter()
@@ -231,9 +243,36 @@ class Witness:
                 self._history[site] = Seen(rows, number, growth)
             if growth == FIXED and _must_stay_put(spelling, asked):
                 self.claims[site] = Claim(True, number, 0, UNCLEAR_NUMBER)
+            if growth == FIXED and _may_be_kept_count(spelling, asked):
+                self._claim_coincidence(asked, site, spelling, number)
         if growth and growth.degree and not growth.uneven and len(spelling.unknowns) == 1:
             self._counts.add(spelling.unknowns[0].words)
         return growth
+
+    def _claim_coincidence(
+        self, asked: Number, site: Site, spelling: Spelling, number: float
+    ) -> None:
+        """A constant may equal a count of one batch. One that does in every batch may be that count."""
+        site = site[0], (site[1], "is no count")
+        coincides = site not in self._history and self._equals_a_count(asked, spelling, number)
+        if not coincides:
+            self._history[site] = Seen(0, 0, FIXED)
+        # Two claims of 0 contradict each other, and NaN contradicts none.
+        self.claims[site] = Claim(False, 0 if coincides else math.nan, math.nan, UNCLEAR_NUMBER)
+
+    def _equals_a_count(self, asked: Number, spelling: Spelling, number: float) -> bool:
+        if not number or not math.isfinite(number):
+            return False
+        power, scaled = spelling.unknowns[0].power, asked.scaled
+        count = round(math.pow(abs(number) / spelling.literal, 1 / power), 6)
+        if power * asked.power > 0:  # As a factor of a sum, it could only be 1 over the rows.
+            return is_reciprocal(count, scaled)
+        shares = count // self._ranks, -(-count // self._ranks)
+        if count.is_integer() and any(map(scaled.counts, (count, *shares))):
+            return True
+        arrays = [x for x in self._sources(asked.arrays.along) if x is not None]
+        labels, fits = [x for x in arrays if x.dtype.kind != "f"], partial(is_near, count)
+        return bool(total_that(fits, arrays) or total_that(fits, labels, with_counts=True))
 
     def _of_a_sum(
         self, asked: Number, site: Site, spelling: Spelling, number: float, counted: Growth
@@ -307,6 +346,13 @@ def _must_stay_put(spelling: Spelling, asked: Number) -> bool:
         return False
     divides = any(each.power * asked.power < 0 for each in spelling.unknowns)
     return bool({"tally", "bent", "share"} & spelling.sources) or (divides and asked.scaled.is_sum)
+
+
+def _may_be_kept_count(spelling: Spelling, asked: Number) -> bool:
+    """Whether a sum is scaled by a variable, whose spelling does not show how it was computed."""
+    is_variable = bool(spelling.unknowns) and spelling.sources <= {"outside", "argument"}
+    is_plain = is_variable and bool(spelling.unknowns[0].power)
+    return is_plain and asked.scaled.is_sum and not asked.scaled.is_inside
 
 
 def _is_shared(numbers: Sequence[Any], asked: Shared) -> bool:

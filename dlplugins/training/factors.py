@@ -132,6 +132,10 @@ def _of_hidden(
     return None if is_multiple and not scaled.is_inside else FIXED
 
 
+def is_reciprocal(number: float, scaled: Scaled) -> bool:
+    return any(rows > _FEW and math.isclose(number * rows, 1, rel_tol=1e-3) for rows in scaled.rows)
+
+
 def in_view_of(last: Seen, rows: int, number: float, growth: Growth | None) -> Growth | None:
     """Settles or refutes a reading by the batch before, if that had another number of rows."""
     if last.growth.uneven or (growth and growth.uneven):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from dlplugins.core.errors import UnsupportedError
 from dlplugins.core.hooks import hookimpl
 from dlplugins.core.trees import flatten_tree, unflatten_tree
-from dlplugins.graph.cell import assigned, current
+from dlplugins.graph.cell import assigned, current, within
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import Op
 from dlplugins.graph.spec import Operand, Value
@@ -21,15 +21,23 @@ from dlplugins.runtime.instances import as_layers
 from dlplugins.runtime.protocols import Deltas, Trainable
 from dlplugins.runtime.step import Step
 from dlplugins.training import agreement
-from dlplugins.training.averaging import mean_deltas, mean_value, reweighted, shares_of
+from dlplugins.training.averaging import (
+    mean_deltas,
+    mean_value,
+    note_mean_statistics,
+    reweighted,
+    shares_of,
+)
 from dlplugins.training.batches import Batch, Report, rows_between, rows_of
 from dlplugins.training.checkpoints import gather
 from dlplugins.training.dataset import require_batch
 from dlplugins.training.evidence import Memories
+from dlplugins.training.joint_norms import Exchanges, JointNorms, exchanges, has_batch_norm
 from dlplugins.training.metrics import Sum, reports_on, summarised
 from dlplugins.training.noting import note_numbers
 from dlplugins.training.ranks import ranks
 from dlplugins.training.restoring import restore
+from dlplugins.training.sharing_out import require_rows_apart
 from dlplugins.training.slots import contexts_of
 from dlplugins.training.terms import Terms
 from dlplugins.training.trainer import Trainers
@@ -116,7 +124,8 @@ class DataParallel(Trainers):
         terms = Terms(roots, history=self.ranks_evidence_cache.of(weights).history)
         parallel = [hp for hp in (step.contexts if step else ()) if isinstance(hp, DataParallel)]
         sharer = max([self, *parallel], key=lambda hp: hp.shard_rows)  # Its `shard` gave the rows.
-        pairs = terms.pairs() if sharer.shard_rows and not sharer.has_whole_batch else None
+        is_shared = bool(sharer.shard_rows) and not sharer.has_whole_batch
+        couplings = terms.couplings() if is_shared else None
 
         def value_of(node: Node) -> Value:
             return values_within([node], run)[0]
@@ -125,33 +134,39 @@ class DataParallel(Trainers):
             terms.require_exact(_PARTS, "")
             terms.check(value_of, _PARTS, "")
             sizes = [float(terms.size(reduction, value_of)) for reduction in terms.found]
-            layout, sample = agreement.layout_of(used), agreement.sample_of(used)
-            readings = terms.summary, pairs.digests if pairs else []
-            return sharer.shard_rows or 1, sizes, layout, self.step, sample, *readings
+            layout, checksum = agreement.layout_of(used), agreement.checksums_of(used)
+            sides = couplings.digests(sharer.shard_rows) if couplings else []
+            return sharer.shard_rows or 1, sizes, layout, self.step, checksum, terms.summary, sides
 
         reports = ranks().gather("starting a step", position)
-        rows, sizes, layouts, steps, samples, summaries, sides = zip(*reports, strict=True)
+        rows, sizes, layouts, steps, checksums, summaries, sides = zip(*reports, strict=True)
         agreement.require_same_layout(layouts)
-        agreement.require_same_progress(used, steps, samples)
+        agreement.require_same_progress(used, steps, checksums)
         if not sharer.has_whole_batch:  # Or else each would have the same count, as a constant has.
             terms.require_agreed(summaries)
-        if pairs:
-            pairs.require_whole(sides)
-        shares: Sequence[float] = [count / sum(rows) for count in rows]
+        if couplings:
+            couplings.require_none(sides)
+        by_rows = [count / sum(rows) for count in rows]
+        shares: Sequence[float] = by_rows
         dues = shares_of(terms, sizes, shares, sharer.has_whole_batch)
-        if len(dues) == 1:
+        is_joint = is_shared and has_batch_norm(terms.program)
+        if len(dues) == 1 and not is_joint:  # Joint statistics reach a rank with no labels too.
             (shares,) = dues.values()
         elif dues:
             own_dues = {reduction: each[self.rank] for reduction, each in dues.items()}
             loss = unflatten_tree(structure, reweighted(terms, own_dues, shares[self.rank]))
         own: dict[Trainable, Value] = {}
+        observed = dict(run.observed)
 
-        def report() -> tuple[object, list[bool]]:
-            value, found = self._own_deltas(loss, weights)
+        def report() -> tuple[object, list[bool], list[Value]]:
+            find = partial(self._joint_deltas, step) if is_joint else self._own_deltas
+            value, found = within(exchanges, Exchanges(shares), find, loss, weights)
             own.update(found)
-            return value, [weight in own for weight in used]
+            seen = [x for node, x in run.observed.items() if node not in observed]
+            return value, [weight in own for weight in used], seen
 
-        values, reached = zip(*ranks().gather("taking a step", report), strict=True)
+        values, reached, seen = zip(*ranks().gather("taking a step", report), strict=True)
+        note_mean_statistics(run, observed, seen, by_rows)
         agreement.require_same_layout([list(compress(layouts[0], each)) for each in reached])
         return mean_value(values, shares), mean_deltas(own, shares[self.rank])
 
@@ -174,6 +189,19 @@ class DataParallel(Trainers):
         if self.ranks == 1 or self.has_whole_batch:
             return size
         return sum(ranks().gather("weighing a batch", lambda: float(size)))
+
+    def _joint_deltas(
+        self, step: Step | None, loss: object, weights: Sequence[Trainable]
+    ) -> tuple[object, Deltas]:
+        (roots, structure), aux = flatten_tree(loss), step.aux if step else []
+        copies = JointNorms().of([*roots, *aux])
+        try:
+            if step:
+                step.aux = copies[len(roots) :]
+            return self._own_deltas(unflatten_tree(structure, copies[: len(roots)]), weights)
+        finally:
+            if step:
+                step.aux = aux
 
     def _own_deltas(self, loss: object, weights: Sequence[Trainable]) -> tuple[object, Deltas]:
         """Each rank draws masks of its own, from a stream that is the same on all of them."""
@@ -223,12 +251,20 @@ class DataParallel(Trainers):
     class Trainer(Trainers.Trainer):
         hp: "DataParallel"
         _is_validating = False
+        _tried: tuple[object, ...] = ()
+
+        def _step_on_share(self, *batch: object) -> Any:
+            own = self.hp.shard(*batch)
+            if self._tried != (self.model, self.loss) and not self.hp.has_whole_batch:
+                ranks().gather("trying its rows", partial(require_rows_apart, self, batch))
+                self._tried = self.model, self.loss
+            return self.step(*own)
 
         def _train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
             hp = self.hp
             own: list[tuple[int, Report]] = []
             try:
-                reports = reports_on(batches, lambda *batch: self.step(*hp.shard(*batch)))
+                reports = reports_on(batches, self._step_on_share)
                 for number, (rows, metrics) in enumerate(reports):
                     if metrics and not hp.is_leader and type(metrics.get("loss")) is Sum:
                         metrics = {**metrics, "loss": Sum()}  # Every rank has the whole batch's.
@@ -240,7 +276,7 @@ class DataParallel(Trainers):
             return summarised(_in_order(by_rank), self.metrics)
 
         def _conclude_epoch(self, validation: Iterable[Batch] | None) -> dict[str, float]:
-            # Each rank has moved its own running statistics.
+            # Each rank has its own copy of whatever else `forward` keeps.
             self.hp.align_ranks(self.model, with_weights=False)
             self._is_validating = True
             try:

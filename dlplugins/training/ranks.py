@@ -27,19 +27,24 @@ class Ranks:
         self._world = self._mpi.COMM_WORLD.Dup()  # Apart from the user's own messages.
         self.rank: int = self._world.Get_rank()
         self.count: int = self._world.Get_size()
+        self._failures = 0
         if self.count > 1:
             atexit.register(self._leave, os.getpid())
             self._share_processors()
 
     def gather(self, doing: str, find: Callable[[], T]) -> list[T]:
         """What `find` gives on each rank. If it raises on one, every rank raises."""
+        failures = self._failures
         try:
             own = find()
         except Exception as error:
-            self._world.allgather((doing, f"{type(error).__name__}: {error}", None))
+            if self._failures == failures:  # Or else all have heard of it, in a gather of `find`'s.
+                self._failures += 1
+                self._world.allgather((doing, f"{type(error).__name__}: {error}", None))
             raise
         reports = self._world.allgather((doing, None, own))
         for rank, (theirs, failure, _) in enumerate(reports):
+            self._failures += failure is not None or theirs != doing
             if failure is not None:
                 raise RankError(f"Rank {rank} failed while {theirs}. {failure}")
             if theirs != doing:

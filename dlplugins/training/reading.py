@@ -43,7 +43,14 @@ from dlplugins.training.kinds import (
     Term,
     common,
 )
-from dlplugins.training.rows import Place, as_scan, body_of, places_in, skeleton, step_places
+from dlplugins.training.patterns import (
+    adds_to,
+    by_parts,
+    carries_used,
+    summands_of,
+    under_a_squared_root,
+)
+from dlplugins.training.rows import Place, as_scan, body_of, places_in, step_places
 from dlplugins.training.scaling import ADDING, LINEAR, SCALING, Scaling
 from dlplugins.transforms.recomputing import recomputed
 
@@ -136,7 +143,7 @@ class Reading(Scaling):
                 left, right = right, left
             if self._is_term(left) and not self._is_term(right):
                 return self._scaled(node, left, right)
-        squared = _under_a_squared_root(node, self._is_two)
+        squared = under_a_squared_root(node, self._is_two)
         if squared is not None and squared in self._terms:
             self._faults[node] = self._faults.get(squared, ())
             return self._terms[squared]
@@ -198,27 +205,22 @@ class Reading(Scaling):
         is_running = node.op is elementwise.add and len(summands) < len(operands)
         is_running = is_running or any(each.is_running for each in known)
         count = sum(each.summands for each in known) if node.op in ADDING else None
-        if node.op in ADDING and known and self._is_loop(node, summands, is_running):
+        is_penalised = any(
+            self._places[x].is_learnt and self._terms[x] == PENALTY for x in summands
+        )
+        may_loop = node.op in ADDING and known and not (is_penalised and known[0].is_running)
+        if may_loop and self._is_loop(node, summands, is_running):
             wider = frozenset().union(*(x.over.widths for x in known if x.over), [1])
             over = Scaled(self._rows | {len(self._places[node].examples) or 1}, wider)
             whole = Term(Reduction(Kind.SUM), over=over, is_running=True, summands=count or 1)
-            return (
-                whole
-                if node in self._partial
-                else self._scaled_each(node, whole, self._turns(node))
-            )
+            if node in self._partial:
+                return whole
+            turns = [x for x in summands_of(node) if self._places[x].is_learnt]
+            return self._scaled_each(node, whole, turns)
         term = common(terms)
         if term is None or term == PENALTY:
             return term
         return term._replace(summands=count or term.summands, is_running=is_running)
-
-    def _turns(self, node: Node) -> list[Node]:
-        """What a loop over examples has added up, if each turn added one term."""
-        turns = []
-        while node.op is elementwise.add:
-            node, last = node.operands
-            turns.append(last)
-        return [x for x in (node, *turns[::-1]) if self._places[x].is_learnt]
 
     def _is_loop(self, node: Node, summands: Sequence[Node], is_running: bool) -> bool:
         """Whether it adds up the losses of single rows."""
@@ -313,7 +315,7 @@ class Reading(Scaling):
             return self._as_one(node, [x for x in terms if x != PENALTY])
         if whole.op is recomputed:
             return self._within(node, params["body"], whole.operands, part)
-        if whole.op.is_traced_for_shapes and (parted := _by_parts(body_of(whole))):
+        if whole.op.is_traced_for_shapes and (parted := by_parts(body_of(whole))):
             return self._within(node, parted, whole.operands, part)
         if whole.op is not scan_op:
             return WHOLE if self._places[node].examples else self._nonlinear(node)
@@ -334,7 +336,7 @@ class Reading(Scaling):
             return self._blame(node, ITERATED, is_firm=not node.shape)
         if is_over_rows:
             self._faults[node] = before
-            if node.shape or part >= carries or not _adds_to(body, part):
+            if node.shape or part >= carries or not adds_to(body, part):
                 return WHOLE
             over = Scaled(self._rows | {params["length"]}, term.over.widths if term.over else _ONE)
             whole_sum = Term(
@@ -374,20 +376,13 @@ class Reading(Scaling):
     def _is_iterated(self, loop: Node, places: Sequence[Place], part: int, term: Term) -> bool:
         """Whether a `while_loop` does more with a reduction than add it up, or walks the rows."""
         body: Program = dict(loop.params)["body"]
-        nodes, out = skeleton(body), body.outputs[part]
-        result = places_in(body, tuple(places))[out]
-        if any(among > 1 for among, _ in result.examples) and not nodes[out].shape:
-            return _adds_to(body, part)
-        carries = [nodes[slot] for slot in body.input_slots[: len(body.outputs)]]
-        roots = [nodes[out]]
-        if _adds_to(body, part):
-            roots = list(nodes[out].operands)
-            roots.remove(carries[part])
-        used = set(flatten(roots).inputs)
+        result = places_in(body, tuple(places))[body.outputs[part]]
+        if any(among > 1 for among, _ in result.examples) and not body.output_specs[part].shape:
+            return adds_to(body, part)
         given = filter(None, [term, *map(self._terms.get, loop.operands)])
+        used = (places[at] for at in carries_used(body, part))
         return any(each.over for each in given) and any(
-            carry in used and place.is_learnt and place.is_data and place.axis is None
-            for carry, place in zip(carries, places, strict=False)
+            place.is_learnt and place.is_data and place.axis is None for place in used
         )
 
     def _below(self, roots: Sequence[Node]) -> Iterator[Node]:
@@ -425,27 +420,3 @@ class Reading(Scaling):
             self.found.setdefault(host, WHOLE)
             penalties = [slot for slot, each in self.leaves.items() if each.kind is Kind.PENALTY]
             self.leaves.update(dict.fromkeys(penalties, host))
-
-
-def _by_parts(body: Program) -> Program | None:
-    """With an output for each part of its one result."""
-    nodes = skeleton(body)
-    if (result := nodes[body.outputs[0]]).op is not bundle:
-        return None
-    return flatten(result.operands, [nodes[slot] for slot in body.input_slots]).program
-
-
-def _adds_to(body: Program, carry: int) -> bool:
-    op, slots, _, _ = body.instructions[body.outputs[carry]]
-    return op in ADDING and body.input_slots[carry] in slots
-
-
-def _under_a_squared_root(node: Node, is_two: Callable[[Node], bool]) -> Node | None:
-    """As in `norm(errors) ** 2`."""
-    first, last = node.operands[0], node.operands[-1]
-    if first.op not in (root, elementwise.sqrt):
-        return None
-    is_square = node.op is elementwise.multiply and first is last
-    return (
-        first.operands[0] if is_square or (node.op is elementwise.power and is_two(last)) else None
-    )

@@ -41,6 +41,8 @@ class Place(NamedTuple):
     """For a value of single rows: out of how many each was taken, or 0, and which it is."""
     is_picked: bool = False
     """Whether its rows were picked out, and so may be any share of the batch."""
+    start: int | None = None
+    """If they are a slice of neighbours, the position of the first."""
     is_looked_up: bool = False
     """Whether its rows are those of indices into a weight."""
     parts: tuple["Place", ...] = ()
@@ -228,7 +230,9 @@ def _moved(node: Node, given: list[Place], slot: int) -> Place:
     if op is shapes.select and (taken := len(params["region"][axis])) < source.shape[axis]:
         if taken == 1:
             return place.alone(source.shape[axis], params["region"][axis][0])
-        return place._replace(rows=taken, stride=1, is_picked=True)
+        first, second = params["region"][axis][:2] if taken else (0, 0)
+        start = first if second == first + 1 else None
+        return place._replace(rows=taken, stride=1, is_picked=True, start=start)
     return place if node.ndim > axis else place.on(None)
 
 
@@ -283,7 +287,8 @@ def _contracted(node: Node, given: list[Place], slot: int) -> Place:
 
 def _joined(node: Node, given: list[Place], axis: int) -> Place:
     place, is_stack = _first(given), all(each.shape[axis] == 1 for each in node.operands)
-    if is_stack and len({x.examples for x in given if x.examples}) == len(given) > 1:
+    is_several = len(given) > 1 or node.size == 1
+    if is_stack and is_several and len({x.examples for x in given if x.examples}) == len(given):
         return with_rows(len(given), axis)
     if is_stack and place.axis == axis and node.shape[axis + 1 : axis + 2] == (1,):
         return place.on(axis + 1)  # A single row could not be told from the new axis.

@@ -73,6 +73,8 @@ class Scaling:
         """For each node without rows, what it is, or None if it has terms to be weighed apart."""
         self._faults: dict[Node, tuple[Fault, ...]] = {}
         self._slot = 0
+        self.factors: set[int] = set()
+        """The slots of the numbers that were read as scaling a term."""
         self._arrays = alignment_of(program, inputs)
         self._within_whose: dict[Node, Within] = {}
         self._powers: dict[Node, float] = {}
@@ -166,7 +168,10 @@ class Scaling:
             return PENALTY
         term = self._scaled_inside(node, term, factors)
         for leaf in self._row_weights(factors, self._places[rows].rows):
-            shares = self._answer(Weights(self.slots[leaf]))
+            shares = self._answer(Weights(self.slots[leaf])) if len(leaf) > 1 else "no"
+            if shares == "equal" or len(leaf) == 1:  # One row's weight of 1 is a mask's too.
+                has_been_equal = self._answer(Recurring(self._slot, shares == "equal", NORMALISED))
+                shares = "equal" if has_been_equal else "no"
             if shares == "equal" and term.growth == FIXED:
                 return term._replace(reduction=Reduction(Kind.MEAN), size=leaf.size, growth=BY_ROWS)
             if shares in ("unequal", "unknown") and term.growth == FIXED:
@@ -199,7 +204,7 @@ class Scaling:
                 each = each.operands[0]
             place = self._places[each]
             is_given = each.op is INPUT and each in self.slots and each.dtype.kind == "f"
-            if is_given and place.axis == 0 and place.rows == rows > 1:
+            if is_given and place.axis == 0 and place.rows == rows > 0:
                 yield each
 
     def _scaled_inside(self, node: Node, term: Term, products: list[Node]) -> Term:
@@ -248,6 +253,8 @@ class Scaling:
         self, node: Node, term: Term, user: Node, factor: Node, power: int, is_inside: bool = False
     ) -> Term:
         assert term.over is not None
+        if factor in self.slots:
+            self.factors.add(self.slots[factor])
         if not term.is_running and not self._looped.isdisjoint(self._places[node].examples):
             return term  # A turn is weighed as a whole, however it is scaled.
         is_loop = term.is_running and self._places[node].examples

@@ -14,10 +14,10 @@ from dlplugins.graph.program import Program, flatten
 from dlplugins.graph.spec import Operand, Value
 from dlplugins.ops.checks import require
 from dlplugins.runtime.computation import Computation, Draw, Mode, Stream
-from dlplugins.training.evidence import UNCLEAR_LOOP, Claim, History, Site, Witness, refusal
-from dlplugins.training.examples import UNCLEAR_MEANS, Examples
+from dlplugins.training.coupling import Couplings
+from dlplugins.training.evidence import Claim, History, Site, Witness, refusal
+from dlplugins.training.examples import Examples
 from dlplugins.training.kinds import Fault, Kind, Reduction, Term
-from dlplugins.training.pairs import Pairs
 from dlplugins.training.reading import Reading
 from dlplugins.training.rows import Place, with_rows
 
@@ -41,20 +41,22 @@ class Terms:
         roots: Sequence[Node],
         computation: Computation | None = None,
         history: History | None = None,
+        ranks: int = 1,
     ) -> None:
         """`computation` saves the work of ordering the roots, if it is of them alone.
 
-        With no `history`, the reading is only for a report, and what is unclear is guessed.
+        With no `history`, the reading is only for a report, and what is unclear is guessed. If
+        each batch is shared out among several `ranks`, a count may be that of all their rows.
         """
         if computation is None or len(computation.roots) != len(roots):
             computation = Computation(roots)
         self._roots, self._nodes = roots, computation.nodes
         may_guess, history = history is None, {} if history is None else history
-        ask = Witness(self._nodes, history, may_guess)
+        ask = Witness(self._nodes, history, may_guess, ranks)
         inputs = tuple(map(_place_of, computation.inputs))
         examples = Examples(computation.program, inputs, self._nodes, history)
         self._are_apart, inputs = examples.inputs is not inputs, examples.inputs
-        self._program, self._inputs = computation.program, inputs
+        self.program, self._inputs = computation.program, inputs
         known = _readings(computation.program, inputs)
         for reading in known:
             if all(ask(question) == answer for question, answer in reading.answers.items()):
@@ -63,11 +65,12 @@ class Terms:
             reading = Reading(computation.program, inputs, ask)
             known[:] = [reading, *known[: _MOST_READINGS - 1]]
         self._reading, self.claims = reading, ask.claims | examples.claims
-        self.found, self._faults = reading.found, reading.faults
-        if examples.unclear is not None and any(x.kind is Kind.SUM for x in self.found):
-            self._faults = [*self._faults, Fault(examples.unclear, UNCLEAR_MEANS)]
-        if examples.lone is not None and reading.is_of_one_example:
-            self._faults = [*self._faults, Fault(examples.lone, UNCLEAR_LOOP)]
+        self.found, self._faults = reading.found, reading.faults + examples.faults
+        self._is_guess = bool(examples.unless_mean) and any(x.kind is Kind.SUM for x in self.found)
+        if self._is_guess:
+            self._faults = [*self._faults, *examples.unless_mean]
+        if examples.unless_looped and reading.is_of_one_example:
+            self._faults = [*self._faults, *examples.unless_looped]
         self._joined: list[Term] = []
         self._claim_proportions()
 
@@ -86,11 +89,12 @@ class Terms:
     @property
     def is_sum(self) -> bool:
         """Whether the loss grows with its rows."""
-        is_clear = all(each.complaint != UNCLEAR_MEANS for each in self._faults)
-        return is_clear and {each.kind for each in self.found} - {Kind.WHOLE} == {Kind.SUM}
+        kinds = {each.kind for each in self.found} - {Kind.WHOLE}
+        return kinds == {Kind.SUM} and not self._is_guess
 
-    def pairs(self) -> Pairs:
-        return Pairs(self._program, self._inputs, self._nodes)
+    def couplings(self) -> Couplings:
+        counts = {self._nodes[slot] for slot in self._reading.factors}
+        return Couplings(self.program, self._inputs, self._nodes, counts)
 
     def size(self, reduction: Reduction, value_of: ValueOf) -> Operand:
         """What the terms of a reduction are means over."""

@@ -22,6 +22,7 @@ from dlplugins import (
     UnsupportedError,
     hookimpl,
     nn,
+    recompute,
     symbolic,
 )
 from plugins_contrib import (
@@ -124,7 +125,7 @@ def adds_up_sums_and_windows(folder):
         fitted(context(Adam, DataParallel), x, y, lambda out, y: np.sqrt(np.mean(out**2)))
 
 
-TEMPERATURE, GAINS = 4.0, np.array([0.5, 2.0, 4.0])
+TEMPERATURE, SHARE, GAINS = 3.0, 4.0, np.array([0.5, 2.0, 4.0])
 
 
 def tells_counts_from_constants(folder):
@@ -148,6 +149,11 @@ def tells_counts_from_constants(folder):
         assert_close(found, expected, 1e-10)
     with pytest.raises(UnsupportedError, match="compares its rows"):
         fitted(context(Adam, DataParallel), x, y, lambda out, y: np.var(out))
+    with pytest.raises(UnsupportedError, match="either a count"):
+        fitted(context(Adam, DataParallel), x, y, lambda out, y: np.sum(out**2) / SHARE)
+    whole, hp = 2 * SHARE, context(Adam, GradientAccumulation, DataParallel, accumulation_steps=2)
+    with pytest.raises(UnsupportedError, match="either a count"):
+        fitted(hp, x, y, lambda out, y: np.sum(out**2) / whole)
     hp = context(Adam, DataParallel)
     hidden = 100.0 + hp.rank
     with pytest.raises(UnsupportedError, match="either a count"):
@@ -181,6 +187,81 @@ def refuses_pairs_that_it_would_split(folder):
     both = (context(Momentum, *more, learning_rate=0.1) for more in ([DataParallel], []))
     for found, expected in zip(*map(against_prototypes, both), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+class Checkpointed(nn.Model):
+    def __init__(self, hp):
+        self.block = nn.Sequential(hp.Dense(4, 5), hp.BatchNorm(5), nn.tanh)
+        self.head = hp.Dense(5, 3)
+
+    def forward(self, x):
+        return self.head(recompute(self.block)(x))
+
+
+def normalises_by_the_rows_of_all_ranks(folder):
+    """Some ranks have no label that counts."""
+    x, y = batch(rows=21)
+    y[np.arange(21) % 4 > 0] = -100
+
+    def normalising(hp):
+        last = hp.BatchNorm(3, momentum=None)
+        return nn.Sequential(hp.BatchNorm(4), hp.Dense(4, 3), nn.batch_norm, nn.tanh, last)
+
+    for make, machine, plugins in [
+        (normalising, "numpy", [SharpnessAware]),
+        (Checkpointed, "native", []),
+    ]:
+        found = []
+        for own in ([DataParallel], []):
+            options = {"machine": machine, "dtype": np.float64, "learning_rate": 0.05}
+            hp = context(Momentum, *plugins, *own, **options)
+            model, batches = make(hp), [(x[:9], y[:9]), (x[9:18], y[9:18])]
+            history = hp.Trainer(model, nn.cross_entropy).fit(batches, 2, progress=False)
+            found.append(everything(hp, model) | history | {"inference": model(x).predict()})
+        assert_close(*found, 1e-9)
+
+
+MEETINGS = [
+    lambda x: x - x.mean(0),
+    lambda x: nn.softmax(x, 0),
+    lambda x: np.cumsum(x, 0),
+    lambda x: x + np.roll(x, 1, 0),
+    lambda x: x - x[0],
+    lambda x: x @ (x.T @ x),
+]
+
+
+def refuses_rows_that_meet(folder):
+    hp, (x, y) = context(Adam, DataParallel, machine="numpy"), batch(rows=12)
+    first, last = hp.Dense(4, 4), hp.Dense(4, 3)
+    for meet in MEETINGS:
+        inputs, labels = hp.shard(x, y)
+        with pytest.raises(UnsupportedError, match=r"depend on the others.*without `hp.shard`"):
+            nn.cross_entropy(last(meet(first(inputs))), labels).train()
+        with pytest.raises(UnsupportedError, match="from the other rows"):  # In plain NumPy.
+            fitted(hp, x, y, model=nn.Sequential(meet, last))
+    with pytest.raises(UnsupportedError, match="from the other rows"):
+        fitted(hp, x, y, lambda out, y: np.mean(out[:, 0] * (y - y.mean())))
+    assert hp.step == 0
+
+
+class Attending(nn.Model):
+    """All that it pools lies within a row."""
+
+    def __init__(self, hp):
+        self.embed, self.places = hp.Dense(1, 6), hp.Embedding(4, 6)
+        self.attend, self.gru = hp.MultiHeadAttention(6, 2), hp.GRU(6, 3)
+
+    def forward(self, x):
+        places = self.places(np.arange(4))
+        tokens = self.embed((x - x.mean(1, keepdims=True))[..., None]) + places - places.mean(0)
+        return self.gru(np.cumsum(nn.softmax(self.attend(tokens), 1), 1))[1][-1]
+
+
+def takes_what_meets_within_a_row(folder):
+    options = {"machine": "numpy", "dtype": np.float64, "learning_rate": 0.05}
+    both = (context(Momentum, *plugins, **options) for plugins in ([DataParallel], []))
+    assert_close(*(fitted(hp, *batch(rows=8), model=Attending(hp), epochs=1) for hp in both), 1e-10)
 
 
 def measures_the_whole_set(folder):
@@ -251,11 +332,22 @@ def notices_ranks_that_have_drifted_apart(folder):
     hp = context(Adam, DataParallel, machine="numpy")
     w, large = hp.NDArrayWeight(np.ones(9), name="w", trainable=False), hp.DoubleWeight(1e6)
     np.sum(w * large).train()
+    table = hp.NDArrayWeight(np.ones((100, 50)), name="table")
+    np.sum(table).train()
+    for place in [(0, 1), (37, 11), (99, 48)]:
+        before, changed = table.data, table.data.copy()
+        changed[place] += hp.rank
+        table.data = changed
+        with pytest.raises(RankError, match="different values of `table`"):
+            np.sum(table).train()
+        table.data = before
+    table.data = np.nextafter(before, hp.rank)  # As another processor may round.
+    np.sum(table).train()
     w.data = w.data * hp.rank
     with pytest.raises(RankError, match="different values of `w`"):
         np.sum(w * large).train()
     hp.step += hp.rank
-    with pytest.raises(RankError, match="Rank 0 is at step 1, but rank 1 is at 2"):
+    with pytest.raises(RankError, match="Rank 0 is at step 3, but rank 1 is at 4"):
         np.sum(w).train()
     with pytest.raises(DataError, match="different batches"):
         hp.shard(*batch(seed=hp.rank))
@@ -333,7 +425,14 @@ def stops_together(folder):
 
 def survives_a_bad_batch_on_one_rank(folder):
     hp = context(Adam, DataParallel, machine="numpy")
-    model, (x, y) = classifier(hp), batch()
+    _survives(hp, classifier(hp))
+    for machine in ("numpy", "native", ("native", "numpy")[hp.rank]):
+        hp.machine = machine
+        _survives(hp, Checkpointed(hp))  # It fails between two exchanges of moments.
+
+
+def _survives(hp, model):
+    x, y = batch()
 
     def step(x, y):
         x, y = hp.shard(x, y)

@@ -12,6 +12,7 @@ from tests.training.test_terms import LABELS, MASK, Batch, X, Y, steps, update
 
 EVEN, UNEVEN, WITH_ONE = (0, 4, 8, 12), (0, 4, 9, 12), (0, 5, 6, 8, 12)
 GAINS, POOL = np.array([1.0, 2.0, 4.0]), np.array([1.0, 0.5, 2.5])
+BATCH_SIZE, PER_ROW, KEPT = 4.0, 0.25, {}
 POOLED = create_shared_variable(POOL.sum())
 
 
@@ -27,6 +28,11 @@ def weighted(errors, weights):
 
 def over(total, count):
     return total / count
+
+
+def over_kept(total, count):
+    KEPT["n"] = float(count)
+    return total / KEPT["n"]
 
 
 def either(b, loss):
@@ -152,6 +158,13 @@ REFUSED = {
     "four in an operation": (lambda b: over_four(b.squares), "either a count"),
     "four as an operand": (lambda b: over_given(b.squares, 4), "either a count"),
     "four as an argument": (lambda b: over(b.squares.sum(), 4), "either a count"),
+    "a global float": (lambda b: b.squares.sum() / BATCH_SIZE, "either a count"),
+    "its reciprocal": (lambda b: b.squares.sum() * PER_ROW, "either a count"),
+    "a float that is kept": (lambda b: over_kept(b.squares.sum(), len(b.y)), "either a count"),
+    "a mask's sum that is kept": (
+        lambda b: over_kept(b.rows @ np.arange(len(b.y), dtype=float), 6),
+        "either a count",
+    ),
     "four in a ufunc": (lambda b: np.divide(b.squares.sum(), 4), "either a count"),
 }
 

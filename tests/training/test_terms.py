@@ -172,6 +172,8 @@ def test_a_window_equals_the_large_batch(machine, loss):
     for cuts, is_compiled in ways:
         if (1 in np.diff(cuts) or is_compiled) and loss is EXACT["equal weights"]:
             continue  # One row's weight of 1 is a mask's too.
+        if cuts == CUTS[1] and loss is EXACT["over a float"]:
+            continue  # It is refused, since it equals the rows of every batch.
         found = update(loss, cuts, machine, is_compiled)
         np.testing.assert_allclose(found, expected, rtol=1e-9, err_msg=f"{cuts} {is_compiled}")
 
@@ -283,6 +285,13 @@ def test_embedded_positions_are_not_taken_for_the_rows(machine):
             np.tanh(positions(np.arange(4)) + tokens).max(1).sum(1).mean().train()
         found.append(positions.weight.data)
     np.testing.assert_allclose(*found, rtol=1e-9)
+
+
+def test_equal_weights_are_remembered_for_a_batch_of_one_row(machine):
+    loss = EXACT["equal weights"]
+    np.testing.assert_allclose(update(loss, CUTS[3], machine), update(loss, (0, 12)), rtol=1e-9)
+    with pytest.raises(UnsupportedError, match="add up to 1"):
+        update(loss, CUTS[4], machine)
 
 
 def test_a_program_is_read_once(machine, monkeypatch):
