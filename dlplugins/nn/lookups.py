@@ -13,7 +13,7 @@ _CHANGERS = {*MUTATORS, "setdefault", "pop", "popleft", "popitem"}
 def changes(lookups: tuple[Lookup, ...], use: str) -> bool:
     """What code changes is a cache or a log, and no constant."""
     is_called = bool(lookups) and lookups[-1].kind == "attribute" and lookups[-1].key in _CHANGERS
-    return is_called or use in ("write", "increment")
+    return is_called or use in ("write", "update", "increment")
 
 
 def only_changes(lookups: tuple[Lookup, ...]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from dlplugins.core.errors import ShapeError, TracingError
 from dlplugins.core.trees import Structure, unflatten_tree
 from dlplugins.graph.cell import current
-from dlplugins.graph.guards.accesses import Access, Variable, accesses_of, variables_of
+from dlplugins.graph.guards.accesses import variables_of
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import as_node, as_value
 from dlplugins.graph.op_types import (
@@ -121,8 +121,7 @@ def _traced_side(body: Body, effects: Effects | None, call: Callable[[], T]) -> 
     before = variables_of(function) if is_checked else {}
     traced = traced_body(body, effects, call, {})
     for name, value in variables_of(function).items() if is_checked else ():
-        is_count = Access(Variable("free", name), (), "increment") in accesses_of(function.__code__)
-        if before.get(name) is not value and not is_count:
+        if before.get(name) is not value:
             raise TracingError(
                 f"A branch cannot assign the variable `{name}` of the method around it, since both "
                 "sides are traced. Return the value from `cond`, or keep it in `State`."

@@ -249,7 +249,7 @@ class CompiledFunction:
         counters = [
             (owner, name, getattr(owner, name) - start)
             for owner, name, start in observed.increments
-            if isinstance(start, int | float) and getattr(owner, name) != start
+            if getattr(owner, name) != start
         ]
         return _Variant(Replay(recording, observed.result, self._training, is_hot), counters)
 

@@ -35,7 +35,7 @@ class Wave:
     angle: object
 
 
-def waves(is_fusible, calls):
+def waves(is_fusible, says=False):
     class Waves(Builtins):
         @instance(Wave)
         class WaveDeepLearning(DeepLearning):
@@ -43,7 +43,8 @@ def waves(is_fusible, calls):
 
             @(fusible if is_fusible else lambda method: method)
             def forward(self, wave):
-                calls.append(None)
+                if says:
+                    print("forward")
                 height, angle = self.hp.forward(wave.height), self.hp.forward(wave.angle)
 
                 def backward(delta):
@@ -56,7 +57,7 @@ def waves(is_fusible, calls):
 
 
 def trained(machine, is_fusible, wave_of):
-    hp = context(waves(is_fusible, []), Adam, machine=machine)
+    hp = context(waves(is_fusible), Adam, machine=machine)
     weight = hp.NDArrayWeight(START)
     losses = [np.sum(wave_of(hp, weight, weight * X * n) ** 2).train() for n in range(1, 6)]
     return np.append(losses, weight.data)
@@ -69,9 +70,8 @@ def test_it_trains_as_the_same_formula_does(machine, is_fusible):
     np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
-def test_a_fusible_one_trains_in_one_native_call():
-    calls = []
-    hp = context(waves(True, calls), Adam, machine="native")
+def test_a_fusible_one_trains_in_one_native_call(capsys):
+    hp = context(waves(True, says=True), Adam, machine="native")
     weight = hp.NDArrayWeight(START)
 
     def loss(x):
@@ -83,16 +83,16 @@ def test_a_fusible_one_trains_in_one_native_call():
     )
     with watched as native:
         losses = [step(X) for _ in range(3)]
-        calls.clear()
+        assert capsys.readouterr().out
         native.reset_mock()
         losses.append(step(X))
-    assert (native.call_count, calls) == (1, [])
+    assert (native.call_count, capsys.readouterr().out) == (1, "")
     assert losses == sorted(losses, reverse=True)
     assert "fused into the step" in explain(loss(X))
 
 
 def test_a_fusible_one_has_derivatives_in_both_modes(machine):
-    hp = context(waves(True, []), machine=machine)
+    hp = context(waves(True), machine=machine)
     weight = hp.NDArrayWeight(START)
     wave = hp.Layer(Wave(weight, weight * X))
     slope = np.sin(START * X) + START * X * np.cos(START * X)
@@ -104,7 +104,7 @@ def test_a_fusible_one_has_derivatives_in_both_modes(machine):
 
 
 def test_an_opaque_one_has_a_gradient_and_says_what_forward_mode_needs(machine):
-    hp = context(waves(False, []), machine=machine)
+    hp = context(waves(False), machine=machine)
     weight = hp.NDArrayWeight(START)
     wave = hp.Layer(Wave(weight, X))
     np.testing.assert_allclose(grad(np.sum(wave), weight).predict(), np.sin(X))
@@ -114,7 +114,7 @@ def test_an_opaque_one_has_a_gradient_and_says_what_forward_mode_needs(machine):
 
 @pytest.mark.parametrize("is_fusible", [True, False])
 def test_a_copy_follows_its_own_weight(machine, is_fusible):
-    hp = context(waves(is_fusible, []), machine=machine)
+    hp = context(waves(is_fusible), machine=machine)
     weight = hp.NDArrayWeight(START)
     wave = hp.Layer(Wave(weight, X))
     twin, its_wave = copy.deepcopy((weight, wave))

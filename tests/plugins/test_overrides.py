@@ -115,25 +115,23 @@ def test_explain_names_what_keeps_the_update_in_python():
     assert "FixedRate.NDArrayOptimizer.delta" in explain(hp.NDArrayWeight([0.0]) * 2)
 
 
-def test_a_fusible_is_traced_again_for_a_setting_but_not_for_a_float():
-    traces = []
-
+def test_a_fusible_is_traced_again_for_a_setting_but_not_for_a_float(capsys):
     class Signed(LearningRate):
         ascend: bool = False
 
         class Optimizer:
             @fusible
             def delta(self):
-                traces.append(None)
+                print("traced")
                 return -super().delta() if self.hp.ascend else super().delta()
 
     hp = context(Signed, learning_rate=1.0, machine="native")
     w = hp.DoubleWeight(0.0)
     w.train()
-    traces.clear()
+    assert capsys.readouterr().out
     hp.learning_rate = 2.0
     w.train()
-    assert (w.data, traces) == (-3, [])
+    assert (w.data, capsys.readouterr().out) == (-3, "")
     hp.ascend = True
     w.train()
     assert w.data == -1

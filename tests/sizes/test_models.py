@@ -180,7 +180,7 @@ def test_a_fusible_instance():
         w = hp.DoubleWeight(0.5)
         return lambda rng, *size: np.mean(hp.Layer(Wave(*w * rng.normal(size=(2, *size))))).train()
 
-    assert_shared(build, plugins=[waves(True, [])])
+    assert_shared(build, plugins=[waves(True)])
 
 
 def tagging(hp):

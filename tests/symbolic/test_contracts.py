@@ -95,11 +95,10 @@ def test_explain_says_why_the_body_ran_again(hp):
     ]
 
 
-def test_a_body_that_counts_its_runs_does_not_make_other_signatures_stale():
-    runs = []
-    f = symbolic(lambda x: runs.append(1) or x + 1).compile()
+def test_a_body_that_prints_its_runs_does_not_make_other_signatures_stale(capsys):
+    f = symbolic(lambda x: print("run") or x + 1).compile()
     assert [f(np.ones(n)).sum() for n in (1, 2, 1, 2, 1)] == [2, 4, 2, 4, 2]
-    assert len(runs) == 2
+    assert capsys.readouterr().out.count("run") == 2
 
 
 def test_a_body_cannot_take_from_an_iterator():

@@ -8,17 +8,17 @@ from plugins_contrib import Adam
 from tests.helpers import assert_close, batch, classifier, compilations, context, everything
 
 
-def test_the_body_runs_once_for_each_signature(hp):
-    w, shapes = hp.DoubleWeight(2.0), []
+def test_the_body_runs_once_for_each_signature(hp, capsys):
+    w = hp.DoubleWeight(2.0)
 
     def scale(x):
-        shapes.append(x.shape)
+        print(x.shape)
         return w * x
 
     f = symbolic(scale).compile()
     assert [f(np.ones(n)).sum() for n in (2, 2, 2)] == [4, 4, 4]
     assert [f(np.ones(n)).sum() for n in (3, 3, 3)] == [6, 6, 6]
-    assert shapes == [(2,), (3,)]
+    assert capsys.readouterr().out.split() == ["(2,)", "(3,)"]
 
 
 def test_arguments_go_by_position_or_name_and_outputs_may_be_trees():

@@ -548,14 +548,13 @@ def test_an_auxiliary_loss_kept_on_a_model_is_not_traced_at_each_call(machine):
             self.penalty = np.sum(x**2)
             return x
 
-    model, traces = Penalised(), []
+    model = Penalised()
     weight = context(machine=machine).NDArrayWeight(ONE)
 
     @symbolic
     def total(x):
-        traces.append(None)
         return np.sum(model(weight * x)) + model.penalty
 
     compiled = total.compile()
     assert [compiled(ONE * n) for n in range(6)] == [n + n * n for n in range(6)]
-    assert len(traces) <= 2
+    assert runs_of(compiled) <= 2

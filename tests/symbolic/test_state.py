@@ -162,24 +162,23 @@ def test_scan_takes_theanos_arguments():
     assert powers.compile()(2).tolist() == [2, 4, 8]
 
 
-def test_initial_values_describe_the_first_call_and_cost_nothing_unless_asked_for(hp):
-    seen, calls, w = [], [], hp.DoubleWeight(2.0)
+def test_initial_values_describe_the_first_call_and_cost_nothing_unless_asked_for(hp, capsys):
+    calls, w = [], hp.DoubleWeight(2.0)
     noted = operation(opaque=True)(lambda x: calls.append(1) or x)
 
     @symbolic
     def f(x):
         doubled = x * w
-        seen.extend(
-            [doubled.ival.tolist(), x.ishape, x.indim, x.idtype, doubled.sum().train().ival]
-        )
-        scan(lambda c, v: (seen.append((c.ival, v.ival)) or c + v, None), x[1], x)
+        print(doubled.ival.tolist(), x.ishape, x.indim, x.idtype, doubled.sum().train().ival)
+        scan(lambda c, v: (print(c.ival, v.ival) or c + v, None), x[1], x)
         assert noted(x).ishape == (2,)
         return x
 
     compiled = f.compile()
     compiled(np.array([1.0, 3.0]))
     compiled(np.array([5.0, 5.0]))
-    assert (seen, calls, hp.step) == ([[2, 6], (2,), 1, np.float64, 8, (3, 1)], [], 2)
+    assert capsys.readouterr().out == "[2.0, 6.0] (2,) 1 float64 8.0\n3.0 1.0\n"
+    assert (calls, hp.step) == ([], 2)
 
 
 def test_traces_fire_at_every_call_in_order(capsys):

@@ -13,7 +13,8 @@ from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
 
 Scope = Literal["global", "free", "parameter", "module", "unknown"]
-Use = Literal["value", "length", "write", "increment"]
+Use = Literal["value", "length", "write", "update", "increment"]
+"""An update stores back what it computes from the value, and an increment adds a constant."""
 
 
 class Variable(NamedTuple):
@@ -192,7 +193,7 @@ class _Reader:
             elif one[:2] == ("COPY", 1) and two.kind == "attribute":  # `x.n += ...`
                 by_number = three.kind == "constant" and self._ahead(at + 3, 1)[0].value == "+="
                 lookups.append(_attribute(two.value))
-                return Access(root, tuple(lookups), "increment" if by_number else "write"), at + 2
+                return Access(root, tuple(lookups), "increment" if by_number else "update"), at + 2
             else:
                 return self._ending(Access(root, tuple(lookups)), start, at), at
 
@@ -214,13 +215,14 @@ class _Reader:
         if one.kind == "store attribute":
             return access._replace(lookups=(*access.lookups, _attribute(one.value)), use="write")
         if one.kind in _LOADS and (two.kind == "STORE_SUBSCR" or two[:2] == ("COPY", 2)):
-            return access._replace(lookups=(*access.lookups, Lookup("item", UNKNOWN)), use="write")
+            lookups = (*access.lookups, Lookup("item", self._key(one)))
+            return access._replace(lookups=lookups, use="update" if two.kind == "COPY" else "write")
         end = at
         while self._ahead(end, 1)[0].kind in _ARITHMETIC:
             end += 1
         (last,) = self._ahead(end, 1)
         if self._stores_back(access, at, end):
-            return access._replace(use="increment" if two.value == "+" else "write")
+            return access._replace(use="increment" if two.value == "+" else "update")
         if last.kind == "call" and all(t.kind != "BINARY_OP" for t in self._tokens[at:end]):
             return access._replace(
                 call=range(self._tokens[end - 1].offset, self._tokens[end + 1].offset)

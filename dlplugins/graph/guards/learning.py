@@ -34,7 +34,6 @@ from dlplugins.graph.guards.contents import (
     CONTAINERS,
     LAYOUT,
     MAPPINGS,
-    MUTATORS,
     guard_on_data,
     guard_on_items,
     is_data,
@@ -160,14 +159,14 @@ class Learner:
             if use == "length" and (isinstance(value, CONTAINERS) or is_data(value)):
                 if getattr(value, "shape", None) != ():
                     self.keep("len({0})", (value,), len(value), f"len({path})")
-            elif use in ("value", "length"):
+            else:
                 self.escape(value, path)
             return
         (kind, key), rest = lookups[0], lookups[1:]
-        if not rest and use in ("write", "increment"):
-            if use == "increment" and kind == "attribute" and hasattr(type(value), "is_model"):
-                start = inspect.getattr_static(value, key, None)
-                self.increments.setdefault((id(value), key), Increment(value, key, start))
+        if not rest and use == "write":
+            self._afterwards.append(partial(self._keep_written, value, lookups[0], path))
+        elif not rest and use == "increment":
+            self._increment(value, lookups[0], path)
         elif kind == "item":
             self._item(value, key, rest, use, path)
         elif kind == "attribute" and isinstance(key, str):
@@ -175,6 +174,31 @@ class Learner:
         else:
             self._every_attribute(value, path)
             self.float(rest, use)
+
+    def _increment(self, owner: object, lookup: Lookup, path: str) -> None:
+        """A compiled call can repeat that of a model's number. Any other is a read, which it breaks."""
+        is_counted = self._is_whole_call and hasattr(type(owner), "is_model")
+        start = inspect.getattr_static(owner, lookup.key or "", None) if is_counted else None
+        if isinstance(start, int | float):
+            self.increments.setdefault((id(owner), lookup.key), Increment(owner, lookup.key, start))
+        else:
+            self.follow(owner, (lookup,), "value", path)
+
+    def _keep_written(self, owner: object, lookup: Lookup, path: str) -> None:
+        """An assignment of a plain value need not be made again, for as long as that stands."""
+        kind, key = lookup
+        if (
+            kind == "attribute"
+            and _is_named_freely(owner)
+            and not isinstance(owner, Node | Context)
+        ):
+            held, path = getattr(owner, "__dict__", None), f"{path}.{key}"
+        else:
+            held, path = owner if kind == "item" else None, f"{path}[{key!r}]"
+        if type(held) is dict and type(key) in (str, int) and id(owner) not in self.new:
+            value = held.get(key, ABSENT)
+            if value is not ABSENT and is_immutable(value) and not isinstance(value, Node):
+                self.keep("{0}.get({1})", (held, key), value, path)
 
     def float(self, lookups: Lookups, use: Use) -> None:
         """Takes lookups on a value of unknown origin, which may be any that has escaped."""
@@ -299,8 +323,6 @@ class Learner:
         if is_data(owner) and name in LAYOUT and hasattr(owner, name):
             guard = Guard(expression + " == {1}", (owner, getattr(owner, name)), f"`{shown}`")
             self.guards.add((id(owner), name), guard)
-            return
-        if isinstance(owner, CONTAINERS) and name in MUTATORS and not is_users(type(owner)):
             return
         if isinstance(owner, ModuleType) and TRUST[owner.__name__] is not Trust.USER:
             self.follow(getattr(owner, name, ABSENT), rest, use, shown)

@@ -21,7 +21,14 @@ from dlplugins.graph.guards.accesses import (
     parameters_of,
 )
 from dlplugins.graph.guards.conditions import Guard, Guards
-from dlplugins.graph.guards.contents import CONTAINERS, is_data, is_immutable, is_large, items_of
+from dlplugins.graph.guards.contents import (
+    CONTAINERS,
+    MUTATORS,
+    is_data,
+    is_immutable,
+    is_large,
+    items_of,
+)
 from dlplugins.graph.guards.learning import ABSENT, Increment, Learner
 from dlplugins.graph.guards.packages import TRUST, Trust, is_users
 from dlplugins.graph.node import Node
@@ -31,6 +38,7 @@ T = TypeVar("T")
 _FRAMEWORK, _NUMERIC = Trust.FRAMEWORK, Trust.NUMERIC
 # The methods of ours that are given neither a model nor anything that traced code will read.
 _NODE_METHODS = ("Node.", "Op.")
+_MUTATING = [Lookup("attribute", name) for name in MUTATORS]
 
 
 class Observed(NamedTuple, Generic[T]):
@@ -64,6 +72,7 @@ class _Observer:
         """Those that are followed, with their variables as they were entered."""
         self._made: set[CodeType] = set()
         self._is_old: set[FrameType] = set()
+        self._applying: set[FrameType] = set()
         self._arguments: list[_Argument] = []
         self._received: list[tuple[FrameType | None, int, int]] = []
         self._ignored: FrameType | None = None
@@ -137,7 +146,13 @@ class _Observer:
             self._is_old.add(frame)
         for name in parameters_of(code):
             self._receive(values.get(name), name, caller)
+        # A plugin's `apply` is due a call as each node is built, and not at each run.
+        is_apply = code.co_name == "apply" and isinstance(values.get("self"), Context)
+        if is_apply or caller in self._applying:
+            self._applying.add(frame)
         for access in accesses_of(code):
+            if frame in self._applying and _only_records(access):
+                continue
             scope, name = access.root
             lookups = tuple([_resolved(each, frame, values) for each in access.lookups])
             if scope == "unknown":
@@ -151,15 +166,15 @@ class _Observer:
             elif is_users_code and (scope != "free" or is_old):
                 for variable in (access.root, *(key for _, key in access.lookups)):
                     if isinstance(variable, Variable) and variable.scope == "global":
-                        self._keep_global(frame, variable.name, access)
+                        self._keep_global(frame, variable.name)
                 self._use(
                     _value_of(access.root, frame, values), access._replace(lookups=lookups), frame
                 )
         if is_users_code:
             self._follow_implicit_reads(frame, values)
 
-    def _keep_global(self, frame: FrameType, name: str, access: Access) -> None:
-        if name != "super" and (access.lookups or access.use in ("value", "length")):
+    def _keep_global(self, frame: FrameType, name: str) -> None:
+        if name != "super":
             holders = (frame.f_globals, name, ABSENT)
             self.learner.keep("{0}.get({1}, {2})", holders, frame.f_globals.get(name, ABSENT), name)
 
@@ -168,7 +183,7 @@ class _Observer:
         if "globals" in code.co_names:
             for name in (*code.co_consts, *values.values()):
                 if isinstance(name, str) and name in frame.f_globals:
-                    self._keep_global(frame, name, Access(UNKNOWN, ()))
+                    self._keep_global(frame, name)
                     learner.escape(frame.f_globals[name], name)
         if "__class__" in values:  # It calls `super()`.
             learner.escape(values["__class__"], values["__class__"].__name__)
@@ -255,15 +270,19 @@ class _Observer:
 
     def forget(self) -> None:
         """Each frame refers to its callers, and so to this."""
-        for held in (self._frames, self._is_old, self._arguments, self._received):
+        for held in (self._frames, self._is_old, self._applying, self._arguments, self._received):
             held.clear()
+
+
+def _only_records(access: Access) -> bool:
+    is_added_to = bool(access.lookups) and access.lookups[-1] in _MUTATING
+    return is_added_to or access.use in ("write", "update", "increment")
 
 
 def _variables_read(code: CodeType) -> set[str]:
     accesses = accesses_of(code)
     keys = [key for access in accesses for _, key in access.lookups if isinstance(key, Variable)]
-    roots = [root for root, lookups, use, _ in accesses if lookups or use in ("value", "length")]
-    return {variable.name for variable in roots + keys}
+    return {variable.name for variable in [access.root for access in accesses] + keys}
 
 
 def _is_collectors(code: CodeType) -> bool:
@@ -340,7 +359,8 @@ def observe_pure(
     if observed.changed and (observed := observe(action, given)).changed:
         raise TracingError(
             f"{subject} is traced, and not called each time that it runs, so it cannot change "
-            f"{observed.changed[0]} and also use it. Keep what changes in `State` or in a carry."
+            f"{observed.changed[0]} and also use it, or add to it. Keep what changes in `State` or "
+            "in a carry, or return it."
         )
     return observed
 

@@ -17,7 +17,7 @@ import numpy as np
 from dlplugins.core.errors import TracingError
 from dlplugins.graph.guards.packages import TRUST, Trust
 
-DRAW = "draw random numbers"
+DRAW, _WRITE = "draw random numbers", "write to a file"
 _CURES = {DRAW: "Use `hp.random`, pass the draw as an argument, or remove `@fusible`."}
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 _BUILT_IN: dict[Any, str] = {
@@ -29,11 +29,17 @@ _BUILT_IN: dict[Any, str] = {
     datetime.date.today: "read the clock",
     **{getattr(time, clock + unit): "read the clock" for clock in _CLOCKS for unit in ("", "_ns")},
 }
-BUILT_IN_NAMES = {each.__name__ for each in _BUILT_IN}
+_WRITERS = {"write", "writelines", "writerow", "writerows"}
+BUILT_IN_NAMES = {each.__name__ for each in _BUILT_IN} | _WRITERS
 """To tell quickly that a call is of none of them."""
 
 
 def refusal(deed: str) -> TracingError:
+    if deed == _WRITE:
+        return TracingError(
+            f"Traced code cannot {deed}: it runs once, so later runs would write nothing. Return "
+            "the value, and write it outside."
+        )
     cure = _CURES.get(deed, "Do that outside, and pass the value in.")
     return TracingError(
         f"Traced code cannot {deed}: it runs once, so every run would see the same value. {cure}"
@@ -42,15 +48,23 @@ def refusal(deed: str) -> TracingError:
 
 def deed_of_built_in(function: Any, caller: FrameType | None) -> str | None:
     """Libraries may time themselves, and we open files to quote them."""
-    deed = _BUILT_IN.get(function)
+    deed = _WRITE if _writes_a_file(function) else _BUILT_IN.get(function)
     while caller is not None and deed is not None:
         trust = TRUST[caller.f_globals.get("__name__")]
         if trust is Trust.USER:
             return deed
-        if trust is Trust.FRAMEWORK or deed == "read the clock":
+        if trust is Trust.FRAMEWORK or deed in ("read the clock", _WRITE):
             break
         caller = caller.f_back
     return None
+
+
+def _writes_a_file(function: Any) -> bool:
+    """Printing is allowed, since it shows when the code is traced."""
+    if function.__name__ not in _WRITERS or function.__self__ in (sys.stdout, sys.stderr):
+        return False
+    is_text = isinstance(function.__self__, io.StringIO | io.BytesIO)
+    return type(function.__self__).__module__ in ("_io", "_csv") and not is_text
 
 
 def deed_of_function(frame: FrameType) -> str | None:
