@@ -214,4 +214,4 @@ def _astype(node: Node, x: Node, dtype: DType) -> Value:
     return x if x.dtype == dtype else operator("Cast", node.spec, x, to=node.dtype)
 
 
-rule("identity", "stop_gradient", "guarded", "moving", "watch")(lambda node, x, *_, **params: x)
+rule("identity", "stop_gradient", "moving", "watch")(lambda node, x, *_, **params: x)

@@ -3,21 +3,31 @@
 import dis
 from functools import lru_cache
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dlplugins.training.spelling import CONSTANTS, VARIABLES, Code, instructions_of, start_of
 
-_CHOOSERS = {"min", "max", "minimum", "maximum", "clip", "bool", "get", "bisect", "searchsorted"}
+# Each is made of pieces, and so may match a formula at every size that is tried, but not at all.
+_PIECEWISE = (
+    "min max minimum maximum fmin fmax clip bool where select heaviside sign copysign abs absolute "
+    "fabs int round rint around floor ceil trunc fix divmod floor_divide mod fmod remainder gcd lcm "
+    "isqrt bit_length sorted get take item index bisect bisect_left bisect_right searchsorted "
+    "digitize interp"
+)
+_STEPPING = ("//", ">>", "%", "&")
 _NOT_OF_VALUES = {"isinstance", "hasattr", "callable"}
 LENGTH = object()
 """Ends the path of a variable that is given to `len`."""
+Takes = Literal["anything", "numbers", "floats"]
 
 
 class Decision(NamedTuple):
     offsets: range
-    """Those of its expression."""
+    """Those of its expression, and its own."""
     paths: list[tuple[Any, ...]]
     """The variables in that, each with the attributes and items that are taken of it."""
+    takes: Takes
+    """An array as an index, like a slice, decides nothing. Nor does `int` of a whole number."""
 
 
 @lru_cache(maxsize=1024)
@@ -27,7 +37,8 @@ def decisions_in(owner: CodeType) -> dict[int, Decision]:
     extended = {x.offset for x in dis.get_instructions(owner) if x.opname == "EXTENDED_ARG"}
     for at, each in enumerate(code):
         if (expression := _decided_on(code, at)) and not _only_raises(code, at):
-            decision = Decision(range(expression[0].offset, each.offset), _paths(expression))
+            offsets = range(expression[0].offset, each.offset + 1)
+            decision = Decision(offsets, _paths(expression), _takes(code, at, expression))
             found[each.offset] = decision
             if each.offset - 2 in extended:
                 found[each.offset - 2] = decision
@@ -44,11 +55,29 @@ def _decided_on(code: Code, at: int) -> Code:
         test = code[start_of(code, at) : at]
         is_of_type = test[-1].opname == "IS_OP" or str(test[0].argval) in _NOT_OF_VALUES
         return () if is_of_type else test
-    is_quotient = each.opname == "BINARY_OP" and each.argrepr.strip("=") in ("//", ">>")
-    if is_quotient or each.opname in ("COMPARE_OP", "CONTAINS_OP"):
-        return code[start_of(code, at + 1) : at]
-    is_choice = each.opname == "CALL" and _callee(code, at) in _CHOOSERS
-    return code[start_of(code, at + 1) : at] if is_choice else ()
+    if _is_item(each):
+        key = code[start_of(code, at) : at]
+        return () if any(x.opname == "BUILD_SLICE" or x.argval == "arange" for x in key) else key
+    is_step = each.opname == "BINARY_OP" and each.argrepr.strip("=") in _STEPPING
+    is_choice = each.opname == "CALL" and _callee(code, at) in _PIECEWISE.split()
+    if not (is_step or is_choice or each.opname in ("COMPARE_OP", "CONTAINS_OP")):
+        return ()
+    expression = code[start_of(code, at + 1) : at]
+    is_template = (
+        is_step and expression[0].opname in CONSTANTS and type(expression[0].argval) is str
+    )
+    return () if is_template else expression
+
+
+def _is_item(each: dis.Instruction) -> bool:
+    return each.opname == "BINARY_SUBSCR" or (each.opname, each.argrepr) == ("BINARY_OP", "[]")
+
+
+def _takes(code: Code, at: int, expression: Code) -> Takes:
+    if code[at].opname == "CALL" and _callee(code, at) == "int":
+        has_floats = any(x.argrepr in ("/", "**") or type(x.argval) is float for x in expression)
+        return "numbers" if has_floats else "floats"
+    return "numbers" if _is_item(code[at]) else "anything"
 
 
 def _callee(code: Code, at: int) -> str:
@@ -80,7 +109,7 @@ def _paths(expression: Code) -> list[tuple[Any, ...]]:
             continue
         path, rest = [each.argval], list(expression[at + 1 :])
         while rest:
-            is_item = rest[1:] and (rest[1].opname == "BINARY_SUBSCR" or rest[1].argrepr == "[]")
+            is_item = rest[1:] and _is_item(rest[1])
             if rest[0].opname != "LOAD_ATTR" and not (is_item and rest[0].opname in CONSTANTS):
                 break
             path.append(rest[0].argval)

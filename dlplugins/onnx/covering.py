@@ -24,9 +24,9 @@ from dlplugins.onnx.signature import Signature
 from dlplugins.onnx.tracing import Trace, array_of, lowered_as_it_is
 
 _PLAIN = (
-    "The model's Python decides on a number that changes with a free axis, and that can no longer be "
-    "followed: it went through `int`, `float`, `range`, `math` or NumPy. Decide on `len(x)`, "
-    "`x.shape` or `x.size` itself, with Python's operators."
+    "The model's Python decides on, rounds or indexes by a number that changes with a free axis, and "
+    "that can no longer be followed: it went through `int`, `float`, `range`, `math` or NumPy. Use "
+    "`len(x)`, `x.shape` or `x.size` itself, with Python's operators."
 )
 # An extent that varies has its axis's name, or is None if it is not that of an axis.
 Declared = tuple[int | str | None, ...]
@@ -168,6 +168,8 @@ class _Region:
                 pass
             if trace:
                 self._learn([trace])
+            else:  # They may yet differ where the search did not reach.
+                self._env.require(-distance(*pair))
 
     def part(self, inputs: list[Node]) -> _Part:
         self._settle_doubts()

@@ -17,9 +17,10 @@ from dlplugins.core.collecting import without_collecting
 from dlplugins.core.origins import Origin
 from dlplugins.graph.guards.packages import TRUST, Trust
 from dlplugins.graph.node import births
-from dlplugins.onnx.branches import LENGTH, decisions_in
+from dlplugins.onnx.branches import LENGTH, Decision, decisions_in
 
 _MOST_ITEMS = 16
+_TAKEN: dict[str, Any] = {"anything": object, "numbers": int | str, "floats": str}
 
 
 class Decisions(defaultdict[Origin, list[object]]):
@@ -29,7 +30,7 @@ class Decisions(defaultdict[Origin, list[object]]):
         super().__init__(list)
         self._made: dict[FrameType, dict[int, object]] = {}
         """In each of the user's frames, the plain numbers that instructions have given."""
-        self._pending: dict[FrameType, tuple[int, int, object]] = {}
+        self._pending: dict[FrameType, tuple[int, int, Decision, list[object]]] = {}
 
     def during(self, call: Callable[[], object]) -> None:
         previous = sys.gettrace()
@@ -60,16 +61,19 @@ class Decisions(defaultdict[Origin, list[object]]):
 
     def _step(self, frame: FrameType, event: str, argument: object) -> Any:
         if pending := self._pending.pop(frame, None):
-            offset, birth, given = pending
+            offset, birth, last, given = pending
+            made = self._made[frame]
+            if last.takes != "floats":
+                given += [made.pop(at) for at in sorted(made) if at in last.offsets]
             if next(births) == birth + 1:  # Or else it built a node, as `x > n` does.
                 self[frame.f_code, offset].append(given)
         if event == "return":
             self.note(_numbers_in(argument), frame.f_back)
         elif event == "opcode" and (decision := decisions_in(frame.f_code).get(frame.f_lasti)):
-            made, variables = self._made[frame], frame.f_globals | dict(frame.f_locals)
-            given = [_value_of(path, variables) for path in decision.paths]
-            given += [made.pop(at) for at in sorted(made) if at in decision.offsets]
-            self._pending[frame] = frame.f_lasti, next(births), given
+            variables = frame.f_globals | dict(frame.f_locals)
+            values = (_value_of(path, variables) for path in decision.paths)
+            given = [x for x in values if isinstance(x, _TAKEN[decision.takes])]
+            self._pending[frame] = frame.f_lasti, next(births), decision, given
         return self._step
 
 
@@ -82,8 +86,10 @@ def first_varying(calls: Sequence[Decisions]) -> Origin | None:
 
 
 def _numbers_in(value: Any, depth: int = 0) -> object:
-    """A stand-in is none, and an array counts by its shape."""
-    if issubclass(type(value), int | float | np.number):
+    """A stand-in is none, a float is text so that NaN equals itself, and an array is its shape."""
+    if issubclass(type(value), int | np.integer):
+        return int(value)
+    if issubclass(type(value), float | np.number):
         return repr(value)
     if type(value) is np.ndarray:
         return value.shape or repr(value)

@@ -24,18 +24,18 @@ from dlplugins.onnx.known import KnownSizes
 from dlplugins.onnx.replaying import MismatchError, Replay
 from dlplugins.onnx.tracing import Trace, array_of
 from dlplugins.onnx.watching import Tape
+from dlplugins.ops.checks import guarded
 from dlplugins.ops.einsum import einsum
 from dlplugins.ops.shapes import reshape, select
 
-# A file does none of what their other operands and their parameters are for.
-_PASSING = (OPERATIONS["guarded"], OPERATIONS["watch"])
+_WATCH = OPERATIONS["watch"]  # A file logs nothing.
 
 
 def _needed(program: Program) -> set[int]:
     needed = {*program.outputs, *program.input_slots}
     for slot, (op, slots, _, _) in reversed(list(enumerate(program.instructions))):
         if slot in needed:
-            needed.update(slots[:1] if op in _PASSING else slots)
+            needed.update(slots[:1] if op is _WATCH else slots)
     return needed
 
 
@@ -84,7 +84,7 @@ class Generalisation:
                 nodes[slot] = next(given)
             elif op is CONSTANT:
                 nodes[slot] = tuple(Node(op, (), params, spec) for _, _, params, spec in row)
-            elif slot in needed and op in _PASSING:
+            elif slot in needed and op is _WATCH:
                 nodes[slot] = nodes[slots[0]]
             elif slot in needed:
                 operands = [self._leaf(nodes, at) for at in slots]
@@ -123,6 +123,8 @@ class Generalisation:
         if op is reshape:
             shape, ends = operands[0].shape, range(operands[0].ndim + 1)
             self.known.add(*(math.prod(shape[a:b]) for b in ends for a in range(b - 1)))
+        if op is guarded:  # Its message may quote a size, and the file does not hold that.
+            params = params[:1]
         merged: dict[str, Any] = {}
         for name in _common([list(each) for each in params], origin):
             values = [each[name] for each in params]

@@ -22,6 +22,7 @@ from dlplugins.onnx.operators import (
     holds_array,
     int64s,
     operator,
+    zero_unless,
 )
 from dlplugins.ops import draws
 from dlplugins.ops.branches import cond_op
@@ -73,14 +74,13 @@ def lowered(
 
 
 def checked(roots: list[Node], guards: Sequence[int], axes: Sequence[Axis]) -> list[Node]:
-    """ONNX cannot raise. So where a guard fails, each output waits on an index out of bounds."""
+    """Where a guard fails, so does each output."""
     start = next(births)
     failures = [extent_of(name) % step != rest for name, step, rest in axes if step > 1]
     failures += [np.any(int64s(guards) < 0)] if guards else []
     if not failures:
         return roots
-    place = np.stack(failures).any().astype(INT64)
-    zero = lowered_since(start, operator("Gather", Spec((), INT64), int64s([0]), place))
+    zero = lowered_since(start, zero_unless(np.stack(failures)))
 
     def waiting(x: Node) -> Node:
         spec = Spec((x.ndim,), INT64)

@@ -68,6 +68,11 @@ def extent_of(axis: str) -> Node:
     return operator("Squeeze", Spec((), INT64), vector, int64s([0]))
 
 
+def zero_unless(failure: Value) -> Node:
+    """ONNX cannot raise. But what uses this waits on an index that a failure puts out of bounds."""
+    return operator("Gather", Spec((), INT64), int64s([0]), cast(np.any(failure), INT64))
+
+
 def widened(x: Value, modular: bool = True, dtype: DType | None = None) -> Value:
     """In a type that runtimes have kernels for, and that holds every value of `dtype`.
 

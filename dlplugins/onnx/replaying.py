@@ -72,7 +72,13 @@ _ARITHMETIC: dict[object, Callable[..., _Ratio | None]] = {
     operator.abs: lambda a: _Ratio(distance(a.above, 0), a.below),
     math.floor: lambda a: _Ratio(a.above // a.below),
     math.ceil: lambda a: _Ratio(-(-a.above // a.below)),
+    math.trunc: lambda a: _Ratio(a.above // a.below if a.above >= 0 else -(-a.above // a.below)),
+    round: lambda a, *digits: a if a.below == 1 and not digits else None,
+    operator.rshift: lambda a, b: None if varies(b.above) else _Ratio(a.above // 2**b.above),
 }
+# Each stays put over many sizes, so no samples can stand in for its formula.
+_STEPS: set[object] = {round, math.floor, math.ceil, math.trunc, operator.floordiv, operator.mod}
+_STEPS |= {operator.rshift, operator.and_, operator.or_, operator.xor}
 # Each holds where this function of the difference between its sides is at least 0.
 _MARGINS: dict[object, Callable[[int], int]] = {
     operator.lt: lambda gap: -gap - 1,
@@ -151,13 +157,14 @@ class Replay:
             return result
         if all(x is not _UNKNOWN for x in operands):
             try:
-                return self._symbolic(row, operands)
+                if (value := self._symbolic(row, operands)) is not _UNKNOWN:
+                    return value
             except (NeedsValueError, KeyError, OverflowError, ValueError):
                 pass
-        if action in (*_MARGINS, hash, taken):
+        if action in (*_MARGINS, *_STEPS, hash, taken):
             raise MismatchError(
-                "The model's Python compares, slices by or looks up a number that follows a free "
-                "axis by no formula that can be exported, as `len(x) in {33, 35}` does.",
+                "The model's Python compares, rounds, slices by or looks up a number that follows a "
+                "free axis by no formula that can be exported, as `len(x) in {33, 35}` does.",
                 origin,
             )
         return _UNKNOWN

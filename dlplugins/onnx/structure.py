@@ -12,7 +12,15 @@ from dlplugins.graph.op_types import bundle, pick
 from dlplugins.graph.sizes import varies
 from dlplugins.graph.spans import length_of, whole
 from dlplugins.graph.spec import FLOAT32, FLOAT64, INT64, Bundle, Shape, Spec, Value
-from dlplugins.onnx.operators import int64s, operator, reshaped, rule, widened
+from dlplugins.onnx.operators import (
+    holds_array,
+    int64s,
+    operator,
+    reshaped,
+    rule,
+    widened,
+    zero_unless,
+)
 from dlplugins.ops.einsum import einsum
 from dlplugins.ops.elementwise import cast
 from dlplugins.ops.indexing import Pattern
@@ -95,9 +103,19 @@ def _positions(node: Node, anchor: Node, shape: Shape) -> Value:
 
 @rule("bounded")
 def _bounded(node: Node, index: Node, size: int, wraps: bool, noun: str) -> Value:
-    """ONNX cannot raise. But a negative token goes past the end, where `Gather` refuses it."""
     wide = cast(index, INT64)
-    return np.where(wide < 0, wide + size if wraps else size, wide)
+    if noun == "token" and index.dtype.kind != "f":  # `Gather` itself refuses one past the end.
+        return np.where(wide < 0, size, wide)
+    is_valid = (wide >= (-size if wraps and index.dtype.kind != "u" else 0)) & (wide < size)
+    is_valid = is_valid & (wide == index) if index.dtype.kind == "f" else is_valid
+    return (np.where(wide < 0, wide + size, wide) if wraps else wide) + zero_unless(~is_valid)
+
+
+@rule("guarded")
+def _guarded(node: Node, x: Node, condition: Node, **_: object) -> Value:
+    if holds_array(condition) and np.all(condition.source):
+        return x
+    return np.where(zero_unless(np.logical_not(condition)) == 0, x, x)
 
 
 @rule("index")

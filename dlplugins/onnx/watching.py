@@ -162,7 +162,9 @@ class _Whole(_Number):
 
 
 class _Real(_Number):
-    pass
+    def __int__(self) -> int:
+        """The plain number is lost, but its formula is known from here on."""
+        return int(_plain(_applied(math.trunc, (self,), sys._getframe(1))))
 
 
 PYTHON_NUMBERS.update({_Whole: PYTHON_NUMBERS[int], _Real: PYTHON_NUMBERS[float]})

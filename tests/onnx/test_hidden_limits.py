@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from dlplugins import DLPluginsError, nn
 from dlplugins.onnx import ExportError, export
-from tests.onnx.support import normal
+from tests.onnx.support import PLAIN, normal
 
 
 @pytest.mark.parametrize(("compare", "limit"), [(int.__eq__, 777), (int.__gt__, 300_000)])
@@ -42,6 +43,15 @@ def through_an_array(x):
     return x * 2 if len(places) * 3 == 2331 else x + 1
 
 
+def truncates_a_variable(x):
+    share = rows_of(x) / 700 / 700
+    return x * int(share)
+
+
+GAINS = np.ones(200_000, np.float32)
+GAINS[777] = 2
+TABLE = normal(1000, 3)
+
 # Each differs only at a size that is none of its literals, nor one that is tried anyway.
 LOST = {
     "int": lambda x: x * 2 if 3 * int(x.shape[0]) == 2331 else x + 1,
@@ -53,6 +63,15 @@ LOST = {
     "a quotient": lambda x: x * (rows_of(x) // 700 // 700),
     "a maximum": lambda x: x * max(rows_of(x) / 700 / 700, 1),
     "a lookup": lambda x: x * {2331: 2}.get(3 * rows_of(x), 1),
+    "rounding": lambda x: x * round(rows_of(x) / 700 / 700),
+    "a floor": lambda x: x * math.floor(rows_of(x) / 700 / 700),
+    "truncating": lambda x: x * int(rows_of(x) / 700 / 700),
+    "truncating a variable": truncates_a_variable,
+    "NumPy's rounding": lambda x: x * np.rint(len(x) / 700 / 700),
+    "NumPy's maximum": lambda x: x * np.maximum(len(x), 700 * 700.0),
+    "a remainder": lambda x: x * (rows_of(x) % 490_000.0),
+    "an index": lambda x: x * GAINS[rows_of(x)],
+    "an index that was followed": lambda x: x * GAINS[len(x)],
     "a variable": through_a_variable,
     "an attribute": through_an_attribute,
     "an array": through_an_array,
@@ -82,6 +101,11 @@ HARMLESS = {
     "a fixed axis": lambda x: x * 2 if np.prod(x.shape[1:]) == 3 else x,
     "a comparison of layers": lambda x: np.maximum(x * 9, rows_of(x)) * (x * 9 > rows_of(x)),
     "checks": checks_its_sizes,
+    "whole numbers": lambda x: x.reshape(int(np.prod(x.shape[:1])), int(rows_of(x) * 0 + 3)),
+    "an index of a layer": lambda x: x[rows_of(x) - 1] + x[len(x) - 1],
+    "a slice of a table": lambda x: x * TABLE[: len(x), :],
+    "a share of the rows": lambda x: x[int(len(x) * 0.5) :],
+    "a template": lambda x: ("%d rows" % rows_of(x), x)[1],  # noqa: UP031
 }
 
 
@@ -90,3 +114,37 @@ def test_a_plain_size_that_decides_nothing_is_exported(exported, model):
     file = exported(model, normal(2, 3))
     for rows in (1, 5, 777):
         file.check(normal(rows, 3))
+
+
+@pytest.mark.parametrize("step", [lambda n: round(n / 700 / 700), lambda n: n & 1 << 30])
+def test_rounding_with_no_formula_is_refused(exported, step):
+    with pytest.raises(ExportError, match="rounds"):
+        exported(lambda x: x * step(len(x)), normal(2, 3))
+
+
+@pytest.mark.parametrize("step", [lambda n: n // 700 // 700, lambda n: int(n / 700 / 700)])
+def test_the_file_stops_where_a_quotient_leaves_what_was_tried(exported, step):
+    file = exported(lambda x: x + step(len(x)), normal(2, 1))
+    file.check(normal(777, 1))
+    with pytest.raises(Exception, match="out of data bounds"):
+        file.run(np.zeros((490_000, 1), np.float32))
+
+
+CHECKED = {
+    "a label": (lambda x, y: nn.one_hot(y, 3) * x, [0, 2], [[0, 3], [-1, 0]]),
+    "an index": (lambda x, y: x[:, y], [-3, 2], [[-4, 0], [0, 3]]),
+    "two indices": (lambda x, y: x[y * 0, y], [-3, 2], [[0, 3]]),
+    "a probability": (lambda x, y: nn.binary_cross_entropy(y / 2, x[:, 0] * 0), [1, 1], [[1, 3]]),
+}
+
+
+@pytest.mark.parametrize(("model", "good", "bad"), CHECKED.values(), ids=CHECKED)
+def test_a_value_that_the_model_refuses_stops_the_file(exported, model, good, bad):
+    x = normal(2, 3)
+    file = exported(model, (x, np.array(good)))
+    file.check((x, np.array(good)))
+    for y in map(np.array, bad):
+        with pytest.raises(DLPluginsError):
+            file.check((PLAIN.constant(x), PLAIN.constant(y)))
+        with pytest.raises(Exception, match="out of data bounds"):
+            file.run((x, y))
