@@ -50,6 +50,7 @@ class LoRA(Models):
         adapter_factors = ("lora_down", "lora_up")
         lora_down: Weight | None = None
         lora_up: Weight | None = None
+        _is_considered = False
 
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords)
@@ -60,7 +61,7 @@ class LoRA(Models):
         def forward(self, x: Any) -> Layer:
             base = super().forward(x)
             if self.lora_up is None:
-                self.hp.require_adapted()
+                self._require_considered()
                 return base
             adapted = self.hp.NDArrayLayer(x).astype(base.dtype) @ self.lora_down @ self.lora_up
             return base + adapted * (self.hp.lora_alpha / len(self.lora_up))
@@ -79,7 +80,16 @@ class LoRA(Models):
             """
             self.hp.merge(self)
 
+        def _require_considered(self) -> None:
+            if self.hp.lora_targets is not None and not self._is_considered and self.trainable:
+                raise CompositionError(
+                    "`lora_targets` have not been applied to this `Dense`, so it would train in "
+                    "full. Paths are known once a model is whole: load its weights, and call "
+                    "`hp.adapt(model)`. For a part that is meant to, `hp.adapt(part, new=[part])`."
+                )
+
         def _hold_adapter(self, is_adapted: bool) -> None:
+            self._is_considered = True
             if not is_adapted:
                 if (
                     self.lora_up is not None and not self.lora_up.data.any()
@@ -97,7 +107,7 @@ class LoRA(Models):
         own = {id(part) for each in new for part in (each, *each.models().values())}
         dense = {path: x for path, x in _dense_parts(model).items() if id(x) not in own}
         patterns = self.lora_targets or ()
-        for pattern in patterns:
+        for pattern in patterns if id(model) not in own else ():
             if not any(fnmatchcase(path, pattern) for path in dense):
                 raise CompositionError(
                     f"The pattern {pattern!r} of `lora_targets` matches no `Dense`. Their paths "
@@ -109,14 +119,6 @@ class LoRA(Models):
             part._hold_adapter(is_target and path in dense)  # noqa: SLF001
         for each in new:
             each.trainable = True
-        vars(self)["_has_adapted"] = True
-
-    def require_adapted(self) -> None:
-        if self.lora_targets is not None and "_has_adapted" not in vars(self):
-            raise CompositionError(
-                "`lora_targets` have not been applied, so every weight would train. Paths are "
-                "known once a model is whole: load its weights, and call `hp.adapt(model)`."
-            )
 
     def merge(self, model: nn.Model) -> None:
         """Merges every adapter in a model, or none if one cannot be."""

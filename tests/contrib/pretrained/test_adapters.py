@@ -81,6 +81,20 @@ def test_a_users_own_model_is_adapted_on_request(machine):
     assert_near(model(x).predict(), before, 0)
 
 
+def test_a_second_model_does_not_pass_for_adapted(machine):
+    hp, (x, y) = loader(LoRA, lora_targets="0", machine=machine), batch()
+    first, second, head = classifier(hp), classifier(hp), hp.Dense(3, 3)
+    hp.adapt(first)
+    with pytest.raises(CompositionError, match=r"hp\.adapt"):
+        second(x)
+    with pytest.raises(CompositionError, match="matches no"):
+        hp.adapt(head)
+    hp.adapt(head, new=[head])
+    second.trainable = False
+    (nn.cross_entropy(head(first(x)), y) + nn.mse_loss(first(x), second(x))).train()
+    assert trainable(head) == {"weight", "bias"}
+
+
 def test_adapting_again_does_not_lose_what_was_learnt():
     hp, model = adapted("bert")
     losses_of(model, text())
