@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dlplugins.core.errors import ArgumentError, UnsupportedError
+from dlplugins.core.errors import ArgumentError, DataError, UnsupportedError
 from dlplugins.core.origins import warn
 from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.cell import is_tracing, within
@@ -223,7 +223,7 @@ class Trainers(Models):
                 and isinstance(data, Dataset)
                 and extras_of(data).transform is None
             ):
-                warn(
+                raise DataError(
                     "The training data's `transform` changes the inputs even when `rng` is None, but "
                     "this data has none. Put it in a `Dataset` with that `transform` or, if it is "
                     "already prepared, with `transform=lambda rng, *batch: batch`."

@@ -189,12 +189,13 @@ def test_preprocessing_applies_everywhere_and_is_missed_aloud():
     scores, outputs = trainer.evaluate(ready), trainer.predict(ready)
     assert trainer.evaluate(data) == scores
     np.testing.assert_array_equal(trainer.predict(data), outputs)
-    with pytest.warns(DLPluginsWarning, match="this data has none"):
+    with pytest.raises(DataError, match="this data has none"):
         trainer.fit(data, 1, texts())
-    with pytest.warns(DLPluginsWarning, match="this data has none"):
+    with pytest.raises(DataError, match="this data has none"):
         trainer.evaluate(texts())
-    with pytest.warns(DLPluginsWarning, match="this data has none"):
+    with pytest.raises(DataError, match="this data has none"):
         trainer.predict(IDS, token_mask(IDS), pad_value=0)
+    assert trainer.evaluate(texts(transform=lambda rng, *batch: batch))
     trainer.fit(texts(transform=dropping(0.5)), 1, texts())
 
 
