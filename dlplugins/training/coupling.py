@@ -1,7 +1,7 @@
 """Finds where a loss lets rows meet, which ranks that share out a batch cannot reproduce."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from itertools import combinations, pairwise
 
@@ -9,6 +9,7 @@ from dlplugins.core.origins import Origin
 from dlplugins.graph.node import Node
 from dlplugins.graph.op_types import Elementwise, bundle, pick
 from dlplugins.graph.program import Program, flatten
+from dlplugins.graph.spec import Value
 from dlplugins.nn.normalization import MOMENT_OF_BATCH, NORM_IN_EITHER_MODE
 from dlplugins.ops import shapes
 from dlplugins.ops.batch_norm import by_batch
@@ -52,7 +53,7 @@ class Couplings:
         slots = (slot for slot in program.input_slots if self._places[slot].is_data)
         self._data = {nodes[slot] for slot in slots} if self._found else set()
 
-    def digests(self, rows: int) -> list[list[int] | None]:
+    def digests(self, rows: int, value_of: Callable[[Node], Value]) -> list[list[int] | None]:
         """For each coupling, of the data behind each of its sides, on a rank that has `rows`.
 
         None is for one whose first axis is not that of the batch after all.
@@ -62,7 +63,7 @@ class Couplings:
         by_line: defaultdict[Origin | None, set[int]] = defaultdict(set)
         for node, _, sides in self._found:
             behind = [self._data.intersection(flatten([side]).inputs) for side in sides]
-            known |= {x: digest_of(x.source) for x in set().union(*behind) - known.keys()}
+            known |= {x: digest_of(value_of(x)) for x in set().union(*behind) - known.keys()}
             digests = [sum(map(known.__getitem__, leaves)) for leaves in behind]
             by_line[node.origin].add(sum(digests))
             is_of_time = any(x.shape[1:2] == (rows,) != x.shape[:1] for x in set().union(*behind))

@@ -363,7 +363,7 @@ def _is_shared(numbers: Sequence[Any], asked: Shared) -> bool:
     return size > asked.entries or size in (asked.turns, 2 * asked.turns)
 
 
-def digest_of(array: np.ndarray) -> int:
+def digest_of(array: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(on_host(array)).data)
 
 

@@ -135,7 +135,7 @@ class DataParallel(Trainers):
             terms.check(value_of, _PARTS, "")
             sizes = [float(terms.size(reduction, value_of)) for reduction in terms.found]
             layout, checksum = agreement.layout_of(used), agreement.checksums_of(used)
-            sides = couplings.digests(sharer.shard_rows) if couplings else []
+            sides = couplings.digests(sharer.shard_rows, value_of) if couplings else []
             return sharer.shard_rows or 1, sizes, layout, self.step, checksum, terms.summary, sides
 
         reports = ranks().gather("starting a step", position)

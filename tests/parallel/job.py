@@ -240,6 +240,9 @@ def refuses_rows_that_meet(folder):
             nn.cross_entropy(last(meet(first(inputs))), labels).train()
         with pytest.raises(UnsupportedError, match="from the other rows"):  # In plain NumPy.
             fitted(hp, x, y, model=nn.Sequential(meet, last))
+    step = symbolic(lambda x, y: nn.cross_entropy(last(nn.softmax(first(x), 0)), y).train())
+    with pytest.raises(UnsupportedError, match="depend on the others"):
+        step.compile()(*hp.shard(x, y))
     with pytest.raises(UnsupportedError, match="from the other rows"):
         fitted(hp, x, y, lambda out, y: np.mean(out[:, 0] * (y - y.mean())))
     assert hp.step == 0
