@@ -218,6 +218,6 @@ def _astype(node: Node, x: Node, dtype: DType) -> Value:
     return x if x.dtype == dtype else operator("Cast", node.spec, x, to=node.dtype)
 
 
-rule("identity", "stop_gradient", "rounding_delta", "guarded", "moving", "watch")(
+rule("identity", "stop_gradient", "rounding_delta", "moving", "watch")(
     lambda node, x, *_, **params: x
 )
