@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
+from dlplugins.core.annotations import annotations_of
 from dlplugins.core.errors import ArgumentError, CompositionError, closest, suggestion
 from dlplugins.core.paths import local_path
 
@@ -126,7 +127,7 @@ def _is_marked(annotation: object, marker: str) -> bool:
 
 def own_annotations(plugin: type) -> dict[str, object]:
     found = {}
-    for name, written in inspect.get_annotations(plugin).items():
+    for name, written in annotations_of(plugin).items():
         annotation = _resolve(written, plugin)
         is_state = hasattr(vars(plugin).get(name), "__set__")
         is_shared = (typing.get_origin(annotation) or annotation) in (ClassVar, TypeAlias)
@@ -136,6 +137,8 @@ def own_annotations(plugin: type) -> dict[str, object]:
 
 
 def _resolve(annotation: object, plugin: type) -> object:
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
     if not isinstance(annotation, str):
         return annotation
     module = sys.modules.get(plugin.__module__)

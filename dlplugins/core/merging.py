@@ -5,6 +5,7 @@ from abc import ABCMeta
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from dlplugins.core.annotations import annotations_of
 from dlplugins.core.errors import CompositionError, closest
 from dlplugins.core.typeclass import instance_types
 
@@ -155,7 +156,7 @@ class NestedClasses:
     def _require_unshared(self, name: str, piece: type, pieces: Sequence[type]) -> None:
         """One may redeclare the State on purpose: its plugin then extends that of the other."""
         for other in pieces:
-            declares = name in vars(other) or name in vars(other).get("__annotations__", ())
+            declares = name in vars(other) or name in annotations_of(other)
             first, second = (self._plugin_of.get(cls, cls) for cls in (piece, other))
             related = issubclass(first, second) or issubclass(second, first)
             is_alike = type(vars(other).get(name)) is type(vars(piece)[name])

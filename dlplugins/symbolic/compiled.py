@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlplugins.core.annotations import signature_of
 from dlplugins.core.caches import RecentlyUsed
 from dlplugins.core.errors import ArgumentError, suggestion
 from dlplugins.core.trees import flatten_tree, unflatten_tree
@@ -121,7 +122,7 @@ class CompiledFunction:
         self._reasons: deque[str] = deque(maxlen=_REASONS_KEPT)
         self._traces = 0
         self._columns: Columns = {}
-        whole = self._whole = inspect.signature(function)
+        whole = self._whole = signature_of(function)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in whole.parameters.values())
         for name in fixed:
             if name not in whole.parameters and not takes_any:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from dlplugins.core.annotations import annotations_of
 from dlplugins.core.context import Context
 from dlplugins.core.errors import DLPluginsError
 from dlplugins.graph.arrays import is_array
@@ -157,7 +158,7 @@ class _Describer:
     def _of_class(self, cls: type) -> object:
         if is_library(cls):
             return cls.__qualname__
-        settings = inspect.get_annotations(cls)  # Hyperparameters are compared by their values.
+        settings = annotations_of(cls)  # Hyperparameters are compared by their values.
         own = {name: x for name, x in vars(cls).items() if not _is_derived(name, x)}
         kept = (FunctionType, State)
         members = {n: x for n, x in own.items() if isinstance(x, kept) or n not in settings}
@@ -191,7 +192,7 @@ def describe_code(function: FunctionType) -> str:
 
 def _annotated(cls: type) -> list[str]:
     own = (base for base in cls.__mro__ if not is_library(base))
-    return [name for base in own for name in inspect.get_annotations(base)]
+    return [name for base in own for name in annotations_of(base)]
 
 
 def _is_derived(name: str, member: object) -> bool:

@@ -1,12 +1,12 @@
 """A `Dataset`'s transform: how it is called, and what trying it on one batch shows."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
+from dlplugins.core.annotations import signature_of
 from dlplugins.core.errors import ArgumentError, DataError
 from dlplugins.core.trees import flatten_tree
 from dlplugins.graph.arrays import is_array, snapshot
@@ -18,7 +18,7 @@ Parts = tuple[Any, ...]
 def takes(function: Callable[..., object], count: int) -> bool:
     """Whether it may be called with that many arguments, for all that its signature tells."""
     try:
-        inspect.signature(function).bind(*range(count))
+        signature_of(function).bind(*range(count))
     except TypeError:
         return False
     except ValueError:  # It has no signature.
