@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4
 
-.PHONY: demo test test-peers test-hub soak graphs-0 graphs-1 sanitize bench
+.PHONY: demo test test-peers test-hub test-arm test-windows soak graphs-0 graphs-1 sanitize bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -25,6 +25,58 @@ test-peers: $(VENV)/.peers
 test-hub: $(VENV)/.test
 	DLPLUGINS_HUB=1 $(BIN)/python -m pytest -p tests.references.no_skips tests/test_docs.py \
 		tests/test_examples.py tests/test_notebooks.py -k "fine_tuning or pretrained or README"
+
+# Other systems, emulated on x86 Linux. `TESTS` takes any arguments of pytest in place of these.
+TESTS ?= tests/ops/test_table.py tests/compiler/test_random_graphs.py \
+	tests/compiler/test_machines.py tests/compiler/test_disk_cache.py \
+	tests/robustness/test_concurrency.py tests/training/test_resuming.py \
+	tests/training/test_replacing.py
+QEMU_CPU ?= neoverse-n1
+EMULATED ?= .emulated
+ARM := $(abspath $(EMULATED))/arm
+WINDOWS := $(abspath $(EMULATED))/windows
+EMULATED_PYTEST := -m pytest -m "not cuda" $(TESTS)
+test-arm test-windows: export PYTHONPATH := $(CURDIR)
+test-arm test-windows: export PYTHONDONTWRITEBYTECODE :=
+test-arm test-windows: export PYTHONPYCACHEPREFIX := $(abspath $(EMULATED))/bytecode
+
+test-arm: $(ARM)/.packages
+	env -u OPENBLAS_CORETYPE QEMU_CPU=$(QEMU_CPU) $(ARM)/bin/emulated $(EMULATED_PYTEST)
+
+# Wine's own C runtime lacks functions that NumPy calls, so it is told to take Python's.
+WINE := WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all \
+	WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winedbg.exe=" wine
+test-windows: $(WINDOWS)/.packages
+	$(WINE) $(WINDOWS)/python.exe $(EMULATED_PYTEST) </dev/null
+
+CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
+# The project is installed for its dependencies and entry points. The checkout's code comes first.
+WHEELS := $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --upgrade \
+	--only-binary :all: . pytest hypothesis joblib ml_dtypes mpmath safetensors --no-warn-conflicts
+
+# `emulated` passes for the interpreter, so that the processes which tests start are emulated too.
+$(ARM)/bin/emulated:
+	$(CREATE) --prefix $(ARM)-qemu qemu-execve-aarch64
+	CONDA_OVERRIDE_GLIBC=2.28 $(CREATE) --prefix $(ARM) --platform linux-aarch64 \
+		python=3.12 sysroot_linux-aarch64=2.28 libstdcxx
+	printf '#!/bin/sh\nexec %s -L %s -0 "$$0" %s "$$@"\n' $(ARM)-qemu/bin/qemu-execve-aarch64 \
+		$(ARM)/aarch64-conda-linux-gnu/sysroot $(ARM)/bin/python3.12 >$@
+	chmod +x $@
+
+$(ARM)/.packages: pyproject.toml $(ARM)/bin/emulated
+	$(WHEELS) --python-version 3.12 --target $(ARM)/lib/python3.12/site-packages \
+		$(foreach glibc,_2_28 _2_27 _2_17 2014,--platform manylinux$(glibc)_aarch64)
+	touch $@
+
+# From 3.12, Python's `platform` makes a WMI query that Debian's Wine lacks.
+$(WINDOWS)/python.exe:
+	$(CREATE) --prefix $(WINDOWS) --platform win-64 python=3.11
+
+$(WINDOWS)/.packages: pyproject.toml | $(WINDOWS)/python.exe
+	command -v wine || { apt-get update && apt-get install --yes --no-install-recommends wine wine64; }
+	$(WINE) winecfg -v win10
+	$(WHEELS) colorama --python-version 3.11 --target $(WINDOWS)/Lib/site-packages --platform win_amd64
+	touch $@
 
 soak: $(VENV)/.test
 	DLPLUGINS_SOAK=1 DLPLUGINS_KILLS=200 $(PYTEST) --dist worksteal tests/robustness \

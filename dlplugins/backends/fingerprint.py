@@ -27,11 +27,17 @@ def _compiler() -> bytes | None:
     digest = hashlib.sha256(repr((sys.version, np.__version__, llvmlite.__version__)).encode())
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     # A frozen program has no source. After an upgrade, what is there is not what is running.
-    if not sources or any(path.stat().st_ctime > IMPORTED_AT for path in sources):
+    if not sources or any(_changed_at(path) > IMPORTED_AT for path in sources):
         return None
     for path in sources:
         digest.update(path.read_bytes())
     return digest.digest()
+
+
+def _changed_at(path: Path) -> float:
+    """On Windows, `st_ctime` is when a file was made."""
+    status = path.stat()
+    return status.st_mtime if sys.platform == "win32" else status.st_ctime
 
 
 def fingerprint(source: Program | str, env: ShapeEnv | None, *settings: object) -> bytes | None:

@@ -65,7 +65,7 @@ class RankError(DLPluginsError, RuntimeError):
 
 
 class DeviceError(DLPluginsError, RuntimeError):
-    """There is no GPU to use, or it failed."""
+    """There is no GPU to use, or it failed, or this process cannot make native code."""
 
 
 class MissingExtraError(DLPluginsError, ImportError):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlplugins.backends.cpu.availability import require_native_code
 from dlplugins.backends.interface import COMPILING
 from dlplugins.graph.arrays import CACHE_LINE, Array
 from dlplugins.graph.differentiation import carries_delta, conform
@@ -49,6 +50,7 @@ class _Passes:
     def __init__(
         self, forward: Program, wanted: Sequence[bool] | None, env: ShapeEnv | None
     ) -> None:
+        require_native_code()
         from dlplugins.backends.cpu.op_sequence import SequencedProgram  # LLVM is slow to import.
 
         self.reached: list[int] = []

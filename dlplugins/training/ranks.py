@@ -25,6 +25,8 @@ class Ranks:
     def __init__(self) -> None:
         self._mpi = import_extra("mpi4py.MPI", "DataParallel")
         self._world = self._mpi.COMM_WORLD.Dup()  # Apart from the user's own messages.
+        # A plain communicator may fail on a pickle of over 2 GiB, which a checkpoint can be.
+        self._for_any_size = import_extra("mpi4py.util.pkl5", "DataParallel").Intracomm(self._world)
         self.rank: int = self._world.Get_rank()
         self.count: int = self._world.Get_size()
         if self.count > 1:
@@ -53,7 +55,7 @@ class Ranks:
         """What `find` gives on rank 0, where alone it runs."""
         own: list[T] = []
         self.gather(doing, lambda: own.append(find()) if self.rank == 0 else None)
-        shared: T = self._world.bcast(own[0] if own else None)
+        shared: T = self._for_any_size.bcast(own[0] if own else None)
         return shared
 
     def add_up(self, buffer: Array) -> None:
@@ -62,12 +64,12 @@ class Ranks:
 
     def _share_processors(self) -> None:
         """Ranks that may run on the same processors divide them, unless the user has chosen."""
-        has_affinity = hasattr(os, "sched_getaffinity")
-        own = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
-        host = self._mpi.Get_processor_name()
+        from dlplugins.backends.cpu import processors  # Its libraries would slow every import.
+
+        own, host = processors.allowed_processors(), self._mpi.Get_processor_name()
         places = self.gather("starting", lambda: (host, own))
         sharers = sum(name == host and not own.isdisjoint(cores) for name, cores in places)
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(len(own) // sharers, 1)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(processors.thread_count() // sharers, 1)))
 
     def _leave(self, process: int) -> None:
         if process != os.getpid() or self._mpi.Is_finalized():

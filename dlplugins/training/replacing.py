@@ -5,6 +5,7 @@ import glob
 import os
 import shutil
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +20,26 @@ from dlplugins.core.paths import local_path
 PathLike = str | os.PathLike[str]
 
 _ABANDONED_AFTER_SECONDS = 3600
+_WAITS_FOR_READERS = [0.01 * 2**n for n in range(9)] if sys.platform == "win32" else []
+"""Windows replaces no file that is open, as a virus scanner's or another process's briefly is."""
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, the drive may still reorder the writes, or lose them.
+        import fcntl
+
+        with suppress(OSError):  # Not every file system can.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _rename(temporary: Path, target: Path) -> None:
+    for seconds in _WAITS_FOR_READERS:
+        with suppress(PermissionError):
+            temporary.replace(target)
+            return
+        time.sleep(seconds)
+    temporary.replace(target)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -26,7 +47,7 @@ def _sync_folder(folder: Path) -> None:
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -97,8 +118,8 @@ def replace_file_by(path: PathLike, write: Callable[[BinaryIO], object]) -> None
                 _copy_permissions(target, old, temporary)
             write(file)
             file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
+            _sync(file.fileno())
+        _rename(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
     _sync_folder(target.parent)

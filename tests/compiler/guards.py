@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -15,7 +16,16 @@ from dlplugins.runtime import native_call as routine
 
 PAGE = mmap.PAGESIZE
 POISON = 0xFF  # NaN in any floating-point type.
-LIBC = ctypes.CDLL(None, use_errno=True)
+SYSTEM = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+
+
+def forbid_page(address):
+    start, size = ctypes.c_void_p(address), ctypes.c_size_t(PAGE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_uint32())
+        assert SYSTEM.VirtualProtect(start, size, no_access, before)
+    else:
+        assert SYSTEM.mprotect(start, size, 0) == 0
 
 
 def whole_pages(nbytes):
@@ -26,7 +36,7 @@ def pages(nbytes, guards):
     memory = np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
     memory[:] = POISON
     for offset in guards:
-        assert LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), PAGE, 0) == 0
+        forbid_page(memory.ctypes.data + offset)
     return memory
 
 

@@ -63,7 +63,7 @@ def ptx_of(plan):
     return ptx
 
 
-@pytest.mark.parametrize(("capability", "architecture"), [(70, 70), (86, 80), (90, 90), (120, 90)])
+@pytest.mark.parametrize(("capability", "architecture"), [(75, 75), (86, 80), (90, 90), (120, 90)])
 def test_a_step_becomes_ptx_for_the_newest_architecture_that_fits(capability, architecture):
     ptx = ptx_of(
         plan_of_step(perceptron_loss(32, 64, 128, 10), H100._replace(capability=capability))
@@ -153,13 +153,13 @@ def test_without_cupy_the_error_says_what_to_install(unopened, monkeypatch):
 
 
 def test_a_gpu_that_is_too_old_is_named(unopened, monkeypatch):
-    old = {"name": b"Tesla P100", "major": 6, "minor": 0, "multiProcessorCount": 56}
+    old = {"name": b"Tesla V100", "major": 7, "minor": 0, "multiProcessorCount": 56}
     runtime = types.SimpleNamespace(CUDARuntimeError=OSError, getDeviceProperties=lambda _: old)
     cuda = types.SimpleNamespace(
         runtime=runtime, driver=types.SimpleNamespace(CUDADriverError=OSError)
     )
     monkeypatch.setattr(gpu, "import_extra", lambda *_: types.SimpleNamespace(cuda=cuda))
-    with pytest.raises(DeviceError, match=r"Tesla P100 has compute capability 6\.0"):
+    with pytest.raises(DeviceError, match=r"Tesla V100 has compute capability 7\.0, .* 7\.5"):
         Factory(Builtins, Cuda).new()
 
 

@@ -50,8 +50,9 @@ def wide_losses(machine):
 
 
 PRELUDE = """
-import multiprocessing, os, sys, time
-os.sched_getaffinity = lambda _: {0, 1}  # So that there is a worker even on one core.
+import multiprocessing, sys, time
+from dlplugins.backends.cpu import target
+target.thread_count = lambda: 2  # So that there is a worker even on one core.
 from tests.robustness.test_concurrency import wide_losses
 
 machines = ["native", "numpy"]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dlplugins.backends.cpu.availability import require_native_code
 from dlplugins.backends.interface import (
     Arrays,
     Backend,
@@ -45,6 +46,7 @@ class CpuBackend(Backend["Executable"]):
         self.passed = partial(map, np.ascontiguousarray)
 
     def compile(self, traced: Traced, cached: Cached["Executable"]) -> "Executable":
+        require_native_code()
         from dlplugins.backends.cpu.executable import compiled
 
         return compiled(traced.program, traced.env, cached, cells=traced.cells)
@@ -73,6 +75,7 @@ class CpuBackend(Backend["Executable"]):
     def describe(
         self, traced: Traced, sizes: Sequence[int], arguments: Values | None
     ) -> tuple[str, Iterator[str]]:
+        require_native_code()
         from dlplugins.backends.cpu.plan import Plan
         from dlplugins.backends.cpu.profiling import describe
 

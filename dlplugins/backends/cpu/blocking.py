@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.compiler.dependences import Unit
 from dlplugins.compiler.lazy import footprint
 from dlplugins.compiler.loop_ir import Stage
 from dlplugins.graph.sizes import hint
 
-_BLOCK_BYTES = 128 * 1024
+_BLOCK_BYTES = caches().second // 8
 """What one stage should touch of a block."""
-_LARGEST_SHARED_BYTES = 320 * 1024
+_LARGEST_SHARED_BYTES = caches().second * 5 // 16
 """Every block reads the whole of a weight, so that must stay in cache."""
 _SHORTEST_STRIPE = 1024
 """Where blocks take turns through a buffer, shorter turns would share cache lines."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.backends.cpu.streaming import stream, streamed_targets
 from dlplugins.backends.cpu.tiling import interleaving
 from dlplugins.backends.llvm.builder import Function, Module, Number
@@ -27,7 +28,7 @@ from dlplugins.graph.sizes import divides, hint, varies
 from dlplugins.graph.spec import DType
 
 # A buffer this large has left the nearer caches by the time that a tile's stores come back to it.
-_PREFETCHED_FROM = 128 * 1024
+_PREFETCHED_FROM = caches().second // 8
 _MOST_UNROLLED = 16
 
 

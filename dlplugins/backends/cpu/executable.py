@@ -12,6 +12,7 @@ import numpy as np
 from dlplugins.backends import disk_cache
 from dlplugins.backends.cpu.artifact import CONSTANTS, ENTRY, FILL_SIZES, Artifact
 from dlplugins.backends.cpu.autotune import ThreadAutotuner
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.backends.cpu.callbacks import Entry, Run, calling_back
 from dlplugins.backends.cpu.jit import MachineCode
 from dlplugins.backends.cpu.pool import Launches, launches
@@ -108,7 +109,7 @@ def compiled(
     takes_pointers: bool = False,
     cells: CellUses = PLAIN_CELLS,
 ) -> Executable:
-    key = fingerprint(program, env, host(), takes_pointers, cells)
+    key = fingerprint(program, env, host(), caches(), takes_pointers, cells)
     make = partial(_made, program, env, key, takes_pointers, cells)
     return cached(key or (program, takes_pointers, cells), make)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.cpu.tiling import (
     kernel_of,
@@ -26,8 +27,9 @@ from dlplugins.compiler.loop_transforms import even_size
 from dlplugins.compiler.memory_plan import Kernel, Nest, Part
 from dlplugins.graph.sizes import hint
 
-_BLOCK_BYTES = 256 * 1024  # Half of a small second-level cache.
-FIRST_LEVEL_BYTES, LAST_LEVEL_BYTES = 32 * 1024, 12 << 20
+_BLOCK_BYTES = caches().second // 4
+# What one factor can count on of each.
+FIRST_LEVEL_BYTES, LAST_LEVEL_BYTES = caches().first * 2 // 3, caches().last * 3 // 8
 
 
 class Choice(NamedTuple):

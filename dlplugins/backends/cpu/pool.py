@@ -7,14 +7,16 @@ a step.
 
 import ctypes
 import os
+import sys
 from functools import cache
 from typing import Any, NamedTuple
 
 from dlplugins.backends.cpu.jit import MachineCode, support_code
-from dlplugins.backends.cpu.target import host
-from dlplugins.graph.arrays import CACHE_LINE
+from dlplugins.backends.cpu.target import Target, host
 
 _SPINS_BEFORE_SLEEP = 16384
+_LINE_BYTES = 128
+"""Apple's cache line. Intel's cores fetch theirs in pairs."""
 
 # The shared state is one cache line for each of these, and from the last, one for each thread.
 _LINES = ("epoch", "remaining", "function", "busy", "threads")
@@ -23,11 +25,12 @@ _JOB, _THREADS = map(_LINES.index, ("function", "threads"))
 _SHARE, _SLEEPS, _LOCK = 0, 8, 16
 
 _IR = """
-declare i32 @sched_yield()
-declare void @llvm.{pause}()
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.aarch64.isb(i32)
 @state = global [{size} x i8] zeroinitializer, align {line}
 @acquire = global ptr null
 @release = global ptr null
+@yield = global ptr null
 
 define internal ptr @line(i64 %thread, i64 %field) {{
   %start = mul i64 %thread, {line}
@@ -38,12 +41,13 @@ define internal ptr @line(i64 %thread, i64 %field) {{
 
 ; Gives way now and then, in case the thread that is waited for needs this processor.
 define internal void @wait(i64 %spins) {{
-  call void @llvm.{pause}()
+  {pause}
   %phase = and i64 %spins, 255
   %long = icmp eq i64 %phase, 255
   br i1 %long, label %yield, label %done
 yield:
-  call i32 @sched_yield()
+  %give_way = load ptr, ptr @yield
+  call i32 %give_way()
   br label %done
 done:
   ret void
@@ -67,6 +71,7 @@ run:
   ; The job is read only after a claim, which keeps it from ending.
   %function = load volatile ptr, ptr {function_at}
   %table = load volatile ptr, ptr {table_at}
+  {see_new_code}
   call void %function(ptr %table, i64 %task, i64 %me)
   %more = add i64 %finished, 1
   br label %claim
@@ -208,44 +213,68 @@ def _python(name: str, result: type | None, *parameters: type) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
+def _system_calls() -> dict[str, Any]:
+    """What the native code calls, by the name of the global that holds its address."""
+    locks = {name: _python(f"PyThread_{name}_lock", None) for name in ("acquire", "release")}
+    if sys.platform == "win32":
+        return locks | {"yield": ctypes.WinDLL("kernel32").SwitchToThread}
+    return locks | {"yield": ctypes.CDLL(None).sched_yield}
+
+
+def _instructions(triple: str) -> dict[str, str]:
+    """An Arm core must pass an `isb` before it runs code that another has written.
+
+    That also serves as its pause, since most of them take `yield` for no operation.
+    """
+    if triple.startswith(("aarch64", "arm64")):
+        return dict.fromkeys(("pause", "see_new_code"), "call void @llvm.aarch64.isb(i32 15)")
+    pause = "call void @llvm.x86.sse2.pause()" if triple.startswith("x86") else ""
+    return {"pause": pause, "see_new_code": ""}
+
+
 def _in_state(offset: int) -> str:
     return f"getelementptr (i8, ptr @state, i64 {offset})"
+
+
+def _state_bytes(target: Target) -> int:
+    return (_THREADS + target.threads) * _LINE_BYTES
+
+
+def pool_ir(target: Target) -> str:
+    return _IR.format(
+        **{f"{name}_at": _in_state(at * _LINE_BYTES) for at, name in enumerate(_LINES)},
+        **_instructions(target.triple),
+        table_at=_in_state(_JOB * _LINE_BYTES + 8),
+        size=_state_bytes(target),
+        threads=target.threads,
+        line=_LINE_BYTES,
+        share=_SHARE,
+        sleeps=_SLEEPS,
+        lock=_LOCK,
+        spins=_SPINS_BEFORE_SLEEP,
+    )
 
 
 @cache
 def launches() -> Launches:
     """Starts the pool. A caller that finds it busy runs the tasks itself, to the same bits."""
-    target = host()
-    size = (_THREADS + target.threads) * CACHE_LINE
-    ir = _IR.format(
-        **{f"{name}_at": _in_state(at * CACHE_LINE) for at, name in enumerate(_LINES)},
-        table_at=_in_state(_JOB * CACHE_LINE + 8),
-        size=size,
-        threads=target.threads,
-        line=CACHE_LINE,
-        share=_SHARE,
-        sleeps=_SLEEPS,
-        lock=_LOCK,
-        spins=_SPINS_BEFORE_SLEEP,
-        pause="x86.sse2.pause" if target.triple.startswith("x86") else "donothing",
-    )
-    code = MachineCode([support_code(ir)], target)
+    target, pointer = host(), ctypes.c_void_p
+    code = MachineCode([support_code(pool_ir(target))], target)
     worker, launch, launch_alone = map(code.address, ("worker", "launch", "launch_alone"))
     state = code.address("state")
-    for name in ("acquire", "release"):
-        function = ctypes.cast(_python(f"PyThread_{name}_lock", None), ctypes.c_void_p)
-        ctypes.c_void_p.from_address(code.address(name)).value = function.value
+    for name, function in _system_calls().items():
+        pointer.from_address(code.address(name)).value = ctypes.cast(function, pointer).value
     code.keep_forever()  # Workers outlive the interpreter's objects.
 
     def start_workers() -> None:
-        pointer = ctypes.c_void_p
-        ctypes.memset(state, 0, size)
+        ctypes.memset(state, 0, _state_bytes(target))
         for thread in range(1, target.threads):
             lock = _python("PyThread_allocate_lock", pointer)()
             _python("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
-            pointer.from_address(state + (_THREADS + thread) * CACHE_LINE + _LOCK).value = lock
+            pointer.from_address(state + (_THREADS + thread) * _LINE_BYTES + _LOCK).value = lock
             _python("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(worker, thread)
 
     start_workers()
-    os.register_at_fork(after_in_child=start_workers)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=start_workers)
     return Launches(launch, launch_alone)

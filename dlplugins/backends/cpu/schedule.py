@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.backends.cpu.products import product_kernel
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.cpu.tiling import kernel_of, map_nests, reduction_nests, task_count
@@ -34,7 +35,7 @@ from dlplugins.graph.sizes import hint, usually_within, varies
 _LONGEST_PRODUCT = 4096
 _LONGEST_REDUCTION = 32768
 _MOST_PARTIALS = 1 << 24
-_SHARED_WEIGHT_BYTES = 512 * 1024
+_SHARED_WEIGHT_BYTES = caches().second // 2
 _PAGE = 4096
 # A packed copy that is kept takes memory. It gains little where each value is used many times.
 _MOST_REUSE, _MOST_KEPT_BYTES, _LARGEST_HOISTED_BYTES = 512, 512 << 20, 64 << 20

@@ -1,15 +1,17 @@
 """Stores that pass the caches by, which saves reading each line before it is written.
 
-Other threads see them after the atomic operation that ends their task.
+Other threads see them after the atomic operation that ends their task: on x86 any locked
+instruction drains them, and Arm orders them as it does other stores.
 """
 
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.backends.llvm.vectors import Vector
 from dlplugins.compiler.loop_ir import Access, MemorySpace, Stage, Write
 from dlplugins.graph.arrays import CACHE_LINE
 from dlplugins.graph.sizes import varies
 
 # A stage whose arguments are this large would push its own results out of the last cache.
-_STREAMED_FROM = 40 * 1024 * 1024
+_STREAMED_FROM = caches().last * 5 // 4
 
 
 def streamed_targets(stage: Stage) -> list[Access]:

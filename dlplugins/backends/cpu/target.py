@@ -1,12 +1,11 @@
 """The processor, as far as schedules need to know it."""
 
-import os
 from functools import cache
 from typing import NamedTuple
 
 from llvmlite import binding
 
-_MOST_THREADS = 32
+from dlplugins.backends.cpu.processors import thread_count
 
 
 class Target(NamedTuple):
@@ -16,14 +15,6 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     threads: int
-
-
-def thread_count() -> int:
-    """One thread for each processor that this process may use, or fewer by `OMP_NUM_THREADS`."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    limit = int(asked) if asked.isdecimal() and int(asked) else _MOST_THREADS
-    return min(usable or 1, limit, _MOST_THREADS)
 
 
 @cache

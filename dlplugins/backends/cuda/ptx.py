@@ -12,8 +12,8 @@ from dlplugins.backends.cuda.target import Target
 from dlplugins.backends.llvm.toolchain import holding_ctrl_c, run_passes
 
 _TRIPLE = "nvptx64-nvidia-cuda"
-# PTX for one architecture runs on all later ones.
-_ARCHITECTURES = (90, 80, 75, 70)
+# PTX for one architecture runs on all later ones. CUDA 13's libraries need 7.5.
+_ARCHITECTURES = (90, 80, 75)
 OLDEST_CAPABILITY = _ARCHITECTURES[-1]
 
 
