@@ -35,24 +35,29 @@ QEMU_CPU ?= neoverse-n1
 EMULATED ?= .emulated
 ARM := $(abspath $(EMULATED))/arm
 WINDOWS := $(abspath $(EMULATED))/windows
-EMULATED_PYTEST := -m pytest -m "not cuda" $(TESTS)
-test-arm test-windows: export PYTHONPATH := $(CURDIR)
 test-arm test-windows: export PYTHONDONTWRITEBYTECODE :=
 test-arm test-windows: export PYTHONPYCACHEPREFIX := $(abspath $(EMULATED))/bytecode
 
 test-arm: $(ARM)/.packages
-	env -u OPENBLAS_CORETYPE QEMU_CPU=$(QEMU_CPU) $(ARM)/bin/emulated $(EMULATED_PYTEST)
+	env -u OPENBLAS_CORETYPE QEMU_CPU=$(QEMU_CPU) PYTHONPATH=$(CURDIR) \
+		$(ARM)/bin/emulated -m pytest -m "not cuda" $(TESTS)
 
-# Wine's own C runtime lacks functions that NumPy calls, so it is told to take Python's.
+# Wine's own C runtime lacks functions that NumPy calls, and Python cannot print to a file there.
 WINE := WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all \
 	WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winedbg.exe=" wine
+test-windows: SHELL := bash -o pipefail
 test-windows: $(WINDOWS)/.packages
-	$(WINE) $(WINDOWS)/python.exe $(EMULATED_PYTEST) </dev/null
+	PYTHONPATH=Z:$(CURDIR) PYTHONPYCACHEPREFIX=Z:$$PYTHONPYCACHEPREFIX \
+		$(WINE) $(WINDOWS)/python.exe -m pytest -m "not cuda" $(TESTS) </dev/null 2>&1 | cat
 
 CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
-# The project is installed for its dependencies and entry points. The checkout's code comes first.
-WHEELS := $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --upgrade \
-	--only-binary :all: . pytest hypothesis joblib ml_dtypes mpmath safetensors --no-warn-conflicts
+# Into the folder $(1), for the platform $(2): the project's dependencies and its entry points.
+define install_wheels
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile \
+		--upgrade --only-binary :all: --target $(1) $(2) \
+		. colorama hypothesis joblib ml_dtypes mpmath pytest safetensors
+	rm -r $(1)/dlplugins $(1)/plugins_contrib
+endef
 
 # `emulated` passes for the interpreter, so that the processes which tests start are emulated too.
 $(ARM)/bin/emulated:
@@ -64,8 +69,8 @@ $(ARM)/bin/emulated:
 	chmod +x $@
 
 $(ARM)/.packages: pyproject.toml $(ARM)/bin/emulated
-	$(WHEELS) --python-version 3.12 --target $(ARM)/lib/python3.12/site-packages \
-		$(foreach glibc,_2_28 _2_27 _2_17 2014,--platform manylinux$(glibc)_aarch64)
+	$(call install_wheels,$(ARM)/lib/python3.12/site-packages,--python-version 3.12 \
+		$(foreach glibc,_2_28 _2_27 _2_17 2014,--platform manylinux$(glibc)_aarch64))
 	touch $@
 
 # From 3.12, Python's `platform` makes a WMI query that Debian's Wine lacks.
@@ -75,7 +80,7 @@ $(WINDOWS)/python.exe:
 $(WINDOWS)/.packages: pyproject.toml | $(WINDOWS)/python.exe
 	command -v wine || { apt-get update && apt-get install --yes --no-install-recommends wine wine64; }
 	$(WINE) winecfg -v win10
-	$(WHEELS) colorama --python-version 3.11 --target $(WINDOWS)/Lib/site-packages --platform win_amd64
+	$(call install_wheels,$(WINDOWS)/Lib/site-packages,--python-version 3.11 --platform win_amd64)
 	touch $@
 
 soak: $(VENV)/.test
