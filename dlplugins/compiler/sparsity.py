@@ -24,6 +24,7 @@ from dlplugins.graph.spec import Value
 from dlplugins.ops import elementwise as ops
 from dlplugins.ops.indexing import gather, last_writers, scatter
 from dlplugins.ops.shapes import select
+from dlplugins.ops.subnormals import flushed
 
 _SMALLEST_TABLE = 1 << 16
 _ROWS_PER_LOOKUP = 8
@@ -88,7 +89,7 @@ def _region(root: Node) -> Graph | None:
         return None
 
     def is_leaf(node: Node) -> bool:
-        is_elementwise = isinstance(node.op, Elementwise) or node.op is identity
+        is_elementwise = isinstance(node.op, Elementwise) or node.op in (identity, flushed)
         return node.shape != root.shape or not is_elementwise
 
     region = flatten([root], is_known=is_leaf)
@@ -127,7 +128,7 @@ def _deduced(node: Node, first: _Elsewhere, *others: _Elsewhere) -> _Elsewhere:
         return _Fact.TRUE
     if op is ops.bitwise_or and _Fact.TRUE in {first, last} and node.dtype.kind == "b":
         return _Fact.TRUE
-    if op is identity or (op in (ops.add, ops.subtract) and last is zero):
+    if op in (identity, flushed) or (op in (ops.add, ops.subtract) and last is zero):
         kept = first
     else:
         kept = last if op is ops.add and first is zero else node

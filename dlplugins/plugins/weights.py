@@ -27,11 +27,12 @@ from dlplugins.graph.display import weight_html
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Shape, Spec, Value, spec_of
-from dlplugins.graph.state import standing_in, storable
+from dlplugins.graph.state import State, standing_in, storable
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.complex_parts import as_pairs, real_view
 from dlplugins.ops.elementwise import cast, require_both_parts
 from dlplugins.ops.shapes import shape_of
+from dlplugins.ops.subnormals import without_subnormals
 from dlplugins.plugins.differentiable import Data, Layer, Unknown
 from dlplugins.plugins.groups import Plugins, names_in_updates, names_to_skip, pieces_of
 from dlplugins.plugins.optimizers import BaseOptimizer
@@ -303,6 +304,8 @@ class Weights(Training):
                     is_known = name in vars(self) or hasattr(type(self), name)
                     if not (is_known or name.startswith("_")):
                         _refuse_typo(name)
+                elif isinstance(getattr(type(self), name), State):
+                    value = without_subnormals(value)
                 super().__setattr__(name, value)
 
     class Optimizer(BaseOptimizer):
