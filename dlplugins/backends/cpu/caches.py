@@ -6,7 +6,7 @@ They are the first core's, wherever the process runs, since blocks decide how su
 import ctypes
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -66,6 +66,24 @@ def from_sysfs(folder: Path) -> Iterator[Reported]:
                 yield Reported(int(level), int(size.removesuffix("K")) << 10, sharers)
 
 
+def sysctl(name: str) -> int:
+    """A number that macOS reports, or 0 if it has no such entry."""
+    value, length = ctypes.c_int64(), ctypes.c_size_t(8)
+    pointers = map(ctypes.byref, (value, length))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), *pointers, None, ctypes.c_size_t(0))
+    return value.value
+
+
+def from_sysctl(ask: Callable[[str], int]) -> Iterator[Reported]:
+    def quickest(name: str) -> int:
+        return ask(f"hw.perflevel0.{name}")
+
+    hyperthreads = quickest("logicalcpu") // max(quickest("physicalcpu"), 1)
+    yield Reported(1, quickest("l1dcachesize"), hyperthreads)
+    for level in (2, 3):
+        yield Reported(level, quickest(f"l{level}cachesize"), quickest(f"cpusperl{level}"))
+
+
 if sys.platform == "win32":
     # A SYSTEM_LOGICAL_PROCESSOR_INFORMATION: mask, relationship, and a cache's level, size and type.
     _RECORD = struct.Struct("<QI4xB3xII4x")
@@ -82,18 +100,8 @@ if sys.platform == "win32":
 
 elif sys.platform == "darwin":
 
-    def _sysctl(name: str) -> int:
-        """Of the quickest kind of core. It is 0 if there is no such entry."""
-        value, length = ctypes.c_int64(), ctypes.c_size_t(8)
-        key, pointers = f"hw.perflevel0.{name}".encode(), map(ctypes.byref, (value, length))
-        ctypes.CDLL(None).sysctlbyname(key, *pointers, None, ctypes.c_size_t(0))
-        return value.value
-
     def _reported() -> Iterator[Reported]:
-        hyperthreads = _sysctl("logicalcpu") // max(_sysctl("physicalcpu"), 1)
-        yield Reported(1, _sysctl("l1dcachesize"), hyperthreads)
-        for level in (2, 3):
-            yield Reported(level, _sysctl(f"l{level}cachesize"), _sysctl(f"cpusperl{level}"))
+        return from_sysctl(sysctl)
 
 else:
 

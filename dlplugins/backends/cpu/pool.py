@@ -11,6 +11,7 @@ import sys
 from functools import cache
 from typing import Any, NamedTuple
 
+from dlplugins.backends.cpu.arm import is_arm
 from dlplugins.backends.cpu.jit import MachineCode, support_code
 from dlplugins.backends.cpu.target import Target, host
 
@@ -226,7 +227,7 @@ def _instructions(triple: str) -> dict[str, str]:
 
     That also serves as its pause, since most of them take `yield` for no operation.
     """
-    if triple.startswith(("aarch64", "arm64")):
+    if is_arm(triple):
         return dict.fromkeys(("pause", "see_new_code"), "call void @llvm.aarch64.isb(i32 15)")
     pause = "call void @llvm.x86.sse2.pause()" if triple.startswith("x86") else ""
     return {"pause": pause, "see_new_code": ""}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from llvmlite import binding
 
+from dlplugins.backends.cpu.arm import dot_features, is_arm
 from dlplugins.backends.cpu.processors import thread_count
 
 
@@ -28,5 +29,7 @@ def host() -> Target:
         vector_bytes, registers = 64, 32
     else:
         vector_bytes, registers = (32 if features.get("avx") else 16), 16
+    if is_arm(triple):
+        features.update(dot_features())
     cpu = binding.get_host_cpu_name()
     return Target(triple, cpu, features.flatten(), vector_bytes, registers, thread_count())
