@@ -7,8 +7,8 @@ from importlib import import_module
 
 ON_THE_CPU = (
     *("steps", "jobs", "sizes", "wide", "predict", "dynamic", "scaling", "operations", "kernels"),
-    *("calls", "modes", "digits", "estimators", "memory", "peaks", "processes", "serving"),
-    *("crowding", "pretrained", "research"),
+    *("calls", "modes", "digits", "estimators", "memory", "peaks", "processes", "crowding"),
+    *("serving", "pretrained", "research"),
 )
 ON_A_GPU = ("gpu", "gpu-wide")
 

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 
@@ -24,7 +26,7 @@ SHIPPED = sorted({*plugins_contrib.__all__} - {"Cuda", "DataParallel", "Dumping"
 @pytest.mark.parametrize("name", scaled(["AdamW", "GradientAccumulation", "LoRA"], SHIPPED))
 def test_shipped_plugins_pass(name):
     plugin = getattr(plugins_contrib, name)
-    declared = {"learning_rate", *vars(plugin).get("__annotations__", ())}
+    declared = {"learning_rate", *inspect.get_annotations(plugin)}
     plugins = dict.fromkeys([LearningRate, plugin])
     assert check_plugin(*plugins, **{key: NEEDED[key] for key in declared & NEEDED.keys()}) is None
 

@@ -115,9 +115,16 @@ def locked(
 
     def run(argument: A) -> T:
         if not wanted:  # This thread holds no lock, so it is in no circle of waiting.
-            with domain.mutex:
+            mutex = domain.mutex
+            try:  # As in `holding`.
+                mutex.acquire()
                 if only_reads or not domain.readers:
                     return action(argument)
+            finally:
+                try:  # noqa: SIM105
+                    mutex.release()
+                except RuntimeError:
+                    pass
         return hold(domains, action, argument)
 
     return run

@@ -44,7 +44,7 @@ def _is_of_linalg(frame: FrameType) -> bool:
 def scipy_advice() -> str:
     """What to write instead, if it is one of SciPy's functions that wants an array of a node."""
     frame: FrameType | None = user_frame()
-    while frame and str(frame.f_globals.get("__name__")).startswith("scipy."):
+    while frame and str(frame.f_globals.get("__name__")).startswith(("scipy.", "numpy.")):
         if (name := frame.f_code.co_name) in _INSTEAD:
             return f" In place of `scipy.special.{name}`, write `{_INSTEAD[name]}`."
         if _is_of_linalg(frame):

@@ -18,16 +18,22 @@ _deciding = [threading.RLock()]
 
 
 def holding(lock: "threading.RLock", action: Callable[[*Ts], T], *arguments: *Ts) -> T:
-    """Only a `with` on the built-in lock takes it, so Ctrl-C cannot leave it held."""
+    """Ctrl-C cannot leave it held. In Python 3.14, a `with` would not ensure that."""
     thread = threading.get_ident()
     is_nested = thread in wanted
     try:
         wanted[thread] = lock
         if is_nested and len(wanted) > 1 and _breaks_circle(thread):
             return action(*arguments)
-        with lock:
+        try:
+            lock.acquire()
             wanted[thread] = None
             return action(*arguments)
+        finally:
+            try:  # noqa: SIM105 (Ctrl-C can fall in `suppress`.)
+                lock.release()
+            except RuntimeError:  # It fell while this was waiting.
+                pass
     finally:
         if is_nested:
             wanted[thread] = None

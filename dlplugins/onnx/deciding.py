@@ -55,6 +55,7 @@ class Decisions(defaultdict[Origin, list[object]]):
         if TRUST[frame.f_globals.get("__name__")] is not Trust.USER:
             return None
         self._made.setdefault(frame, {})
+        frame.f_trace = self._step  # From Python 3.13, asking for opcodes does nothing before this.
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return self._step
 

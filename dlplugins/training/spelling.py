@@ -91,7 +91,7 @@ def passes_a_length(call: Origin) -> bool:
 
 
 def instructions_of(code: CodeType) -> list[dis.Instruction]:
-    """With those that load or store two variables at once taken apart."""
+    """As Python 3.11 writes them, where a later one has other instructions for the same thing."""
     found = []
     for each in dis.get_instructions(code):
         if each.opname.count("_FAST") == 2:
@@ -100,7 +100,22 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
             found += [each._replace(opname=x, opcode=dis.opmap[x], argval=y) for x, y in pairs]
         elif each.opname != "EXTENDED_ARG":
             found.append(each)
-    return found
+        if each.opname == "POP_TOP":
+            _join_short_circuit(found)
+    cells = code.co_cellvars + code.co_freevars
+    return [
+        x._replace(opname="LOAD_CLOSURE") if "LOAD_FAST" in x.opname and x.argval in cells else x
+        for x in found
+    ]
+
+
+def _join_short_circuit(code: list[dis.Instruction]) -> None:
+    """Makes one instruction of an `or` or an `and` that it ends in."""
+    last = [x for x in code[-5:] if x.opname not in ("TO_BOOL", "NOT_TAKEN")][-3:]
+    if len(last) == 3 and last[0].opname == "COPY" and last[1].opname.endswith(("TRUE", "FALSE")):
+        name, offset = f"{last[1].opname.removeprefix('POP_')}_OR_POP", last[0].offset
+        joined = last[1]._replace(opname=name, opcode=dis.opmap["NOP"], arg=None, offset=offset)
+        code[code.index(last[0]) :] = [joined]
 
 
 def start_of(code: Code, end: int) -> int:

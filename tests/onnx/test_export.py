@@ -142,7 +142,8 @@ BY_BATCH = {
     "branch": (lambda x: x if len(x) < 500 else -x, "another for a batch of 500"),
     "limit": (lambda x: x[:256], "another for a batch of 257"),
     "one size": (lambda x: -x if len(x) == 7 else x, "another for a batch of 7"),
-    "a set of sizes": (lambda x: -x if len(x) in {33, 35} else x, "looks up"),
+    # Python 3.14 keeps a function's first literal apart too, and export would try that size.
+    "a set of sizes": (lambda x: -x if len(x) in {0, 33, 35} else x, "looks up"),
     "a large size": (lambda x: -x if len(x) > 20000 else x, "another for a batch of 20001"),
     "a setting": (lambda x: -x if is_large(x.shape[0]) else x, "another for a batch of 50001"),
     "arithmetic": (lambda x: -x if 3 * len(x) == 21 else x, "another for a batch of 7"),
