@@ -38,9 +38,11 @@ WINDOWS := $(abspath $(EMULATED))/windows
 test-arm test-windows: export PYTHONDONTWRITEBYTECODE :=
 test-arm test-windows: export PYTHONPYCACHEPREFIX := $(abspath $(EMULATED))/bytecode
 
+# QEMU aborts if a process with threads forks, and the child starts one.
 test-arm: $(ARM)/.packages
 	env -u OPENBLAS_CORETYPE QEMU_CPU=$(QEMU_CPU) PYTHONPATH=$(CURDIR) \
-		$(ARM)/bin/emulated -m pytest -m "not cuda" $(TESTS)
+		$(ARM)/bin/emulated -m pytest -m "not cuda" $(TESTS) \
+		--deselect "tests/robustness/test_concurrency.py::test_a_pool_trains_as_its_parent_did[fork]"
 
 # Wine's own C runtime lacks functions that NumPy calls, and Python cannot print to a file there.
 WINE := WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all \
@@ -52,10 +54,11 @@ test-windows: $(WINDOWS)/.packages
 
 CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
 # Into the folder $(1), for the platform $(2): the project's dependencies and its entry points.
+# pip reads their markers for this system, so those that only Windows needs are named.
 define install_wheels
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile \
 		--upgrade --only-binary :all: --target $(1) $(2) \
-		. colorama hypothesis joblib ml_dtypes mpmath pytest safetensors
+		. colorama hypothesis joblib ml_dtypes mpmath psutil pytest safetensors
 	rm -r $(1)/dlplugins $(1)/plugins_contrib
 endef
 

@@ -69,9 +69,10 @@ print(np.allclose(found, expected * int(sys.argv[2])))  # It limits the threads 
 """
 
 
-@linux_only
 @pytest.mark.parametrize(
-    "script", [POOL.format("fork"), POOL.format("spawn"), JOBLIB], ids=["fork", "spawn", "joblib"]
+    "script",
+    [pytest.param(POOL.format("fork"), marks=linux_only), POOL.format("spawn"), JOBLIB],
+    ids=["fork", "spawn", "joblib"],
 )
 def test_a_pool_trains_as_its_parent_did(script):
     assert output_of(PRELUDE + script, scaled(1, 4), scaled(1, 100)) == ["True"]

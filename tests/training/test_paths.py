@@ -148,7 +148,9 @@ def test_a_new_file_follows_the_umask(write, mask):
     assert mode_of(Path("m")) == 0o666 & ~mask
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away.")
+@pytest.mark.skipif(
+    os.name != "posix" or os.geteuid() != 0, reason="Only root can give a file away."
+)
 def test_the_owner_and_the_group_are_kept_or_the_group_is_shut_out(write):
     path = existing(0o660)
     os.chown(path, NOBODY, NOBODY)

@@ -30,7 +30,9 @@ def is_arm(triple: str) -> bool:
 def _has(feature: _Feature) -> bool:
     if sys.platform == "linux":
         (entry, bit), word = feature.linux, ctypes.c_ulong
-        return bool(ctypes.CFUNCTYPE(word, word)(("getauxval", ctypes.CDLL(None)))(entry) >> bit & 1)
+        return bool(
+            ctypes.CFUNCTYPE(word, word)(("getauxval", ctypes.CDLL(None)))(entry) >> bit & 1
+        )
     if sys.platform == "win32":
         return bool(ctypes.WinDLL("kernel32").IsProcessorFeaturePresent(feature.windows))
     return sys.platform == "darwin" and bool(sysctl(f"hw.optional.arm.{feature.macos}"))
