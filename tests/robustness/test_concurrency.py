@@ -50,8 +50,9 @@ def wide_losses(machine):
 
 
 PRELUDE = """
-import multiprocessing, os, sys, time
-os.sched_getaffinity = lambda _: {0, 1}  # So that there is a worker even on one core.
+import multiprocessing, sys, time
+from dlplugins.backends.cpu import target
+target.thread_count = lambda: 2  # So that there is a worker even on one core.
 from tests.robustness.test_concurrency import wide_losses
 
 machines = ["native", "numpy"]
@@ -68,9 +69,10 @@ print(np.allclose(found, expected * int(sys.argv[2])))  # It limits the threads 
 """
 
 
-@linux_only
 @pytest.mark.parametrize(
-    "script", [POOL.format("fork"), POOL.format("spawn"), JOBLIB], ids=["fork", "spawn", "joblib"]
+    "script",
+    [pytest.param(POOL.format("fork"), marks=linux_only), POOL.format("spawn"), JOBLIB],
+    ids=["fork", "spawn", "joblib"],
 )
 def test_a_pool_trains_as_its_parent_did(script):
     assert output_of(PRELUDE + script, scaled(1, 4), scaled(1, 100)) == ["True"]

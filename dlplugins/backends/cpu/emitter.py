@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.backends.cpu.dots import Dot, dot_in
 from dlplugins.backends.cpu.streaming import stream, streamed_targets
 from dlplugins.backends.cpu.tiling import interleaving
@@ -32,7 +33,7 @@ from dlplugins.graph.sizes import divides, hint, varies
 from dlplugins.graph.spec import DType
 
 # A buffer this large has left the nearer caches by the time that a tile's stores come back to it.
-_PREFETCHED_FROM = 128 * 1024
+_PREFETCHED_FROM = caches().second // 8
 _MOST_UNROLLED = 16
 
 
