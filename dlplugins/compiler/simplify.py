@@ -44,6 +44,7 @@ from dlplugins.ops.indexing import scatter, scatter_add
 from dlplugins.ops.modes import moving
 from dlplugins.ops.ordering import checks_passed
 from dlplugins.ops.products import contract
+from dlplugins.ops.rounding import rounding_delta
 
 _LARGEST_FOLDED = 4096
 _LARGEST_UNROLLED_POWER = 4
@@ -51,7 +52,7 @@ _MOST_JOINED = 32
 _ANCHOR = constant_node(0)
 
 Substitutes = Mapping[Op, Callable[..., Composite | None]]
-"""From an operation's specs and parameters, each may give a composite that suits the backend."""
+"""From an operation's operands and parameters, each may give a composite that suits the backend."""
 _Rewrites = Mapping[Op, Callable[..., Value | None]]
 
 
@@ -69,7 +70,7 @@ def simplify(program: Program, substitutes: Substitutes | None = None) -> Progra
     # Rearranging may have made a call that has a substitute.
     for op, slots, params, _ in program.instructions:
         substitute = (substitutes or {}).get(op) if isinstance(op, Hosted) else None
-        if substitute and substitute(*program.specs_at(slots), **dict(params)):
+        if substitute and substitute(*map(input_node, program.specs_at(slots)), **dict(params)):
             return simplify(program, substitutes)
     return program
 
@@ -103,9 +104,8 @@ class _Simplifier:
         op, operands = node.op, node.operands
         if (isinstance(op, Composite) or op in self._substitutes) and op not in self._kept:
             specs = tuple(operand.spec for operand in operands)
-            better_op = op in self._substitutes and self._substitutes[op](
-                *specs, **dict(node.params)
-            )
+            substitute = self._substitutes.get(op)
+            better_op = substitute and substitute(*operands, **dict(node.params))
             if isinstance(inlined := better_op or op, Composite):
                 return self.inline(inlined.body(specs, node.params), operands)[0]
         if op is CONSTANT or op is SIZE:
@@ -244,7 +244,7 @@ def _sum_of_parts(node: Node, left: Node, right: Node) -> Value | None:
 
 # Each of these gives way to its first operand, where that has the node's spec.
 _IDLE: list[Op] = [identity, moving, shapes.reshape, shapes.broadcast]
-_IDLE += [elementwise.stop_gradient, elementwise.astype]
+_IDLE += [elementwise.stop_gradient, elementwise.astype, rounding_delta]
 _REWRITES: dict[Op, Callable[..., Value | None]] = {
     **dict.fromkeys(_IDLE, lambda node, x, *_: x),
     elementwise.add: _added_in_place,

@@ -5,6 +5,7 @@ from dlplugins.graph.op_types import Composite, promoted
 from dlplugins.graph.spec import Shape, Value, spec_of
 from dlplugins.ops.convolution import Slide, Slides, Steps, correlate, correlate_transposed, patches
 from dlplugins.ops.elementwise import cast, floating
+from dlplugins.ops.rounding import rounds_factors
 from dlplugins.ops.shapes import integers
 from dlplugins.plugins.differentiable import Data, Ints, Output
 from dlplugins.runtime.tapping import CONVOLUTIONS
@@ -90,6 +91,8 @@ def _transposed_convolution(
     return _from_image(correlate_transposed(*operands, slides=tuple(exact), shape=tuple(space)))
 
 
+rounds_factors(_convolution)
+rounds_factors(_transposed_convolution)
 CONVOLUTIONS.update({_convolution: _windows, _transposed_convolution: None})
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from dlplugins.core.errors import ShapeError, TracingError
 from dlplugins.core.trees import Structure, unflatten_tree
 from dlplugins.graph.cell import current
-from dlplugins.graph.guards.accesses import Access, Variable, accesses_of, variables_of
+from dlplugins.graph.guards.accesses import variables_of
 from dlplugins.graph.node import Node, births
 from dlplugins.graph.op import as_node, as_value
 from dlplugins.graph.op_types import (
@@ -21,6 +21,7 @@ from dlplugins.graph.op_types import (
 )
 from dlplugins.graph.program import flatten
 from dlplugins.graph.spec import BOOL, Value, spec_of
+from dlplugins.graph.storage import unpacked
 from dlplugins.graph.tracing import Tracing
 from dlplugins.ops.bodies import Body, T, is_outside, traced_body, values_like, values_of
 from dlplugins.ops.branches import branch
@@ -91,7 +92,7 @@ def _cond(test: object, calls: Sequence[Callable[[], object]], may_select: bool)
     sides, structure = _alike(first, second)
     cells = list(writes[0] | writes[1]) if taken is None else []
     for cell in cells:
-        values = [each[cell] if cell in each else cell.read() for each in writes]
+        values = [each[cell] if cell in each else unpacked(cell.read()) for each in writes]
         spec = common_spec(cell, *map(spec_of, values))
         for results, value in zip(sides, values, strict=True):
             results.append(as_node(conformed(value, spec)))
@@ -121,8 +122,7 @@ def _traced_side(body: Body, effects: Effects | None, call: Callable[[], T]) -> 
     before = variables_of(function) if is_checked else {}
     traced = traced_body(body, effects, call, {})
     for name, value in variables_of(function).items() if is_checked else ():
-        is_count = Access(Variable("free", name), (), "increment") in accesses_of(function.__code__)
-        if before.get(name) is not value and not is_count:
+        if before.get(name) is not value:
             raise TracingError(
                 f"A branch cannot assign the variable `{name}` of the method around it, since both "
                 "sides are traced. Return the value from `cond`, or keep it in `State`."

@@ -119,7 +119,7 @@ def _result(program: Program, instruction: Instruction, operands: list[Any]) -> 
         return operands
     if op is pick:
         return first[named["part"]]
-    if op is identity:
+    if op in (identity, elementwise.to_bfloat16):
         return first
     if op is elementwise.astype:
         return first if spec.dtype.kind == "f" else ()

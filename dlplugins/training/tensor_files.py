@@ -19,7 +19,9 @@ import numpy as np
 from dlplugins.core.errors import CheckpointError
 from dlplugins.graph.arrays import Array
 from dlplugins.graph.spec import DType, Shape
+from dlplugins.graph.storage import from_bfloat16_bits
 from dlplugins.training.deferred import LazyTensor, Tensor, bytes_of, read_at
+from dlplugins.training.packed import PackedTensor, as_stored, bfloat16_tensor
 
 Metadata = dict[str, str]
 
@@ -67,7 +69,8 @@ def write_tensors(
             "Keep them in arrays."
         )
     for name in sorted(tensors):
-        array = np.asarray(tensors[name]).astype(tensors[name].dtype.newbyteorder("<"), copy=False)
+        tensor = _in_file(tensors[name])
+        array = np.asarray(tensor).astype(tensor.dtype.newbyteorder("<"), copy=False)
         file.seek(start + entries[name]["data_offsets"][0])
         file.write(bytes_of(array))
         note(array)
@@ -76,14 +79,24 @@ def write_tensors(
     file.write(header())
 
 
+def _is_bfloat16(tensor: Tensor) -> bool:
+    return isinstance(tensor, PackedTensor) and tensor.is_bfloat16
+
+
+def _in_file(tensor: Tensor) -> Tensor:
+    return as_stored(tensor) if _is_bfloat16(tensor) else tensor
+
+
 def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """The widest dtypes come first, so that every tensor is aligned."""
     entries, end = {}, 0
-    for name, tensor in sorted(tensors.items(), key=lambda x: (-x[1].dtype.itemsize, x[0])):
+    widths = {name: 2 if _is_bfloat16(x) else x.dtype.itemsize for name, x in tensors.items()}
+    for name, tensor in sorted(tensors.items(), key=lambda x: (-widths[x[0]], x[0])):
         is_paired = tensor.dtype.name == "complex128"
-        if (code := "F64" if is_paired else _CODES.get(tensor.dtype.name)) is None:
+        code = "BF16" if _is_bfloat16(tensor) else _CODES.get(tensor.dtype.name)
+        if (code := "F64" if is_paired else code) is None:
             raise CheckpointError(f"A checkpoint cannot hold `{name}`, of dtype {tensor.dtype}.")
-        start, end = end, end + tensor.nbytes
+        start, end = end, end + _in_file(tensor).nbytes
         shape = (*tensor.shape, 2) if is_paired else tensor.shape
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
     return entries
@@ -119,6 +132,18 @@ class _Reader:
                 return read_at(self._file, start, shape, dtype)
             except EOFError:
                 raise self.cut_short() from None
+
+    def tensor(self, start: int, shape: Shape, dtype: DType, is_bfloat16: bool) -> LazyTensor:
+        def read_rows(rows: slice) -> Array:
+            skipped = rows.start * math.prod(shape[1:]) * dtype.itemsize
+            strip = self.array(start + skipped, (rows.stop - rows.start, *shape[1:]), dtype)
+            return from_bfloat16_bits(strip) if is_bfloat16 else strip
+
+        read = partial(self.array, start, shape, dtype)
+        found = LazyTensor(shape, dtype, read, is_fresh=True)
+        found = bfloat16_tensor(shape, read) if is_bfloat16 else found
+        found.read_rows = read_rows if found.dtype.kind == "f" else None
+        return found
 
     def text(self, start: int, length: int) -> bytes:
         return self.array(start, (length,), _DTYPES["U8"]).tobytes()
@@ -160,19 +185,7 @@ def _read_header(
         span = [end, end + math.prod(shape) * dtype.itemsize]
         if entry["data_offsets"] != span or any(type(n) is not int or n < 0 for n in shape):
             raise ValueError
-        read, end = partial(reader.array, start + end, shape, dtype), span[1]
-        tensor = LazyTensor(shape, dtype, read, is_fresh=True)
-        tensors[name] = _widened(tensor) if is_brain_float else tensor
+        tensors[name], end = reader.tensor(start + end, shape, dtype, is_brain_float), span[1]
     if start + end != reader.size:
         raise reader.cut_short()
     return dict(sorted(tensors.items())), metadata
-
-
-def _widened(halves: LazyTensor) -> LazyTensor:
-    """A bfloat16 is the upper half of a float32."""
-
-    def read() -> Array:
-        whole = np.array(halves, np.uint32)
-        return np.left_shift(whole, 16, out=whole).view(np.float32)
-
-    return LazyTensor(halves.shape, np.float32, read, is_fresh=True)

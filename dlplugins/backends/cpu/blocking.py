@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from dlplugins.backends.cpu.caches import caches
 from dlplugins.compiler.dependences import Unit
 from dlplugins.compiler.lazy import footprint
 from dlplugins.compiler.loop_ir import Stage
 from dlplugins.graph.sizes import hint
 
-_BLOCK_BYTES = 128 * 1024
+_BLOCK_BYTES = caches().second // 8
 """What one stage should touch of a block."""
-_LARGEST_SHARED_BYTES = 320 * 1024
+_LARGEST_SHARED_BYTES = caches().second * 5 // 16
 """Every block reads the whole of a weight, so that must stay in cache."""
 _SHORTEST_STRIPE = 1024
 """Where blocks take turns through a buffer, shorter turns would share cache lines."""
@@ -42,6 +43,8 @@ class CacheBlocking:
 
     def admits(self, stage: Stage, axis: int, count: int, in_loop: bool) -> bool:
         """Every thread must fetch a whole weight, where by columns it would fetch all the rows."""
+        if any(_is_packed_once(stage, at, axis) for at in range(len(stage.factors))):
+            return False
         shared = [factor for factor in stage.factors if not factor.varies(axis)]
         if not shared:
             return True
@@ -56,6 +59,12 @@ class CacheBlocking:
 
     def repays(self, members: Sequence[Unit], count: int) -> bool:
         return sum(member.work for member in members) >= _LEAST_WORK * count
+
+
+def _is_packed_once(stage: Stage, which: int, axis: int) -> bool:
+    """Whether the axis cuts a narrow weight, of which each block would have to pack its own part."""
+    factor = stage.factors[which]
+    return factor.varies(axis) and bool(factor.buffer.base or factor.buffer.fits_bfloat16)
 
 
 def _rows(stage: Stage, axis: int) -> int:

@@ -15,6 +15,7 @@ from dlplugins.backends.llvm.costs import arithmetic_cost
 from dlplugins.compiler.loop_ir import (
     Access,
     Accumulator,
+    Apply,
     Buffer,
     MemorySpace,
     Rewriter,
@@ -34,6 +35,8 @@ def _is_symmetric(stage: Stage) -> bool:
     if (stage.rank, stage.reduced) != (2, 1) or stage.limits or stage.scatters:
         return False
     left, right = stage.factors
+    if stage.body != Apply("multiply", (left, right), left.dtype):
+        return False
     is_fixed = not varies(*stage.extents, *(n for x in stage.pointers for n in x.strides))
     return is_fixed and stage.extents[0] == stage.extents[1] and left == right.permuted([1, 0, 2])
 
