@@ -28,5 +28,7 @@ def test_one_triangle_gives_the_whole(monkeypatch, side, dtype, is_turned):
     expected = data.astype(float) @ data.T
     tolerance = 1e4 * np.finfo(dtype).eps
     np.testing.assert_allclose(found[0], expected, atol=tolerance)
-    np.testing.assert_allclose(found[1], np.tanh(expected / 9 + other) * range(side), atol=tolerance)
+    np.testing.assert_allclose(
+        found[1], np.tanh(expected / 9 + other) * range(side), atol=tolerance
+    )
     assert np.array_equal(found[0], found[0].T)

@@ -171,6 +171,17 @@ def test_the_native_eigensolver(side, dtype):
     assert np.abs(squares - np.eye(side)).max() <= tolerance
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (5, 3), (2, 4)])
+def test_small_qr_in_native_code(rows, columns):
+    x = normal(rows, columns)
+    a = np.array([x, x * 1e-200, x * 1e200, x * 0, np.triu(x), x * (np.arange(columns) != 0)])
+    for mode in ("reduced", "complete"):
+        layers = list(la.qr(PLAIN.constant(a), mode))
+        assert not runs_in_python(layers)
+        for ours, theirs in zip(natively(PLAIN, layers), la.qr(a, mode), strict=True):
+            np.testing.assert_allclose(ours, theirs, 1e-10, 1e-14 * (abs(theirs).max() < 9))
+
+
 def test_eigenvectors_whose_signs_are_seen_are_lapacks():
     a = PLAIN.constant(normal(2, 3, 3))
     w, v = la.eigh(a)

@@ -56,6 +56,7 @@ SUBSTITUTES: Substitutes = {
     convolution.correlate: _correlate,
     convolution.correlate_kernel: _correlate_kernel,
     factorisations.cholesky: _if_small(small.cholesky),
+    factorisations.qr: lambda a, **_: small.qr if small.applies_to_qr(a.spec) else None,
     solves.inv: _if_small(small.inv),
     solves.lu: _if_small(small.lu),
     solves.solve: _if_small(small.solve),

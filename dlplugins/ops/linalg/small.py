@@ -27,6 +27,10 @@ def applies(*specs: Spec) -> bool:
     return not varies(side, columns) and 0 < side <= _LARGEST_SIDE and 0 < columns <= _MOST_COLUMNS
 
 
+def applies_to_qr(a: Spec) -> bool:
+    return not varies(*a.shape[-2:]) and all(0 < n <= _LARGEST_SIDE for n in a.shape[-2:])
+
+
 def _stack_last(x: Value, leading: Shape) -> Value:
     whole = np.broadcast_to(x, leading + x.shape[-2:])
     return whole.reshape(math.prod(leading), *x.shape[-2:]).transpose(1, 2, 0)
@@ -131,7 +135,33 @@ def _cholesky(a: Value) -> Value:
     return _checked(factor, diagonal_of(factor) > 0)
 
 
-lu, solve, inv, solve_triangular, cholesky = (
+def _qr(a: Value, complete: bool) -> Value:
+    """With LAPACK's reflections, and in float64 as NumPy is, so that both find the same rank."""
+    leading, (rows, columns) = a.shape[:-2], a.shape[-2:]
+    i, j = _places(rows, columns + rows)
+
+    def turn(work: Value, k: Value) -> Sequence[Value]:
+        x = np.where(i >= k, _column(work, k), 0)
+        size, first = np.abs(x).max(0), gather(x, k)
+        is_needed = np.where(i > k, np.abs(x), 0).max(0) != 0
+        size = np.where(is_needed, size, 1)
+        norm = np.copysign(np.sqrt(np.square(x / size).sum(0)) * size, first)
+        u = np.where(i == k, 1, x / (first + norm))
+        reflected = work - u * ((u * work).sum(0) * (first / norm + 1))
+        return [np.where(is_needed & (i >= k) & (j >= k), reflected, work)]
+
+    # The same reflections turn an identity beside the matrix into the transpose of Q.
+    start = _stack_last(a.astype(float), leading)
+    beside = np.ones_like(start, shape=(rows, rows, start.shape[-1])) * np.eye(rows)[..., None]
+    count, kept = min(rows, columns), rows if complete else min(rows, columns)
+    (work,) = fold_blocks(turn, [np.concatenate([start, beside], 1)], [np.arange(count)], count)
+    whole = _stack_first(
+        np.where(j >= np.minimum(i, columns), work, 0)[:kept].astype(a.dtype), leading
+    )
+    return bundle(whole[..., columns:].mT, whole[..., :columns])
+
+
+lu, solve, inv, solve_triangular, cholesky, qr = (
     Composite(each, f"small{each.__name__}", listed=False)
-    for each in (_lu, _solve, _inv, _solve_triangular, _cholesky)
+    for each in (_lu, _solve, _inv, _solve_triangular, _cholesky, _qr)
 )
