@@ -45,6 +45,7 @@ from dlplugins.nn.models import Models
 from dlplugins.ops.assignment import at
 from dlplugins.ops.conditionals import cond, only_if
 from dlplugins.ops.custom import operation
+from dlplugins.ops.elementwise import to_bfloat16
 from dlplugins.ops.linalg import LinAlgError
 from dlplugins.ops.rounding import with_bfloat16_factors, with_int8_factors
 from dlplugins.ops.scanning import scan
@@ -194,6 +195,7 @@ __all__ = [
     "symbolic_simple",
     "symbolic_stateless",
     "symbolic_updater",
+    "to_bfloat16",
     "to_dot",
     "token_mask",
     "trace",

@@ -4,7 +4,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dlplugins import Count, Fraction, Models, NonNegative, Positive, State, Value, Weights, fusible
+from dlplugins import (
+    CompositionError,
+    Count,
+    Cuda,
+    Fraction,
+    Models,
+    NonNegative,
+    Positive,
+    State,
+    Value,
+    Weights,
+    fusible,
+    to_bfloat16,
+)
 from plugins_contrib.learning_rate import LearningRate
 from plugins_contrib.stacks import Stack, Stacks, norms
 from plugins_contrib.weight_decay import WeightDecay
@@ -28,7 +41,8 @@ class Muon(LearningRate, WeightDecay, Stacks):
     weight, such as a bias or a convolution's kernel, is left to the optimizer listed before Muon.
     Unless `weight_decay` is given, it is 0.1 for Muon's matrices, and that optimizer's own for the rest.
     The default rate is PyTorch's, and slow on small networks: try 0.02. For a complex matrix,
-    `x.T` is the conjugate transpose.
+    `x.T` is the conjugate transpose. With `muon_bfloat16`, the products for a float32 matrix take
+    bfloat16 factors, as PyTorch's do, which is quicker on a processor that multiplies them.
     """
 
     learning_rate: NonNegative = 1e-3
@@ -39,6 +53,11 @@ class Muon(LearningRate, WeightDecay, Stacks):
     muon_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
     muon_epsilon: Positive = 1e-7
     muon_scaling: Literal["original", "match_rms_adamw"] = "original"
+    muon_bfloat16: bool = False
+
+    def __init__(self) -> None:
+        if self.muon_bfloat16 and isinstance(self, Cuda):
+            raise CompositionError("`muon_bfloat16` has no code for a GPU. Leave out it or `Cuda`.")
 
     class Weight(Weights.Weight):
         muon_buffer = State()
@@ -81,20 +100,26 @@ class Muon(LearningRate, WeightDecay, Stacks):
                 """Only half of a matrix's product with this is computed."""
                 return x.mT.conj() if self.weight.is_complex else x.mT
 
+            def polynomial(gram: Any) -> Any:
+                return b * gram + c * ((rounded := factor(gram)) @ adjoint(rounded))
+
             a, b, c = self.hp.muon_coefficients
             x = x * (1 / np.maximum(norms(x), self.hp.muon_epsilon)).astype(x.dtype)
             x = x[..., ::2] + 1j * x[..., 1::2] if self.weight.is_complex else x
             is_tall, steps = x.shape[-2] > x.shape[-1], self.hp.muon_steps
+            is_rounded = self.hp.muon_bfloat16 and x.dtype == np.float32
+            factor = to_bfloat16 if is_rounded else lambda x: x
             # On a long matrix it is cheaper to gather a few steps into one small factor.
-            run = _LONGEST_RUN if max(x.shape[-2:]) > 1.5 * min(x.shape[-2:]) else 1
+            is_long = max(x.shape[-2:]) > 1.5 * min(x.shape[-2:])
+            run = _LONGEST_RUN if is_long and not is_rounded else 1
             for done in range(0, steps, run):
-                gram = adjoint(x) @ x if is_tall else x @ adjoint(x)
+                y = factor(x)
+                gram = adjoint(y) @ y if is_tall else y @ adjoint(y)
                 # A step's factor is `a * I + change`, and the run's is `scale * I + whole`.
-                scale, whole = a, (change := b * gram + c * (gram @ adjoint(gram)))
+                scale, whole = a, (change := polynomial(gram))
                 for _ in range(1, min(run, steps - done)):
                     half = a * gram + change @ gram
-                    gram = a * half + half @ change
-                    change = b * gram + c * (gram @ adjoint(gram))
+                    change = polynomial(gram := a * half + half @ change)
                     scale, whole = scale * a, a * whole + scale * change + whole @ change
-                x = scale * x + (x @ whole if is_tall else whole @ x)
+                x = scale * x + (y @ factor(whole) if is_tall else factor(whole) @ y)
             return np.stack([x.real, x.imag], -1) if self.weight.is_complex else x

@@ -38,6 +38,7 @@ TINY_RESEARCH = {
     "ode": {"features": 2, "hidden": 3, "accuracy": 1e-3},
     "hmc": {"features": 2, "leaps": 2},
     "muon": {"widths": (4,), "classes": 3},
+    "muon_bfloat16": {"widths": (4,), "classes": 3},
     "shampoo": {"widths": (4,), "classes": 3},
     "fourier": {"points": 8, "width": 2, "modes": 2, "layers": 1},
     "gaussian_process": {},

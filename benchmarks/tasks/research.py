@@ -183,6 +183,9 @@ class Hmc(ResearchJob):
 class Muon(Classifier):
     """`torch.optim.Muon`'s formula and defaults for the matrices, and AdamW for the biases."""
 
+    is_bfloat16: bool = False
+    """Whether we and JAX iterate on bfloat16 factors too, as the stock PyTorch always does."""
+
     momentum = 0.95
     iterations = 5
     coefficients = (3.4445, -4.775, 2.0315)
@@ -190,6 +193,9 @@ class Muon(Classifier):
 
     @property
     def contenders(self) -> Mapping[str, str]:
+        if self.is_bfloat16:
+            plain = replace(self, name="muon", is_bfloat16=False).contenders
+            return {name: path for name, path in plain.items() if name != TORCH_FLOAT32}
         stock = super().contenders
         return {
             TORCH_EAGER: stock[TORCH_EAGER],
@@ -260,6 +266,9 @@ class GaussianProcess(ResearchJob):
         return (), ()
 
 
+_MUON = Muon(
+    name="muon", widths=(128, 256, 256), classes=10, batch_size=128, steps=600, learning_rate=0.02
+)
 RESEARCH_JOBS: dict[str, ResearchJob] = {
     job.name: job
     for job in (
@@ -268,14 +277,8 @@ RESEARCH_JOBS: dict[str, ResearchJob] = {
         Maml(name="maml", batch_size=25, steps=3500),
         Ode(name="ode", batch_size=64, steps=2000),
         Hmc(name="hmc", batch_size=1000, steps=5000),
-        Muon(
-            name="muon",
-            widths=(128, 256, 256),
-            classes=10,
-            batch_size=128,
-            steps=600,
-            learning_rate=0.02,
-        ),
+        _MUON,
+        replace(_MUON, name="muon_bfloat16", is_bfloat16=True),
         Shampoo(
             name="shampoo",
             widths=(128, 256, 256),

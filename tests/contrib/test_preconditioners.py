@@ -164,6 +164,16 @@ def test_sophias_estimates_average_to_the_diagonal():
     np.testing.assert_allclose(w.hessian_diagonal.mean(0), [2, 0], atol=0.2)
 
 
+@pytest.mark.parametrize("machine", ["numpy", "native"])
+def test_muon_in_bfloat16(machine):
+    start = np.random.default_rng(0).normal(size=(128, 136)).astype(np.float32)
+    options = {"learning_rate": 1.0, "weight_decay": 0.0, "muon_bfloat16": True}
+    w = context(contrib.Muon, machine=machine, **options).NDArrayWeight(start)
+    np.sin(w).sum().train()
+    expected = (136 / 128) ** 0.5 * orthogonalised(np.cos(start.astype(float)))
+    assert 1e-4 < np.linalg.norm(start - w.data - expected) / np.linalg.norm(expected) < 0.1
+
+
 @pytest.mark.parametrize("before", [contrib.AdamW, contrib.Adam, contrib.Momentum])
 @pytest.mark.parametrize("options", [{}, {"weight_decay": 0.3}])
 def test_muon_scales_as_pytorch_does_and_leaves_the_rest_alone(before, options):

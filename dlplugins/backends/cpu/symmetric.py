@@ -7,7 +7,7 @@ is fused onto the product need not be symmetric.
 from collections.abc import Callable
 from dataclasses import replace
 
-from dlplugins.backends.cpu.packing import packed
+from dlplugins.backends.cpu.packing import is_converted, packed
 from dlplugins.backends.cpu.products import product_kernel
 from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.cpu.tiling import MOST_TURNED_COST, lanes_of, map_nests
@@ -27,18 +27,19 @@ from dlplugins.graph.sizes import ceil_div, varies
 
 _FEWEST_STRIPS, _MOST_STRIPS = 4, 8
 """Each has code of its own."""
-_LEAST_DEPTH = 96
+_LEAST_DEPTH = 64
 """Fewer terms cost less than the mirroring."""
 
 
 def _is_symmetric(stage: Stage) -> bool:
     if (stage.rank, stage.reduced) != (2, 1) or stage.limits or stage.scatters:
         return False
-    left, right = stage.factors
-    if stage.body != Apply("multiply", (left, right), left.dtype):
+    assert isinstance(stage.body, Apply)
+    left, right, *scales = stage.body.operands
+    if scales or varies(*stage.extents, *(n for x in stage.pointers for n in x.strides)):
         return False
-    is_fixed = not varies(*stage.extents, *(n for x in stage.pointers for n in x.strides))
-    return is_fixed and stage.extents[0] == stage.extents[1] and left == right.permuted([1, 0, 2])
+    swapped = Rewriter(lambda x: x.permuted([1, 0, 2])).expr(right)
+    return stage.extents[0] == stage.extents[1] and left == swapped
 
 
 def _region(stage: Stage, rows: range, columns: range) -> Stage:
@@ -77,7 +78,8 @@ def symmetric_kernel(
     ):
         return None
     before, narrow = [], int(stage.factors[1].varies(0))
-    if stage.factors[narrow].strides[-1] != 1:  # Once, and not for each strip.
+    # Once, and not for each strip.
+    if stage.factors[narrow].strides[-1] != 1 or is_converted(stage, narrow):
         copy, stage = packed(stage, narrow, range(3), grid=0)
         before.append(copy)
     assert stage.body

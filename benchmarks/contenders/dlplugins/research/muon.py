@@ -12,7 +12,9 @@ from plugins_contrib import AdamW, Muon
 
 class Compiled(Stepping):
     def __init__(self, job: research.Muon, layers: Any) -> None:
-        super().__init__(job, (AdamW, Muon), weight_decay=WEIGHT_DECAY)
+        super().__init__(
+            job, (AdamW, Muon), weight_decay=WEIGHT_DECAY, muon_bfloat16=job.is_bfloat16
+        )
         self.model = perceptron(self.hp, layers)
 
     def advance(self, x: Any, y: Any) -> Any:

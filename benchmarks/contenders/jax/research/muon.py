@@ -12,13 +12,17 @@ from benchmarks.tasks.workloads import WEIGHT_DECAY
 class Jitted(Training):
     compute_loss = staticmethod(classifier_loss)
 
+    def product(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        dtype = jnp.bfloat16 if self.job.is_bfloat16 else a.dtype
+        return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=a.dtype)
+
     def orthogonalised(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         (inputs, outputs), (a, b, c) = weight.shape, self.job.coefficients
         x = x / jnp.maximum(jnp.linalg.norm(x), self.job.epsilon)
         x = x.T if inputs > outputs else x
         for _ in range(self.job.iterations):
-            gram = x @ x.T
-            x = a * x + (b * gram + c * (gram @ gram)) @ x
+            gram = self.product(x, x.T)
+            x = a * x + self.product(b * gram + c * self.product(gram, gram), x)
         return (x.T if inputs > outputs else x) * max(1, outputs / inputs) ** 0.5
 
     def make_optimizer(self) -> optax.GradientTransformation:
