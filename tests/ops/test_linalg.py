@@ -151,7 +151,7 @@ def runs_in_python(layers):
 
 
 @pytest.mark.parametrize(
-    ("side", "dtype"), [(1, "f4"), (3, "f8"), (17, "f4"), (70, "f8"), (280, "f4")]
+    ("side", "dtype"), [(1, "f4"), (3, "f8"), (17, "f4"), (70, "f8"), (261, "f4")]
 )
 def test_the_native_eigensolver(side, dtype):
     x, q = normal(side, side), orthogonal(side, side)
@@ -169,6 +169,10 @@ def test_the_native_eigensolver(side, dtype):
     assert (np.abs(whole - a) <= tolerance * sizes[..., None]).all()
     assert (np.abs(alone - expected[0]) <= tolerance * sizes[0]).all()
     assert np.abs(squares - np.eye(side)).max() <= tolerance
+    if side > 128:  # Threads share one matrix.
+        vectors = [abs(la.eigh(hp.constant(x)).eigenvectors) for x in (a[0], a[:1])]
+        shared, whole = natively(hp, vectors)
+        assert np.array_equal(shared, whole[0])
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (5, 3), (2, 4)])

@@ -4,7 +4,7 @@ The matrix stays in one core's cache, and is held whole, so that every loop runs
 The tridiagonal matrix is in float64, where no square of a float32 underflows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -24,7 +24,7 @@ def emit_eigensolver(module: Module, specs: Sequence[Spec], vector_bytes: int) -
     code = Function(module, ["ptr noalias"] * len(specs), is_inner=True)
     solver = _Solver(code, specs, vector_bytes)
     solver.reduce()
-    if solver.has_vectors:
+    if solver.columns:
         solver.gather_reflections()
     solver.diagonalise()
     code.do("ret void")
@@ -34,12 +34,16 @@ def emit_eigensolver(module: Module, specs: Sequence[Spec], vector_bytes: int) -
 class _Solver:
     def __init__(self, code: Function, specs: Sequence[Spec], vector_bytes: int) -> None:
         self.code, (self.side, self.stride), dtype = code, specs[0].shape, specs[0].dtype
-        self.has_vectors, self.limits = bool(specs[3].size), np.finfo(dtype)
+        self.columns, self.z_stride = specs[1].size, specs[4].shape[1]
+        self.limits = limits = np.finfo(dtype)
+        # Far enough above underflow for a product of three entries.
+        self.least_square = max(float(limits.tiny / limits.eps), 1e-100)
         self.zero, self.wide = Term(code, "0", "i64"), Term(code, "0.0", "double")
         self.number = Term(code, "0.0", "float" if dtype.itemsize == 4 else "double")
         self.lanes = min(vector_bytes // dtype.itemsize, self.stride & -self.stride)
         self.vector = Term(code, "zeroinitializer", self.number.kind, self.lanes)
-        given, work, bands, vectors = code.parameters
+        given, places, work, bands, vectors = code.parameters
+        self.places = Place(places, self.zero)
         self.given, self.a, self.z = (Place(x, self.number) for x in (given, work, vectors))
         self.d, self.e = Place(bands, self.wide), Place(bands, self.wide) + self.side
         self.spare = self.a + self.side * self.stride
@@ -74,15 +78,15 @@ class _Solver:
     ) -> None:
         """Subtracts the outer product of each pair of `terms`, and then sets `p = u @ matrix`."""
         lanes, count = self.lanes, (columns + (self.lanes - 1)) / self.lanes
-        done = self.zero
-        for width in (n for n in (4, 2, 1) if n <= self.together and n * lanes <= self.stride):
+        done, stride = self.zero, self.z_stride if matrix is self.z else self.stride
+        for width in (n for n in (4, 2, 1) if n <= self.together and n * lanes <= stride):
             turns = (count - done) / width
             with self._loop(turns, width) as turn:
                 starts = [(done + turn + n) * lanes for n in range(width)]
                 held = [[self._vectors(y)[at] for at in starts] for _, y in terms]
                 sums = [Variable(self.vector) for _ in starts]
                 with self._loop(rows) as r:
-                    row, scale = self._vectors(matrix + r * self.stride), self.vector.like(u[r])
+                    row, scale = self._vectors(matrix + r * stride), self.vector.like(u[r])
                     scales = [self.vector.like(x[r]) for x, _ in terms]
                     for n, at in enumerate(starts):
                         value = row[at]
@@ -125,7 +129,7 @@ class _Solver:
         with self._loop(self.zero + (self.stride + 1) - i) as at:
             u[at + i - 1] = 0
         rest = self._dot(u, u, i)
-        is_needed = rest > float(self.limits.tiny / self.limits.eps)
+        is_needed = rest > self.least_square
         norm = (rest + last * last).call("sqrt").call("copysign", last)
         scale = is_needed.choose(self.number.like(1) / (last + norm), 0)
         with self._along(i) as at:
@@ -136,10 +140,10 @@ class _Solver:
 
     def gather_reflections(self) -> None:
         """Into `z`, whose rows the rotations then turn into the eigenvectors."""
-        with self._along(self.side * self.stride) as at:
+        with self._along(self.side * self.z_stride) as at:
             self._vectors(self.z)[at] = 0
-        with self._loop(self.side) as at:
-            self.z[at * (self.stride + 1)] = 1
+        with self._loop(self.columns) as at:
+            self.z[self.places[at] * self.z_stride + at] = 1
         with self._along(self.stride) as at:
             self._vectors(self.w)[at] = 0
         # Each pass ends one reflection and starts the next. The first and last change nothing.
@@ -147,8 +151,8 @@ class _Solver:
             i = self.zero + (self.side - 1) - turn
             before = self.a + (turn > 0).choose(i + 1, i) * self.stride
             rows, u = i + 1, self.a + i * self.stride
-            self._pass(self.z, rows, self.zero + self.side, [(before, self.w)], u)
-            with self._along(self.side) as at:
+            self._pass(self.z, rows, self.zero + self.columns, [(before, self.w)], u)
+            with self._along(self.columns) as at:
                 self._vectors(self.w)[at] = self._vectors(self.p)[at] * self.taus[i]
 
     def diagonalise(self) -> None:
@@ -160,7 +164,7 @@ class _Solver:
             m = end()
             after = (m < self.side - 1).choose(m + 1, m)
             noise = (d[m] * d[after]).call("fabs") * float(self.limits.eps / 2) ** 2
-            return (e[m] * e[m] > noise + float(self.limits.tiny / self.limits.eps)).name
+            return (e[m] * e[m] > noise + self.least_square).name
 
         with self._loop(self.side) as start:
 
@@ -183,30 +187,47 @@ class _Solver:
         root = (half * half + square).call("sqrt").call("copysign", half)
         g = Variable(d[end] - d[start] + square / (half + root))
         sine, cosine, moved = Variable(one), Variable(one), Variable(self.wide)
-        with self._loop(end - start) as turn:
+        with self._rotating(end) as rotate, self._loop(end - start) as turn:
             i = end - 1 - turn
-            f, b = sine() * e[i], cosine() * e[i]
-            square = f * f + g() * g()
-            is_usual, r = square > _NEGLIGIBLE, square.call("sqrt")
-            inverse = one / square  # Beside the root, and not after it: each turn waits for this.
-            s, c = is_usual.choose(f * inverse * r, 0), is_usual.choose(g() * inverse * r, 1)
-            e[i + 1], lower = is_usual.choose(r, g()), d[i + 1] - moved()
-            t = (d[i] - lower) * s + c * (b * 2)
-            d[i + 1] = lower + s * t
-            for variable, value in ((sine, s), (cosine, c), (moved, s * t), (g, c * t - b)):
-                variable.set(value)
-            if self.has_vectors:
-                self._rotate(i, self.vector.like(c), self.vector.like(s))
+            bulge, b = Variable(sine() * e[i]), cosine() * e[i]
+            whole = Variable(bulge() * bulge() + g() * g())
+            with self.code.when((whole() < _NEGLIGIBLE).name):
+                for variable, value in ((bulge, 0), (g, _NEGLIGIBLE**0.5), (whole, _NEGLIGIBLE)):
+                    variable.set(value)
+            # Each turn waits for the last, so as little as can be comes after the root.
+            f, r, inverse = bulge(), whole().call("sqrt"), one / whole()
+            lower = d[i + 1] - moved()
+            t = (d[i] - lower) * f + g() * (b * 2)
+            sine.set(f * inverse * r)
+            cosine.set(g() * inverse * r)
+            moved.set(f * t * inverse)
+            g.set(g() * t * inverse - b)
+            d[i + 1], e[i + 1] = lower + moved(), r
+            rotate(i, self.vector.like(cosine()), self.vector.like(sine()))
         d[start], e[start], e[end] = d[start] - moved(), g(), 0
 
-    def _rotate(self, i: Term, c: Term, s: Term) -> None:
-        rows, count = self._vectors(self.z + i * self.stride), -(-self.side // self.lanes)
+    @contextmanager
+    def _rotating(self, end: Term) -> Iterator[Callable[[Term, Term, Term], None]]:
+        """For rows `i` and `i + 1` of `z`, from `end` up. The start of their upper row stays in
+        registers, since it is the lower one next.
+        """
+        count = -(-self.columns // self.lanes)
+        starts = [n * self.lanes for n in range(min(count, 4 * self.together))]
+        last, z = Variable(end * self.z_stride), self._vectors(self.z)
+        held = [Variable(z[last() + at]) for at in starts]
 
-        def turn(first: Term, vectors: int) -> None:
-            for at in (first + n * self.lanes for n in range(vectors)):
-                x, y = rows[at], rows[at + self.stride]
-                rows[at], rows[at + self.stride] = c * x - s * y, s * x + c * y
+        def rotate(i: Term, c: Term, s: Term) -> None:
+            last.set(i * self.z_stride)
+            rows = z + last()
+            for at, lower in zip(starts, held, strict=True):
+                x, y = rows[at], lower()
+                rows[at + self.z_stride] = s * x + c * y
+                lower.set(c * x - s * y)
+            with self._loop(count - len(starts), self.lanes) as turn:
+                rest = rows + turn + len(starts) * self.lanes
+                x, y = rest[0], rest[self.z_stride]
+                rest[0], rest[self.z_stride] = c * x - s * y, s * x + c * y
 
-        with self._loop(count // 16, 16 * self.lanes) as at:
-            turn(at, 16)
-        turn(self.zero + count // 16 * 16 * self.lanes, count % 16)
+        yield rotate
+        for at, lower in zip(starts, held, strict=True):
+            z[last() + at] = lower()

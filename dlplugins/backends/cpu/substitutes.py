@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from dlplugins.backends.cpu.target import host
 from dlplugins.compiler.loop_ir import BFLOAT16
 from dlplugins.compiler.narrow import NarrowTypes
 from dlplugins.compiler.simplify import Substitutes
@@ -19,6 +20,8 @@ from dlplugins.ops import (
 from dlplugins.ops.convolution import Slides
 from dlplugins.ops.linalg import factorisations, native_eigh, small, solves, spectra
 from dlplugins.ops.rounding import is_rounded
+
+_SHARED_EIGH_FROM = 128
 
 
 def _attention(q: Node, k: Node, v: Node, *_: Node, **__: object) -> Composite | None:
@@ -43,8 +46,16 @@ def _if_small(composite: Composite) -> Callable[..., Composite | None]:
     return lambda *nodes, **_: composite if small.applies(*(x.spec for x in nodes)) else None
 
 
-def _if_cached(composite: Composite) -> Callable[..., Composite | None]:
-    return lambda a: composite if native_eigh.applies(a.spec) else None
+def _eigh(a: Node) -> Composite | None:
+    """Both give the same bits."""
+    if not native_eigh.applies(a.spec):
+        return None
+    is_shared = a.ndim == 2 and len(a) >= _SHARED_EIGH_FROM and host().threads > 1
+    return native_eigh.eigh_in_halves if is_shared else native_eigh.eigh
+
+
+def _eigvalsh(a: Node) -> Composite | None:
+    return native_eigh.eigvalsh if native_eigh.applies(a.spec) else None
 
 
 SUBSTITUTES: Substitutes = {
@@ -61,8 +72,8 @@ SUBSTITUTES: Substitutes = {
     solves.lu: _if_small(small.lu),
     solves.solve: _if_small(small.solve),
     solves.solve_triangular: _if_small(small.solve_triangular),
-    spectra.eigh_of_any_signs: _if_cached(native_eigh.eigh),
-    spectra.VALUES_ALONE[spectra.eigh, 0]: _if_cached(native_eigh.eigvalsh),
+    spectra.eigh_of_any_signs: _eigh,
+    spectra.VALUES_ALONE[spectra.eigh, 0]: _eigvalsh,
 }
 
 
