@@ -16,7 +16,9 @@ from dlplugins import (
 )
 
 
-class _LowerPrecision(Models):
+class LowerPrecision(Models):
+    """What `MixedPrecision` and `Quantized` share."""
+
     rounding_error = 0.05
 
     def adapt(self, model: nn.Model, new: Iterable[nn.Model] = ()) -> None:
@@ -36,7 +38,7 @@ class _LowerPrecision(Models):
             raise CompositionError(f"`{name}` narrows float32, and `dtype` is {self.dtype}.")
 
 
-class MixedPrecision(_LowerPrecision):
+class MixedPrecision(LowerPrecision):
     """Products and convolutions take bfloat16 factors, and sum in float32 (Kalamkar et al., 2019).
 
     Trained weights, `State` and the loss stay float32. Frozen matrices are stored in bfloat16.
@@ -55,7 +57,7 @@ class MixedPrecision(_LowerPrecision):
                 self.store_frozen_as("bfloat16")
 
 
-class Quantized(_LowerPrecision):
+class Quantized(LowerPrecision):
     """Freezes each `Dense` and `Embedding`, and stores its weight as int8, with scales.
 
     A `Dense` rounds its input to int8 too, with a scale for each 32 values. `LoRA` trains on top.

@@ -14,7 +14,7 @@ _LARGEST_SHARED_BYTES = caches().second * 5 // 16
 """Every block reads the whole of a weight, so that must stay in cache."""
 _SHORTEST_STRIPE = 1024
 """Where blocks take turns through a buffer, shorter turns would share cache lines."""
-_FEWEST_ROWS = 16
+_FEWEST_ROWS, _MANY_ROWS = 16, 96
 _FEWEST_ROWS_IN_LOOP = 4
 """Thinner tiles cost less than threads that wait for each other at every turn."""
 _LEAST_WORK = 60_000
@@ -52,7 +52,10 @@ class CacheBlocking:
         nbytes, moved = size * shared[0].dtype.itemsize, stage.outputs + rows * stage.depth
         is_light = in_loop or nbytes <= _LARGEST_SHARED_BYTES // 5 or size <= moved
         fewest = min(_FEWEST_ROWS, _FEWEST_ROWS_IN_LOOP) if in_loop else _FEWEST_ROWS
-        return is_light and nbytes <= _LARGEST_SHARED_BYTES and rows // count >= fewest
+        # A narrow weight is quick to fetch again, beside what the many rows of a block do with it.
+        is_amortised = shared[0].buffer.base is not None and rows // count >= _MANY_ROWS
+        fits = nbytes <= _LARGEST_SHARED_BYTES * (4 if is_amortised else 1)
+        return is_light and fits and rows // count >= fewest
 
     def allows_stripes(self, nbytes: int) -> bool:
         return nbytes >= _SHORTEST_STRIPE

@@ -8,8 +8,12 @@ from dlplugins.compiler.lowering.builder import Builder, access_of, applied
 from dlplugins.compiler.narrow import INT8, decoded_by, widened
 from dlplugins.graph import storage
 from dlplugins.graph.op import Op
+from dlplugins.graph.sizes import hint
 from dlplugins.graph.spec import FLOAT32, Spec
 from dlplugins.ops import elementwise, rounding
+
+_NARROWED_FROM = 1 << 19
+"""In elements. With no dot instruction, a smaller weight is quicker to keep as float32."""
 
 
 def to_bfloat16(build: Builder, spec: Spec, x: Lazy) -> Lazy:
@@ -18,7 +22,8 @@ def to_bfloat16(build: Builder, spec: Spec, x: Lazy) -> Lazy:
         return x
     rounded = Lazy(x.shape, ir.Apply("astype", (x.expr,), ir.BFLOAT16))
     is_weight = isinstance(x.expr, ir.Access) and x.expr.buffer.space is ir.MemorySpace.ARGUMENT
-    if (is_weight and build.narrow.converts) or ir.BFLOAT16 in build.narrow.multiplied:
+    is_large = is_weight and hint(spec.size) >= _NARROWED_FROM
+    if (is_large and build.narrow.converts) or ir.BFLOAT16 in build.narrow.multiplied:
         return Lazy(x.shape, widened(build.in_memory(rounded, x.natural_order()).expr))
     return Lazy(x.shape, ir.Apply("astype", (rounded.expr,), FLOAT32))
 
