@@ -216,6 +216,19 @@ def test_a_checkpoint_is_small_and_needs_no_original(plugin, tmp_path):
             np.testing.assert_array_equal(weight.data, model.weights()[path].data)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_adapter_moves_between_a_base_and_its_quantized_form(tmp_path):
+    models = [
+        network(context(Adam, LoRA, *plugins, learning_rate=0.02)) for plugins in ([], [Quantized])
+    ]
+    for source, target in (models, models[::-1]):
+        source[0].trainable = target[0].trainable = False
+        train(source, 1)
+        save(tmp_path / "adapter", source, trainable_only=True)
+        load(tmp_path / "adapter", target)
+        np.testing.assert_array_equal(target[1].lora_up.data, source[1].lora_up.data)
+
+
 def test_a_load_that_fails_leaves_the_weights_as_they_were():
     model = network(context(Quantized))
     before, arrays = copy.deepcopy(model), {p: w.data + 1 for p, w in model.weights().items()}
