@@ -383,6 +383,14 @@ def spans(a):
     return [each[:, 2:] @ each[:, 2:].T for each in bases]
 
 
+def sines_of_spectra(a):
+    (w, v), (u, s, vh) = np.linalg.eigh(a), np.linalg.svd(a[..., :2], full_matrices=False)
+    return v * np.sin(w)[..., None, :] @ v.mT, u * np.sin(s)[..., None, :] @ vh
+
+
+linalg_row("functions of eigh and svd", sines_of_spectra, (2, 3, 3))
+
+
 def polar(a):
     u, _, vh = np.linalg.svd(a, full_matrices=False)
     return u @ vh

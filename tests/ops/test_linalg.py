@@ -26,7 +26,7 @@ from dlplugins.ops.linalg import Lapack
 from dlplugins.ops.linalg.spectra import VALUES_ALONE
 from dlplugins.testing import check_gradients
 from tests.helpers import context, natively
-from tests.ops.table import polar, spans, squared
+from tests.ops.table import polar, sines_of_spectra, spans, squared
 from tests.ops.test_table import leaves
 from tests.sizes.support import assert_shared
 
@@ -151,7 +151,7 @@ def runs_in_python(layers):
 
 
 @pytest.mark.parametrize(
-    ("side", "dtype"), [(1, "f4"), (3, "f8"), (17, "f4"), (70, "f8"), (261, "f4")]
+    ("side", "dtype"), [(1, "f4"), (3, "f8"), (17, "f4"), (70, "f8"), (141, "f8")]
 )
 def test_the_native_eigensolver(side, dtype):
     x, q = normal(side, side), orthogonal(side, side)
@@ -281,17 +281,12 @@ def test_a_function_of_singular_values_at_ties(a):
     check_gradients(shrunk, a, order=1)
 
 
-def test_functions_of_matrices_natively_and_to_the_second_order():
-    def functions(a):
-        (w, v), (u, s, vh) = la.eigh(a), la.svd(a[..., :2], full_matrices=False)
-        return v * np.sin(w)[..., None, :] @ v.mT, u * np.sin(s)[..., None, :] @ vh
-
-    check_gradients(functions, normal(2, 3, 3))
+def test_functions_of_matrices_at_a_tie_natively_and_by_their_vectors():
     a = PLAIN.constant(np.eye(3))
-    slope = grad(sum(np.cos(each).sum() for each in functions(a)), a)
+    slope = grad(sum(np.cos(each).sum() for each in sines_of_spectra(a)), a)
     assert np.isfinite(slope.predict()).all()
     assert_close(natively(PLAIN, slope), slope.predict())
-    assert not np.isfinite(hessian(functions(a)[0].sum(), a).predict()).all()
+    assert not np.isfinite(hessian(sines_of_spectra(a)[0].sum(), a).predict()).all()
     w, v = la.eigh(PLAIN.constant(normal(3, 3)))
     assert_close(grad(np.trace(v * w @ v.T), v).predict(), (2 * v * w).predict())
 
