@@ -13,7 +13,7 @@ import numpy as np
 
 from dlplugins.compiler.lazy import footprint
 from dlplugins.compiler.loop_ir import BFLOAT16, Access, Apply, Buffer, Expr, Stage
-from dlplugins.graph.sizes import divides, hint
+from dlplugins.graph.sizes import divides, hint, never_above
 from dlplugins.graph.spec import FLOAT32, DType, Shape
 
 INT8: DType = np.dtype(np.int8)
@@ -21,6 +21,8 @@ FLOAT16: DType = np.dtype(np.float16)
 WORD_BYTES = 4
 """A dot instruction takes this much of each factor's depth in every lane."""
 _SHORTEST_ODD_DEPTH = 16
+_LONGEST_INT8_RUN = 64
+"""The terms that share a scale are unrolled."""
 
 
 class NarrowTypes(NamedTuple):
@@ -75,9 +77,14 @@ def dot_axis(stage: Stage, multiplied: frozenset[DType]) -> int | None:
 
     def serves(axis: int) -> bool:
         extent = stage.extents[axis]
-        is_long = stage.reduced == 1 and hint(extent) >= _SHORTEST_ODD_DEPTH
+        if dtype == BFLOAT16:
+            fits = divides(2, extent) or (
+                stage.reduced == 1 and hint(extent) >= _SHORTEST_ODD_DEPTH
+            )
+        else:
+            fits = divides(4, extent) and never_above(extent, _LONGEST_INT8_RUN) and len(scales) < 2
         return (
-            (divides(WORD_BYTES // dtype.itemsize, extent) or (dtype == BFLOAT16 and is_long))
+            fits
             and not any(x.varies(axis) for x in (*scales, *stage.limits) if isinstance(x, Access))
             and all(as_words(each, axis) for each in windows)
         )

@@ -28,7 +28,7 @@ from dlplugins.graph.node import Node
 from dlplugins.graph.op import INPUT
 from dlplugins.graph.spec import FLOAT32, FLOAT64, DType, Shape, Spec, Value, spec_of
 from dlplugins.graph.state import State, standing_in, storable
-from dlplugins.graph.storage import Storage, is_bfloat16, pack, storage_of, unpacked
+from dlplugins.graph.storage import is_bfloat16, pack, unpacked
 from dlplugins.graph.waiting import holding
 from dlplugins.ops.complex_parts import as_pairs, real_view
 from dlplugins.ops.elementwise import cast, require_both_parts
@@ -108,12 +108,11 @@ class _WholeUpdate:
 
 
 class Weights(Training):
-    class Weight(Layer[Unknown], Trainable):
+    class Weight(Layer[Unknown], Trainable, FrozenStorage):
         """A value that training changes. It is a layer too: `np.tanh(weight)` builds on it."""
 
         hp: "Weights"
         scalar_dtype: ClassVar[DType | None] = None
-        _frozen_storage: FrozenStorage | None = None
 
         def __init__(self, data: Data, *, name: str | None = None, trainable: bool = True) -> None:
             refuse_if_traced("make a weight")
@@ -214,43 +213,6 @@ class Weights(Training):
                 with np.errstate(over="ignore"):
                     value = cast(value, self.spec.dtype)
             self.source.write(pack(storage, value) if storage else value)
-
-        @property
-        def storage(self) -> Storage | None:
-            """The few bits in which it is stored, if it is. `data` is float32 all the same."""
-            return storage_of(self.source.layout.get().dtype)
-
-        @property
-        def frozen_storage(self) -> Storage | None:
-            """What `store_frozen_as` chose."""
-            return self._frozen_storage.storage if self._frozen_storage else None
-
-        @property
-        def nbytes(self) -> int:
-            stored = self.source.layout.get()
-            return stored.size * stored.dtype.itemsize
-
-        def store_frozen_as(self, storage: Storage | None) -> None:
-            """Rounds it to that if it is frozen now, or is frozen or assigned before the next step.
-
-            A checkpoint that is loaded into it while it is frozen is rounded too.
-            """
-            refuse_if_traced("choose a weight's storage")
-            self._frozen_storage = storage and FrozenStorage.checked(storage, self.spec, self.hp)
-            self._store_again(self._storage_now())
-
-        def _storage_now(self) -> Storage | None:
-            chosen = self._frozen_storage
-            is_due = chosen and not self._trainable.value and chosen.applies_now(self.hp)
-            return self.frozen_storage if is_due else None
-
-        def _store_again(self, storage: Storage | None) -> None:
-            def store() -> None:
-                value = np.asarray(unpacked(self.source.read()))
-                self.source.write(pack(storage, value) if storage else value)
-
-            if storage != self.storage:
-                holding(self.source.domain.mutex, store)
 
         @property
         def name(self) -> str:

@@ -170,6 +170,24 @@ def test_one_compilation_serves_odd_and_even_batches(plugin):
     assert compilations[2] == compilations[-1]
 
 
+def test_a_long_sum_over_two_sizes_that_vary_keeps_its_odd_term():
+    rng, hp = np.random.default_rng(0), context(MixedPrecision, machine="native")
+    dense = hp.Dense(6, 18)
+    with guard_pages(at_end=True):
+        for rows in ((30, 310), (31, 300), (33, 301), (29, 333), (32, 299)):
+            x, delta = (rng.normal(size=(*rows, n)).astype(np.float32) for n in (6, 18))
+            found = natively(hp, grad((dense(x) * delta).sum(), dense.weight))
+            assert_near([found], [np.tensordot(rounded(x), rounded(delta), ([0, 1], [0, 1]))])
+
+
+def test_two_int8_weights_multiply():
+    hp = context(Quantized)
+    weights = [hp.Dense(n, 20).weight for n in (24, 200)] + [hp.Embedding(20, 24).weight]
+    pairs = [pair for w in weights for pair in ((w.T, w), (w, w.T))] + [weights[::2]]
+    expected = [a.predict().astype(float) @ b.predict() for a, b in pairs]
+    on_both_machines(hp, [a @ b for a, b in pairs], expected, 0)
+
+
 @pytest.mark.parametrize(("plugin", "kind"), [(MixedPrecision, "V"), (Quantized, "i")])
 def test_a_dot_instruction_is_used_if_there_is_one(plugin, kind):
     layer = context(plugin, machine="native").Dense(64, 48)(np.ones((20, 64), np.float32))
