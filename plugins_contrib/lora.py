@@ -19,7 +19,8 @@ from dlplugins import (
     nn,
 )
 
-_PROBE_ROWS = 4
+_PROBE_ROWS, _COMPARED_ROWS = 4, 64
+_LEAST_KEPT = 0.9
 _PATHS_SHOWN = 6
 
 
@@ -126,7 +127,11 @@ class LoRA(Models):
         users = nn.Model.other_users(changing, "weight")
         for dense, up in changing.items():
             self._require_same_outputs(dense, _merged(dense, up), users.get(dense))
+            self._require_change_kept(dense)
         for dense, up in adapted.items():
+            if dense not in changing and dense.weight.storage:
+                continue
+            dense.weight.store_frozen_as(None)  # In few bits, it would round back to what it was.
             for weight, data in _merged(dense, up).items():
                 weight.data = data
             for weight in dense.weights().values():
@@ -149,6 +154,20 @@ class LoRA(Models):
             raise UnsupportedError(
                 f"{refusal}: its output would change, since it is not `x @ weight + bias` "
                 "with finite weights. Another plugin may extend `Dense`. Leave it unmerged."
+            )
+
+    def _require_change_kept(self, dense: "LoRA.Dense") -> None:
+        """Products that round their factors may round a small change away."""
+        before, after = dense.weight.data, dense.merged_weight()
+        rows = self.NDArrayLayer(
+            np.eye(min(len(before), _COMPARED_ROWS), len(before), 0, before.dtype)
+        )
+        seen = ((rows @ after) - (rows @ before)).predict()
+        change = (after - before)[: len(seen)]
+        if np.vdot(seen, change).real < _LEAST_KEPT * np.vdot(change, change).real:
+            raise UnsupportedError(
+                f"Cannot merge the adapter into `{dense.weight.name}`: this context's products "
+                "would round much of it away. Leave it unmerged, or merge without `MixedPrecision`."
             )
 
 

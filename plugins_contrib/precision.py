@@ -35,7 +35,7 @@ class LowerPrecision(Models):
                 f"`{name}` has no code for a GPU. Leave out either it or `Cuda`."
             )
         if self.dtype != np.float32:
-            raise CompositionError(f"`{name}` narrows float32, and `dtype` is {self.dtype}.")
+            raise CompositionError(f"`{name}` needs `dtype=np.float32`, and not {self.dtype}.")
 
 
 class MixedPrecision(LowerPrecision):

@@ -24,6 +24,8 @@ OFFSETS = ("row_offsets", "column_offsets")
 """A value is its entry times each of the scales, plus the product of the offsets."""
 _STRIP = 1 << 16
 """In elements: as much as is converted at once, so that no temporary is large."""
+_EXACT, _NEARLY_EXACT, _OTHER_LEVELS = 1e-4, 0.2, 1.06
+"""Values that are spread evenly have a mean error of 0.25."""
 _Strips = Callable[[], Iterator[tuple[slice, Array]]]
 
 
@@ -58,6 +60,12 @@ def record_dtype(fields: Mapping[str, tuple[DType, Shape]]) -> DType:
     """The values come last, so that all is aligned. Their field is named for their type."""
     names = sorted(fields, key=lambda name: (name not in SCALES + OFFSETS, name))
     return np.dtype([(name, *fields[name]) for name in names])
+
+
+def fits_record(storage: Storage, spec: Spec) -> bool:
+    """NumPy's must be under 2 GiB, with any scales."""
+    nbytes = 2 * spec.size if storage == "bfloat16" else spec.size + 8 * sum(spec.shape)
+    return 0 < nbytes < 1 << 31
 
 
 def fields_of(dtype: DType) -> dict[str, tuple[Spec, int]]:
@@ -123,9 +131,20 @@ def _as_int8(record: Array, strips: _Strips) -> None:
     """Each column, which makes one output, has a scale."""
     largest = reduce(np.maximum, (abs(values).max(0) for _, values in strips()))
     record["column_scales"] = _finite(largest) / LARGEST_INT8
-    steps = _nonzero(record["column_scales"])
+    # What was int8 before and has changed a little, as by a merged adapter, would round back to
+    # what it was. On other levels, the change survives as any part of a weight does.
+    if _EXACT < _fill_int8(record, strips) < _NEARLY_EXACT:
+        record["column_scales"] *= _OTHER_LEVELS
+        _fill_int8(record, strips)
+
+
+def _fill_int8(record: Array, strips: _Strips) -> float:
+    """Gives the mean error, in steps."""
+    steps, error = _nonzero(record["column_scales"]), 0.0
     for rows, values in strips():
-        record["int8"][rows] = np.rint(values / steps)
+        whole = record["int8"][rows] = np.rint(exact := values / steps)
+        error += float(abs(exact - whole).sum())
+    return error / int(record["int8"].size)
 
 
 def _as_int8_table(record: Array, strips: _Strips) -> None:

@@ -50,7 +50,8 @@ def in_bfloat16(product: Rule, factors: Sequence[Value], *others: Value, **param
 
     One with a vector is seldom a layer, and often a part of the loss.
     """
-    if any(spec.dtype != FLOAT32 or len(spec.shape) < 2 for spec in map(spec_of, factors)):
+    specs = list(map(spec_of, factors))
+    if len(specs) < 2 or any(spec.dtype != FLOAT32 or len(spec.shape) < 2 for spec in specs):
         return product(*factors, *others, **params)
     out = product(*map(to_bfloat16, factors), *others, **params)
     return rounding_delta(out) if out.dtype == FLOAT32 else out
@@ -74,6 +75,8 @@ def int8_matmul(x: Value, weight: Value) -> Value:
 
 _IN_BFLOAT16: dict[Op, Op] = {}
 _IN_INT8: dict[Op, Op] = {}
+UNROUNDED: dict[Op, Op] = {}
+"""The product that each variant stands for."""
 
 
 def variant(op: Op, precision: str) -> Callable[[Rule], Composite]:
@@ -82,6 +85,7 @@ def variant(op: Op, precision: str) -> Callable[[Rule], Composite]:
     def declare(body: Rule) -> Composite:
         composite = Composite(body, f"{op.name}_{precision}")
         (_IN_INT8 if precision == "int8" else _IN_BFLOAT16)[op] = composite
+        UNROUNDED[composite] = op
         return composite
 
     return declare

@@ -1,7 +1,7 @@
 """When a frozen weight is stored in few bits.
 
-That rounds it for good. So it happens by itself only before training starts, and a weight that is
-frozen for a step at a time, or that follows another as an average, loses nothing.
+That rounds it for good. So it happens by itself only before training starts, and only to a first
+value. A weight that is frozen for a step at a time, or that follows another as an average, stays whole.
 """
 
 from typing import Any, NamedTuple, get_args
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from dlplugins.core.errors import ArgumentError, UnsupportedError
-from dlplugins.graph.cell import Setting, is_tracing, refuse_if_traced
+from dlplugins.graph.cell import Setting, current, is_tracing, refuse_if_traced
 from dlplugins.graph.spec import FLOAT32, Spec
-from dlplugins.graph.storage import Storage, pack, storage_of, unpacked
+from dlplugins.graph.storage import Storage, fits_record, pack, storage_of, unpacked
 from dlplugins.graph.waiting import holding
 
 
@@ -19,6 +19,8 @@ class _Choice(NamedTuple):
     storage: Storage
     step: int
     """The context's, when it was made."""
+    has_value: bool = False
+    """Whether the weight has since been assigned or loaded."""
 
 
 class FrozenStorage:
@@ -46,22 +48,33 @@ class FrozenStorage:
         return stored.size * stored.dtype.itemsize
 
     def store_frozen_as(self, storage: Storage | None) -> None:
-        """Rounds it to that if it is frozen now, or is frozen or assigned before the next step.
+        """Rounds it to that if it is frozen now, or is frozen before its context's next step.
 
-        A checkpoint that is loaded into it while it is frozen is rounded too.
+        So is the first value that it is then assigned, and any that `load` gives it.
         """
         refuse_if_traced("choose a weight's storage")
-        self._storage_choice = storage and _Choice(
-            _checked(storage, self.spec, self.hp), self._step
-        )
+        fits = storage is not None and fits_record(_checked(storage, self.spec, self.hp), self.spec)
+        self._storage_choice = _Choice(storage, self._step) if storage and fits else None
         self._store_again(self._storage_now())
 
+    def take_stored(self, value: Any) -> None:
+        """Writes a value as it is, packed or whole."""
+        self.source.write(value)
+        if self._storage_choice and not self._storage_choice.has_value and not is_tracing():
+            self._storage_choice = self._storage_choice._replace(has_value=True)
+
+    def _storage_of_assigned(self) -> Storage | None:
+        """A value that is changed by small steps, or that stands in for a while, is held whole."""
+        if (chosen := self._storage_choice) is None or chosen.has_value or current.get():
+            return None
+        return self._storage_now()
+
     def _storage_now(self) -> Storage | None:
+        return None if self._trainable.value else self._storage_if_frozen()
+
+    def _storage_if_frozen(self) -> Storage | None:
         chosen = self._storage_choice
-        is_due = (
-            chosen and not self._trainable.value and not is_tracing() and chosen.step == self._step
-        )
-        return self.frozen_storage if is_due else None
+        return chosen.storage if chosen and chosen.step == self._step else None
 
     def _store_again(self, storage: Storage | None) -> None:
         def store() -> None:

@@ -197,10 +197,10 @@ class Weights(Training):
 
         @data.setter
         def data(self, data: Data) -> None:
-            storage = self._storage_now()
+            storage = self._storage_of_assigned()
             tensor: Any = data
             if storage and getattr(tensor, "read_rows", None) and tensor.shape == self.spec.shape:
-                self.source.write(pack(storage, tensor))
+                self.take_stored(pack(storage, tensor))
                 return
             value = _given(data, "a weight's `data`", is_copied=storage is not None)
             if self.spec.dtype.kind == "c":
@@ -212,7 +212,7 @@ class Weights(Training):
             if type(value) is not np.ndarray or value.dtype != self.spec.dtype:
                 with np.errstate(over="ignore"):
                     value = cast(value, self.spec.dtype)
-            self.source.write(pack(storage, value) if storage else value)
+            self.take_stored(pack(storage, value) if storage else value)
 
         @property
         def name(self) -> str:
@@ -238,8 +238,9 @@ class Weights(Training):
         @trainable.setter
         def trainable(self, trainable: bool) -> None:
             if bool(trainable) != self._trainable.value:
+                refuse_if_traced("set `trainable`")
+                self._store_again(None if trainable else self._storage_if_frozen())
                 self._trainable.set(bool(trainable), "`trainable`")
-                self._store_again(self._storage_now())
 
         @property
         def trainable_setting(self) -> Setting[bool]:

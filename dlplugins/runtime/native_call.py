@@ -42,7 +42,7 @@ executables: RecentlyUsed[Any] = RecentlyUsed(capacity=128)
 """By program, for every context. Each belongs to the backend that made it."""
 
 
-_COMMITS = operator.attrgetter("commits")
+_COMMITS, _SPEC = operator.attrgetter("commits"), operator.attrgetter("layout.value")
 
 
 class NativeCall:
@@ -173,6 +173,9 @@ class NativeCall:
         if self._steady.positions:
             binding = binding._replace(after=[*binding.after, self._steady.version()])
             binding = binding._replace(can_commit=binding.can_commit and self._steady.are_halved)
+        # Another thread may have changed a weight's storage since the assumptions were checked.
+        if list(map(_SPEC, self.traced.reads)) != self._read_specs:
+            binding = binding._replace(can_commit=False)
         self._bindings[:] = binding, None if is_stale else self._bindings[1]
         return binding
 

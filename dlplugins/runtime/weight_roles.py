@@ -10,6 +10,7 @@ from dlplugins.graph.op import Op
 from dlplugins.graph.program import Program
 from dlplugins.ops.indexing import gather
 from dlplugins.ops.products import contract, matmul
+from dlplugins.ops.rounding import UNROUNDED
 from dlplugins.runtime.protocols import Trainable
 from dlplugins.runtime.step import Step
 from dlplugins.runtime.tapping import CONVOLUTIONS
@@ -91,7 +92,7 @@ def _uses(body: Body) -> Iterator[_Use]:
         elif op in EMBEDDINGS or (op is gather and program.specs_at(slots)[1].shape):
             tables = (view for view in operands[0] if _is_matrix(view.axes))
             yield from (_Use(view, view.axes, op in EMBEDDINGS) for view in tables)
-        elif op is matmul and operands[1] and len(operands[1][0].axes) > 2:
+        elif UNROUNDED.get(op, op) is matmul and operands[1] and len(operands[1][0].axes) > 2:
             stacks = (view for own in operands for view in own if _is_matrix(view.axes[-2:]))
             yield from (_Use(view, view.axes[-2:]) for view in stacks)
         elif op is contract:

@@ -20,7 +20,7 @@ from dlplugins.training.files import LAYOUTS, opened, write_to
 from dlplugins.training.frozen import fingerprint, frozen_in, with_owners
 from dlplugins.training.journal import Journal, all_or_nothing
 from dlplugins.training.outlying import KEPT_BY_LOAD, Outlying
-from dlplugins.training.packed import PackedTensor, kept_packed
+from dlplugins.training.packed import kept_packed
 from dlplugins.training.records import Record, Tensors
 from dlplugins.training.replacing import PathLike, replace_file_by
 from dlplugins.training.restoring import (
@@ -76,8 +76,9 @@ def contents(
         "others": others,
         "globals": checksums,
     }
-    narrow = (name for name, slot in slots if isinstance(slot, CellSlot) and slot.storage)
-    if whole := [n for n in narrow if n in own and not isinstance(own[n], PackedTensor)]:
+    weights = ((n, x.weight) for n, x in slots if isinstance(x, CellSlot) and x.weight is not None)
+    chosen = ((n, w.frozen_storage) for n, w in weights if n in own and not w.storage)
+    if whole := {name: storage for name, storage in chosen if storage}:
         record["whole"] = whole
     return own | arrays | more | sums, record
 

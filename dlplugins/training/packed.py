@@ -6,8 +6,17 @@ from functools import partial
 import numpy as np
 
 from dlplugins.graph.arrays import Array
-from dlplugins.graph.spec import Spec
-from dlplugins.graph.storage import OFFSETS, SCALES, fields_of, record_dtype, unpack, unpacked_spec
+from dlplugins.graph.spec import FLOAT32, Spec
+from dlplugins.graph.storage import (
+    OFFSETS,
+    SCALES,
+    fields_of,
+    fits_record,
+    from_bfloat16_bits,
+    record_dtype,
+    unpack,
+    unpacked_spec,
+)
 from dlplugins.training.deferred import LazyTensor, Shelf, Tensor
 
 
@@ -28,13 +37,13 @@ class PackedTensor(LazyTensor):
 
 
 def bfloat16_tensor(shape: tuple[int, ...], read_bits: Callable[[], Array]) -> LazyTensor:
+    if not fits_record("bfloat16", Spec(shape, FLOAT32)):
+        return LazyTensor(shape, FLOAT32, lambda: from_bfloat16_bits(read_bits()), is_fresh=True)
     dtype = record_dtype({"bfloat16": (np.dtype("<u2"), shape)})
 
     def read() -> Array:
         return np.frombuffer(np.ascontiguousarray(read_bits()), dtype).reshape(())
 
-    if not dtype.itemsize:
-        return LazyTensor(shape, np.float32, partial(np.empty, shape, np.float32))
     return PackedTensor(LazyTensor((), dtype, read))
 
 

@@ -24,6 +24,6 @@ class Record(TypedDict, total=False):
     columns: Columns | None
     frozen: dict[str, Fingerprint]
     """What `trainable_only` left out."""
-    whole: list[str]
-    """The frozen weights that could have been stored in few bits, and were not."""
+    whole: dict[str, str]
+    """The weights that had a storage in few bits chosen, and were held whole all the same."""
     fit: dict[str, Any]

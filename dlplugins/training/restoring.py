@@ -151,7 +151,9 @@ def planned(
     def writers(journal: Journal) -> Iterator[Callable[[], None]]:
         for name, value in values.items():  # First, since `State` may start from a weight.
             if isinstance(slot := slots[name], CellSlot):
-                storage = None if name in record.get("whole", ()) else slot.storage
+                # The run that goes on has trained this weight, and may again.
+                is_whole = not weights_only and record.get("whole", {}).get(name) == slot.storage
+                storage = None if is_whole else slot.storage
                 yield partial(_write, slot, _stored(value, storage), journal)
         for name, slot in ((name, every[name]) for name in restarted if name in every):
             if slot.state and slot.spec() and (name in slots or isinstance(slot.holder, Model)):

@@ -21,6 +21,7 @@ from dlplugins.ops.loops import scan_op
 from dlplugins.ops.products import contract
 from dlplugins.ops.reductions import Reduction
 from dlplugins.ops.repeats import while_op
+from dlplugins.ops.rounding import UNROUNDED
 
 
 class Place(NamedTuple):
@@ -60,13 +61,14 @@ def with_rows(count: int, axis: int = 0, is_learnt: bool = False) -> Place:
 
 
 def skeleton(program: Program, inputs: Sequence[Node] = ()) -> list[Node]:
-    """A node for each instruction, which holds no data and belongs to no context."""
+    """A node for each instruction, which holds no data, rounds no factor and belongs to no context."""
     given = inputs or list(map(input_node, program.input_specs))
     nodes: list[Node] = []
     remaining = iter(given)
     for op, slots, params, spec in program.instructions:
         operands: tuple[Node, ...] = tuple(nodes[slot] for slot in slots)
-        nodes.append(next(remaining) if op is INPUT else Node(op, operands, params, spec))
+        plain = UNROUNDED.get(op, op)
+        nodes.append(next(remaining) if op is INPUT else Node(plain, operands, params, spec))
     return nodes
 
 

@@ -38,9 +38,15 @@ class CellSlot:
     state: State | None = None
     is_models: bool = True
     """Whether it belongs to the model itself, and not to its training."""
-    storage: Storage | None = None
-    """That of a frozen weight which is stored in few bits when it is loaded."""
+    weight: Any = None
+    """The one whose value the cell is, if any."""
     is_constant = False
+
+    @property
+    def storage(self) -> Storage | None:
+        """That of a frozen weight which is stored in few bits when it is loaded."""
+        is_frozen = self.weight is not None and not self.weight.trainable
+        return self.weight.frozen_storage if is_frozen else None
 
     def _cell(self) -> Cell | None:
         cell = self.holder if self.state is None else vars(self.holder).get(self.state.name)
@@ -63,7 +69,10 @@ class CellSlot:
         return unpacked_spec(cell.layout.value) if (cell := self._cell()) else None
 
     def write(self, value: Value) -> None:
-        (self.holder if self.state is None else self.state.cell(self.holder)).write(value)
+        if self.weight is not None:
+            self.weight.take_stored(value)
+        else:
+            (self.holder if self.state is None else self.state.cell(self.holder)).write(value)
 
 
 @dataclass
@@ -132,8 +141,7 @@ def slots_of(model: Model, contexts: list[Training], saved: Sequence[str] = ()) 
             place = part if isinstance(part, Buffer) else (vars(part), "source")
             slots[path] = ConstantSlot(*place)
         else:
-            is_frozen = is_weight(part) and not part.trainable
-            slots[path] = CellSlot(part.source, storage=part.frozen_storage if is_frozen else None)
+            slots[path] = CellSlot(part.source, weight=part if is_weight(part) else None)
             for state in states_of(type(part)) if is_weight(part) else ():
                 slots[f"{path}@{state.name}"] = CellSlot(part, state, is_models=False)
             for hp in contexts if hasattr(part, "set_value") else ():

@@ -406,6 +406,11 @@ class Trainers(Models):
         def _audit(self, hps: list[Training], known: set[Node], step: Step, is_new: bool) -> None:
             """Refuses to train a weight that a checkpoint would then lose, or that plugins miss."""
             audit_step(step)
+            if not step.weights and any(w.storage == "int8" for w in self.model.weights().values()):
+                raise ArgumentError(
+                    "Every weight is frozen, as `Quantized` leaves a `Dense`, so nothing would "
+                    "train. List `LoRA` too, or train without `Quantized` and load the result."
+                )
             if not known.issuperset(step.weights) and step.hp in hps:
                 for weight in set(step.weights).difference(self.model.weights().values()):
                     raise ArgumentError(

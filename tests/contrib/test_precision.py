@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -18,6 +19,7 @@ from dlplugins import (
     Factory,
     NonFiniteError,
     ShapeError,
+    UnsupportedError,
     add_update,
     grad,
     load,
@@ -30,6 +32,7 @@ from dlplugins import (
     vmap,
 )
 from dlplugins.onnx import export
+from dlplugins.runtime.native_call import NativeCall
 from plugins_contrib import Adam, LearningRate, LoRA, MixedPrecision, Pretrained, Quantized
 from tests.contrib.pretrained.cases import RECORDED, prompt
 from tests.helpers import context
@@ -100,6 +103,7 @@ def test_recurrent_layers_and_attention_round_alike_on_both_machines():
 
 def test_products_with_vectors_or_of_float64_are_exact():
     hp, x = context(MixedPrecision), np.full((4, 4), 1 + 2**-12, np.float32)
+    np.testing.assert_array_equal(np.einsum("ij->ji", hp.NDArrayLayer(x)).predict(), x)
     for a, b in ((x, x[0]), (x.astype(float), x)):
         np.testing.assert_allclose((hp.NDArrayLayer(a) @ b).predict(), a @ b, 1e-6)
 
@@ -148,6 +152,31 @@ def test_freezing_or_assigning_after_training_has_begun_loses_nothing():
         np.testing.assert_array_equal(each[1].weight.data, before)
     hp.adapt(model)
     assert storages(model) == ["bfloat16"] * 3
+
+
+@BOTH
+def test_a_follower_in_a_context_that_never_steps_moves(plugin):
+    weight = frozen(context(plugin))[1].weight
+    weight.data = start = np.ones(weight.shape, np.float32)
+    assert weight.storage
+    for _ in range(100):
+        weight.data = 0.999 * weight.data + 0.002 * start
+    np.testing.assert_allclose(weight.data, 2 - 0.999**100, 1e-4)
+
+
+def test_code_for_another_storage_is_never_run():
+    """As when another thread thaws the weight between a call's checks and its run."""
+    dense = context(MixedPrecision, machine="native").Dense(16, 16)
+    dense.trainable, x = False, np.ones((4, 16), np.float32)
+    predict, run = symbolic(lambda x: dense(x)).compile(), NativeCall._run
+    expected = predict(x)
+
+    def thawed_first(*arguments):
+        dense.trainable = True
+        return run(*arguments)
+
+    with mock.patch.object(NativeCall, "_run", thawed_first):
+        np.testing.assert_allclose(predict(x), expected, atol=1e-6)
 
 
 @MACHINES
@@ -199,6 +228,53 @@ def test_adapters_train_on_top_in_any_order_and_merge(plugin):
     np.testing.assert_allclose(model(TOKENS).predict(), before, atol=0.03 * abs(before).max())
 
 
+def with_small_adapter(plugin):
+    dense = context(LoRA, plugin).Dense(64, 64)
+    dense.lora_up.data = np.random.default_rng(0).normal(size=(4, 64)) * 1e-4
+    return dense, dense.merged_weight() - dense.weight.data
+
+
+def test_a_small_adapter_outlasts_merging_and_quantizing_again():
+    dense, change = with_small_adapter(Quantized)
+    base = dense.weight.data
+    dense.merge()
+    dense.hp.adapt(dense)
+    np.testing.assert_allclose(dense.weight.data - base, change, atol=1e-8)
+    wide = np.tile(dense.weight.data, (16, 16)) * np.linspace(1, 2, 1024, dtype=np.float32)
+    shuffled = np.random.default_rng(0).permuted(np.tile(change, (16, 16)), axis=0) * 2
+    (again := context(Quantized).Dense(1024, 1024)).weight.data = wide
+    grid = again.weight.data
+    (again := context(Quantized).Dense(1024, 1024)).weight.data = grid + shuffled
+    assert np.vdot(again.weight.data - grid, shuffled) / np.vdot(shuffled, shuffled) > 0.9
+
+
+def test_an_adapter_that_products_would_round_away_is_not_merged():
+    dense, _ = with_small_adapter(MixedPrecision)
+    with pytest.raises(UnsupportedError, match="round"):
+        dense.merge()
+    assert dense.lora_up.data.any()
+
+
+def test_fit_refuses_a_quantized_model_with_nothing_to_train():
+    hp = context(Adam, Quantized)
+    with pytest.raises(ArgumentError, match="LoRA"):
+        hp.Trainer(network(hp), nn.cross_entropy).fit(Dataset(TOKENS, LABELS))
+
+
+def test_a_window_of_rounded_products_is_a_large_batch():
+    def change(*batches):
+        plugins = LearningRate, MixedPrecision, contrib.GradientAccumulation
+        model = network(context(*plugins, learning_rate=1.0, accumulation_steps=len(batches)))
+        before = model[1].weight.data
+        for tokens in batches:
+            out = model(tokens)
+            (np.einsum("ij,ij->", out, out) / len(tokens)).train()
+        return model[1].weight.data - before
+
+    whole = change(TOKENS)
+    assert np.linalg.norm(change(TOKENS[:10], TOKENS[10:]) - whole) < 0.01 * np.linalg.norm(whole)
+
+
 @BOTH
 def test_a_checkpoint_is_small_and_needs_no_original(plugin, tmp_path):
     save(whole := tmp_path / "whole", frozen(context(seed=1)))
@@ -238,13 +314,16 @@ def test_a_load_that_fails_leaves_the_weights_as_they_were():
     assert_same_weights(model, before)
 
 
-def test_a_weight_that_was_held_whole_is_loaded_whole(tmp_path):
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_weight_that_was_held_whole_is_loaded_whole(tmp_path, trainable):
     hp = context(Adam, MixedPrecision, learning_rate=0.01)
     train(model := network(hp), 1)
-    model.trainable = False
+    model.trainable = trainable
     save(tmp_path / "model", model)
     load(tmp_path / "model", again := frozen(context(Adam, MixedPrecision, learning_rate=0.01)))
     assert_same_weights(again, model)
+    load(tmp_path / "model", again, weights_only=True)
+    assert all(storages(again))
 
 
 @BOTH
