@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from dlplugins import load, nn, save, symbolic
 from dlplugins.runtime import native_call, steady
@@ -79,7 +80,8 @@ def test_convolutions_are_right(image, kernel, stride, halved):
 def test_the_copy_is_what_a_product_reads(rows, monkeypatch):
     monkeypatch.setattr(steady, "_is_widened", lambda array: True)
     hp, x = context(), normal(rows, 263)
-    assert_near(natively(hp, x @ hp.NDArrayWeight(normal(263, 257))), x @ short(263, 257))
+    w = normal(263, 257)
+    assert_near(natively(hp, x @ hp.NDArrayWeight(w)), x @ w.astype(bfloat16).astype(np.float32))
 
 
 def test_a_weight_that_is_changed_before_its_product_is_not_rounded():
