@@ -4,18 +4,25 @@ BIN := $(VENV)/bin
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4
 
-.PHONY: demo test test-peers test-hub test-arm test-windows soak graphs-0 graphs-1 sanitize bench
+.PHONY: demo test lint test-peers test-hub test-arm test-windows soak graphs-0 graphs-1 sanitize bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 # A file stays on one worker, since the tests of MPI share a job.
-test: $(VENV)/.test
+test: lint
+	$(PYTEST) --dist loadfile --no-loadscope-reorder
+
+lint: $(VENV)/.test $(VENV)/stubs/numpy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	PYTHONPATH=$(VENV)/stubs $(BIN)/mypy
 	$(BIN)/lint-imports
-	$(PYTEST) --dist loadfile --no-loadscope-reorder
+
+# Every Python checks types against the last NumPy for 3.11. With 2.6's, mypy takes many minutes.
+$(VENV)/stubs/numpy: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--target $(@D) "numpy==2.4.*"
 
 # Each test that runs PyTorch has "torch" in its name.
 test-peers: $(VENV)/.peers

@@ -58,8 +58,9 @@ class State:
 
     It starts as `initial`: a number, an array, or a function of the owner that gives one. With
     none, it is zeros like the weight. It holds what is written to it exactly, in any shape or
-    dtype. A model's is part of the model, unless it is `of_training`: then, like an optimizer's,
-    it is not loaded with the weights alone, which start it again.
+    dtype, except that a weight's takes subnormal numbers as zero. A model's is part of the model,
+    unless it is `of_training`: then, like an optimizer's, it is not loaded with the weights
+    alone, which start it again.
     """
 
     is_state = True

@@ -32,5 +32,5 @@ def without_subnormals(value: object) -> object:
         is_array = value.hp is None and not value.spec.weak and value.dtype in _SMALLEST
         return flushed(value) if is_whole and is_array else value
     if type(value) is np.ndarray or isinstance(value, np.floating):
-        return flushed.evaluate(value) if value.dtype in _SMALLEST else value
+        return flushed.evaluate(np.asarray(value)) if value.dtype in _SMALLEST else value
     return value

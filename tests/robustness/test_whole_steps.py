@@ -3,6 +3,8 @@
 import errno
 import itertools
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -13,6 +15,7 @@ from dlplugins import Weights, cond, hookimpl, nn, operation, scan, symbolic
 from dlplugins.core.hooks import HOOK_NAMES
 from dlplugins.graph.cell import current
 from dlplugins.graph.inspection import inspecting
+from dlplugins.graph.waiting import holding
 from dlplugins.ops.bodies import enclosing_bodies, enclosing_steps
 from dlplugins.ops.effects import scope
 from dlplugins.runtime.computation import active
@@ -215,6 +218,16 @@ def test_ctrl_c_at_random_moments_of_a_sparse_update(way):
     run = SparseRun()
     assert_survives_ctrl_c(run, SparseRun(), way)
     assert run.cells_in_place() == 2
+
+
+@linux_only
+def test_ctrl_c_while_waiting_for_a_lock_leaves_it_to_its_owner():
+    lock = threading.RLock()
+    with ThreadPoolExecutor(1) as owner:
+        owner.submit(lock.acquire).result()
+        with ctrl_c_on_alarm():
+            interrupt_after(0.05, partial(holding, lock, pytest.fail))
+        owner.submit(lock.release).result()
 
 
 @pytest.fixture
