@@ -37,7 +37,7 @@ test-hub: $(VENV)/.test
 TESTS ?= tests/ops/test_table.py tests/compiler/test_random_graphs.py \
 	tests/compiler/test_machines.py tests/compiler/test_disk_cache.py \
 	tests/robustness/test_concurrency.py tests/training/test_resuming.py \
-	tests/training/test_replacing.py
+	tests/training/test_replacing.py tests/training/test_killed_runs.py
 QEMU_CPU ?= neoverse-n1
 EMULATED ?= .emulated
 ARM := $(abspath $(EMULATED))/arm
@@ -60,12 +60,12 @@ test-windows: $(WINDOWS)/.packages
 		$(WINE) $(WINDOWS)/python.exe -m pytest -m "not cuda" $(TESTS) </dev/null 2>&1 | cat
 
 CREATE := micromamba create --quiet --yes --override-channels --channel conda-forge
-# Into the folder $(1), for the platform $(2): the project's dependencies and its entry points.
+# Into the folder $(1), with pip's further arguments $(2): our dependencies and entry points.
 # pip reads their markers for this system, so those that only Windows needs are named.
 define install_wheels
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile \
 		--upgrade --only-binary :all: --target $(1) $(2) \
-		. colorama hypothesis joblib ml_dtypes mpmath psutil pytest safetensors
+		. colorama hypothesis joblib ml_dtypes mpmath psutil pytest
 	rm -r $(1)/dlplugins $(1)/plugins_contrib
 endef
 
@@ -79,7 +79,7 @@ $(ARM)/bin/emulated:
 	chmod +x $@
 
 $(ARM)/.packages: pyproject.toml $(ARM)/bin/emulated
-	$(call install_wheels,$(ARM)/lib/python3.12/site-packages,--python-version 3.12 \
+	$(call install_wheels,$(ARM)/lib/python3.12/site-packages,safetensors --python-version 3.12 \
 		$(foreach glibc,_2_28 _2_27 _2_17 2014,--platform manylinux$(glibc)_aarch64))
 	touch $@
 
@@ -87,10 +87,12 @@ $(ARM)/.packages: pyproject.toml $(ARM)/bin/emulated
 $(WINDOWS)/python.exe:
 	$(CREATE) --prefix $(WINDOWS) --platform win-64 python=3.11
 
+# A later safetensors needs a library that Debian's Wine lacks.
 $(WINDOWS)/.packages: pyproject.toml | $(WINDOWS)/python.exe
 	command -v wine || { apt-get update && apt-get install --yes --no-install-recommends wine wine64; }
 	$(WINE) winecfg -v win10
-	$(call install_wheels,$(WINDOWS)/Lib/site-packages,--python-version 3.11 --platform win_amd64)
+	$(call install_wheels,$(WINDOWS)/Lib/site-packages,safetensors==0.4.3 \
+		--python-version 3.11 --platform win_amd64)
 	touch $@
 
 soak: $(VENV)/.test

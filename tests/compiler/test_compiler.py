@@ -62,6 +62,12 @@ def test_the_optimizer_rides_on_the_weight_gradients_product():
     assert "sqrt" in line
 
 
+@pytest.fixture
+def usual_cache(monkeypatch):
+    monkeypatch.setattr("dlplugins.backends.cpu.streaming._STREAMED_FROM", 40 << 20)
+
+
+@pytest.mark.usefixtures("usual_cache")
 @pytest.mark.parametrize("misalignment", [0, 4, 16, 32])
 def test_a_large_result_is_streamed_to_memory_however_it_is_aligned(misalignment):
     x = RNG.random(6 << 20, np.float32)
@@ -73,6 +79,7 @@ def test_a_large_result_is_streamed_to_memory_however_it_is_aligned(misalignment
     assert np.array_equal(result, x * 3)
 
 
+@pytest.mark.usefixtures("usual_cache")
 def test_a_streamed_update_is_the_interpreters():
     x, labels, weights = RNG.normal(size=(8, 2048)), RNG.integers(1024, size=8), []
     for machine in ("numpy", "native"):

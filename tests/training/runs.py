@@ -1,7 +1,6 @@
 """The runs that these tests share. As a script, it does one of them in a process of its own."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,12 @@ from tests.helpers import context
 
 ROOT = Path(__file__).parents[2]
 STEADY = {"plateau_factor": 0.9}  # So that late epochs still move the weights.
+KILLED = 9 if sys.platform == "win32" else -9
+"""The exit status after `kill_process`."""
+
+
+def kill_process(pid):
+    os.kill(pid, 9)  # SIGKILL. Windows has no name for it, and ends the process with that status.
 
 
 def rows(count=10):
@@ -89,7 +94,7 @@ class Killer:
     @hookimpl
     def after_train(self, step):
         if step == self.step:
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill_process(os.getpid())
 
 
 class Announcer:

@@ -3,13 +3,23 @@
 import os
 import random
 import shutil
-import signal
 import time
 
 import pytest
 
 from dlplugins import load, save
-from tests.training.runs import STEADY, ballasted, bits, fit, make_trainer, run, start, take_steps
+from tests.training.runs import (
+    KILLED,
+    STEADY,
+    ballasted,
+    bits,
+    fit,
+    kill_process,
+    make_trainer,
+    run,
+    start,
+    take_steps,
+)
 
 KILLS = int(os.environ.get("DLPLUGINS_KILLS", "3"))
 BALLAST = 500_000  # So that the process spends most of its time saving.
@@ -29,7 +39,7 @@ def test_seven_native_steps_equal_three_and_four_in_a_new_process(tmp_path):
 def test_a_killed_fit_ends_as_one_left_alone(tmp_path, machine):
     path, whole, resumed = tmp_path / "run", make_trainer(machine), make_trainer(machine)
     history = fit(whole, 5, tmp_path / "whole")
-    assert run("fit", machine, path, 6) == -signal.SIGKILL
+    assert run("fit", machine, path, 6) == KILLED
     assert fit(make_trainer(machine), 0, path).epochs == 3
     assert run("fit", machine, path, -1) == 0
     assert fit(resumed, 0, path) == history
@@ -45,8 +55,8 @@ def test_a_fit_killed_at_any_moment_leaves_a_checkpoint_that_resumes_exactly(tmp
             process.stdout.readline()
             time.sleep(random.Random(kill).uniform(0, 0.1))
         finally:
-            process.kill()
-    assert process.returncode == -signal.SIGKILL
+            kill_process(process.pid)
+    assert process.returncode == KILLED
     whole, resumed = (ballasted(make_trainer(machine, **STEADY), BALLAST) for _ in range(2))
     epochs = fit(resumed, 0, path).epochs + 2
     assert epochs > 2
