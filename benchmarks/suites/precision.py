@@ -21,7 +21,8 @@ def run(arguments: Namespace) -> int:
     comparisons = []
     for case in arguments.cases:
         if case in MIXED_JOBS:
-            comparisons.append(found := jobs.measure(MIXED_JOBS[case], 1, CONTENDERS))
+            found = jobs.measure(MIXED_JOBS[case], min(arguments.rounds, 3), CONTENDERS)
+            comparisons.append(found)
             show(f"## {case}, bfloat16", table(jobs.header(), jobs.rows(found)), *problems(found))
         for task in CALLS.get(case, ()):
             comparisons.append(compare(task, arguments.rounds, task.contenders))

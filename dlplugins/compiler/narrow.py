@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dlplugins.compiler.dependences import span_within
 from dlplugins.compiler.lazy import footprint
-from dlplugins.compiler.loop_ir import BFLOAT16, Access, Apply, Buffer, Expr, Stage
-from dlplugins.graph.sizes import divides, hint, never_above
+from dlplugins.compiler.loop_ir import BFLOAT16, Access, Apply, Buffer, Expr, MemorySpace, Stage
+from dlplugins.graph.sizes import divides, hint, never_above, varies
 from dlplugins.graph.spec import FLOAT32, DType, Shape
 
 INT8: DType = np.dtype(np.int8)
@@ -63,6 +64,17 @@ def as_words(load: Access, axis: int) -> Access | None:
     return Access(view, load.offset // count, tuple(strides))
 
 
+def walks_whole(load: Access, axis: int, extents: Shape) -> bool:
+    """Whether an axis takes a buffer in equal parts, and no other leaves one: an image's batch."""
+    part = load.strides[axis]
+    if load.buffer.space is MemorySpace.SLICE:  # It may end before its size says.
+        return False
+    if varies(*extents, *load.strides) or part * extents[axis] != load.buffer.size:
+        return False
+    reached = span_within((*extents[:axis], 1, *extents[axis + 1 :]), load, load.buffer.size)
+    return never_above(0, reached.start) and never_above(reached.stop, part)
+
+
 def dot_axis(stage: Stage, multiplied: frozenset[DType]) -> int | None:
     """The reduced axis that a dot instruction should take its words from, if one can serve."""
     factors = stage.factors
@@ -86,7 +98,7 @@ def dot_axis(stage: Stage, multiplied: frozenset[DType]) -> int | None:
         return (
             fits
             and not any(x.varies(axis) for x in (*scales, *stage.limits) if isinstance(x, Access))
-            and all(as_words(each, axis) for each in windows)
+            and all(as_words(x, axis) or walks_whole(x, axis, stage.extents) for x in windows)
         )
 
     def merit(axis: int) -> tuple[int, int]:

@@ -133,7 +133,7 @@ class _Blocking:
         return np.moveaxis(x.reshape(*x.shape[:-1], -1, self.width), -2, 0)  # type: ignore[type-var]
 
 
-def applies(x: Spec, outputs: int, sizes: Shape, slides: Slides, share: float = 0.75) -> bool:
+def applies(x: Spec, outputs: int, sizes: Shape, slides: Slides, share: float) -> bool:
     """It must take less than that share of the direct method's multiplications."""
     is_plain = all(each[:2] == (1, 1) and not varies(*each) for each in slides)
     is_wide = min(x.shape[-1], outputs) >= 16 and x.shape[-2] == 1

@@ -113,7 +113,7 @@ def test_products_and_their_deltas_take_bfloat16_factors(seed):
         on_both_machines(hp, layers, expected, seed)
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_convolutions_and_their_deltas_take_bfloat16_factors(seed):
     rng = np.random.default_rng(seed)
     groups, size, stride = (int(rng.choice(each)) for each in ([1, 1, 2], [1, 2, 3], [1, 2]))
@@ -128,7 +128,7 @@ def test_convolutions_and_their_deltas_take_bfloat16_factors(seed):
         return [out, *grad((out * convert(delta)).sum(), weights)]
 
     plain, hp = context(machine="numpy"), context(MixedPrecision)
-    with processor(seed // 2):
+    with processor(seed % 3 // 2), kernels.winograd_if(seed % 4 == 3):
         on_both_machines(hp, results(hp, np.asarray), plain.predict(results(plain, rounded)), seed)
 
 

@@ -14,7 +14,15 @@ from dlplugins.backends.cpu.target import Target
 from dlplugins.backends.llvm.vectors import Vector, matched
 from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.loop_transforms import stores_from
-from dlplugins.compiler.narrow import INT8, WORD_BYTES, as_words, decoded_by, dot_axis, widened
+from dlplugins.compiler.narrow import (
+    INT8,
+    WORD_BYTES,
+    as_words,
+    decoded_by,
+    dot_axis,
+    overlaps,
+    widened,
+)
 from dlplugins.graph.sizes import divides, larger
 from dlplugins.graph.spec import BOOL, FLOAT32, DType
 
@@ -90,12 +98,16 @@ def on_words(stage: ir.Stage, target: Target) -> list[ir.Stage]:
     if decoded_by(operands[0], "scaled"):  # The weight comes first.
         factors, operands = factors[::-1], operands[::-1]
     words, before = [_words(each, axis, count) for each in factors], []
+    for at, load in enumerate(factors):
+        if isinstance(words[at], ir.Apply) and overlaps(load, stage.extents):
+            before.append(_interleaved(load, axis, count))
+            words[at] = load._replace(buffer=before[-1].result.buffer)
     total: ir.Expr = ir.Accumulator(FLOAT32)
     if dot.is_unsigned:
         # With 128 added to every entry of one factor, the sum gains 128 times that of the other.
         words[0] = ir.Apply("unsigned", (words[0], ir.literal(_SIGN_BITS, _WORD)), _WORD)
-        before = [_sums_of(stage, factors[1], scales)]
-        excess = _applied("multiply", before[0].result, ir.literal(128, FLOAT32))
+        before.append(_sums_of(stage, factors[1], scales))
+        excess = _applied("multiply", before[-1].result, ir.literal(128, FLOAT32))
         total = _applied("subtract", total, excess)
     if not divides(count, stage.extents[axis]):
         total = _applied("add", total, _odd_term(stage, axis))
@@ -116,6 +128,14 @@ def _words(load: ir.Access, axis: int, count: int) -> ir.Expr:
     step = load.strides[axis]
     strides = [n * count if at == axis else n for at, n in enumerate(load.strides)]
     return ir.Apply("word", tuple(load.restrided(strides, at * step) for at in range(count)), _WORD)
+
+
+def _interleaved(load: ir.Access, axis: int, count: int) -> ir.Stage:
+    """Makes words of a whole buffer, since packing its windows would copy each value many times."""
+    part, size = load.strides[axis], load.buffer.size // count
+    words = _words(ir.Access(load.buffer, 0, (part, 1)), 0, count)
+    target = ir.Access(ir.Buffer(size, _WORD), 0, (part, 1))
+    return ir.Stage((size // part, part), (ir.Store(target, words),))
 
 
 def _sums_of(stage: ir.Stage, load: ir.Access, scales: list[ir.Expr]) -> ir.Stage:

@@ -1,6 +1,7 @@
 """The algorithms that a CPU runs in place of a composite's own body, or of a call to LAPACK."""
 
 from collections.abc import Callable
+from functools import partial
 
 from dlplugins.backends.cpu.target import host
 from dlplugins.compiler.loop_ir import BFLOAT16
@@ -23,6 +24,8 @@ from dlplugins.ops.rounding import is_rounded
 
 _SHARED_EIGH_FROM = 128
 
+_WINOGRAD_SHARE = 0.75
+
 
 def _attention(q: Node, k: Node, v: Node, *_: Node, **__: object) -> Composite | None:
     return attention.long_attention if attention.is_long(q, k, v) else None
@@ -32,13 +35,15 @@ def _cached_attention(q: Node, k: Node, v: Node, *_: Node, **__: object) -> Comp
     return cached_attention.in_tiles if cached_attention.has_tiles(q.spec, k.spec, v.spec) else None
 
 
-def _correlate(x: Node, kernel: Node, slides: Slides) -> Composite | None:
-    applies = winograd.applies(x.spec, kernel.shape[-1], kernel.shape[1:-2], slides)
+def _correlate(x: Node, kernel: Node, slides: Slides, has_dots: bool = False) -> Composite | None:
+    # The direct method is twice as quick on bfloat16, which Winograd's transforms do not keep.
+    share = 0.35 if has_dots and is_rounded(x) and is_rounded(kernel) else _WINOGRAD_SHARE
+    applies = winograd.applies(x.spec, kernel.shape[-1], kernel.shape[1:-2], slides, share)
     return winograd.correlate if applies else None
 
 
 def _correlate_kernel(x: Node, delta: Node, slides: Slides, sizes: Shape) -> Composite | None:
-    applies = winograd.applies(x.spec, delta.shape[-1], sizes, slides)
+    applies = winograd.applies(x.spec, delta.shape[-1], sizes, slides, _WINOGRAD_SHARE)
     return winograd.correlate_kernel if applies else None
 
 
@@ -77,14 +82,6 @@ SUBSTITUTES: Substitutes = {
 }
 
 
-def _correlate_with_dots(x: Node, kernel: Node, slides: Slides) -> Composite | None:
-    """The direct method is twice as quick on bfloat16, which Winograd's transforms do not keep."""
-    if not (is_rounded(x) and is_rounded(kernel)):
-        return _correlate(x, kernel, slides)
-    applies = winograd.applies(x.spec, kernel.shape[-1], kernel.shape[1:-2], slides, share=0.35)
-    return winograd.correlate if applies else None
-
-
 def substitutes_for(narrow: NarrowTypes) -> Substitutes:
-    has_dots = BFLOAT16 in narrow.multiplied
-    return {**SUBSTITUTES, convolution.correlate: _correlate_with_dots} if has_dots else SUBSTITUTES
+    correlate = partial(_correlate, has_dots=BFLOAT16 in narrow.multiplied)
+    return {**SUBSTITUTES, convolution.correlate: correlate}

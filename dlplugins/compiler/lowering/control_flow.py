@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from dlplugins.compiler import loop_ir as ir
 from dlplugins.compiler.lazy import Lazy, footprint
 from dlplugins.compiler.lowering.builder import Builder, access_of, applied, new_buffer
+from dlplugins.compiler.narrow import decoded_by, widened
 from dlplugins.graph.op import Op
 from dlplugins.graph.program import Program
 from dlplugins.graph.spans import span
@@ -140,8 +141,13 @@ def repeat(build: "Lowering", spec: Bundle, *given: Lazy, body: Program) -> Resu
 def _inputs(
     build: Builder, loop: _Loop, grid: Shape, given: Sequence[Lazy], blocked: int
 ) -> list[Lazy]:
-    walked = [_block(loop, build.addressable(each), grid) for each in given[:blocked]]
-    return [*walked, *map(build.computed, given[blocked:])]
+    def walked(stack: Lazy) -> Lazy:
+        for entry in decoded_by(stack.expr, "widen"):
+            block = walked(Lazy(stack.shape, entry))
+            return Lazy(block.shape, widened(block.expr))
+        return _block(loop, build.addressable(stack), grid)
+
+    return [*map(walked, given[:blocked]), *map(build.computed, given[blocked:])]
 
 
 def map_blocks(
