@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from dlplugins.backends.llvm import transcendental, trigonometric
+from dlplugins.backends.llvm import narrow, transcendental, trigonometric
 from dlplugins.backends.llvm.builder import Function
 from dlplugins.backends.llvm.vectors import Operand, Vector
 from dlplugins.graph.spec import BOOL, FLOAT32, DType
@@ -134,6 +134,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "copysign": lambda a, b: a.intrinsic("copysign", b),
     "nextafter": lambda a, b: a.library("nextafter", b),
     **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc", "rint")},
+    "to_bfloat16": narrow.nearest_bfloat16,
     "widen": _scaled,
     "scaled": _scaled,
     "shifted": lambda scaled, *offsets: scaled + reduce(operator.mul, offsets),

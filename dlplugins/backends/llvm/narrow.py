@@ -30,19 +30,29 @@ def rounded(x: "Vector", dtype: DType) -> "Vector":
     x = _rounded_to_odd(x) if x.dtype == FLOAT64 else x.astype(FLOAT32)
     bits = x.view(np.uint32)
     if dtype == BFLOAT16:
-        half = x.differs(x).where(0x7FC0, _without_bits(bits, 16))
-        return half.astype(np.uint16).view(dtype)
+        return (_halfway_up(x) >> 16).astype(np.uint16).view(dtype)
     size = abs(x)
     # Adding 0.5 leaves just the bits that a subnormal float16 has.
     subnormal = (size + 0.5).view(np.uint32) & 0x7FF
-    normal = _without_bits(size.view(np.uint32) - _REBIAS, 13)
+    normal = _carried(size.view(np.uint32) - _REBIAS, 13) >> 13
     finite = (size < _SMALLEST_NORMAL_HALF).where(subnormal, normal)
     half = (size < 65536).where(finite, x.differs(x).where(0x7E00, bits.like(0x7C00)))
     return (half | ((bits >> 16) & 0x8000)).astype(np.uint16).view(dtype)
 
 
-def _without_bits(bits: "Vector", count: int) -> "Vector":
-    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
+def nearest_bfloat16(x: "Vector") -> "Vector":
+    """As float32."""
+    return (_halfway_up(x) & 0xFFFF0000).view(FLOAT32)
+
+
+def _halfway_up(x: "Vector") -> "Vector":
+    """Bits whose upper half is the nearest bfloat16."""
+    return x.differs(x).where(0x7FC00000, _carried(x.view(np.uint32), 16))
+
+
+def _carried(bits: "Vector", count: int) -> "Vector":
+    """So that dropping the lowest `count` rounds to nearest."""
+    return bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)
 
 
 def _rounded_to_odd(x: "Vector") -> "Vector":

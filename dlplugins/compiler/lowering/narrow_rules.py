@@ -25,7 +25,7 @@ def to_bfloat16(build: Builder, spec: Spec, x: Lazy) -> Lazy:
     is_large = is_weight and hint(spec.size) >= _NARROWED_FROM
     if (is_large and build.narrow.converts) or ir.BFLOAT16 in build.narrow.multiplied:
         return Lazy(x.shape, widened(build.in_memory(rounded, x.natural_order()).expr))
-    return Lazy(x.shape, ir.Apply("astype", (rounded.expr,), FLOAT32))
+    return Lazy(x.shape, applied("to_bfloat16", x.expr, dtype=FLOAT32))
 
 
 def dequantize(build: Builder, spec: Spec, steps: Lazy, size: Lazy) -> Lazy:
