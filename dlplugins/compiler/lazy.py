@@ -13,7 +13,7 @@ from dlplugins.graph.spec import Shape
 from dlplugins.ops.shapes import Region, Window
 
 _CHEAP = ("astype", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_DECODINGS = ("widen", "scaled", "shifted")
+_DECODINGS = ("widen", "rounded", "scaled", "shifted")
 _LIGHT = {*_CHEAP, "widen", "add", "subtract", "multiply", "bitwise_and"}
 
 

@@ -3,6 +3,7 @@
 Such a value is one of these functions of loads, which costs little more than a load:
 
     widen(entry)                          the entry, of any narrow type
+    rounded(entry)                        a float32 entry, to the nearest bfloat16
     scaled(entry, *scales)                an int8 entry, times the scales
     shifted(scaled, offset, offset)       that, plus the product of the offsets
 """

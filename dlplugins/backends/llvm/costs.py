@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dlplugins.compiler.loop_ir import Expr, functions
 
 FUNCTION_COSTS = {
-    "to_bfloat16": 2,
+    **dict.fromkeys(("to_bfloat16", "rounded"), 2),
     "divide": 4,
     "sqrt": 6,
     **dict.fromkeys(("mixed_key", "keyed_bits"), 7),

@@ -135,6 +135,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "nextafter": lambda a, b: a.library("nextafter", b),
     **{name: partial(_rounded, name) for name in ("floor", "ceil", "trunc", "rint")},
     "to_bfloat16": narrow.nearest_bfloat16,
+    "rounded": narrow.nearest_bfloat16,
     "widen": _scaled,
     "scaled": _scaled,
     "shifted": lambda scaled, *offsets: scaled + reduce(operator.mul, offsets),

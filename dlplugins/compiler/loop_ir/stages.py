@@ -20,7 +20,7 @@ from dlplugins.graph.sizes import ceil_div, hint, varies
 from dlplugins.graph.spec import Shape
 
 # What may stand between a factor and its load, which is their first operand.
-_OF_FACTORS = ("widen", "scaled", "word", "unsigned")
+_OF_FACTORS = ("widen", "rounded", "scaled", "word", "unsigned")
 
 
 class Write(Enum):

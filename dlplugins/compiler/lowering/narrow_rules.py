@@ -8,24 +8,22 @@ from dlplugins.compiler.lowering.builder import Builder, access_of, applied
 from dlplugins.compiler.narrow import INT8, decoded_by, widened
 from dlplugins.graph import storage
 from dlplugins.graph.op import Op
-from dlplugins.graph.sizes import hint
 from dlplugins.graph.spec import FLOAT32, Spec
 from dlplugins.ops import elementwise, rounding
-
-_NARROWED_FROM = 1 << 19
-"""In elements. With no dot instruction, a smaller weight is quicker to keep as float32."""
 
 
 def to_bfloat16(build: Builder, spec: Spec, x: Lazy) -> Lazy:
     """The store fuses with whatever makes `x`."""
-    if any(entry.dtype == ir.BFLOAT16 for entry in decoded_by(x.expr, "widen")):
+    is_stored = any(entry.dtype == ir.BFLOAT16 for entry in decoded_by(x.expr, "widen"))
+    if is_stored or decoded_by(x.expr, "rounded"):
         return x
-    rounded = Lazy(x.shape, ir.Apply("astype", (x.expr,), ir.BFLOAT16))
+    if ir.BFLOAT16 in build.narrow.multiplied:
+        entries = Lazy(x.shape, ir.Apply("astype", (x.expr,), ir.BFLOAT16))
+        return Lazy(x.shape, widened(build.in_memory(entries, x.natural_order()).expr))
+    # With no dot instruction, a weight is rounded as it is packed, by the thread that needs it.
     is_weight = isinstance(x.expr, ir.Access) and x.expr.buffer.space is ir.MemorySpace.ARGUMENT
-    is_large = is_weight and hint(spec.size) >= _NARROWED_FROM
-    if (is_large and build.narrow.converts) or ir.BFLOAT16 in build.narrow.multiplied:
-        return Lazy(x.shape, widened(build.in_memory(rounded, x.natural_order()).expr))
-    return Lazy(x.shape, applied("to_bfloat16", x.expr, dtype=FLOAT32))
+    function = "rounded" if is_weight and build.narrow.converts else "to_bfloat16"
+    return Lazy(x.shape, applied(function, x.expr, dtype=FLOAT32))
 
 
 def dequantize(build: Builder, spec: Spec, steps: Lazy, size: Lazy) -> Lazy:

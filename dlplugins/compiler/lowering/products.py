@@ -102,10 +102,11 @@ class _Product:
 
     def _without_windows(self, factor: ir.Expr) -> ir.Expr:
         """Windows are widened before they overlap."""
-        for load in decoded_by(factor, "widen"):
+        for load in decoded_by(factor, "widen", "rounded"):
             if isinstance(load, ir.Access) and overlaps(load, self._extents):
-                whole = Lazy((load.buffer.size,), widened(ir.Access(load.buffer, 0, (1,))))
-                return load._replace(buffer=access_of(self._build.in_memory(whole)).buffer)
+                flat = ir.Rewriter(lambda x: ir.Access(x.buffer, 0, (1,))).expr(factor)
+                whole = self._build.in_memory(Lazy((load.buffer.size,), flat))
+                return load._replace(buffer=access_of(whole).buffer)
         return factor
 
     def _sum(self, left: ir.Expr, right: ir.Expr) -> ir.Expr:
