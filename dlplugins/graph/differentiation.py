@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dlplugins.core.errors import ShapeError
+from dlplugins.graph.decompositions import Tape, with_calls_joined
 from dlplugins.graph.inspection import inspecting
 from dlplugins.graph.node import Node
 from dlplugins.graph.op import (
@@ -72,7 +73,7 @@ class Sweep:
     ) -> None:
         self._program, self._sources = program, sources
         self._active = active = active_slots(program, sources)
-        self._tape: list[tuple[int, tuple[int, ...], Callable[[Delta], Deltas]]] = []
+        tape: Tape = []
         self._inspector = inspecting.get()
 
         def record(slot: int, instruction: Instruction, operands: list[Value]) -> Value:
@@ -80,13 +81,14 @@ class Sweep:
             value, wanted = existing(slot) if existing else None, [active[each] for each in slots]
             if active[slot] and op.differentiable and any(wanted):
                 made, pull = op.linearize(operands, wanted, dict(params), value)
-                self._tape.append((slot, slots, pull))
+                tape.append((slot, slots, pull))
                 return made if value is None else value
             return execute(op, operands, params, spec) if value is None else value
 
         given: Iterable[Value] = map(existing, program.input_slots) if existing else inputs
         self.values = program.walk(given, record)
         self.outputs = [self.values[slot] for slot in program.outputs]
+        self._tape = with_calls_joined(tape, program, sources)
 
     def backward(
         self, output_deltas: Deltas, observe: DeltaObserver | None = None

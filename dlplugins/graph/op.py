@@ -59,6 +59,8 @@ class Op:
     """Whether its body or its rule is the user's Python, which must see plain extents."""
     linear = 0
     """In how many of its first operands it is linear, each on its own. Forward mode reapplies it."""
+    values_part: int | None = None
+    """Of a decomposition into vectors and values that may tie, which result is the values."""
     takes_complex = False
     """Whether it is right for complex values as it is, since it only hands them on."""
     on_parts: Callable[[tuple[Node, ...], Params], tuple["Op", Params]] | None = None

@@ -314,6 +314,57 @@ def test_a_derivative_that_ties_hide_is_not_finite(function, a):
     assert not np.isfinite(jvp(function(layer), layer, normal(*a.shape)).predict()).all()
 
 
+def values_then_vectors(a):
+    values = np.sin(la.eigvalsh(a + a.T))
+    vectors = la.eigh(a + a.T).eigenvectors
+    return np.einsum("j,ij,kj->ik", values, vectors, vectors)
+
+
+def vectors_then_values(a):
+    u, _, vh = la.svd(a)
+    return np.einsum("ij,jk,j->ik", u[:, : len(vh)], vh, np.sin(la.svdvals(a)))
+
+
+def three_calls(a):
+    values, u, vh = la.svdvals(a), la.svd(a, full_matrices=False).U, la.svd(a).Vh
+    return np.einsum("j,ij,jk->ik", np.sin(values), u, vh)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (values_then_vectors, (3, 3)),
+        (vectors_then_values, (3, 3)),
+        (vectors_then_values, (4, 3)),
+        (three_calls, (3, 3)),
+    ],
+)
+def test_separate_calls_on_one_matrix_count_as_one(function, shape):
+    check_gradients(function, normal(*shape))
+    for a, is_finite in ((np.eye(*shape), False), (normal(*shape), True)):
+        layer = PLAIN.constant(a)
+        slope = grad(function(layer).sum(), layer)
+        assert np.isfinite(slope.predict()).all() == is_finite
+        assert np.isfinite(natively(PLAIN, slope)).all() == is_finite
+
+
+def test_a_penalty_on_tied_values_leaves_the_derivative_of_their_span():
+    def loss(a):
+        vectors = la.eigh(a).eigenvectors[:, :2]
+        return (vectors @ vectors.T * normal(3, 3)).sum() + np.log(la.eigvalsh(a)).mean()
+
+    a, step = np.diag([1.0, 1, 2]), 1e-6 * normal(3, 3)
+    along = (gradient(loss, a) * step).sum()
+    assert along == pytest.approx((loss(a + step) - loss(a - step)) / 2, rel=1e-5)
+
+
+def test_equal_matrices_keep_their_own_derivatives():
+    a = PLAIN.constant(normal(3, 3))
+    first, second = a + a.T, a + a.T
+    total = la.eigvalsh(first).sum() + (la.eigh(second).eigenvectors ** 4).sum()
+    assert_close(grad(total, first).predict(), np.eye(3))
+
+
 def test_a_hessian_that_ties_hide_is_not_finite():
     a = PLAIN.constant(np.eye(2))
     assert not np.isfinite(hessian((la.svdvals(a) ** 3).sum(), a).predict()).all()

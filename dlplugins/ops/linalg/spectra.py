@@ -86,6 +86,7 @@ eigh = Lapack(
     "eigh", routines.eigh, lambda a: Bundle((Spec(a.shape[:-1], a.dtype), a)), _eigh_backward
 )
 svd = Lapack("svd", routines.svd, _infer_svd, _svd_backward)
+eigh.values_part, svd.values_part = 0, 1
 
 
 def _infer_values(a: Spec) -> Spec:

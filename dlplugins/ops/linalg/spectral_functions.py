@@ -116,7 +116,7 @@ def _tangents(f: Value, a: Node, whole: Node, values: Value) -> list[Value]:
         slot
         for slot, node in enumerate(nodes)
         if (part := _part(node)) and part[0].op is whole.op and part[0].operands[0] is a
-        if part[1] == int(whole.op is svd)
+        if part[1] == whole.op.values_part
     ]
     found = []
     for seed in (np.ones_like(values), np.ones_like(values) * _ramp(values)):
@@ -141,7 +141,7 @@ def as_spectral(left: Node, right: Node) -> tuple[Value, tuple[Node, ...]] | Non
             is_pair = part[1] == 0 and _part(vh) == (whole, 2) and u.shape[-1] == vh.shape[-2]
         if not is_pair:
             continue
-        a, values = whole.operands[0], pick(whole, part=int(whole.op is svd))
+        a, values = whole.operands[0], pick(whole, part=whole.op.values_part)
         scales = cast(found[1], u.dtype)
         if scales.ndim > 1:
             scales = scales.squeeze(-3 - axis)
